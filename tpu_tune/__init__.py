@@ -1,0 +1,41 @@
+"""Fine-tune language models on TPUs with Keras 3 and JAX.
+
+The names in `__all__` are the public interface. They load on first use, so that `import tpu_tune` and
+`tpu-tune --help` do not wait for JAX.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from tpu_tune.errors import UserError
+
+if TYPE_CHECKING:
+    from tpu_tune.api.exporting import export
+    from tpu_tune.api.inference import evaluate, load
+    from tpu_tune.api.training import finetune
+    from tpu_tune.sharding.keras_models import check_layout, layout_map
+
+__all__ = ["UserError", "check_layout", "evaluate", "export", "finetune", "layout_map", "load"]
+
+_HOMES = {
+    "check_layout": "sharding.keras_models",
+    "evaluate": "api.inference",
+    "export": "api.exporting",
+    "finetune": "api.training",
+    "layout_map": "sharding.keras_models",
+    "load": "api.inference",
+}
+
+# Keras reads this once, when it is imported. Hosted notebooks may preset another backend.
+os.environ["KERAS_BACKEND"] = "jax"
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tpu_tune' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tpu_tune.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

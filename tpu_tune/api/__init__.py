@@ -1,0 +1,1 @@
+"""What each command does, from checked settings to a result."""

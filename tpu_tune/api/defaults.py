@@ -1,0 +1,79 @@
+"""Fills in the settings that depend on the model and the devices."""
+
+import dataclasses
+import math
+from typing import Any, TypeVar
+
+from tpu_tune.display import warn
+from tpu_tune.errors import UserError
+from tpu_tune.model.spec import Spec, lora_targets
+from tpu_tune.parsing import flag, mesh_text
+from tpu_tune.settings import Dtype, MeshShape, MethodSettings
+from tpu_tune.sharding.mesh import row_shards
+from tpu_tune.sharding.rules import Rules
+
+WithMethod = TypeVar("WithMethod", bound=MethodSettings)
+
+LEARNING_RATES = {"lora": 2e-4, "full": 2e-5}
+
+
+def with_lora(settings: WithMethod, spec: Spec) -> WithMethod:
+    """Adapters that the model has already are trained on, so their settings hold."""
+    given: dict[str, Any] = {
+        "lora_rank": settings.lora_rank,
+        "lora_alpha": settings.lora_alpha,
+        "lora_targets": settings.lora_targets and lora_targets(settings.lora_targets),
+    }
+    given = {name: value for name, value in given.items() if value}
+    if settings.method == "full":
+        if given:
+            raise UserError(f"{flag(next(iter(given)))} has no effect with --method full. Drop one of them.")
+        return settings
+    if spec.lora:
+        held = {f"lora_{name}": value for name, value in dataclasses.asdict(spec.lora).items()}
+        for name, value in given.items():
+            if value != held[name]:
+                raise UserError(
+                    f"The model's adapters have {flag(name)} {held[name]}. Drop that setting to train them "
+                    "on, or export the model as hf and start from the export."
+                )
+        return dataclasses.replace(settings, **held)
+    rank = settings.lora_rank or 16
+    usual = {"lora_rank": rank, "lora_alpha": 2.0 * rank, "lora_targets": lora_targets(["all"])}
+    return dataclasses.replace(settings, **(usual | given))
+
+
+def dtype(given: Dtype | None, platform: str) -> Dtype:
+    return given or ("float32" if platform == "cpu" else "bfloat16")
+
+
+def seq_len(given: int | None, spec: Spec) -> int:
+    if given and given > spec.max_positions:
+        warn(f"--seq-len {given} is beyond the {spec.max_positions} positions that the model was trained on.")
+    return given or min(1024, spec.max_positions)
+
+
+def mesh(devices: int, rows: int | None, rules: Rules) -> MeshShape:
+    """Splits the weights over all devices: by `fsdp` as far as the rows allow, and by `model` after that."""
+    named = {axis for axes in rules.axes.values() for axis in axes}
+    fsdp = math.gcd(devices, rows or devices) if "fsdp" in named or "model" not in named else 1
+    return {"batch": 1, "fsdp": fsdp, "model": devices // fsdp}
+
+
+def batch_size(given: int | None, shape: MeshShape, microbatch_size: int | None = None) -> int:
+    unit = math.lcm(row_shards(shape), microbatch_size or 1)
+    for name, rows in (("--microbatch-size", microbatch_size), ("--batch-size", given)):
+        if rows and rows % row_shards(shape):
+            raise UserError(
+                f"{name} {rows} cannot be split evenly by the mesh {mesh_text(shape)}. Make it a multiple "
+                f"of {row_shards(shape)}, or leave --mesh out."
+            )
+    if given and given % unit:
+        raise UserError(f"--microbatch-size {microbatch_size} must divide --batch-size {given}. Change one.")
+    return given or math.ceil(8 / unit) * unit
+
+
+def warmup_steps(given: int | None, steps: int) -> int:
+    if given and given > steps:
+        warn(f"--warmup-steps {given} is more than the run's {steps} steps: the peak rate is never reached.")
+    return min(100, steps // 20) if given is None else given

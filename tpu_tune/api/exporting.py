@@ -1,0 +1,29 @@
+"""Exporting a run. This works on the host alone, so it needs no accelerator and disturbs none."""
+
+from pathlib import Path
+from typing import Any
+
+from tpu_tune.errors import UserError
+from tpu_tune.parsing import PathLike, parse
+from tpu_tune.settings import ExportSettings
+from tpu_tune.train.run_folder import RunFolder
+from tpu_tune.train.stored import open_run
+from tpu_tune.weights import exporters
+
+
+def export(run: PathLike, output: PathLike, **settings: Any) -> Path:
+    """Writes the run's model to the new folder `output`. Takes `format`, `dtype` and `checkpoint`."""
+    given = parse(ExportSettings, {"output": output, **settings})
+    stored = open_run(RunFolder(Path(run)), given.checkpoint)
+    if given.format == "peft" and stored.tuned:
+        raise UserError(
+            f"The run {run} has fully tuned weights, which a PEFT adapter cannot hold. Use --format hf."
+        )
+    destination = Path(given.output).expanduser().resolve()
+    with exporters.whole_or_nothing(destination) as folder:
+        if given.format == "hf":
+            exporters.write_hf(folder, stored.source, stored.read_merged, given.dtype or stored.source.dtype)
+        else:
+            exporters.write_peft(folder, stored.source, stored.spec, stored.read, given.dtype or "float32")
+        exporters.write_tokenizer(folder, stored.source, stored.tokenizer() if stored.chat else None)
+    return destination

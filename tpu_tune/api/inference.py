@@ -1,0 +1,102 @@
+"""Loading, evaluating and prompting a model, and showing its layout."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tpu_tune.api import defaults
+from tpu_tune.data.batches import Batches
+from tpu_tune.data.examples import read_examples
+from tpu_tune.data.rows import read_prompts
+from tpu_tune.display import say
+from tpu_tune.files import require_file
+from tpu_tune.model.decoder import Decoder
+from tpu_tune.model.forward import Execution
+from tpu_tune.model.variables import lay_out
+from tpu_tune.parsing import PathLike, mesh_text, parse
+from tpu_tune.settings import EvalSettings, GenerateSettings, LayoutSettings, LoadSettings, SamplingSettings
+from tpu_tune.sharding.devices import find_devices
+from tpu_tune.sharding.mesh import make_mesh
+from tpu_tune.sharding.placement import Layout
+from tpu_tune.sharding.rules import read_rules
+from tpu_tune.train.evaluation import mean_loss
+from tpu_tune.train.stored import StoredModel, lora_of, open_model
+
+
+def load(model: PathLike, **settings: Any) -> Decoder:
+    """A model as a sharded `keras.Model` that maps token ids to logits, and has `generate`.
+
+    `model` is a Hugging Face id, a model folder or a run's folder. Takes `mesh`, `layout`, `dtype`,
+    `checkpoint`, `device` and `simulate`.
+    """
+    return _load(parse(LoadSettings, {"model": model, **settings}))
+
+
+def evaluate(model: PathLike, data: PathLike, **settings: Any) -> dict[str, Any]:
+    """The mean `loss` per target token of `data`, the count of those `tokens`, and the examples `skipped`.
+
+    Takes the settings of `tpu-tune eval` as keywords.
+    """
+    given = parse(EvalSettings, {"model": model, "data": data, **settings})
+    require_file(Path(given.data).expanduser())
+    stored = open_model(given.model, given.checkpoint)
+    how, layout = _arrange(given, stored, given.batch_size)
+    rows = defaults.batch_size(given.batch_size, layout.mesh_shape)
+    trained_at = stored.run_settings.seq_len if stored.run_settings else None
+    seq_len = defaults.seq_len(given.seq_len or trained_at, stored.spec)
+    examples = read_examples(given.data, given, stored.spec.vocab, stored.tokenizer).fitted(seq_len)
+    batches = Batches(examples.items, seq_len, rows, given.packing, seed=0)
+    say(f"Evaluating {len(examples.items):,} examples in {batches.per_epoch:,} batches.")
+    loss, tokens = mean_loss(stored.spec, how, stored.load(stored.spec, layout.arrays), batches)
+    return {"loss": loss, "tokens": tokens, "skipped": examples.skipped}
+
+
+def generate(**settings: Any) -> list[tuple[str, str]]:
+    """Each prompt with its completion."""
+    given = parse(GenerateSettings, settings)
+    prompts = (
+        read_prompts(Path(given.prompts).expanduser(), given.prompt_column)
+        if given.prompts
+        else [str(given.prompt)]
+    )
+    sampling = {name: getattr(given, name) for name in SamplingSettings.__dataclass_fields__}
+    return list(zip(prompts, _load(given, needs_tokenizer=True).generate(prompts, **sampling), strict=True))
+
+
+def describe_layout(**settings: Any) -> Layout:
+    """The layout that `train` would use. A mesh that is given needs no devices, so any size can be tried."""
+    given = parse(LayoutSettings, settings)
+    rules = read_rules(given.layout)
+    stored = open_model(given.model, given.checkpoint)
+    spec = stored.spec.with_lora(lora_of(defaults.with_lora(given, stored.spec)))
+    if given.mesh and not given.simulate:
+        platform = "tpu" if given.device == "auto" else given.device
+        names = [f"{platform}:{index}" for index in range(math.prod(given.mesh.values()))]
+        mesh = keras.distribution.DeviceMesh(tuple(given.mesh.values()), tuple(given.mesh), names)
+    else:
+        devices = find_devices(given.device, given.simulate)
+        platform = devices[0].platform
+        mesh = make_mesh(given.mesh or defaults.mesh(len(devices), None, rules), devices)
+    return lay_out(spec, rules, mesh, defaults.dtype(given.dtype, platform), training=True)
+
+
+def _load(settings: LoadSettings, needs_tokenizer: bool = False) -> Decoder:
+    stored = open_model(settings.model, settings.checkpoint)
+    how, layout = _arrange(settings, stored, rows=None)
+    if needs_tokenizer:
+        stored.tokenizer()  # A missing one is reported before the weights are fetched.
+    return Decoder(stored.spec, how, stored.load(stored.spec, layout.arrays), stored.tokenizer)
+
+
+def _arrange(settings: LoadSettings, stored: StoredModel, rows: int | None) -> tuple[Execution, Layout]:
+    rules = read_rules(settings.layout)
+    devices = find_devices(settings.device, settings.simulate)
+    mesh = make_mesh(settings.mesh or defaults.mesh(len(devices), rows, rules), devices)
+    dtype = defaults.dtype(settings.dtype, devices[0].platform)
+    layout = lay_out(stored.spec, rules, mesh, dtype, training=False)
+    say(f"Devices: {len(devices)} × {devices[0].device_kind}, mesh {mesh_text(layout.mesh_shape)}, {dtype}.")
+    for note in layout.warnings():
+        say(note)
+    return Execution(mesh.backend_mesh, dtype), layout

@@ -1,0 +1,39 @@
+"""The result of `finetune`."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tpu_tune.api.exporting import export
+from tpu_tune.model.decoder import Decoder
+from tpu_tune.parsing import PathLike
+from tpu_tune.train.run_folder import RunFolder
+
+
+class Run:
+    """A finished run. `path` is its folder."""
+
+    def __init__(self, path: Path, model: Callable[[], Decoder]) -> None:
+        self.path, self._model = path, model
+
+    @cached_property
+    def model(self) -> Decoder:
+        """The tuned model, as `tpu_tune.load` gives it."""
+        return self._model()
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl, one for each step."""
+        return RunFolder(self.path).metrics()
+
+    def generate(self, prompts: str | Sequence[str], **settings: Any) -> Any:
+        """The completion of a prompt, or a list of them for a list. See `model.generate`."""
+        return self.model.generate(prompts, **settings)
+
+    def export(self, output: PathLike, **settings: Any) -> Path:
+        """Writes the model for other tools. See `tpu_tune.export`."""
+        return export(self.path, output, **settings)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"

@@ -1,0 +1,161 @@
+"""`finetune`: everything that can be checked is checked, and then the weights load and the loop runs."""
+
+import dataclasses
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from tpu_tune.api import defaults
+from tpu_tune.api.jobs import make_job
+from tpu_tune.api.run import Run
+from tpu_tune.data.batches import Batches
+from tpu_tune.data.examples import Examples, read_examples
+from tpu_tune.display import duration, say, warn
+from tpu_tune.errors import UserError
+from tpu_tune.files import require_file
+from tpu_tune.model.decoder import Decoder
+from tpu_tune.model.spec import lora_targets
+from tpu_tune.ops.attention import choose_kernel
+from tpu_tune.parsing import PathLike, parse
+from tpu_tune.settings import TrainSettings
+from tpu_tune.sharding.devices import find_devices
+from tpu_tune.train import loop, resume
+from tpu_tune.train.checkpoints import find_checkpoint, saved_steps
+from tpu_tune.train.optimizer import learning_rates
+from tpu_tune.train.run_folder import Record, RunFolder
+from tpu_tune.train.step import Job
+from tpu_tune.train.stored import StoredModel, open_model, open_run
+
+_FEW_STEPS = 20
+
+
+def finetune(config: PathLike | None = None, **settings: Any) -> Run:
+    """Fine-tunes `model` on `data` into the folder `output`. The same call again resumes.
+
+    Takes every setting of `tpu-tune train` as a keyword. They win over those in the YAML file `config`.
+    """
+    given = _absolute(parse(TrainSettings, settings, config))
+    folder = RunFolder(given.output)
+    folder.require_usable()
+    done = max(saved_steps(folder.path), default=0)
+    if done:
+        before, record_before = folder.read()
+        given, stored = resume.continued(given, before), open_run(folder)
+    else:
+        stored = open_model(given.model, given.checkpoint)
+
+    given, job = make_job(given, stored.spec, find_devices(given.device, given.simulate))
+    _announce(job)
+    examples, held_out = _examples(given, stored, job)
+    given, course = _course(given, job, examples, held_out)
+    steps = len(course.learning_rates)
+    record = _record(given, stored, examples)
+    if done:
+        if record.data_sha256 != record_before.data_sha256:
+            raise resume.refusal(given, f"{given.data} does not give the tokens that it was trained on")
+        if steps < done:
+            raise UserError(f"{given.output} is at step {done} already. Ask for at least {done} steps.")
+        if steps == done:
+            say(f"{given.output} has finished its {steps} steps. Raise --steps or --epochs to train on.")
+            return Run(folder.path, lambda: _decoder(job, stored.load(job.spec, job.layout.arrays), folder))
+        stretched = (
+            f", with the schedule stretched from {before.steps} steps" if steps != before.steps else ""
+        )
+        say(f"Resuming after step {done} of {steps}{stretched}.")
+    folder.start(given, record, done)
+
+    started = time.perf_counter()
+    step_fn = job.lower().compile()
+    say(f"Compiled the step in {duration(time.perf_counter() - started)}. Loading the weights.")
+    frozen = stored.load(job.spec, job.frozen)
+    if done:
+        state = find_checkpoint(folder.path, done).restore(job.state)
+    else:
+        state = job.initial_state(stored.load(job.spec, job.state.weights, given.seed))
+    params = frozen | dict(loop.train(job, step_fn, state, frozen, course, folder).weights)
+    say(f"Saved step {steps} in {folder.path}")
+    return Run(folder.path, lambda: _decoder(job, params, folder))
+
+
+def _absolute(settings: TrainSettings) -> TrainSettings:
+    """Checks the files, and spells paths and targets in one way, so that a later command compares equal."""
+    changed: dict[str, Any] = {}
+    for name in ("model", "data", "eval_data", "layout", "output"):
+        if value := getattr(settings, name):
+            path = Path(value).expanduser()
+            if name.endswith("data"):
+                require_file(path)
+            if name == "output" or (path.is_dir() if name == "model" else path.is_file()):
+                changed[name] = str(path.resolve())
+    if changed.get("model") == changed["output"]:
+        raise UserError("--model and --output are the same folder. Choose a new --output.")
+    if settings.lora_targets:
+        changed["lora_targets"] = lora_targets(settings.lora_targets)
+    return dataclasses.replace(settings, **changed)
+
+
+def _announce(job: Job) -> None:
+    devices = job.how.mesh.devices
+    kernel, reason = choose_kernel(devices.flat[0], job.how.dtype, job.spec.head_dim)
+    trained = sum(math.prod(weight.shape) for weight in job.state.weights.values())
+    say(job.layout)
+    say(
+        f"Training {trained:,} parameters on {devices.size} × {devices.flat[0].device_kind} in {job.how.dtype}. "
+        f"Attention: {kernel}{f' ({reason})' if reason else ''}. Recompute: {job.how.recompute}."
+    )
+
+
+def _examples(settings: TrainSettings, stored: StoredModel, job: Job) -> tuple[Examples, Examples | None]:
+    examples = read_examples(settings.data, settings, job.spec.vocab, stored.tokenizer)
+    held_out = None
+    if settings.eval_split:
+        examples, held_out = examples.split(settings.eval_split, settings.seed)
+    elif settings.eval_data:
+        held_out = read_examples(settings.eval_data, settings, job.spec.vocab, stored.tokenizer)
+    return examples.fitted(job.seq_len), held_out and held_out.fitted(job.seq_len)
+
+
+def _course(
+    settings: TrainSettings, job: Job, examples: Examples, held_out: Examples | None
+) -> tuple[TrainSettings, loop.Course]:
+    """The course, and `settings` with the length and rates that it took."""
+    batches = Batches(examples.items, job.seq_len, job.batch_size, settings.packing, settings.seed)
+    steps = settings.steps or math.ceil(round((settings.epochs or 1) * batches.per_epoch, 6))
+    say(
+        f"Data: {len(examples.items):,} examples as {examples.shape.kind} ({', '.join(examples.shape.columns)}), "
+        f"{batches.tokens:,} tokens, in {len(batches.rows):,} rows of {job.seq_len} that are {batches.fill:.0%} "
+        f"full. {steps:,} steps of {job.batch_size} rows make {steps / batches.per_epoch:.2f} epochs."
+    )
+    if not settings.steps and steps < _FEW_STEPS and len(batches.rows) < len(examples.items):
+        warn(
+            f"packing leaves only {steps} step(s), which may be too few to learn from. Raise --epochs, "
+            "lower --seq-len or --batch-size, or pass --no-packing."
+        )
+    peak = (
+        defaults.LEARNING_RATES[settings.method] if settings.learning_rate is None else settings.learning_rate
+    )
+    warmup = defaults.warmup_steps(settings.warmup_steps, steps)
+    course = loop.Course(
+        batches,
+        learning_rates(settings.schedule, peak, warmup, steps),
+        Batches(held_out.items, job.seq_len, job.microbatch_size, settings.packing, seed=0)
+        if held_out
+        else None,
+        settings.eval_every,
+        settings.checkpoint_every,
+    )
+    return dataclasses.replace(
+        settings, steps=steps, epochs=None, learning_rate=peak, warmup_steps=warmup
+    ), course
+
+
+def _record(settings: TrainSettings, stored: StoredModel, examples: Examples) -> Record:
+    chat = None if examples.shape.kind == "input_ids" else examples.shape.is_chat
+    record = stored.record(examples.fingerprint(), chat)
+    # A fully tuned run holds every weight itself.
+    return record if settings.method == "lora" else dataclasses.replace(record, base_run=None, base_step=None)
+
+
+def _decoder(job: Job, params: dict[str, Any], folder: RunFolder) -> Decoder:
+    return Decoder(job.spec, job.how, params, open_run(folder).tokenizer)

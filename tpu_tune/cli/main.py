@@ -1,0 +1,106 @@
+"""The `tpu-tune` command. Each command imports its part of the API itself, to keep `--help` quick."""
+
+import json
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from cyclopts import App, CycloptsError, Parameter
+
+import tpu_tune
+from tpu_tune import settings
+from tpu_tune.cli.flags import Json, flags_from
+from tpu_tune.display import printable, say
+from tpu_tune.errors import UserError
+from tpu_tune.parsing import parse
+
+Config = Annotated[str | None, Parameter(help="A YAML file of settings, such as 'lora_rank: 4'. Flags win.")]
+
+app = App(name="tpu-tune", help="Fine-tune language models on TPUs.", help_format="plaintext")
+
+
+@app.command
+@flags_from(settings.TrainSettings)
+def train(config: Config = None, /, *, as_json: Json = False, **given: Any) -> None:
+    """Fine-tune a model. The same command again resumes."""
+    parse(settings.TrainSettings, given, config)  # Reports a mistake without waiting for JAX.
+    run = tpu_tune.finetune(config, **given)
+    if as_json:
+        _print_json({"output": str(run.path), **(run.metrics or [{}])[-1]})
+
+
+@app.command(name="eval")
+@flags_from(settings.EvalSettings)
+def evaluate(*, as_json: Json = False, **given: Any) -> None:
+    """Measure the mean loss per target token."""
+    parse(settings.EvalSettings, given)
+    result = tpu_tune.evaluate(**given)
+    if as_json:
+        _print_json(result)
+    else:
+        print(f"loss {result['loss']:.4f} over {result['tokens']:,} target tokens")
+
+
+@app.command
+@flags_from(settings.GenerateSettings)
+def generate(*, as_json: Json = False, **given: Any) -> None:
+    """Complete a prompt, or a file of them."""
+    parse(settings.GenerateSettings, given)
+    from tpu_tune.api import inference
+
+    results = [{"prompt": prompt, "completion": text} for prompt, text in inference.generate(**given)]
+    if "prompts" not in given:
+        print(json.dumps(results[0]) if as_json else printable(results[0]["completion"]))
+    elif as_json:
+        _print_json({"completions": results})
+    else:
+        for result in results:
+            _print_json(result)
+
+
+@app.command
+@flags_from(settings.ExportSettings)
+def export(
+    run: Annotated[str, Parameter(help="A run's folder.")], /, *, as_json: Json = False, **given: Any
+) -> None:
+    """Write a run's model in a format that other tools load."""
+    chosen = parse(settings.ExportSettings, given)
+    from tpu_tune.sharding.devices import find_devices
+
+    find_devices("cpu")  # Leaves the accelerator to a run that may be using it.
+    output = tpu_tune.export(run, **given)
+    say(f"Wrote {output}")
+    if as_json:
+        _print_json({"output": str(output), "format": chosen.format})
+
+
+@app.command
+@flags_from(settings.LayoutSettings)
+def layout(*, as_json: Json = False, **given: Any) -> None:
+    """Show each variable's rule, axes and bytes per device. Loads no weights."""
+    parse(settings.LayoutSettings, given)
+    from tpu_tune.api import inference
+
+    result = inference.describe_layout(**given)
+    print(json.dumps(result.to_dict()) if as_json else result)
+
+
+def _print_json(result: dict[str, Any]) -> None:
+    print(json.dumps(result))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
+        command(*bound.args, **bound.kwargs)
+    except (CycloptsError, UserError) as error:
+        say(f"Error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        return 130
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

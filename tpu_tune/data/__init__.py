@@ -1,0 +1,1 @@
+"""Files to examples to tokens to packed batches. Nothing here imports JAX."""

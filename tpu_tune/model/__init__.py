@@ -1,0 +1,1 @@
+"""The one decoder: its spec, its mathematics, and decoding."""

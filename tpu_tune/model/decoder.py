@@ -1,0 +1,86 @@
+"""The decoder as a `keras.Model`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+
+from tpu_tune.data.tokenizer import Tokenizer
+from tpu_tune.display import warn
+from tpu_tune.model import decoding, forward
+from tpu_tune.model.block import Params
+from tpu_tune.model.forward import Execution
+from tpu_tune.model.spec import Spec
+from tpu_tune.model.variables import trained_paths
+from tpu_tune.parsing import parse
+from tpu_tune.settings import SamplingSettings
+
+
+class Part(keras.layers.Layer):
+    """The variables whose paths start with this layer's name. It adopts the sharded arrays it is given."""
+
+    def __init__(self, name: str, arrays: Params, trained: Sequence[str]) -> None:
+        super().__init__(name=name)
+        self.held = [_variable(path, array, path in trained) for path, array in arrays.items()]
+        self.built = True
+
+
+def _variable(path: str, array: jax.Array, trainable: bool) -> keras.Variable:
+    *parents, layer, name = path.split("/")
+    with keras.name_scope(layer, override_parent="/".join(parents)):
+        # With a layout, later assignments are sharded the same way.
+        return keras.Variable(array, name=name, trainable=trainable, autocast=False, layout=array.sharding)
+
+
+class Decoder(keras.Model):
+    """A causal language model: token ids (rows, tokens) to float32 logits (rows, tokens, vocab).
+
+    For packed rows, call it with a dict of `token_ids`, `positions` and `segment_ids`.
+    """
+
+    def __init__(
+        self, spec: Spec, how: Execution, params: Params, tokenizer: Callable[[], Tokenizer]
+    ) -> None:
+        super().__init__(name="decoder")
+        self._spec, self._how, self._tokenizer = spec, how, tokenizer
+        trained = trained_paths(spec)
+        self.parts = [
+            Part(name, {path: a for path, a in params.items() if path.startswith(f"{name}/")}, trained)
+            for name in ("token_embedding", "decoder_block", "final_normalization")
+        ]
+        self.built = True
+
+    def call(self, inputs: Any) -> jax.Array:
+        given = inputs if isinstance(inputs, dict) else {"token_ids": inputs}
+        if "token_ids" not in given or set(given) - {"token_ids", "positions", "segment_ids"}:
+            raise ValueError(f"Give token_ids, and optionally positions and segment_ids, not {list(given)}.")
+        tokens = jnp.asarray(given["token_ids"], jnp.int32)
+        positions = given.get("positions", jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape))
+        segments = given.get("segment_ids", jnp.ones_like(tokens))
+        return _logits(self._spec, self._how, self._params(), tokens, positions, segments)
+
+    def generate(self, prompts: str | Sequence[str], **settings: Any) -> Any:
+        """The completion of a prompt, or a list of them for a list.
+
+        Takes `max_new_tokens`, `temperature`, `top_p`, `seed`, `batch_size` and `chat`.
+        """
+        sampling = parse(SamplingSettings, settings)
+        tokenizer = self._tokenizer()
+        texts = [prompts] if isinstance(prompts, str) else list(prompts)
+        ids = [tokenizer.encode_prompt(text, sampling.chat) for text in texts]
+        longest = max(map(len, ids), default=0)
+        if longest > self._spec.max_positions:
+            warn(f"a prompt has {longest} tokens, but the model was trained on {self._spec.max_positions}.")
+        new = decoding.complete(self._spec, self._how, self._params(), ids, tokenizer.stop_ids, sampling)
+        completions = [tokenizer.decode(tokens, after) for tokens, after in zip(new, ids, strict=True)]
+        return completions[0] if isinstance(prompts, str) else completions
+
+    def _params(self) -> Params:
+        return {variable.path: variable.value for variable in self.weights}
+
+
+@jax.jit(static_argnums=(0, 1))
+def _logits(spec: Spec, how: Execution, params: Params, *inputs: jax.Array) -> jax.Array:
+    return forward.logits(spec, params, forward.hidden_states(spec, how, params, *inputs))

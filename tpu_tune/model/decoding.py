@@ -1,0 +1,160 @@
+"""Generation with a sharded key-value cache.
+
+Prompts are padded on the left, so every row writes the same cache slot. They are read in fixed pieces,
+and lengths and sampling settings are arguments: one program serves all prompts that fit its cache.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tpu_tune.model import forward
+from tpu_tune.model.block import Params, block, rms_norm, rotation
+from tpu_tune.model.forward import Execution
+from tpu_tune.model.spec import FINAL_NORM, Spec
+from tpu_tune.ops.attention import attend, causal
+from tpu_tune.settings import SamplingSettings
+from tpu_tune.sharding.mesh import ROW_AXES, constrain
+
+Cache = tuple[jax.Array, jax.Array]
+"""Keys and values, each (layers, rows, kv_heads, slots, head_dim)."""
+
+_PIECE = 32
+_FEWEST_SLOTS = 512
+
+
+def complete(
+    spec: Spec,
+    how: Execution,
+    params: Params,
+    prompts: Sequence[Sequence[int]],
+    stop_ids: Sequence[int],
+    sampling: SamplingSettings,
+) -> list[list[int]]:
+    """The new tokens for each prompt, up to but not including a stop token."""
+    rows = min(sampling.batch_size, 1 << (len(prompts) - 1).bit_length())
+    by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    completions: dict[int, list[int]] = {}
+    for first in range(0, len(prompts), rows):
+        group = by_length[first : first + rows]
+        prompt_end = -(-len(prompts[group[-1]]) // _PIECE) * _PIECE
+        end = prompt_end + sampling.max_new_tokens
+        tokens = np.zeros((rows, max(_FEWEST_SLOTS, 1 << (end - 1).bit_length())), np.int32)
+        starts = np.full(rows, prompt_end, np.int32)
+        seeds = np.zeros((rows, 2), np.uint32)
+        for row, index in enumerate(group):
+            starts[row] -= len(prompts[index])
+            tokens[row, starts[row] : prompt_end] = prompts[index]
+            seeds[row] = sampling.seed, index
+        out, lengths = jax.device_get(
+            _generate(
+                spec,
+                how,
+                params,
+                tokens,
+                starts,
+                (prompt_end, end),
+                np.asarray(stop_ids, np.int32),
+                (seeds, float(sampling.temperature), float(sampling.top_p)),
+            )
+        )
+        for row, index in enumerate(group):
+            completions[index] = out[row, prompt_end : prompt_end + lengths[row]].tolist()
+    return [completions[index] for index in range(len(prompts))]
+
+
+def empty_cache(spec: Spec, how: Execution, rows: int, slots: int) -> Cache:
+    zeros = jnp.zeros((spec.layers, rows, spec.kv_heads, slots, spec.head_dim), how.dtype)
+    # Axes that the rows or heads cannot use split the slots, so that one prompt's cache is sharded too.
+    zeros = constrain(zeros, how.mesh, None, ROW_AXES, ("model", "fsdp"), ("model", "fsdp"), None)
+    return zeros, zeros
+
+
+def extend(
+    spec: Spec, how: Execution, params: Params, cache: Cache, tokens: jax.Array, slot: Any, starts: jax.Array
+) -> tuple[jax.Array, Cache]:
+    """Runs `tokens` (rows, n) from `slot` on. Gives the last one's output (rows, hidden) and the cache.
+
+    `starts` (rows,) is the slot of each row's first real token.
+    """
+    slots, all_slots = slot + jnp.arange(tokens.shape[1]), jnp.arange(cache[0].shape[3])
+    allowed = causal(slots, all_slots, spec.window) & (all_slots >= starts[:, None, None])
+    angles = rotation(spec, slots - starts[:, None])
+
+    def run_block(carry: tuple[jax.Array, Cache], inputs: tuple[jax.Array, Params]) -> tuple[Any, None]:
+        (x, cache), (layer, sliced) = carry, inputs
+        written = list(cache)
+
+        def attend_to_cache(query: jax.Array, *new: jax.Array) -> jax.Array:
+            for index, part in enumerate(new):
+                written[index] = jax.lax.dynamic_update_slice(
+                    cache[index], part[None], (layer, 0, 0, slot, 0)
+                )
+            return attend(query, written[0][layer], written[1][layer], allowed)
+
+        # With so few tokens it is cheaper to move activations than weights, so the compiler places them.
+        x = block(spec, sliced, x, angles, attend_to_cache, lambda activation, _: activation)
+        return (x, tuple(written)), None
+
+    x = forward.embed(spec, params, tokens, how.dtype)
+    (x, cache), _ = jax.lax.scan(run_block, (x, cache), (jnp.arange(spec.layers), forward.stacked(params)))
+    return rms_norm(spec, x[:, -1], params[FINAL_NORM]), cache
+
+
+def sample(logits: jax.Array, keys: jax.Array, temperature: Any, top_p: Any) -> jax.Array:
+    """One token for each row of `logits` (rows, vocab), with a random key for each row."""
+
+    def nucleus(scaled: jax.Array) -> jax.Array:
+        ranked = jnp.sort(scaled, axis=-1, descending=True)
+        chances = jax.nn.softmax(ranked)
+        needed = jnp.cumsum(chances, axis=-1) - chances < top_p
+        floor = jnp.min(jnp.where(needed, ranked, jnp.inf), axis=-1, keepdims=True)
+        return jnp.where(scaled >= floor, scaled, -jnp.inf)
+
+    def draw() -> jax.Array:
+        scaled = jax.lax.cond(top_p < 1, nucleus, lambda scaled: scaled, logits / temperature)
+        return jax.vmap(jax.random.categorical)(keys, scaled)
+
+    return jax.lax.cond(temperature > 0, draw, lambda: jnp.argmax(logits, axis=-1))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _generate(
+    spec: Spec,
+    how: Execution,
+    params: Params,
+    tokens: jax.Array,
+    starts: jax.Array,
+    bounds: tuple[Any, Any],
+    stop_ids: jax.Array,
+    sampling: tuple[jax.Array, Any, Any],
+) -> tuple[jax.Array, jax.Array]:
+    """Fills `tokens` (rows, slots) between the two `bounds`. Also gives each row's count of new tokens."""
+    (prompt_end, end), (seeds, temperature, top_p) = bounds, sampling
+    rows, slots = tokens.shape
+    keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
+
+    def read_piece(index: jax.Array, state: tuple[jax.Array, Cache]) -> tuple[jax.Array, Cache]:
+        piece = jax.lax.dynamic_slice_in_dim(tokens, index * _PIECE, _PIECE, axis=1)
+        return extend(spec, how, params, state[1], piece, index * _PIECE, starts)
+
+    def write_token(state: Any) -> Any:
+        slot, tokens, lengths, done, (hidden, cache) = state
+        step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, slot - prompt_end)
+        new = sample(forward.logits(spec, params, hidden), step_keys, temperature, top_p)
+        done |= jnp.isin(new, stop_ids)
+        read = extend(spec, how, params, cache, new[:, None], slot, starts)
+        return slot + 1, tokens.at[:, slot].set(new), lengths + ~done, done, read
+
+    nothing_read = (jnp.zeros((rows, spec.hidden), how.dtype), empty_cache(spec, how, rows, slots))
+    read = jax.lax.fori_loop(0, prompt_end // _PIECE, read_piece, nothing_read)
+    _, tokens, lengths, _, _ = jax.lax.while_loop(
+        lambda state: (state[0] < end) & ~state[3].all(),
+        write_token,
+        (prompt_end, tokens, jnp.zeros(rows, jnp.int32), starts == prompt_end, read),
+    )
+    return tokens, lengths

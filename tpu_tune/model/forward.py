@@ -1,0 +1,69 @@
+"""The whole decoder as pure functions. The Keras model, the train step and decoding all run these."""
+
+import functools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from tpu_tune.model.block import Params, block, rms_norm, rotation
+from tpu_tune.model.spec import BLOCK, EMBEDDINGS, FINAL_NORM, HEAD, Spec
+from tpu_tune.ops import attention
+from tpu_tune.settings import Recompute
+from tpu_tune.sharding.mesh import ROW_AXES, Axes, constrain
+
+# What each policy keeps of a block for the backward pass, beside the block's input.
+_KEPT = {
+    "projections": ("lora", "qkv", attention.SAVED, "residual", "ffw"),
+    "ffw": ("lora", "qkv", attention.SAVED, "residual"),
+    "full": (),
+}
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How a decoder runs. None of this changes its mathematics beyond rounding."""
+
+    mesh: Mesh
+    dtype: str
+    recompute: Recompute = "full"
+
+
+def hidden_states(
+    spec: Spec, how: Execution, params: Params, tokens: jax.Array, positions: jax.Array, segments: jax.Array
+) -> jax.Array:
+    """The normalized output (rows, tokens, hidden) for inputs of shape (rows, tokens)."""
+    angles = rotation(spec, positions)
+    attend = functools.partial(attention.attention, segments=segments, mesh=how.mesh, window=spec.window)
+
+    def split(x: jax.Array, axes: tuple[Axes, ...]) -> jax.Array:
+        return constrain(x, how.mesh, ROW_AXES, *axes)
+
+    def run_block(x: jax.Array, sliced: Params) -> tuple[jax.Array, None]:
+        return block(spec, sliced, split(x, (None, None)), angles, attend, split), None
+
+    if how.recompute != "none":
+        policy = jax.checkpoint_policies.save_only_these_names(*_KEPT[how.recompute])
+        run_block = jax.checkpoint(run_block, policy=policy, prevent_cse=False)
+    x = split(embed(spec, params, tokens, how.dtype), (None, None))
+    x, _ = jax.lax.scan(run_block, x, stacked(params))
+    return rms_norm(spec, x, params[FINAL_NORM])
+
+
+def embed(spec: Spec, params: Params, tokens: jax.Array, dtype: str) -> jax.Array:
+    return params[EMBEDDINGS][tokens].astype(dtype) * jnp.asarray(spec.embedding_scale, dtype)
+
+
+def stacked(params: Params) -> Params:
+    return {path: array for path, array in params.items() if path.startswith(BLOCK)}
+
+
+def output_table(spec: Spec, params: Params, dtype: str) -> jax.Array:
+    """The head as (vocab, hidden)."""
+    return (params[EMBEDDINGS] if spec.tied_head else params[HEAD].T).astype(dtype)
+
+
+def logits(spec: Spec, params: Params, hidden: jax.Array) -> jax.Array:
+    table = output_table(spec, params, hidden.dtype.name)
+    return jnp.einsum("...h,vh->...v", hidden, table, preferred_element_type=jnp.float32)

@@ -1,0 +1,1 @@
+"""Pure JAX operations. Each picks its kernel by the platform of the target mesh."""

@@ -1,0 +1,103 @@
+"""Causal attention over packed rows: Splash on TPU, cuDNN on GPU, plain XLA elsewhere.
+
+Arrays are (rows, heads, tokens, head_dim). Keys and values may have fewer heads than queries, and
+queries come already scaled. `segments` is (rows, tokens): tokens attend only within their own segment.
+Padding is a segment too, so every token has itself to attend to and no softmax is empty.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh, PartitionSpec
+from jax.typing import DTypeLike
+
+from tpu_tune.ops import splash
+from tpu_tune.sharding.mesh import ROW_AXES, fitting_spec
+
+SAVED = "attention"
+"""The name under which a recomputation policy can keep this op's results."""
+
+
+def choose_kernel(device: jax.Device, dtype: DTypeLike, head_dim: int) -> tuple[str, str]:
+    """The kernel for `device`, and a phrase that says why if it is not the platform's fused one."""
+    if device.platform == "tpu":
+        return ("xla", "Splash needs a v3 or later") if "v2" in device.device_kind else ("splash", "")
+    if device.platform == "gpu":
+        major = int(str(getattr(device, "compute_capability", "")).partition(".")[0] or 0)
+        if jnp.dtype(dtype) != jnp.bfloat16:
+            return "xla", "cuDNN needs bfloat16"
+        if "NVIDIA" not in device.device_kind or major < 8:
+            return "xla", "cuDNN needs an NVIDIA Ampere or later"
+        if head_dim % 8 or head_dim > (256 if major >= 9 else 128):
+            return "xla", f"cuDNN does not take heads of size {head_dim} on this card"
+        return "cudnn", ""
+    return "xla", ""
+
+
+def attention(
+    query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, *, mesh: Mesh, window: int | None
+) -> jax.Array:
+    """Runs the mesh's kernel on each device's own rows and heads."""
+    device = mesh.devices.flat[0]
+    kernels = {
+        "xla": _xla,
+        "cudnn": _cudnn,
+        "splash": functools.partial(splash.attention, device_kind=device.device_kind, saved_as=SAVED),
+    }
+    kernel, _ = choose_kernel(device, query.dtype, query.shape[-1])
+    spec = fitting_spec(mesh, query.shape, (*ROW_AXES,), "model", None, None)
+    if spec[1] and key.shape[1] % mesh.shape["model"]:
+        # Too few kv heads to go round: each device gets a copy of the one that its queries use.
+        copies = mesh.shape["model"] // math.gcd(key.shape[1], mesh.shape["model"])
+        key, value = (jnp.repeat(x, copies, axis=1) for x in (key, value))
+    return jax.shard_map(
+        functools.partial(kernels[kernel], window=window),
+        mesh=mesh,
+        in_specs=(spec, spec, spec, PartitionSpec(spec[0], None)),
+        out_specs=spec,
+        check_vma=False,
+    )(query, key, value, segments)
+
+
+def attend(query: jax.Array, key: jax.Array, value: jax.Array, allowed: jax.Array) -> jax.Array:
+    """The plain reference. `allowed` is (rows, query tokens, key tokens)."""
+    rows, heads, tokens, size = query.shape
+    grouped = query.reshape(rows, key.shape[1], heads // key.shape[1], tokens, size)
+    scores = jnp.einsum("bkgtd,bksd->bkgts", grouped, key, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(jnp.where(allowed[:, None, None], scores, -1e30), axis=-1)
+    return jnp.einsum("bkgts,bksd->bkgtd", weights.astype(value.dtype), value).reshape(query.shape)
+
+
+def causal(query_slots: jax.Array, key_slots: jax.Array, window: int | None) -> jax.Array:
+    """(query tokens, key tokens): whether the key is at or before the query, and inside its window."""
+    distance = query_slots[:, None] - key_slots[None, :]
+    return (distance >= 0) & (distance < window) if window else distance >= 0
+
+
+def _allowed(segments: jax.Array, window: int | None) -> jax.Array:
+    slots = jnp.arange(segments.shape[1])
+    return (segments[:, :, None] == segments[:, None, :]) & causal(slots, slots, window)
+
+
+def _xla(
+    query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, window: int | None
+) -> jax.Array:
+    return checkpoint_name(attend(query, key, value, _allowed(segments, window)), SAVED)
+
+
+def _cudnn(
+    query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, window: int | None
+) -> jax.Array:
+    tokens = query.shape[2]
+    extra = (0, tokens % 2)  # cuDNN takes a mask only at even lengths.
+    query, key, value = (
+        jnp.pad(x, ((0, 0), (0, 0), extra, (0, 0))).swapaxes(1, 2) for x in (query, key, value)
+    )
+    mask = _allowed(jnp.pad(segments, ((0, 0), extra)), window)[:, None]
+    out = jax.nn.dot_product_attention(
+        query, key, value, mask=mask, scale=1.0, is_causal=True, implementation="cudnn"
+    )
+    return checkpoint_name(out.swapaxes(1, 2)[:, :, :tokens], SAVED)

@@ -1,0 +1,136 @@
+"""Turns flags, YAML keys and Python keywords into checked settings."""
+
+import dataclasses
+import math
+import numbers
+import operator
+import os
+import re
+import reprlib
+import types
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from tpu_tune.errors import UserError, suggest
+from tpu_tune.files import read_yaml
+from tpu_tune.settings import MeshShape
+
+Settings = TypeVar("Settings")
+PathLike = str | os.PathLike[str]
+
+MESH_AXES = ("batch", "fsdp", "model")
+RUN_RECORD_KEYS = ("format_version", "record")
+"""Keys of a run's config.yaml that are not settings. With them set aside, that file is a config too."""
+
+_LIMITS = {"at_least": operator.ge, "above": operator.gt, "below": operator.lt, "at_most": operator.le}
+_ALTERNATIVES = ({"steps", "epochs"}, {"eval_data", "eval_split"})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse(kind: type[Settings], given: Mapping[str, Any], config: PathLike | None = None) -> Settings:
+    """Settings of `kind` from a YAML file and from `given`, which wins."""
+    fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    values = {}
+    if config is not None:
+        stored = read_yaml(Path(config).expanduser())
+        overruled = {name for pair in _ALTERNATIVES if any(given.get(n) for n in pair) for name in pair}
+        stored = {k: v for k, v in stored.items() if k not in RUN_RECORD_KEYS and k not in overruled}
+        values.update(_checked(fields, stored, f" in {config}"))
+    values.update(_checked(fields, given, ""))
+    missing = [flag(n) for n, f in fields.items() if f.default is dataclasses.MISSING and n not in values]
+    if missing:
+        raise UserError(f"Missing {' and '.join(missing)}. See --help for what each takes.")
+    return kind(**values)
+
+
+def plain_type(field: dataclasses.Field[Any]) -> Any:
+    """The field's type without its `| None`."""
+    if typing.get_origin(field.type) in (typing.Union, types.UnionType):
+        return typing.get_args(field.type)[0]
+    return field.type
+
+
+def _checked(
+    fields: Mapping[str, dataclasses.Field[Any]], raw: Mapping[str, Any], where: str
+) -> dict[str, Any]:
+    values = {}
+    for name, value in raw.items():
+        if name not in fields:
+            raise UserError(f"Unknown setting '{name}'{where}. {suggest(name, fields)}")
+        if value is None:
+            continue
+        try:
+            values[name] = _convert(value, plain_type(fields[name]))
+            for limit, bound in fields[name].metadata["limits"].items():
+                if not _LIMITS[limit](values[name], bound):
+                    raise ValueError(f"It must be {limit.replace('_', ' ')} {bound}.")
+        except ValueError as error:
+            label = f"'{name}'{where}" if where else flag(name)
+            raise UserError(f"Bad value {reprlib.repr(value)} for {label}. {error}") from None
+    return values
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    if typing.get_origin(kind) is Literal:
+        if not isinstance(value, str) or value not in typing.get_args(kind):
+            raise ValueError(f"Choose from: {', '.join(typing.get_args(kind))}.")
+        return value
+    if kind == MeshShape:
+        return _mesh(value)
+    if kind == tuple[str, ...]:
+        names = value.split(",") if isinstance(value, str) else value
+        if not isinstance(names, list | tuple) or not names or not all(isinstance(n, str) for n in names):
+            raise ValueError("It must be a list of names, such as query,value.")
+        return tuple(name.strip() for name in names)
+    if kind is bool:
+        if not isinstance(value, bool):
+            raise ValueError("It must be true or false.")
+        return value
+    if kind is str:
+        if not isinstance(value, str | os.PathLike):
+            raise ValueError("It must be text; in YAML, put it in quotes.")
+        if not (text := os.fspath(value)):
+            raise ValueError("It must not be empty.")
+        return text
+    return _number(value, kind)
+
+
+def _number(value: Any, kind: type) -> int | float:
+    wanted = "a whole number" if kind is int else "a number"
+    try:
+        # Text is accepted because YAML reads 1e-4 as text.
+        number = float(value) if isinstance(value, str | numbers.Real) else math.nan
+    except (ValueError, OverflowError):
+        number = math.nan
+    if isinstance(value, bool) or not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise ValueError(f"It must be {wanted}.")
+    return kind(number)
+
+
+def _mesh(value: Any) -> MeshShape:
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    elif isinstance(value, str) and re.fullmatch(r"[^=,]+=[^=,]+(,[^=,]+=[^=,]+)*", value):
+        pairs = [tuple(part.strip() for part in pair.split("=")) for pair in value.split(",")]
+    else:
+        raise ValueError("Write it as axis=size pairs, such as fsdp=2,model=4.")
+    shape: MeshShape = {}
+    for axis, size in pairs:
+        if axis not in MESH_AXES:
+            raise ValueError(f"There is no mesh axis '{axis}'. {suggest(axis, MESH_AXES)}")
+        if axis in shape:
+            raise ValueError(f"The axis '{axis}' appears twice.")
+        shape[axis] = int(_number(size, int))
+        if shape[axis] < 1:
+            raise ValueError(f"The size of '{axis}' must be at least 1.")
+    return {axis: shape.get(axis, 1) for axis in MESH_AXES}
+
+
+def mesh_text(shape: Mapping[str, int]) -> str:
+    """A mesh as --mesh takes it."""
+    return ",".join(f"{axis}={size}" for axis, size in shape.items() if size > 1) or "batch=1"

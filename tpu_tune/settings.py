@@ -1,0 +1,168 @@
+"""Every setting, declared once. A field here is a flag, a YAML key and a Python keyword.
+
+`None` means that the value is worked out from the model, the data or the devices.
+"""
+
+from dataclasses import MISSING, dataclass, field
+from typing import Any, Literal
+
+from tpu_tune.errors import UserError
+
+Dtype = Literal["float32", "bfloat16"]
+Recompute = Literal["none", "projections", "ffw", "full"]
+MeshShape = dict[str, int]
+
+
+def _setting(default: Any, help: str, **limits: float) -> Any:
+    """`limits` may hold `at_least`, `above`, `below` and `at_most`."""
+    return field(default=default, metadata={"help": help, "limits": limits})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    model: str = _setting(MISSING, "A Hugging Face id, a model folder, or a run's folder.")
+    checkpoint: int | None = _setting(
+        None, "The step to take when --model is a run's folder. Default: the last.", at_least=1
+    )
+    dtype: Dtype | None = _setting(None, "Compute type. Default: bfloat16 on accelerators, float32 on CPU.")
+    mesh: MeshShape | None = _setting(
+        None, "Sizes of the axes batch, fsdp and model, such as fsdp=2,model=4. Default: chosen for you."
+    )
+    layout: str = _setting("default", "A shipped layout's name, or a YAML file of sharding rules.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadSettings(ModelSettings):
+    device: Literal["auto", "tpu", "gpu", "cpu"] = _setting(
+        "auto", "Where to run. A device that is asked for and missing is an error."
+    )
+    simulate: int | None = _setting(None, "Run on this many simulated CPU devices.", at_least=1, at_most=1024)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodSettings:
+    method: Literal["lora", "full"] = _setting("lora", "Train low-rank adapters, or every weight.")
+    lora_rank: int | None = _setting(None, "Rank of the adapters. Default: 16.", at_least=1)
+    lora_alpha: float | None = _setting(
+        None, "Adapters are scaled by alpha / rank. Default: twice the rank.", above=0
+    )
+    lora_targets: tuple[str, ...] | None = _setting(
+        None, "Kernels that get adapters, such as query,value. Default: all."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings:
+    seq_len: int | None = _setting(
+        None, "Tokens in a row. Default: 1024, or the model's limit if that is less.", at_least=2
+    )
+    batch_size: int | None = _setting(
+        None, "Rows per step, over all devices. Default: 8, or one for each device.", at_least=1
+    )
+    packing: bool = _setting(True, "Put several examples in a row. They never attend to each other.")
+    text_column: str | None = _setting(None, "The column with text to train on whole.")
+    prompt_column: str | None = _setting(None, "The column with prompts, which are not trained.")
+    response_column: str | None = _setting(None, "The column with the answers to train.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayoutSettings(MethodSettings, LoadSettings):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(BatchSettings, LoadSettings):
+    data: str = _setting(MISSING, "A JSON Lines or CSV file.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSettings(BatchSettings, MethodSettings, LoadSettings):
+    """How to train, apart from on what and into which folder."""
+
+    steps: int | None = _setting(None, "Optimizer steps. Give this or --epochs.", at_least=1)
+    epochs: float | None = _setting(None, "Passes over the data. Default: 1.", above=0)
+    learning_rate: float | None = _setting(
+        None, "Peak learning rate. Default: 2e-4 for lora, 2e-5 for full.", at_least=0
+    )
+    schedule: Literal["cosine", "linear", "exponential", "constant"] = _setting(
+        "cosine", "How the rate falls after the warm-up, to a tenth of its peak."
+    )
+    warmup_steps: int | None = _setting(
+        None, "Steps to reach the peak rate. Default: 5% of the steps, at most 100.", at_least=0
+    )
+    weight_decay: float = _setting(0.01, "AdamW's decay. Norms and biases get none.", at_least=0)
+    max_grad_norm: float = _setting(1.0, "Clip gradients to this norm; 0 turns clipping off.", at_least=0)
+    moments: Dtype = _setting("float32", "Type of Adam's moments. bfloat16 halves their memory.")
+    microbatch_size: int | None = _setting(
+        None, "Rows in one pass; gradients add up to --batch-size. Default: chosen for you.", at_least=1
+    )
+    recompute: Recompute | None = _setting(
+        None, "What the backward pass computes again to save memory. Default: chosen for you."
+    )
+    seed: int = _setting(
+        0, "Seeds the adapters, the eval split and the order of the data.", at_least=0, below=2**32
+    )
+    checkpoint_every: int = _setting(
+        200, "Steps between checkpoints. The last step is always saved.", at_least=1
+    )
+    eval_data: str | None = _setting(None, "A held-out file, in the form of --data.")
+    eval_split: float | None = _setting(
+        None, "Hold out this share of the examples in --data, such as 0.05.", above=0, below=1
+    )
+    eval_every: int | None = _setting(
+        None, "Steps between evaluations. Default: only before and after training.", at_least=1
+    )
+
+    def __post_init__(self) -> None:
+        if self.steps and self.epochs:
+            raise UserError("Both --steps and --epochs are set. Keep one of them.")
+        if self.eval_data and self.eval_split:
+            raise UserError("Both --eval-data and --eval-split are set. Keep one of them.")
+        if self.eval_every and not (self.eval_data or self.eval_split):
+            raise UserError("--eval-every needs something to evaluate. Add --eval-data or --eval-split.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(JobSettings):
+    data: str = _setting(MISSING, "A JSON Lines or CSV file.")
+    output: str = _setting(MISSING, "The run's folder. The same command again resumes there.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingSettings:
+    max_new_tokens: int = _setting(128, "Stop after this many tokens.", at_least=1)
+    temperature: float = _setting(0.0, "0 takes the likeliest token; more is more random.", at_least=0)
+    top_p: float = _setting(1.0, "Sample from the likeliest tokens that add up to this.", above=0, at_most=1)
+    seed: int = _setting(0, "Seeds the sampling.", at_least=0, below=2**32)
+    batch_size: int = _setting(8, "Prompts to complete at once.", at_least=1)
+    chat: bool | None = _setting(
+        None, "Send the prompt as a chat message. Default: as the model was trained."
+    )
+
+    def __post_init__(self) -> None:
+        if self.top_p < 1 and self.temperature == 0:
+            raise UserError("--top-p has no effect on greedy decoding. Set --temperature above 0 too.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings(SamplingSettings, LoadSettings):
+    prompt: str | None = _setting(None, "The text to complete or answer.")
+    prompts: str | None = _setting(None, "A file of prompts: JSON Lines, CSV, or .txt with one on each line.")
+    prompt_column: str | None = _setting(None, "The column of --prompts to read. Default: prompt.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.prompt is None) == (self.prompts is None):
+            raise UserError("Give either --prompt TEXT or --prompts FILE.")
+        if self.prompt_column and not self.prompts:
+            raise UserError("--prompt-column names a column of --prompts FILE. Give that file too.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings:
+    output: str = _setting(MISSING, "A new folder for the exported model.")
+    format: Literal["hf", "peft"] = _setting("hf", "hf: the whole model, merged. peft: the adapters alone.")
+    dtype: Literal["float32", "bfloat16", "float16"] | None = _setting(
+        None, "Type of the written weights. Default: the source's for hf, float32 for peft."
+    )
+    checkpoint: int | None = _setting(None, "The step to export. Default: the last.", at_least=1)

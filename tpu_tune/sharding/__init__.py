@@ -1,0 +1,1 @@
+"""Device meshes, and layouts that place variables on them."""

@@ -1,0 +1,84 @@
+"""Finds the devices to run on, and sets up the process for them so that users need no flags."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import jax
+
+from tpu_tune.errors import UserError
+from tpu_tune.sharding import tpu_host
+
+# XLA ends the process when a CPU collective waits 40 s, which is normal with more devices than cores.
+_SIMULATION_FLAGS = {
+    "--xla_cpu_collective_call_warn_stuck_timeout_seconds": 1800,
+    "--xla_cpu_collective_call_terminate_timeout_seconds": 3600,
+}
+
+
+def find_devices(device: str = "auto", simulate: int | None = None) -> list[jax.Device]:
+    """The devices that the `device` and `simulate` settings ask for, and never others in their place."""
+    _use_compile_cache()
+    if simulate:
+        if device not in ("auto", "cpu"):
+            raise UserError(f"--simulate runs on the CPU, but --device is {device}. Drop one of them.")
+        return _simulated(simulate)
+    preset = (jax.config.jax_platforms or "").split(",")[0]
+    if device == "tpu" or (device == "auto" and (preset == "tpu" or (not preset and tpu_host.chips()))):
+        return _tpus()
+    if device == "cpu" or (not preset and importlib.util.find_spec("jax_plugins") is None):
+        # Also keeps an installed libtpu from probing for a TPU that is not there.
+        jax.config.update("jax_platforms", preset or "cpu")
+    try:
+        return jax.devices(None if device == "auto" else device)
+    except RuntimeError as error:
+        raise UserError(
+            f"JAX found no {device.replace('auto', preset)} device ({error}). For a GPU, install "
+            "jax[cuda13]; to run without one, pass --device cpu."
+        ) from None
+
+
+def _simulated(count: int) -> list[jax.Device]:
+    flags = os.environ.get("XLA_FLAGS", "")
+    added = [f"{name}={value}" for name, value in _SIMULATION_FLAGS.items() if name not in flags]
+    os.environ["XLA_FLAGS"] = " ".join([flags, *added]).strip()
+    try:
+        jax.config.update("jax_num_cpu_devices", count)
+        jax.config.update("jax_platforms", "cpu")
+    except RuntimeError:
+        pass  # JAX has started. That is fine if it has enough devices, which is checked next.
+    devices = jax.devices("cpu")
+    if len(devices) < count:
+        raise UserError(
+            f"Cannot simulate {count} devices: JAX has already started in this process with {len(devices)}. "
+            f"Restart Python, and pass simulate={count} to the first call of tpu_tune."
+        )
+    return devices[:count]
+
+
+def _tpus() -> list[jax.Device]:
+    if not tpu_host.chips():
+        raise UserError(
+            "A TPU was asked for, but this machine has none. In Colab or Kaggle, choose a TPU runtime. "
+            "To try without one, pass --simulate 8."
+        )
+    if importlib.util.find_spec("libtpu") is None:
+        raise UserError("This machine has a TPU, but not its library. Run: pip install -U 'jax[tpu]'")
+    try:
+        return jax.devices("tpu")
+    except RuntimeError as error:
+        if holder := tpu_host.holder():
+            raise UserError(
+                f"The TPU is held by another process: {holder}. Stop it, or restart its notebook kernel."
+            ) from None
+        raise UserError(
+            f"This machine has a TPU, but JAX could not start it ({error}). Unset JAX_PLATFORMS if it is "
+            "set, upgrade jax and libtpu together with pip install -U 'jax[tpu]', and restart Python."
+        ) from None
+
+
+def _use_compile_cache() -> None:
+    """Keeps compiled programs on disk, unless the user has set up JAX's cache already."""
+    if jax.config.jax_compilation_cache_dir is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "tpu-tune" / "xla"))

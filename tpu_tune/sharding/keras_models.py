@@ -1,0 +1,115 @@
+"""Checked layouts for any Keras 3 model, to use with `ModelParallel` and the model's own `fit`."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import keras
+
+from tpu_tune.display import say
+from tpu_tune.errors import UserError
+from tpu_tune.sharding.mesh import axis_names, require_jax_backend
+from tpu_tune.sharding.placement import Layout, Variable
+from tpu_tune.sharding.resolve import resolve
+from tpu_tune.sharding.rules import LayoutSource, Rules, read_rules
+
+Build = Callable[[], keras.Model] | keras.Model
+
+_ADAPTER = re.compile(r"(.*/)?lora_(kernel|embeddings)_([ab])")
+
+
+def layout_map(
+    device_mesh: keras.distribution.DeviceMesh, layout: LayoutSource = "default", build: Build | None = None
+) -> keras.distribution.LayoutMap:
+    """A `LayoutMap` from a shipped layout's name, a YAML file, or a mapping of regex to axes.
+
+    With `build`, a function that returns the built model, the map is checked against that model and
+    fitted to it: Keras's LoRA adapters follow their kernels, and a layout with `adapt: true` falls back
+    where a dimension does not divide. No weights are allocated.
+    """
+    require_jax_backend()
+    rules = read_rules(layout)
+    if build is None:
+        return rules.layout_map(device_mesh)
+    variables = [_following(v, rules) for v in _variables(build)]
+    resolved = resolve(rules, device_mesh, variables)
+    for note in resolved.warnings():
+        say(note)
+    return _fitted(resolved, rules)
+
+
+def check_layout(layout_map: keras.distribution.LayoutMap, build: Build) -> Layout:
+    """Checks `layout_map` against the model that `build` returns, and gives the table of its variables.
+
+    Raises `UserError` with every problem found. No weights are allocated.
+    """
+    require_jax_backend()
+    if not isinstance(layout_map, keras.distribution.LayoutMap):
+        raise UserError("check_layout takes a keras.distribution.LayoutMap. Make one with layout_map().")
+    rules = read_rules({pattern: layout_map[pattern].axes for pattern in layout_map})
+    variables = _variables(build)
+    for pattern in rules.axes:
+        caught = {
+            bool(_ADAPTER.fullmatch(v.path)): v.path for v in variables if re.fullmatch(pattern, v.path)
+        }
+        if len(caught) == 2:
+            raise UserError(
+                f"Rule '{pattern}' matches the adapter {caught[True]} as well as {caught[False]}. "
+                "End the rule with /kernel, or make the map with layout_map(mesh, rules, build)."
+            )
+    layout = resolve(rules, layout_map.device_mesh, variables)
+    for note in layout.warnings():
+        say(note)
+    return layout
+
+
+def _variables(build: Build) -> list[Variable]:
+    policy = keras.config.dtype_policy()
+
+    def weightless() -> keras.Model:
+        keras.config.set_dtype_policy(policy)
+        with keras.StatelessScope(initialize_variables=False):
+            return build()
+
+    if isinstance(build, keras.Layer):
+        model = build
+    else:
+        # Keras keeps uninitialized variables on a thread-local list, and would allocate them during the
+        # next stateless call of any model. The list dies with this thread.
+        with ThreadPoolExecutor(1) as thread:
+            model = thread.submit(weightless).result()
+    if not isinstance(model, keras.Layer) or not model.weights:
+        raise UserError(
+            "The function must return a Keras model that has its variables. Start the model with "
+            "keras.Input, or call its build method before returning it."
+        )
+    return [Variable(w.path, tuple(w.shape), w.dtype) for w in model.weights]
+
+
+def _following(variable: Variable, rules: Rules) -> Variable:
+    """Ties one of Keras's adapters to its kernel, unless a rule is written for adapters."""
+    match = _ADAPTER.fullmatch(variable.path)
+    if not match:
+        return variable
+    kernel = f"{match[1] or ''}{match[2]}"
+    if any(re.fullmatch(p, variable.path) and not re.fullmatch(p, kernel) for p in rules.axes):
+        return variable
+    # A is the kernel's shape with the rank in its last place; B is (rank, the kernel's last dimension).
+    dimensions = (*range(len(variable.shape) - 1), None) if match[3] == "a" else (None, -1)
+    return dataclasses.replace(variable, follows=(kernel, dimensions))
+
+
+def _fitted(layout: Layout, rules: Rules) -> keras.distribution.LayoutMap:
+    """A map that gives `layout` in Keras. Rules stay as written wherever they need no change."""
+    adapters = [p.variable.path for p in layout.placements if p.variable.follows]
+    changed = {p.rule for p in layout.placements if p.fallback}
+    changed |= {rule for rule in rules.axes if any(re.fullmatch(rule, path) for path in adapters)}
+    axes: dict[str, Sequence[str | None]] = {}
+    for p in layout.placements:
+        if p.rule and p.rule not in changed:
+            axes[p.rule] = rules.axes[p.rule]
+        elif p.rule or p.variable.follows:
+            # A Keras TensorLayout takes one axis for a dimension.
+            axes[re.escape(p.variable.path)] = [next(iter(axis_names(a)), None) for a in p.axes]
+    return read_rules(axes).layout_map(layout.mesh)

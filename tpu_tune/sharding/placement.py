@@ -1,0 +1,142 @@
+"""A checked layout: where each variable lives, and the table that shows it."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+from jax.sharding import NamedSharding, PartitionSpec
+
+from tpu_tune.display import ShownAsTable, Table, byte_size
+from tpu_tune.parsing import mesh_text
+from tpu_tune.sharding.mesh import Axes, axis_names, axis_size
+
+_LARGE_BYTES = 16 * 2**20
+_LARGE_SHARE = 0.01
+
+
+@dataclass(frozen=True)
+class Variable:
+    """What the resolver needs to know of a variable."""
+
+    path: str
+    shape: tuple[int, ...]
+    dtype: str
+    stacked: bool = False
+    """Whether the first dimension counts blocks. Rules do not mention that dimension."""
+    follows: tuple[str, tuple[int | None, ...]] | None = None
+    """For an adapter: its kernel's path, and the kernel's dimension that each of its own matches."""
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        """The path, then the numbered paths that the blocks of a stack would have in KerasHub."""
+        blocks = range(self.shape[0] if self.stacked else 0)
+        return [self.path, *(self.path.replace("/", f"_{block}/", 1) for block in blocks)]
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Placement:
+    variable: Variable
+    rule: str | None
+    axes: tuple[Axes, ...]
+    fallback: str | None = None
+    """Why the axes differ from the rule's, if they do."""
+
+
+@dataclass(frozen=True, repr=False)
+class Layout(ShownAsTable):
+    name: str
+    mesh: keras.distribution.DeviceMesh
+    placements: tuple[Placement, ...]
+    unused_rules: tuple[str, ...] = ()
+
+    @property
+    def mesh_shape(self) -> dict[str, int]:
+        return dict(zip(self.mesh.axis_names, self.mesh.shape, strict=True))
+
+    @functools.cached_property
+    def arrays(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """Each variable's shape, type and sharding, by path."""
+        return {
+            p.variable.path: jax.ShapeDtypeStruct(
+                p.variable.shape,
+                jnp.dtype(p.variable.dtype),
+                sharding=NamedSharding(self.mesh.backend_mesh, PartitionSpec(*p.axes)),
+            )
+            for p in self.placements
+        }
+
+    def shards(self, placement: Placement) -> int:
+        return math.prod(axis_size(self.mesh_shape, axes) for axes in placement.axes)
+
+    def to_dict(self) -> dict[str, Any]:
+        variables: list[dict[str, Any]] = [
+            {
+                "path": p.variable.path,
+                "shape": list(p.variable.shape),
+                "dtype": p.variable.dtype,
+                "rule": p.rule,
+                "follows": p.variable.follows[0] if p.variable.follows else None,
+                "axes": ["+".join(axis_names(axes)) or None for axes in p.axes],
+                "bytes_per_device": p.variable.bytes // self.shards(p),
+                "fallback": p.fallback,
+            }
+            for p in self.placements
+        ]
+        return {
+            "mesh": self.mesh_shape,
+            "variables": variables,
+            "bytes_per_device": sum(v["bytes_per_device"] for v in variables),
+            "replicated": [v.path for v in self._large_and_replicated()],
+            "unused_rules": list(self.unused_rules),
+        }
+
+    def warnings(self) -> list[str]:
+        """The fallbacks, and the large variables that every device holds whole."""
+        notes = [f"Fallback: {p.variable.path}: {p.fallback}." for p in self.placements if p.fallback]
+        if whole := self._large_and_replicated():
+            names = ", ".join(f"{v.path} ({byte_size(v.bytes)})" for v in whole[:10])
+            more = f" and {len(whole) - 10} more" if len(whole) > 10 else ""
+            notes.append(
+                f"Warning: replicated, so that every device holds all of it: {names}{more}. To split a "
+                "variable, its rule must name a mesh axis of size 2 or more."
+            )
+        return notes
+
+    def table(self) -> Table:
+        facts = self.to_dict()
+        rows = [
+            (
+                v["path"],
+                "×".join(map(str, v["shape"])),
+                ", ".join(axes or "-" for axes in v["axes"]),
+                byte_size(v["bytes_per_device"]),
+                v["rule"] or ("(follows its kernel)" if v["follows"] else "(none)"),
+            )
+            for v in facts["variables"]
+        ]
+        notes = [f"Weights on each device: {byte_size(facts['bytes_per_device'])}."]
+        if self.unused_rules:
+            notes.append(f"Rules that this model does not need: {', '.join(self.unused_rules)}")
+        title = f"Layout {self.name} on the mesh {mesh_text(self.mesh_shape)}"
+        return Table(
+            title, ("Variable", "Shape", "Axes", "Per device", "Rule"), rows, notes + self.warnings()
+        )
+
+    def _large_and_replicated(self) -> list[Variable]:
+        if math.prod(self.mesh.shape) == 1:
+            return []
+        share = _LARGE_SHARE * sum(p.variable.bytes for p in self.placements)
+
+        def large(v: Variable) -> bool:
+            is_kernel = len(v.shape) - v.stacked > 1 and not v.follows
+            return v.bytes >= _LARGE_BYTES or (is_kernel and v.bytes >= share)
+
+        return [p.variable for p in self.placements if self.shards(p) == 1 and large(p.variable)]

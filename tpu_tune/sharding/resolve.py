@@ -1,0 +1,120 @@
+"""Checks a layout against a model's variables, and gives each its place. No weight is needed."""
+
+import difflib
+import math
+import re
+from collections.abc import Mapping, Sequence
+
+import keras
+
+from tpu_tune.errors import UserError
+from tpu_tune.sharding.mesh import Axes, axis_names, axis_size
+from tpu_tune.sharding.placement import Layout, Placement, Variable
+from tpu_tune.sharding.rules import Rules, UnknownAxis
+
+
+def resolve(rules: Rules, mesh: keras.distribution.DeviceMesh, variables: Sequence[Variable]) -> Layout:
+    """Places `variables`, or raises one error that lists every problem of the layout."""
+    try:
+        layout_map = rules.layout_map(mesh)
+    except UnknownAxis as error:
+        caught = [v.path for v in variables if any(re.fullmatch(error.pattern, name) for name in v.names)]
+        raise UserError(f"{error} The rule is for {caught[0] if caught else 'no variable'}.") from None
+    sizes = dict(zip(mesh.axis_names, mesh.shape, strict=True))
+    problems: list[str] = []
+    used: set[str] = set()
+    placed: dict[str, Placement] = {}
+    for variable in variables:
+        if variable.follows:
+            continue
+        patterns = [p for p in layout_map if any(re.fullmatch(p, name) for name in variable.names)]
+        used.update(patterns)
+        try:
+            placed[variable.path] = _place(variable, patterns, layout_map, sizes, rules.adapt)
+        except UserError as error:
+            problems.append(str(error))
+    unused = [pattern for pattern in layout_map if pattern not in used]
+    if not rules.adapt or not used:
+        problems += [_dead_rule(pattern, variables) for pattern in unused]
+    if problems:
+        listed = "".join(f"\n  - {problem}" for problem in problems[:8])
+        more = f"\n  ... and {len(problems) - 8} more" if len(problems) > 8 else ""
+        raise UserError(f"Layout {rules.name} does not fit this model:{listed}{more}")
+    placements = [_follow(v, placed) if v.follows else placed[v.path] for v in variables]
+    return Layout(rules.name, mesh, tuple(placements), tuple(unused))
+
+
+def _place(
+    variable: Variable,
+    patterns: Sequence[str],
+    layout_map: keras.distribution.LayoutMap,
+    sizes: Mapping[str, int],
+    adapt: bool,
+) -> Placement:
+    if not patterns:
+        return Placement(variable, None, (None,) * len(variable.shape))
+    path, pattern = variable.path, patterns[0]
+    if len(patterns) > 1:
+        raise UserError(f"rules '{pattern}' and '{patterns[1]}' both match {path}. Narrow one of them.")
+    if not re.fullmatch(pattern, path) and not all(re.fullmatch(pattern, n) for n in variable.names[1:]):
+        raise UserError(
+            f"rule '{pattern}' matches {path} in some blocks only. The blocks are stacked in one variable "
+            "and run as one loop, so they share a rule: write decoder_block.* for the number."
+        )
+    axes = tuple(layout_map[pattern].axes)
+    shape = variable.shape[1:] if variable.stacked else variable.shape
+    if len(axes) != len(shape):
+        raise UserError(
+            f"rule '{pattern}' has {len(axes)} axes, but {path} has the {len(shape)} dimensions {shape}. "
+            "Give one axis or null for each."
+        )
+    for axis in axes:
+        if axis is not None and axes.count(axis) > 1:
+            raise UserError(f"rule '{pattern}' splits two dimensions of {path} over '{axis}'. Keep one.")
+    misfits = [d for d, axis in enumerate(axes) if shape[d] % axis_size(sizes, axis)]
+    if misfits and not adapt:
+        axis = axes[misfits[0]]
+        raise UserError(
+            f"rule '{pattern}' splits dimension {misfits[0]} of {path} {shape} over {axis}={sizes[axis]}, "
+            f"which does not divide {shape[misfits[0]]}. Split another dimension, change the mesh, or put "
+            "'adapt: true' in the layout."
+        )
+    fitted, fallback = _adapt(axes, shape, misfits, sizes)
+    return Placement(variable, pattern, (None, *fitted) if variable.stacked else fitted, fallback)
+
+
+def _adapt(
+    axes: tuple[str | None, ...], shape: tuple[int, ...], misfits: Sequence[int], sizes: Mapping[str, int]
+) -> tuple[tuple[Axes, ...], str | None]:
+    """Moves each axis that does not divide its dimension to the largest one that it does, if any."""
+    names = [() if d in misfits or axis_size(sizes, a) == 1 else axis_names(a) for d, a in enumerate(axes)]
+    notes = []
+    for misfit in misfits:
+        axis = str(axes[misfit])
+        homes = [d for d in range(len(shape)) if shape[d] % axis_size(sizes, (*names[d], axis)) == 0]
+        outcome = "it is not split over that axis"
+        if homes:
+            home = max(homes, key=lambda d: (not names[d], shape[d]))
+            names[home] += (axis,)
+            outcome = f"it splits the dimension of {shape[home]} instead"
+        notes.append(f"{axis}={sizes[axis]} does not divide {shape[misfit]}, so {outcome}")
+    return tuple(n[0] if len(n) == 1 else n or None for n in names), "; ".join(notes) or None
+
+
+def _follow(variable: Variable, placed: Mapping[str, Placement]) -> Placement:
+    assert variable.follows
+    path, dimensions = variable.follows
+    axes = tuple(None if d is None else placed[path].axes[d] for d in dimensions)
+    return Placement(variable, None, axes)
+
+
+def _dead_rule(pattern: str, variables: Sequence[Variable]) -> str:
+    start = f"rule '{pattern}' matches no variable"
+    if adapter := next((v for v in variables if v.follows and re.fullmatch(pattern, v.path)), None):
+        return f"{start} but the adapter {adapter.path}, and adapters follow their kernel. Remove it."
+    paths = [v.path for v in variables if not v.follows]
+    if partly := next((path for path in paths if re.search(pattern, path)), None):
+        return f"{start}: a rule must match the whole path, as in {partly}. Add .* where it stops short."
+    by_size = [v.path for v in sorted(variables, key=lambda v: -math.prod(v.shape))]
+    nearest = (difflib.get_close_matches(pattern, paths, n=1, cutoff=0.3) or by_size)[0]
+    return f"{start}; the nearest is {nearest}. Correct the rule or remove it."

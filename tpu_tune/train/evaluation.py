@@ -1,0 +1,31 @@
+"""The mean loss per target token."""
+
+import collections
+import math
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from tpu_tune.data.batches import Batches
+from tpu_tune.model.block import Params
+from tpu_tune.model.forward import Execution
+from tpu_tune.model.spec import Spec
+from tpu_tune.sharding.mesh import ROW_AXES
+from tpu_tune.train.step import summed_loss
+
+_summed_loss = jax.jit(summed_loss, static_argnums=(0, 1))
+
+
+def mean_loss(spec: Spec, how: Execution, params: Params, batches: Batches) -> tuple[float, int]:
+    """The loss over one epoch of `batches`, and its count of target tokens. Every token weighs the same."""
+    sharding = NamedSharding(how.mesh, PartitionSpec(ROW_AXES))
+    running: collections.deque[jax.Array] = collections.deque()
+    sums, tokens = [], 0
+    for index in range(batches.per_epoch):
+        batch = batches[index]
+        tokens += int(np.count_nonzero(batch.targets >= 0))
+        running.append(_summed_loss(spec, how, params, jax.device_put(batch, sharding)))
+        if len(running) > 1:  # One batch is queued behind the one that runs.
+            sums.append(float(running.popleft()))
+    return math.fsum([*sums, *map(float, running)]) / tokens, tokens

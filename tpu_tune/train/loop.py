@@ -1,0 +1,128 @@
+"""The one training loop.
+
+The host stays ahead of the devices: one thread prepares the next batch, another waits for results, and
+the loop itself only queues steps. It catches up with the devices only to evaluate or to save.
+"""
+
+import collections
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpu_tune.data.batches import Batch, Batches
+from tpu_tune.display import say
+from tpu_tune.errors import UserError
+from tpu_tune.model.block import Params
+from tpu_tune.train import checkpoints
+from tpu_tune.train.evaluation import mean_loss
+from tpu_tune.train.optimizer import TrainState
+from tpu_tune.train.progress import Progress
+from tpu_tune.train.run_folder import RunFolder
+from tpu_tune.train.step import Job
+
+Metrics = dict[str, Any]
+
+_STEPS_AHEAD = 2
+
+
+@dataclass(frozen=True)
+class Course:
+    """What to train on, how fast, and when to stop and look."""
+
+    batches: Batches
+    learning_rates: np.ndarray
+    """One for each step of the whole run."""
+    held_out: Batches | None
+    eval_every: int | None
+    checkpoint_every: int
+
+
+def train(
+    job: Job,
+    step_fn: Callable[..., Any],
+    state: TrainState,
+    frozen: Params,
+    course: Course,
+    folder: RunFolder,
+) -> TrainState:
+    """Runs the steps that `state` has not had yet."""
+    done, steps = int(state.step), len(course.learning_rates)
+
+    def held_out_loss() -> float:
+        assert course.held_out
+        return mean_loss(job.spec, job.how, {**frozen, **state.weights}, course.held_out)[0]
+
+    def prepare(step: int) -> tuple[Batch, Metrics]:
+        batch = course.batches[step - 1]
+        return job.put(batch), {
+            "tokens": int(np.count_nonzero(batch.segments)),
+            "target_tokens": int(np.count_nonzero(batch.targets >= 0)),
+            "learning_rate": float(course.learning_rates[step - 1]),
+        }
+
+    first_line = {}
+    if course.held_out and done == 0:
+        first_line["initial_eval_loss"] = held_out_loss()
+        say(f"Held-out loss before training: {first_line['initial_eval_loss']:.4f}")
+
+    with (
+        checkpoints.saver(folder.path) as save,
+        Progress(done, steps) as progress,
+        ThreadPoolExecutor(1) as feeder,
+        ThreadPoolExecutor(1) as watcher,
+    ):
+        log = _Log(folder, progress, watcher)
+        upcoming = feeder.submit(prepare, done + 1)
+        for step in range(done + 1, steps + 1):
+            batch, facts = upcoming.result()
+            upcoming = feeder.submit(prepare, min(step + 1, steps))
+            queued_at = time.perf_counter()
+            state, results = step_fn(state, frozen, batch, course.learning_rates[step - 1])
+            log.expect(step, results, queued_at, facts | (first_line if step == 1 else {}))
+            if course.held_out and (step == steps or step % (course.eval_every or steps) == 0):
+                log.catch_up(leave=1)
+                log.add_to_last(lambda: {"eval_loss": held_out_loss()})
+                log.catch_up()
+            if step == steps or step % course.checkpoint_every == 0:
+                log.catch_up()  # A checkpoint is never ahead of its metrics, nor after a non-finite loss.
+                save(step, state)
+            log.catch_up(leave=_STEPS_AHEAD)
+    return state
+
+
+class _Log:
+    """Collects each step's results on the watcher's thread, and writes them in order."""
+
+    def __init__(self, folder: RunFolder, progress: Progress, watcher: ThreadPoolExecutor) -> None:
+        self._folder, self._progress, self._watcher = folder, progress, watcher
+        self._pending: collections.deque[Future[Metrics]] = collections.deque()
+        self._last_end = 0.0
+
+    def expect(self, step: int, results: Metrics, queued_at: float, facts: Metrics) -> None:
+        def wait() -> Metrics:
+            values = {name: float(value) for name, value in jax.device_get(results).items()}
+            started, self._last_end = max(queued_at, self._last_end), time.perf_counter()
+            return {"step": step, **values, "seconds": self._last_end - started, **facts}
+
+        self._pending.append(self._watcher.submit(wait))
+
+    def add_to_last(self, measure: Callable[[], Metrics]) -> None:
+        """Once the newest step has ended, adds what `measure` gives to its line."""
+        self._pending[-1].result().update(measure())
+
+    def catch_up(self, leave: int = 0) -> None:
+        while len(self._pending) > leave:
+            metrics = self._pending.popleft().result()
+            if not (math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"])):
+                raise UserError(
+                    f"The loss or its gradient is not finite at step {metrics['step']}; no checkpoint was "
+                    "written after that. Start a new run with a lower --learning-rate or --dtype float32."
+                )
+            self._folder.log(metrics)
+            self._progress.update(metrics)

@@ -1,0 +1,41 @@
+"""Decides whether a command continues the run in its output folder."""
+
+import dataclasses
+from typing import Any
+
+from tpu_tune.errors import UserError
+from tpu_tune.parsing import flag
+from tpu_tune.settings import TrainSettings
+
+# These change where or how long a run computes, or what it reports, but not its steps so far.
+# The data is compared by its tokens and not by its path or columns.
+_FREE = {
+    *("device", "simulate", "mesh", "layout", "microbatch_size", "recompute"),
+    *("steps", "epochs", "checkpoint_every", "eval_data", "eval_every", "output"),
+    *("data", "text_column", "prompt_column", "response_column"),
+}
+
+
+def continued(settings: TrainSettings, stored: TrainSettings) -> TrainSettings:
+    """`settings` with the stored run's values in place of defaults. Refuses any that differ from them."""
+    kept: dict[str, Any] = {}
+    differences = []
+    for name in (field.name for field in dataclasses.fields(settings) if field.name not in _FREE):
+        now, before = getattr(settings, name), getattr(stored, name)
+        if now is not None and now != before:
+            differences.append(f"{flag(name)} was {_shown(before)} and is now {_shown(now)}")
+        kept[name] = before
+    if differences:
+        raise refusal(settings, "; ".join(differences))
+    return dataclasses.replace(settings, **kept)
+
+
+def refusal(settings: TrainSettings, difference: str) -> UserError:
+    return UserError(
+        f"{settings.output} holds a different run: {difference}. Undo the change to resume that run, or "
+        "choose another --output to start a new one."
+    )
+
+
+def _shown(value: Any) -> str:
+    return ",".join(value) if isinstance(value, tuple) else "not set" if value is None else str(value)

@@ -1,0 +1,95 @@
+"""A run's folder: `config.yaml` and `metrics.jsonl`. docs/runs.md gives the format."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tpu_tune.errors import UserError
+from tpu_tune.files import read_yaml
+from tpu_tune.parsing import parse
+from tpu_tune.settings import TrainSettings
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """What a run was made from, beyond its settings."""
+
+    source: str
+    """The pretrained model underneath: a Hub id or a folder."""
+    revision: str | None
+    base_run: str | None
+    """With `base_step`: the fully tuned checkpoint that this run's adapters sit on, if any."""
+    base_step: int | None
+    data_sha256: str
+    chat: bool | None
+    """Whether prompts are chat messages. None where the data does not say."""
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self._config, self._metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
+
+    def exists(self) -> bool:
+        return self._config.is_file() and "format_version" in read_yaml(self._config)
+
+    def require_usable(self) -> None:
+        """Refuses a place that holds something other than a run."""
+        if self.path.exists() and not self.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
+            raise UserError(f"{self.path} is neither empty nor a run's folder. Choose another --output.")
+
+    def read(self) -> tuple[TrainSettings, Record]:
+        if not self.exists():
+            raise UserError(f"{self.path} is not a run's folder. Give the --output of a train command.")
+        stored = read_yaml(self._config)
+        if stored["format_version"] != FORMAT_VERSION:
+            raise UserError(
+                f"{self._config} has format version {stored['format_version']}, and this tpu-tune reads "
+                f"version {FORMAT_VERSION}. Upgrade tpu-tune."
+            )
+        try:
+            record = Record(**stored["record"])
+        except (KeyError, TypeError):
+            raise UserError(f"The 'record' in {self._config} is damaged. Restore that file.") from None
+        return parse(TrainSettings, {}, self._config), record
+
+    def start(self, settings: TrainSettings, record: Record, step: int) -> None:
+        """Writes the config, and forgets the metrics of steps after `step`, which will run again."""
+        config = {
+            "format_version": FORMAT_VERSION,
+            **dataclasses.asdict(settings),
+            "record": dataclasses.asdict(record),
+        }
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            _replace(self._config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+            _replace(
+                self._metrics, "".join(json.dumps(m) + "\n" for m in self.metrics() if m["step"] <= step)
+            )
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another --output."
+            ) from None
+
+    def metrics(self) -> list[dict[str, Any]]:
+        text = self._metrics.read_text(encoding="utf-8") if self._metrics.is_file() else ""
+        try:  # What follows the last line end is a line that a crash cut short.
+            return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
+        except ValueError:
+            raise UserError(f"{self._metrics} has a line that is not JSON. Remove that line.") from None
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(metrics) + "\n")
+
+
+def _replace(path: Path, text: str) -> None:
+    draft = path.with_suffix(".draft")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(path)

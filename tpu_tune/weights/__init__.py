@@ -1,0 +1,1 @@
+"""Where weights come from, and the formats that they go to."""
