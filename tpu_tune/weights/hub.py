@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import huggingface_hub
@@ -16,10 +17,17 @@ def fetch_config(model: str, revision: str | None) -> Path:
         return Path(huggingface_hub.hf_hub_download(model, "config.json", revision=revision))
 
 
-def fetch(model: str, revision: str, patterns: Sequence[str]) -> None:
-    """Puts the files that match beside the cached config.json."""
-    with _explained(model):
-        huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=list(patterns))
+def fetch(model: str, revision: str, names: Sequence[str]) -> None:
+    """Puts those of `names` that the model has beside its config.json. Files are asked for only once."""
+
+    def fetch_one(name: str) -> None:
+        # The cache also remembers which files a commit does not have.
+        if huggingface_hub.try_to_load_from_cache(model, name, revision=revision) is None:
+            with _explained(model), contextlib.suppress(errors.RemoteEntryNotFoundError):
+                huggingface_hub.hf_hub_download(model, name, revision=revision)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(fetch_one, names))
 
 
 @contextlib.contextmanager

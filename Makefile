@@ -1,0 +1,45 @@
+# Every target sets up what it needs. Only Python 3.11 or later and make are assumed.
+PYTHON ?= python3
+BIN := .venv/bin
+PEERS := .venv-peers/bin
+ASK := --prompt "What is the capital of France?" --max-new-tokens 24
+
+export TPU_SKIP_MDS_QUERY := 1
+export NO_GCE_CHECK := true
+
+.PHONY: install demo test test-slow test-peers lint
+
+install: .venv/installed
+
+demo: .venv/installed
+	@echo "== Before"
+	@$(BIN)/tpu-tune generate --model HuggingFaceTB/SmolLM2-135M-Instruct $(ASK)
+	@echo "== Training"
+	$(BIN)/tpu-tune train examples/demo.yaml
+	@echo "== After"
+	@$(BIN)/tpu-tune generate --model runs/demo $(ASK)
+
+test: .venv/installed
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" --ignore tests/peers
+
+test-slow: .venv/installed
+	$(BIN)/pytest -q -rP --show-capture=stdout -m slow --ignore tests/peers
+
+test-peers: .venv-peers/installed
+	$(PEERS)/pytest -q -rP --show-capture=stdout tests/peers
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/installed: pyproject.toml requirements/pins.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c requirements/pins.txt -e ".[dev]"
+	touch $@
+
+# torch and the other references live apart, so that .venv shows that training needs none of them.
+.venv-peers/installed: pyproject.toml requirements/pins.txt requirements/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	$(PEERS)/pip install -q -c requirements/pins.txt -r requirements/peers.txt -e ".[dev]"
+	touch $@

@@ -1,0 +1,148 @@
+import json
+import shutil
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+import yaml
+
+import tpu_tune
+from tests.support import models, reference, runs
+from tpu_tune import UserError
+from tpu_tune.train.progress import Progress
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory, llama, id_rows):
+    return runs.train(llama, id_rows, tmp_path_factory.mktemp("run"), steps=6, checkpoint_every=2)
+
+
+def test_the_run_folder(finished):
+    config = yaml.safe_load((finished.path / "config.yaml").read_text())
+    assert {
+        "format_version": 1,
+        "lora_rank": 16,
+        "lora_alpha": 32,
+        "dtype": "float32",
+    }.items() <= config.items()
+    lines = [json.loads(line) for line in (finished.path / "metrics.jsonl").read_text().splitlines()]
+    assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
+    assert all(line["seconds"] > 0 and 0 < line["target_tokens"] < line["tokens"] <= 256 for line in lines)
+    stored = ocp.PyTreeCheckpointer().metadata(finished.path / "checkpoints/6/state").item_metadata.tree
+    assert len(stored["weights"]) == 14
+    assert "decoder_block/attention/query/lora_a" in stored["weights"]
+
+
+def test_an_epoch_counts_every_token_once_and_few_steps_warn(llama, id_rows, tmp_path, capsys):
+    run = runs.train(llama, id_rows, tmp_path)
+    assert sum(m["tokens"] for m in run.metrics) == sum(
+        len(r["input_ids"]) for r in models.random_examples(96)
+    )
+    assert f"packing leaves only {len(run.metrics)} step(s)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("elsewhere", [{}, {"mesh": "fsdp=2", "simulate": 2, "microbatch_size": 2}])
+def test_an_interrupted_run_resumes_from_a_copy(finished, llama, id_rows, tmp_path, monkeypatch, elsewhere):
+    def interrupt(self, metrics):
+        if metrics["step"] == 3:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Progress, "update", interrupt)
+        runs.train(llama, id_rows, tmp_path / "run", steps=6, checkpoint_every=2)
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    resumed = runs.train(llama, id_rows, tmp_path / "copy", steps=6, checkpoint_every=2, **elsewhere)
+    tolerance = 1e-4 if elsewhere else 0
+    np.testing.assert_allclose(runs.losses(resumed), runs.losses(finished), atol=tolerance, rtol=0)
+
+
+def test_a_finished_run_is_left_alone_and_can_be_extended(finished, llama, id_rows, tmp_path, capsys):
+    copy = shutil.copytree(finished.path, tmp_path / "run")
+    again = runs.train(llama, id_rows, copy, steps=6)
+    assert again.metrics == finished.metrics
+    assert again.generate("a", max_new_tokens=5) == finished.generate("a", max_new_tokens=5)
+    assert len(tpu_tune.finetune(copy / "config.yaml", output=copy, steps=8).metrics) == 8
+    assert "Resuming after step 6 of 8, with the schedule stretched from 6" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"lora_rank": 2}, "--lora-rank was 16 and is now 2"),
+        ({"seed": 1}, "--seed was 0 and is now 1"),
+        ({"steps": 3}, "at step 6 already"),
+        ({}, "does not give the tokens"),
+    ],
+)
+def test_a_different_run_is_refused(finished, llama, id_rows, tmp_path, change, message):
+    data = id_rows if change else models.write_rows(tmp_path / "other.jsonl", models.random_examples(9))
+    with pytest.raises(UserError, match=message):
+        runs.train(llama, data, finished.path, **({"steps": 6} | change))
+    assert len(finished.metrics) == 6
+
+
+def test_an_uneven_last_eval_batch_counts_exactly(llama, tmp_path):
+    rows = models.random_examples(11, seed=5)
+    data = models.write_rows(tmp_path / "eval.jsonl", rows)
+    loss, tokens = reference.mean_loss(*reference.read_model(llama), rows)
+    for packing in (True, False):
+        result = tpu_tune.evaluate(llama, data, seq_len=32, batch_size=8, packing=packing, mesh="fsdp=8")
+        assert (result["loss"], result["tokens"]) == (pytest.approx(loss, abs=1e-5), tokens)
+
+
+def test_held_out_loss_is_logged_and_falls(llama, id_rows, tmp_path):
+    held = models.write_rows(tmp_path / "held.jsonl", models.random_examples(11, seed=5))
+    run = runs.train(
+        llama, id_rows, tmp_path / "run", steps=5, eval_data=held, eval_every=2, checkpoint_every=2
+    )
+    logged = {m["step"]: m["eval_loss"] for m in run.metrics if "eval_loss" in m}
+    assert list(logged) == [2, 4, 5]
+    assert logged[5] < logged[2] < run.metrics[0]["initial_eval_loss"]
+    for step in (4, None):
+        assert tpu_tune.evaluate(run.path, held, checkpoint=step, simulate=1)["loss"] == pytest.approx(
+            logged[step or 5]
+        )
+
+
+@pytest.mark.parametrize(("first", "second"), [("lora", "lora"), ("lora", "full"), ("full", "lora")])
+def test_a_new_run_starts_from_a_runs_weights(llama, tmp_path, first, second):
+    data = models.write_rows(tmp_path / "one-batch.jsonl", models.random_examples(8))
+    runs.train(llama, data, tmp_path / "a", steps=3, method=first)
+    run = runs.train(tmp_path / "a", data, tmp_path / "b", steps=3, method=second, learning_rate=1e-3)
+    loss_a, loss_b = (tpu_tune.evaluate(tmp_path / name, data, simulate=1)["loss"] for name in "ab")
+    assert run.metrics[0]["loss"] == pytest.approx(loss_a, abs=1e-5)
+    assert loss_b < run.metrics[-1]["loss"] < loss_a
+
+
+def test_a_chat_model_learns_its_answer_and_stops(gemma, tmp_path):
+    (tmp_path / "pets.csv").write_text("prompt,response\ncat,meow\ndog,007\n")
+    run = runs.train(gemma, tmp_path / "pets.csv", tmp_path / "run", steps=60)
+    assert run.generate(["cat", "dog"]) == ["meow", "007"]
+
+
+def test_a_diverging_run_stops_before_it_saves(llama, id_rows, tmp_path):
+    with pytest.raises(UserError, match=r"not finite at step .* lower --learning-rate"):
+        runs.train(llama, id_rows, tmp_path, steps=6, learning_rate=1e30)
+    assert not list(tmp_path.glob("checkpoints/[0-9]*"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"lora_targets": "query,q_proj"}, "'q_proj' matches no kernel"),
+        ({"method": "full", "lora_rank": 4}, "--lora-rank has no effect"),
+        ({"mesh": "fsdp=8", "simulate": 8, "batch_size": 4}, "multiple of 8"),
+        ({"microbatch_size": 3}, "must divide --batch-size 8"),
+        ({"checkpoint": 3}, "not a run's folder"),
+    ],
+)
+def test_settings_that_cannot_work_leave_no_folder(llama, id_rows, tmp_path, settings, message):
+    with pytest.raises(UserError, match=message):
+        runs.train(llama, id_rows, tmp_path / "run", **settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_someone_elses_folder_is_not_written_to(llama, id_rows, tmp_path):
+    (tmp_path / "config.yaml").write_text("steps: 3\n")
+    with pytest.raises(UserError, match="neither empty nor a run's folder"):
+        runs.train(llama, id_rows, tmp_path)

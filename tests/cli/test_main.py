@@ -1,0 +1,75 @@
+import json
+
+import pytest
+
+from tests.support import models
+from tests.support.processes import tpu_tune_command
+from tpu_tune.cli.main import main
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        return main([str(argument) for argument in arguments]), *capsys.readouterr()
+
+    return run
+
+
+def test_a_whole_job(cli, llama, id_rows, tmp_path):
+    run, config = tmp_path / "run", tmp_path / "run.yaml"
+    config.write_text(f"model: {llama}\nsteps: 9\nseq_len: 32\nsimulate: 1\n")
+    code, out, err = cli(
+        "train", config, "--data", id_rows, "--output", run, "--steps", 2, "--no-packing", "--json"
+    )
+    assert (code, json.loads(out)["step"]) == (0, 2)
+    assert all(
+        part in err for part in ("ffw_linear/kernel", "Attention: xla", "step 2/2", "tokens/s", "left")
+    )
+
+    result = json.loads(cli("eval", "--model", run, "--data", id_rows, "--simulate", 1, "--json")[1])
+    assert result["tokens"] == sum(
+        label != -100 for row in models.random_examples(96) for label in row["labels"]
+    )
+
+    generate = ("generate", "--model", run, "--simulate", 1, "--max-new-tokens", 4)
+    single = json.loads(cli(*generate, "--prompt", "- a list", "--json")[1])
+    (tmp_path / "prompts.txt").write_text("a longer one\n- a list\n")
+    assert json.loads(cli(*generate, "--prompts", tmp_path / "prompts.txt")[1].splitlines()[1]) == single
+
+    assert cli("export", run, "--format", "peft", "--output", tmp_path / "out")[0] == 0
+    assert (tmp_path / "out/adapter_model.safetensors").is_file()
+    layout = json.loads(cli("layout", "--model", run, "--mesh", "fsdp=16", "--json")[1])
+    assert layout["variables"][0]["bytes_per_device"] == 301 * 3 * 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "nowhere.jsonl"], "nowhere.jsonl does not exist"),
+        (["--model", "./nowhere"], "model folder ./nowhere does not exist"),
+        (["--model", "not a model"], "neither a folder here nor a model"),
+        (["--lora-rnak", "4"], "Did you mean --lora-rank"),
+        (["--steps", "many"], "--steps"),
+        (["--mesh", "fsdp=3"], "takes 3 device(s), but there are 8"),
+        (["--layout", "nowhere"], "neither a file nor one of: default"),
+        (["--device", "tpu"], "this machine has none"),
+        (["--text-column", "body"], "no column 'body'"),
+    ],
+)
+def test_mistakes_exit_2_before_weights_are_needed(cli, id_rows, tmp_path, arguments, message):
+    flags = {"--model": models.write_config(tmp_path / "weightless", models.LLAMA), "--data": id_rows}
+    flags |= {"--output": tmp_path / "run", arguments[0]: arguments[1]}
+    code, out, err = cli("train", *(part for pair in flags.items() for part in pair))
+    assert (code, out) == (2, "")
+    assert message in err.splitlines()[-1]
+
+
+def test_a_new_process_needs_no_environment_and_fills_the_compile_cache(llama, id_rows, tmp_path):
+    files = ("--model", llama, "--data", id_rows, "--output", tmp_path / "run")
+    settings = ("--simulate", 2, "--seq-len", 32, "--steps", 2, "--lora-targets", "query")
+    done = tpu_tune_command(
+        "train", *files, *settings, KERAS_BACKEND="tensorflow", XDG_CACHE_HOME=str(tmp_path)
+    )
+    assert "on 2 × cpu" in done.stderr
+    assert "warning" not in done.stderr.lower()
+    assert list((tmp_path / "tpu-tune/xla").glob("jit_train_step*"))

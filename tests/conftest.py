@@ -1,0 +1,44 @@
+"""Every test runs on 8 simulated CPU devices, away from cloud metadata and from the user's caches."""
+
+import os
+import tempfile
+from pathlib import Path
+
+os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", JAX_PLATFORMS="cpu")
+# The test models are tiny, so compiling is all that takes time. Unoptimized code compiles 8 times as fast.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
+# Tests share compiled programs within one run, and never between runs.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _compile_cache = tempfile.TemporaryDirectory()
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _compile_cache.name
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+import pytest
+
+from tests.support import models
+from tpu_tune.sharding.devices import find_devices
+
+find_devices(simulate=8)
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return models.write_model(tmp_path_factory.mktemp("llama"), models.LLAMA)
+
+
+@pytest.fixture(scope="session")
+def gemma(tmp_path_factory):
+    return models.write_model(tmp_path_factory.mktemp("gemma"), models.GEMMA, template=models.GEMMA_STYLE)
+
+
+@pytest.fixture(scope="session")
+def id_rows(tmp_path_factory):
+    return models.write_rows(tmp_path_factory.mktemp("data") / "ids.jsonl", models.random_examples(96))
+
+
+@pytest.fixture(scope="session")
+def gsm8k():
+    path = Path(__file__).parents[2] / "shared/data/gsm8k/train.jsonl"
+    if not path.is_file():
+        pytest.skip("GSM8K is not in ../shared/data")
+    return path

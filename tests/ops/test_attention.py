@@ -1,0 +1,85 @@
+import functools
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tpu_tune.ops import attention, splash
+from tpu_tune.sharding.mesh import make_mesh
+
+
+def inputs(rows, heads, kv_heads, tokens, size):
+    random = np.random.default_rng(0)
+    arrays = [random.normal(0, 0.5, (rows, n, tokens, size)).astype("f") for n in (heads, kv_heads, kv_heads)]
+    segments = np.sort(random.integers(1, 4, (rows, tokens)), axis=1).astype(np.int32)
+    segments[0, -5:] = 0
+    return arrays, segments
+
+
+def plain(query, key, value, segments, window):
+    key, value = (jnp.repeat(x, query.shape[1] // key.shape[1], axis=1) for x in (key, value))
+    ones = np.ones((query.shape[2],) * 2, bool)
+    band = np.tril(ones) & ~np.tril(ones, -(window or len(ones)))
+    mask = band & (segments[:, None, :, None] == segments[:, None, None, :])
+    return jax.nn.softmax(query @ key.swapaxes(2, 3), where=mask) @ value
+
+
+def assert_matches_plain(function, arrays, segments, window):
+    def with_gradients(f):
+        @jax.jit
+        def run(arrays):
+            out, backward = jax.vjp(lambda *a: f(*a, segments, window=window), *arrays)
+            return out, *backward(jnp.cos(arrays[0]))
+
+        return run(arrays)
+
+    for ours, expected in zip(with_gradients(function), with_gradients(plain), strict=True):
+        np.testing.assert_allclose(ours, expected, atol=3e-5)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(8, 1), (8, 2), (24, 3), (9, 3)])
+def test_few_kv_heads_on_eight_devices(heads, kv_heads):
+    mesh = make_mesh({"model": 8}, jax.devices()).backend_mesh
+    assert_matches_plain(
+        functools.partial(attention.attention, mesh=mesh), *inputs(2, heads, kv_heads, 20, 8), None
+    )
+
+
+@pytest.mark.parametrize("window", [None, 40])
+def test_long_rows(window):
+    mesh = make_mesh({"fsdp": 2}, jax.devices()[:2]).backend_mesh
+    assert_matches_plain(functools.partial(attention.attention, mesh=mesh), *inputs(2, 4, 2, 300, 8), window)
+
+
+@pytest.mark.parametrize("window", [None, 40])
+def test_splash_in_interpret_mode(window):
+    kernel = functools.partial(splash.attention, device_kind="TPU v5 lite", saved_as="a", interpret=True)
+    assert_matches_plain(kernel, *inputs(2, 2, 1, 300, 64), window)
+
+
+def test_what_cudnn_is_asked_for_is_the_same_attention(monkeypatch):
+    """There is no GPU here, so JAX's XLA form of the same call stands in for the kernel."""
+    real = jax.nn.dot_product_attention
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *a, implementation, **k: real(*a, **k))
+    assert_matches_plain(attention._cudnn, *inputs(2, 4, 2, 21, 8), 7)
+
+
+@pytest.mark.parametrize(
+    ("platform", "kind", "capability", "dtype", "size", "kernel"),
+    [
+        ("tpu", "TPU v5 lite", "", "bfloat16", 64, "splash"),
+        ("tpu", "TPU v2", "", "bfloat16", 64, "xla"),
+        ("gpu", "NVIDIA H100", "9.0", "bfloat16", 256, "cudnn"),
+        ("gpu", "NVIDIA A100", "8.0", "bfloat16", 256, "xla"),
+        ("gpu", "NVIDIA H100", "9.0", "float32", 64, "xla"),
+        ("gpu", "Tesla T4", "7.5", "bfloat16", 64, "xla"),
+    ],
+)
+def test_the_device_picks_the_kernel_and_a_fallback_has_a_reason(
+    platform, kind, capability, dtype, size, kernel
+):
+    device = types.SimpleNamespace(platform=platform, device_kind=kind, compute_capability=capability)
+    chosen, reason = attention.choose_kernel(device, dtype, size)
+    assert (chosen, bool(reason)) == (kernel, kernel == "xla")

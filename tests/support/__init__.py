@@ -1,0 +1,1 @@
+"""Small models, and plain references that share no code with the package."""

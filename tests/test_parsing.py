@@ -1,0 +1,60 @@
+import pytest
+
+from tpu_tune import UserError
+from tpu_tune.parsing import parse
+from tpu_tune.settings import GenerateSettings, TrainSettings
+
+NEEDED = {"model": "m", "data": "d", "output": "o"}
+
+
+def test_keywords_win_over_the_file(tmp_path):
+    config = tmp_path / "run.yaml"
+    config.write_text("model: m\ndata: d\nlora_rank: 4\nlearning_rate: 1e-4\nepochs: 3\nmesh: {fsdp: 2}\n")
+    settings = parse(TrainSettings, {"output": tmp_path, "lora_rank": 8, "steps": 5}, config)
+    assert (settings.lora_rank, settings.learning_rate, settings.steps, settings.epochs) == (8, 1e-4, 5, None)
+    assert settings.mesh == {"batch": 1, "fsdp": 2, "model": 1}
+    assert settings.output == str(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"lora_rnak": 4}, "Unknown setting 'lora_rnak'. Did you mean 'lora_rank'"),
+        ({"steps": 0}, "--steps. It must be at least 1"),
+        ({"steps": 1.5}, "whole number"),
+        ({"steps": True}, "whole number"),
+        ({"learning_rate": float("nan")}, "must be a number"),
+        ({"method": "qlora"}, "Choose from: lora, full"),
+        ({"packing": "no"}, "true or false"),
+        ({"mesh": "fsdp:8"}, "axis=size"),
+        ({"mesh": "fsbp=8"}, "no mesh axis 'fsbp'. Did you mean 'fsdp'"),
+        ({"mesh": "fsdp=2,fsdp=4"}, "appears twice"),
+        ({"mesh": {"model": 0}}, "at least 1"),
+        ({"steps": 2, "epochs": 1}, "Keep one"),
+        ({"eval_every": 2}, "--eval-data or --eval-split"),
+        ({"output": None}, "Missing --output"),
+    ],
+)
+def test_bad_settings_name_the_cause(given, message):
+    with pytest.raises(UserError, match=message):
+        parse(TrainSettings, NEEDED | given)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("steps: 1\nsteps: 2\n", "line 2.*'steps' appears twice"),
+        ("steps: !!python/object/apply:os.getcwd []\n", "bad YAML"),
+        ("- steps\n", "holds a list"),
+        ("lora-rank: 4\n", "in .*run.yaml. Did you mean 'lora_rank'"),
+    ],
+)
+def test_bad_config_files(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        parse(TrainSettings, NEEDED, tmp_path / "run.yaml")
+
+
+def test_top_p_is_not_ignored_by_greedy_decoding():
+    with pytest.raises(UserError, match="--temperature"):
+        parse(GenerateSettings, {"model": "m", "prompt": "p", "top_p": 0.9})

@@ -1,0 +1,35 @@
+import jax
+import numpy as np
+import pytest
+
+from tpu_tune.train.optimizer import AdamW, TrainState, learning_rates
+
+
+@pytest.mark.parametrize(
+    ("schedule", "after_warmup"),
+    [
+        ("cosine", [0.775, 0.325, 0.1]),
+        ("linear", [0.7, 0.4, 0.1]),
+        ("exponential", [0.46416, 0.21544, 0.1]),
+        ("constant", [1, 1, 1]),
+    ],
+)
+def test_schedules_by_hand(schedule, after_warmup):
+    np.testing.assert_allclose(learning_rates(schedule, 1.0, 2, 5), [0.5, 1, *after_warmup], rtol=1e-4)
+    assert learning_rates(schedule, 0.5, 0, 1).tolist() == [0.5]
+
+
+def test_adamw_by_hand_with_clipping_and_no_decay_on_norms_or_biases():
+    paths = ("a/kernel", "a/bias", "norm/scale")
+    zeros = dict.fromkeys(paths, np.float32(0))
+    state = TrainState(np.int32(0), dict.fromkeys(paths, np.float32(2)), zeros, zeros)
+    weights, mu, nu = np.full(3, 2.0), 0, 0
+    for step, gradient in enumerate(np.array([[3, 4, 0], [0.1, -0.2, 0.3]], "f"), start=1):
+        state = jax.jit(AdamW(0.5, 1.0, "float32").update)(
+            state, dict(zip(paths, gradient, strict=True)), 0.1
+        )
+        clipped = gradient / max(1, np.linalg.norm(gradient))
+        mu, nu = 0.9 * mu + 0.1 * clipped, 0.999 * nu + 0.001 * clipped**2
+        direction = mu / (1 - 0.9**step) / (np.sqrt(nu / (1 - 0.999**step)) + 1e-8)
+        weights = weights - 0.1 * (direction + np.array([0.5, 0, 0]) * weights)
+    np.testing.assert_allclose([state.weights[path] for path in paths], weights, rtol=1e-5)

@@ -1,0 +1,86 @@
+import jax
+import numpy as np
+import pytest
+
+from tests.support import models, reference
+from tpu_tune.api.jobs import make_job
+from tpu_tune.data.batches import Batch, Batches
+from tpu_tune.data.examples import Example
+from tpu_tune.parsing import parse
+from tpu_tune.settings import JobSettings
+from tpu_tune.train.stored import open_model
+
+ROWS = models.random_examples(8)
+
+
+def one_step(model, devices, batch=None, **settings):
+    """The state before a step, the state after it, and its metrics."""
+    stored = open_model(str(model))
+    given = parse(JobSettings, {"model": model, "seq_len": 32, "batch_size": 8, **settings})
+    _, job = make_job(given, stored.spec, jax.devices()[:devices])
+    examples = [Example(np.array(row["input_ids"]), np.array(row["labels"]), 0) for row in ROWS]
+    before = job.initial_state(stored.load(job.spec, job.state.weights))
+    batch = job.put(batch or Batches(examples, 32, 8, packing=True, seed=0)[0])
+    return before, *job.lower().compile()(before, stored.load(job.spec, job.frozen), batch, np.float32(0.01))
+
+
+def test_the_loss_and_a_gradient_match_the_reference(llama):
+    before, state, metrics = one_step(llama, 1, method="full", max_grad_norm=0)
+    config, tensors = reference.read_model(llama)
+    assert metrics["loss"] == pytest.approx(reference.mean_loss(config, tensors, ROWS)[0], abs=1e-5)
+    name = "model.layers.0.mlp.up_proj.weight"
+    direction = np.random.default_rng(1).normal(size=tensors[name].shape)
+    up, down = (
+        reference.mean_loss(config, tensors | {name: tensors[name] + e * direction}, ROWS)[0]
+        for e in (1e-5, -1e-5)
+    )
+    gradient = state.mu["decoder_block/ffw_gating_2/kernel"][0] / 0.1
+    assert np.sum(gradient * direction.T) == pytest.approx((up - down) / 2e-5, rel=1e-3)
+    assert all(array.is_deleted() for array in jax.tree.leaves(before)), "the state was not donated"
+
+
+@pytest.mark.parametrize(
+    ("method", "expected"),
+    [
+        (
+            "lora",
+            {
+                "decoder_block/attention/query/lora_a": (2, 24, 16),
+                "decoder_block/attention/query/lora_b": (2, 16, 4, 8),
+                "decoder_block/attention/attention_output/lora_a": (2, 4, 8, 16),
+                "decoder_block/ffw_linear/lora_b": (2, 16, 24),
+            },
+        ),
+        (
+            "full",
+            {
+                "decoder_block/attention/key/kernel": (2, 1, 24, 8),
+                "decoder_block/ffw_gating/kernel": (2, 24, 32),
+                "token_embedding/embeddings": (301, 12),
+                "token_embedding/reverse_embeddings": (12, 301),
+            },
+        ),
+    ],
+)
+def test_trained_weights_and_slots_are_float32_and_sharded_under_bfloat16(llama, method, expected):
+    _, state, _ = one_step(llama, 8, method=method, dtype="bfloat16", mesh="batch=2,fsdp=2,model=2")
+    for arrays in (state.weights, state.mu, state.nu):
+        assert {array.dtype.name for array in arrays.values()} == {"float32"}
+        for path, shape in expected.items():
+            assert [shard.data.shape for shard in arrays[path].addressable_shards] == [shape] * 8
+
+
+def test_a_batch_of_padding_gives_finite_gradients(llama):
+    zeros = np.zeros((8, 32), np.int32)
+    _, state, metrics = one_step(
+        llama, 1, Batch(zeros, zeros - 100, zeros, zeros), method="full", max_grad_norm=0
+    )
+    assert (metrics["loss"], metrics["grad_norm"]) == (0, 0)
+    assert all(np.isfinite(array).all() for array in jax.tree.leaves(state))
+
+
+def test_every_recomputation_policy_gives_the_same_gradients(llama):
+    first, *others = (one_step(llama, 1, recompute=r)[1].mu for r in ("none", "projections", "ffw", "full"))
+    for moments in others:
+        for path, moment in moments.items():
+            np.testing.assert_allclose(moment, first[path], atol=1e-7)
