@@ -86,7 +86,7 @@ def test_an_axis_that_divides_nothing_is_dropped_aloud(tmp_path):
         ),
         (
             {".*key/kernel": ["model", None, None]},
-            "rule '.*key/kernel' splits dimension 0 of decoder_block/attention/key/kernel .* does not divide 3",
+            "rule '.*key/kernel' splits dimension 0 of .*attention/key/kernel .* does not divide 3",
         ),
         ({".*ffw_linear/kernel": ["model", "model"]}, "two dimensions of decoder_block/ffw_linear/kernel"),
         (

@@ -39,7 +39,11 @@ def with_lora(settings: WithMethod, spec: Spec) -> WithMethod:
                 )
         return dataclasses.replace(settings, **held)
     rank = settings.lora_rank or 16
-    usual = {"lora_rank": rank, "lora_alpha": 2.0 * rank, "lora_targets": lora_targets(["all"])}
+    usual: dict[str, Any] = {
+        "lora_rank": rank,
+        "lora_alpha": 2.0 * rank,
+        "lora_targets": lora_targets(["all"]),
+    }
     return dataclasses.replace(settings, **(usual | given))
 
 

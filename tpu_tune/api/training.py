@@ -72,7 +72,7 @@ def finetune(config: PathLike | None = None, **settings: Any) -> Run:
     if done:
         state = find_checkpoint(folder.path, done).restore(job.state)
     else:
-        state = job.initial_state(stored.load(job.spec, job.state.weights, given.seed))
+        state = job.initial_state(stored.load(job.spec, job.trained, given.seed))
     params = frozen | dict(loop.train(job, step_fn, state, frozen, course, folder).weights)
     say(f"Saved step {steps} in {folder.path}")
     return Run(folder.path, lambda: _decoder(job, params, folder))
@@ -98,11 +98,12 @@ def _absolute(settings: TrainSettings) -> TrainSettings:
 def _announce(job: Job) -> None:
     devices = job.how.mesh.devices
     kernel, reason = choose_kernel(devices.flat[0], job.how.dtype, job.spec.head_dim)
-    trained = sum(math.prod(weight.shape) for weight in job.state.weights.values())
+    trained = sum(math.prod(weight.shape) for weight in job.trained.values())
     say(job.layout)
     say(
-        f"Training {trained:,} parameters on {devices.size} × {devices.flat[0].device_kind} in {job.how.dtype}. "
-        f"Attention: {kernel}{f' ({reason})' if reason else ''}. Recompute: {job.how.recompute}."
+        f"Training {trained:,} parameters on {devices.size} × {devices.flat[0].device_kind} "
+        f"in {job.how.dtype}. Attention: {kernel}{f' ({reason})' if reason else ''}. "
+        f"Recompute: {job.how.recompute}."
     )
 
 
@@ -123,9 +124,10 @@ def _course(
     batches = Batches(examples.items, job.seq_len, job.batch_size, settings.packing, settings.seed)
     steps = settings.steps or math.ceil(round((settings.epochs or 1) * batches.per_epoch, 6))
     say(
-        f"Data: {len(examples.items):,} examples as {examples.shape.kind} ({', '.join(examples.shape.columns)}), "
-        f"{batches.tokens:,} tokens, in {len(batches.rows):,} rows of {job.seq_len} that are {batches.fill:.0%} "
-        f"full. {steps:,} steps of {job.batch_size} rows make {steps / batches.per_epoch:.2f} epochs."
+        f"Data: {len(examples.items):,} examples as {examples.shape.kind} "
+        f"({', '.join(examples.shape.columns)}), {batches.tokens:,} tokens, in {len(batches.rows):,} rows of "
+        f"{job.seq_len} that are {batches.fill:.0%} full. {steps:,} steps of {job.batch_size} rows make "
+        f"{steps / batches.per_epoch:.2f} epochs."
     )
     if not settings.steps and steps < _FEW_STEPS and len(batches.rows) < len(examples.items):
         warn(

@@ -115,8 +115,8 @@ def _csv(path: Path, text: str) -> Iterator[Row]:
                     raise UserError(f"{path}, line {line}: two columns have the same name. Rename one.")
             elif len(cells) != len(header):
                 raise UserError(
-                    f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}. The first line "
-                    f"must name the columns, and a cell that holds {delimiter!r} must be in double quotes."
+                    f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}. The first "
+                    f"line must name the columns, and a cell that holds {delimiter!r} needs double quotes."
                 )
             else:
                 yield Row(path, line, dict(zip(header, cells, strict=True)))

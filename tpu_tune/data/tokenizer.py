@@ -29,8 +29,6 @@ class Tokenizer:
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Its notice that torch is absent.
         import transformers  # Slow, and not needed for data that is already token ids.
 
-        if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            raise UserError(f"{folder} has no tokenizer.json. Add the model's tokenizer, or give input_ids.")
         try:
             self._inner = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # tokenizers raises bare Exceptions.
@@ -58,7 +56,7 @@ class Tokenizer:
         return list(dict.fromkeys([*self._ends, *turn_end]))
 
     def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text with one start token, if the model uses one, and one end token. Blank text stays empty."""
+        """Each text with one start token, if the model uses any, and one end token. Blanks stay empty."""
         end = self._ends[0]
         return [
             [] if not text.strip() else ids if ids[-1:] == [end] else [*ids, end]

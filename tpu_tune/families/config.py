@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from tpu_tune.errors import UserError
-from tpu_tune.model.spec import RopeScaling
+from tpu_tune.model.spec import Activation, RopeScaling
 
 # Fields that say where a model came from, or how transformers should run or sample it.
 _NO_MATHEMATICS = re.compile(
@@ -18,7 +18,7 @@ _NO_MATHEMATICS = re.compile(
     r"|(max|min)_length|do_sample|temperature|top_[kp]|typical_p|num_(beams|beam_groups|return_sequences)"
     r"|.*_penalty"
 )
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
@@ -57,7 +57,7 @@ class Config:
             self.refuse(name, "it must be true or false")
         return bool(value)
 
-    def activation(self, name: str, default: str) -> Any:
+    def activation(self, name: str, default: str) -> Activation:
         value = self.get(name) or default
         if not isinstance(value, str) or value not in _ACTIVATIONS:
             self.refuse(name, f"the known activations are {', '.join(_ACTIVATIONS)}")

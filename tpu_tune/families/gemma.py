@@ -3,14 +3,14 @@
 from tpu_tune.families import llama
 from tpu_tune.families.config import Config
 from tpu_tune.families.family import Family
-from tpu_tune.model.spec import Spec
+from tpu_tune.model.spec import Activation, Spec
 
 
 def _read_spec(config: Config) -> Spec:
     fields = llama.common_fields(config, max_positions=8192, kv_heads=16, head_dim=256)
     # The first releases say "gelu" but were trained with the tanh form, and transformers corrects that too.
-    activation = config.activation("hidden_act", "gelu")
-    activation = "gelu_tanh" if activation == "gelu" else activation
+    named = config.activation("hidden_act", "gelu")
+    activation: Activation = "gelu_tanh" if named == "gelu" else named
     if config.get("hidden_activation") and config.activation("hidden_activation", "") != activation:
         config.refuse("hidden_activation", "it disagrees with hidden_act; make the two the same")
     return Spec(

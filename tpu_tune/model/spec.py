@@ -7,6 +7,8 @@ from typing import Literal
 
 from tpu_tune.errors import UserError, suggest
 
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
 BLOCK = "decoder_block/"
 EMBEDDINGS = "token_embedding/embeddings"
 HEAD = "token_embedding/reverse_embeddings"
@@ -55,7 +57,7 @@ class Spec:
     head_dim: int
     ffw: int
     max_positions: int
-    activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
+    activation: Activation = "silu"
     norm_epsilon: float = 1e-6
     norm_offset: float = 0.0
     """Added to each norm's stored scale. Gemma stores its scales less 1."""

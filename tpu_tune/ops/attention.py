@@ -7,6 +7,7 @@ Padding is a segment too, so every token has itself to attend to and no softmax 
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +43,7 @@ def attention(
 ) -> jax.Array:
     """Runs the mesh's kernel on each device's own rows and heads."""
     device = mesh.devices.flat[0]
-    kernels = {
+    kernels: dict[str, Callable[..., jax.Array]] = {
         "xla": _xla,
         "cudnn": _cudnn,
         "splash": functools.partial(splash.attention, device_kind=device.device_kind, saved_as=SAVED),

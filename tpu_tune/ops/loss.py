@@ -53,12 +53,12 @@ def chunk_tokens(local_vocab: int, platform: str) -> int:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5, 6))
 def _loss(hidden: jax.Array, table: jax.Array, targets: jax.Array, *static: Any) -> jax.Array:
-    return _sharded(hidden, table, targets, *static, wanted=(False, False))[0]
+    return _sharded(hidden, table, targets, (False, False), *static)[0]
 
 
 def _loss_forward(hidden: Any, table: Any, targets: Any, *static: Any) -> tuple[jax.Array, Any]:
     wanted = (hidden.perturbed, table.perturbed)
-    loss, *gradients = _sharded(hidden.value, table.value, targets.value, *static, wanted=wanted)
+    loss, *gradients = _sharded(hidden.value, table.value, targets.value, wanted, *static)
     return loss, gradients
 
 
@@ -74,11 +74,11 @@ def _sharded(
     hidden: jax.Array,
     table: jax.Array,
     targets: jax.Array,
+    wanted: tuple[bool, bool],
     mesh: Mesh,
     axes: tuple[str, ...],
     vocab: int,
     chunk: int,
-    wanted: tuple[bool, bool],
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
     """The loss, and the `wanted` gradients of hidden and table. `chunk` counts one device's tokens."""
     tokens_spec = fitting_spec(mesh, targets.shape, ROW_AXES, "model")
@@ -113,7 +113,7 @@ def _device_loss(
     chunk: int,
     wanted: tuple[bool, bool],
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
-    """One device's part. Shapes: hidden (tokens, width), table (its part of vocab, width), targets (tokens,)."""
+    """One device's part: hidden (tokens, width), table (its share of vocab, width), targets (tokens,)."""
     count = targets.shape[0]
     chunk = min(chunk, count)
     order = jnp.argsort(targets < 0, stable=True)

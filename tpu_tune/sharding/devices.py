@@ -23,7 +23,7 @@ def find_devices(device: str = "auto", simulate: int | None = None) -> list[jax.
         if device not in ("auto", "cpu"):
             raise UserError(f"--simulate runs on the CPU, but --device is {device}. Drop one of them.")
         return _simulated(simulate)
-    preset = (jax.config.jax_platforms or "").split(",")[0]
+    preset = (jax.config.values["jax_platforms"] or "").split(",")[0]
     if device == "tpu" or (device == "auto" and (preset == "tpu" or (not preset and tpu_host.chips()))):
         return _tpus()
     if device == "cpu" or (not preset and importlib.util.find_spec("jax_plugins") is None):
@@ -79,6 +79,6 @@ def _tpus() -> list[jax.Device]:
 
 def _use_compile_cache() -> None:
     """Keeps compiled programs on disk, unless the user has set up JAX's cache already."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "tpu-tune" / "xla"))

@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeAlias
 
 import keras
 
@@ -14,7 +15,7 @@ from tpu_tune.sharding.placement import Layout, Variable
 from tpu_tune.sharding.resolve import resolve
 from tpu_tune.sharding.rules import LayoutSource, Rules, read_rules
 
-Build = Callable[[], keras.Model] | keras.Model
+Build: TypeAlias = Callable[[], keras.Model] | keras.Model
 
 _ADAPTER = re.compile(r"(.*/)?lora_(kernel|embeddings)_([ab])")
 

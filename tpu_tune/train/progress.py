@@ -46,7 +46,8 @@ class Progress:
         step, seconds = metrics["step"], sum(m["seconds"] for m in self._recent)
         speed = sum(m["tokens"] for m in self._recent) / seconds
         left = (self._steps - step) * seconds / len(self._recent)
-        line = f"step {step}/{self._steps}  loss {metrics['loss']:.4f}  {speed:,.0f} tokens/s  {duration(left)} left"
+        line = f"step {step}/{self._steps}  loss {metrics['loss']:.4f}"
+        line += f"  {speed:,.0f} tokens/s  {duration(left)} left"
         self._bar.update(self._task, completed=step, description=line)
         due = step == self._steps or time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES
         if self._bar.disable and due:

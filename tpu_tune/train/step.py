@@ -36,15 +36,19 @@ class Job:
     @property
     def state(self) -> TrainState:
         """The state's shapes and shardings. Each moment is sharded like its weight."""
-        weights: Any = {path: self.layout.arrays[path] for path in trained_paths(self.spec)}
+        weights: Any = self.trained
         moments: Any = {
             path: w.update(dtype=jnp.dtype(self.optimizer.moments)) for path, w in weights.items()
         }
         return TrainState(self._array((), jnp.int32), weights, moments, moments)
 
     @property
+    def trained(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return {path: self.layout.arrays[path] for path in trained_paths(self.spec)}
+
+    @property
     def frozen(self) -> dict[str, jax.ShapeDtypeStruct]:
-        trained = trained_paths(self.spec)
+        trained = self.trained
         return {path: array for path, array in self.layout.arrays.items() if path not in trained}
 
     def initial_state(self, weights: Params) -> TrainState:

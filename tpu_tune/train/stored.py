@@ -32,7 +32,7 @@ class StoredModel:
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.source.folder, self.source.end_ids, self.spec.vocab, self.chat)
+        return self.source.tokenizer(self.chat)
 
     def tokenizer(self) -> Tokenizer:
         return self._tokenizer

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tpu_tune import families
+from tpu_tune.data.tokenizer import Tokenizer
 from tpu_tune.errors import UserError
 from tpu_tune.families.family import from_hf, hf_shape
 from tpu_tune.files import read_json
@@ -18,13 +19,12 @@ from tpu_tune.model.spec import EMBEDDINGS, Weight, weights
 from tpu_tune.weights import hub
 from tpu_tune.weights.tensor_files import INDEX, SINGLE, Tensor, list_tensors
 
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _COMPANIONS = (
-    "tokenizer.json",
-    "tokenizer.model",
+    *_VOCABULARIES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "vocab.json",
     "merges.txt",
     "chat_template.jinja",
     "generation_config.json",
@@ -54,6 +54,11 @@ class Source:
         """The tokenizer's files and the generation config."""
         self._fetch(_COMPANIONS)
         return [self.folder / name for name in _COMPANIONS if (self.folder / name).is_file()]
+
+    def tokenizer(self, chat: bool | None) -> Tokenizer:
+        if not any(file.name in _VOCABULARIES for file in self.companions):
+            raise UserError(f"{self.name} has no tokenizer.json. Add its tokenizer, or give input_ids.")
+        return Tokenizer(self.folder, self.end_ids, self.spec.vocab, chat)
 
     @property
     def generation_config(self) -> dict[str, Any]:
