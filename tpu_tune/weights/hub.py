@@ -1,8 +1,8 @@
 """Downloads from the Hugging Face Hub, with the next step for each way that it fails."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import huggingface_hub
@@ -20,14 +20,13 @@ def fetch_config(model: str, revision: str | None) -> Path:
 def fetch(model: str, revision: str, names: Sequence[str]) -> None:
     """Puts those of `names` that the model has beside its config.json. Files are asked for only once."""
 
-    def fetch_one(name: str) -> None:
-        # The cache also remembers which files a commit does not have.
-        if huggingface_hub.try_to_load_from_cache(model, name, revision=revision) is None:
-            with _explained(model), contextlib.suppress(errors.RemoteEntryNotFoundError):
-                huggingface_hub.hf_hub_download(model, name, revision=revision)
-
-    with ThreadPoolExecutor(4) as threads:
-        list(threads.map(fetch_one, names))
+    with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+        offered = {file.path for file in huggingface_hub.get_cached_repo_tree(model, revision=revision)}
+        cached = functools.partial(huggingface_hub.try_to_load_from_cache, model, revision=revision)
+        if all(map(cached, offered.intersection(names))):
+            return
+    with _explained(model):
+        huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=list(names))
 
 
 @contextlib.contextmanager
