@@ -17,4 +17,4 @@ def test_the_quick_start_runs(tmp_path, monkeypatch):
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
     printed = "".join(out.get("text", "") for cell in notebook.cells for out in cell.get("outputs", ()))
     assert "on 8 × cpu" in printed
-    assert (tmp_path / "runs/quickstart-hf/model.safetensors").is_file()
+    assert (tmp_path / "runs/quickstart-hf-5/model.safetensors").is_file()

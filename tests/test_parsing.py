@@ -58,3 +58,9 @@ def test_bad_config_files(tmp_path, text, message):
 def test_top_p_is_not_ignored_by_greedy_decoding():
     with pytest.raises(UserError, match="--temperature"):
         parse(GenerateSettings, {"model": "m", "prompt": "p", "top_p": 0.9})
+
+
+def test_yaml_has_no_octal_numbers_or_dates(tmp_path):
+    (tmp_path / "run.yaml").write_text("model: m\ndata: d\nsteps: 0100\noutput: 2026-02-30\n")
+    settings = parse(TrainSettings, {}, tmp_path / "run.yaml")
+    assert (settings.steps, settings.output) == (100, "2026-02-30")

@@ -2,6 +2,9 @@
 
 import codecs
 import json
+import os
+import re
+import reprlib
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +26,25 @@ class _Loader(yaml.SafeLoader):
                     )
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 0100 as 64, 1:30 as 90 and 2026-01-31 as a date. Here they stay text.
+_Loader.yaml_implicit_resolvers = {
+    first: [
+        (tag, re.compile(r"[-+]?(0|[1-9][0-9_]*)$") if tag.endswith(":int") else pattern)
+        for tag, pattern in resolvers
+        if not tag.endswith(":timestamp")
+    ]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """A path as a user typed it, with `~` expanded where it names a home folder."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user.)
+    if "\0" in str(path) or any(len(os.fsencode(part)) > 255 for part in path.parts):
+        raise UserError(f"{reprlib.repr(str(name))} cannot be the name of a file or folder. Give a path.")
+    return path
 
 
 def require_file(path: Path) -> None:
@@ -50,12 +72,14 @@ def read_text(path: Path) -> str:
 
 
 def read_yaml(path: Path) -> dict[Any, Any]:
+    text = read_text(path)
     try:
-        content = yaml.load(read_text(path), _Loader)
+        content = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UserError(f"{path}, line {line}: bad YAML: {error.problem}. Correct that line.") from None
-    except (yaml.YAMLError, RecursionError) as error:
+        fix = "Use single quotes around a backslash." if "escape" in str(error) else "Correct that line."
+        raise UserError(f"{path}, line {line}: bad YAML: {error.problem}. {fix}") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UserError(f"{path} is not valid YAML: {error}") from None
     if content is None:
         return {}

@@ -10,11 +10,10 @@ import reprlib
 import types
 import typing
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from tpu_tune.errors import UserError, suggest
-from tpu_tune.files import read_yaml
+from tpu_tune.files import read_yaml, user_path
 from tpu_tune.settings import MeshShape
 
 Settings = TypeVar("Settings")
@@ -37,7 +36,7 @@ def parse(kind: type[Settings], given: Mapping[str, Any], config: PathLike | Non
     fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     values = {}
     if config is not None:
-        stored = read_yaml(Path(config).expanduser())
+        stored = read_yaml(user_path(config))
         overruled = {name for pair in _ALTERNATIVES if any(given.get(n) for n in pair) for name in pair}
         stored = {k: v for k, v in stored.items() if k not in RUN_RECORD_KEYS and k not in overruled}
         values.update(_checked(fields, stored, f" in {config}"))

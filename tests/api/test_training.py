@@ -146,3 +146,18 @@ def test_someone_elses_folder_is_not_written_to(llama, id_rows, tmp_path):
     (tmp_path / "config.yaml").write_text("steps: 3\n")
     with pytest.raises(UserError, match="neither empty nor a run's folder"):
         runs.train(llama, id_rows, tmp_path)
+
+
+def test_adapters_outlive_the_fully_tuned_run_under_them(llama, id_rows, tmp_path):
+    runs.train(llama, id_rows, tmp_path / "a", steps=3, method="full")
+    runs.train(tmp_path / "a", id_rows, tmp_path / "b", steps=3)
+    before = tpu_tune.evaluate(tmp_path / "b", id_rows, simulate=1)
+    shutil.rmtree(tmp_path / "a")
+    assert tpu_tune.evaluate((tmp_path / "b").rename(tmp_path / "moved"), id_rows, simulate=1) == before
+
+
+def test_a_run_keeps_its_length_when_none_is_given(finished, llama, id_rows, tmp_path):
+    copy = shutil.copytree(finished.path, tmp_path / "run")
+    config = copy / "config.yaml"
+    config.write_text(config.read_text().replace("\nsteps: 6", "\nsteps: 12"))
+    assert len(runs.train(llama, id_rows, copy).metrics) == 12

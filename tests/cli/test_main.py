@@ -46,6 +46,8 @@ def test_a_whole_job(cli, llama, id_rows, tmp_path):
     ("arguments", "message"),
     [
         (["--data", "nowhere.jsonl"], "nowhere.jsonl does not exist"),
+        (["--data", "~nobody-here/a.jsonl"], "does not exist"),
+        (["--data", "a" * 300], "cannot be the name of a file"),
         (["--model", "./nowhere"], "model folder ./nowhere does not exist"),
         (["--model", "not a model"], "neither a folder here nor a model"),
         (["--lora-rnak", "4"], "Did you mean --lora-rank"),

@@ -84,3 +84,19 @@ def test_the_eval_split_takes_whole_examples(read):
 def test_bad_rows(read, rows, message):
     with pytest.raises(UserError, match=message):
         read(rows)
+
+
+def test_a_system_column_starts_the_chat(read):
+    (example,) = read([{"System": "be brief", "prompt": "hi", "response": "yo"}]).items
+    assert read.decode(example.ids.tolist()).startswith("<turn>system\nbe brief</s>\n<turn>user\nhi")
+
+
+def test_a_blank_answer_is_skipped_aloud(read, capsys):
+    rows = [{"prompt": "hi", "response": "yo"}, {"prompt": "hi", "response": " "}]
+    assert read(rows).fitted(64).skipped == 1
+    assert "(line 2) without a token to train" in capsys.readouterr().err
+
+
+def test_a_mask_that_would_be_ignored_is_refused(read):
+    with pytest.raises(UserError, match="'completion_mask' would be ignored"):
+        read([{"input_ids": [5, 6], "completion_mask": [0, 1]}])

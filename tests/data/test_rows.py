@@ -54,3 +54,17 @@ def test_prompts_come_from_lines_or_a_column(tmp_path):
     assert read_prompts(tmp_path / "p.csv", "question") == ["three"]
     with pytest.raises(UserError, match="--prompt-column"):
         read_prompts(tmp_path / "p.csv", None)
+
+
+@pytest.mark.parametrize(
+    "text", ['prompt, response\nhi, "a, b"\n', "sep=|\r\nprompt|response\r\nhi|a, b\r\n"]
+)
+def test_padded_cells_and_a_declared_delimiter(tmp_path, text):
+    (tmp_path / "a.csv").write_bytes(text.encode())
+    assert [row.cells for row in read_rows(tmp_path / "a.csv")] == [{"prompt": "hi", "response": "a, b"}]
+
+
+def test_a_quote_that_joins_rows_of_a_tsv_is_reported(tmp_path, capsys):
+    (tmp_path / "a.tsv").write_text('a\tb\n1\t"x\n2\ty\n3\tz"\n')
+    read_rows(tmp_path / "a.tsv")
+    assert "join lines 2 to 4" in capsys.readouterr().err

@@ -97,6 +97,7 @@ def test_an_adapting_layout_is_fitted_to_the_model(mesh, tmp_path, capsys):
     assert layout_map["words/embeddings"].axes == (None, "model")
     notes = capsys.readouterr().err
     assert "does not divide 63" in notes
+    assert "the rule 'other' matches no variable" in notes
     assert "replicated, so that every device holds all of it: up/kernel" in notes
 
 
@@ -116,3 +117,16 @@ def test_a_shipped_layout_by_name(mesh):
     layout_map = tpu_tune.layout_map(mesh, "gemma-tutorial")
     assert len(layout_map) == 5
     assert layout_map["decoder_block_3/attention/query/kernel"].axes == ("model", None, None)
+
+
+def test_a_fallback_is_reported_as_keras_gets_it(tmp_path, capsys):
+    mesh = keras.distribution.DeviceMesh((2, 4), ("fsdp", "model"), jax.devices())
+    (tmp_path / "rules.yaml").write_text("adapt: true\nrules:\n  .*embeddings: [model, fsdp]\n")
+    layout_map = tpu_tune.layout_map(mesh, tmp_path / "rules.yaml", lambda: build(vocab=63))
+    assert layout_map["words/embeddings"].axes == (None, "fsdp")
+    assert "so it is not split over that axis" in capsys.readouterr().err
+
+
+def test_a_mesh_with_other_names_is_reported(capsys):
+    tpu_tune.layout_map(keras.distribution.DeviceMesh((2, 4), ("data", "tensor"), jax.devices()))
+    assert "names none of the mesh's axes" in capsys.readouterr().err

@@ -59,7 +59,7 @@ def seq_len(given: int | None, spec: Spec) -> int:
 
 def mesh(devices: int, rows: int | None, rules: Rules) -> MeshShape:
     """Splits the weights over all devices: by `fsdp` as far as the rows allow, and by `model` after that."""
-    named = {axis for axes in rules.axes.values() for axis in axes}
+    named = rules.named_axes
     fsdp = math.gcd(devices, rows or devices) if "fsdp" in named or "model" not in named else 1
     return {"batch": 1, "fsdp": fsdp, "model": devices // fsdp}
 

@@ -1,9 +1,10 @@
-"""Exporting a run. This works on the host alone, so it needs no accelerator and disturbs none."""
+"""Exporting a run. The weights stay on the host, so no accelerator is needed."""
 
 from pathlib import Path
 from typing import Any
 
 from tpu_tune.errors import UserError
+from tpu_tune.files import user_path
 from tpu_tune.parsing import PathLike, parse
 from tpu_tune.settings import ExportSettings
 from tpu_tune.train.run_folder import RunFolder
@@ -14,12 +15,12 @@ from tpu_tune.weights import exporters
 def export(run: PathLike, output: PathLike, **settings: Any) -> Path:
     """Writes the run's model to the new folder `output`. Takes `format`, `dtype` and `checkpoint`."""
     given = parse(ExportSettings, {"output": output, **settings})
-    stored = open_run(RunFolder(Path(run)), given.checkpoint)
+    stored = open_run(RunFolder(user_path(run)), given.checkpoint)
     if given.format == "peft" and stored.tuned:
         raise UserError(
             f"The run {run} has fully tuned weights, which a PEFT adapter cannot hold. Use --format hf."
         )
-    destination = Path(given.output).expanduser().resolve()
+    destination = user_path(given.output).resolve()
     with exporters.whole_or_nothing(destination) as folder:
         if given.format == "hf":
             exporters.write_hf(folder, stored.source, stored.read_merged, given.dtype or stored.source.dtype)

@@ -1,7 +1,6 @@
 """Loading, evaluating and prompting a model, and showing its layout."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -11,7 +10,7 @@ from tpu_tune.data.batches import Batches
 from tpu_tune.data.examples import read_examples
 from tpu_tune.data.rows import read_prompts
 from tpu_tune.display import say
-from tpu_tune.files import require_file
+from tpu_tune.files import require_file, user_path
 from tpu_tune.model.decoder import Decoder
 from tpu_tune.model.forward import Execution
 from tpu_tune.model.variables import lay_out
@@ -40,7 +39,7 @@ def evaluate(model: PathLike, data: PathLike, **settings: Any) -> dict[str, Any]
     Takes the settings of `tpu-tune eval` as keywords.
     """
     given = parse(EvalSettings, {"model": model, "data": data, **settings})
-    require_file(Path(given.data).expanduser())
+    require_file(user_path(given.data))
     stored = open_model(given.model, given.checkpoint)
     how, layout = _arrange(given, stored, given.batch_size)
     rows = defaults.batch_size(given.batch_size, layout.mesh_shape)
@@ -57,9 +56,7 @@ def generate(**settings: Any) -> list[tuple[str, str]]:
     """Each prompt with its completion."""
     given = parse(GenerateSettings, settings)
     prompts = (
-        read_prompts(Path(given.prompts).expanduser(), given.prompt_column)
-        if given.prompts
-        else [str(given.prompt)]
+        read_prompts(user_path(given.prompts), given.prompt_column) if given.prompts else [str(given.prompt)]
     )
     sampling = {name: getattr(given, name) for name in SamplingSettings.__dataclass_fields__}
     return list(zip(prompts, _load(given, needs_tokenizer=True).generate(prompts, **sampling), strict=True))

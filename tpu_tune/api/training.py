@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import time
-from pathlib import Path
 from typing import Any
 
 from tpu_tune.api import defaults
@@ -13,7 +12,7 @@ from tpu_tune.data.batches import Batches
 from tpu_tune.data.examples import Examples, read_examples
 from tpu_tune.display import duration, say, warn
 from tpu_tune.errors import UserError
-from tpu_tune.files import require_file
+from tpu_tune.files import require_file, user_path
 from tpu_tune.model.decoder import Decoder
 from tpu_tune.model.spec import lora_targets
 from tpu_tune.ops.attention import choose_kernel
@@ -59,11 +58,12 @@ def finetune(config: PathLike | None = None, **settings: Any) -> Run:
         if steps == done:
             say(f"{given.output} has finished its {steps} steps. Raise --steps or --epochs to train on.")
             return Run(folder.path, lambda: _decoder(job, stored.load(job.spec, job.layout.arrays), folder))
-        stretched = (
-            f", with the schedule stretched from {before.steps} steps" if steps != before.steps else ""
-        )
-        say(f"Resuming after step {done} of {steps}{stretched}.")
+        change = "stretched" if steps > (before.steps or 0) else "shortened"
+        changed = f", with the schedule {change} from {before.steps} steps" if steps != before.steps else ""
+        say(f"Resuming after step {done} of {steps}{changed}.")
     folder.start(given, record, done)
+    if stored.tuned and record.base_step and not done:
+        stored.tuned.copy_to(folder.base)  # The other run may prune that checkpoint, or be deleted.
 
     started = time.perf_counter()
     step_fn = job.lower().compile()
@@ -83,7 +83,7 @@ def _absolute(settings: TrainSettings) -> TrainSettings:
     changed: dict[str, Any] = {}
     for name in ("model", "data", "eval_data", "layout", "output"):
         if value := getattr(settings, name):
-            path = Path(value).expanduser()
+            path = user_path(value)
             if name.endswith("data"):
                 require_file(path)
             if name == "output" or (path.is_dir() if name == "model" else path.is_file()):
@@ -156,7 +156,7 @@ def _record(settings: TrainSettings, stored: StoredModel, examples: Examples) ->
     chat = None if examples.shape.kind == "input_ids" else examples.shape.is_chat
     record = stored.record(examples.fingerprint(), chat)
     # A fully tuned run holds every weight itself.
-    return record if settings.method == "lora" else dataclasses.replace(record, base_run=None, base_step=None)
+    return record if settings.method == "lora" else dataclasses.replace(record, base_step=None)
 
 
 def _decoder(job: Job, params: dict[str, Any], folder: RunFolder) -> Decoder:

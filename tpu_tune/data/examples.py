@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from tpu_tune.data.shapes import NO_LOSS, Shape, detect_shape, read_chat, read_i
 from tpu_tune.data.tokenizer import Tokenizer
 from tpu_tune.display import warn
 from tpu_tune.errors import UserError
+from tpu_tune.files import user_path
 from tpu_tune.settings import BatchSettings
 
 
@@ -93,7 +93,7 @@ class Examples:
 def read_examples(
     name: str, settings: BatchSettings, vocab: int, tokenizer: Callable[[], Tokenizer]
 ) -> Examples:
-    rows = read_rows(Path(name).expanduser())
+    rows = read_rows(user_path(name))
     shape = detect_shape(rows[0], settings)
     items = [
         Example(np.array(ids, np.int32), np.array(labels, np.int32), row.line)

@@ -3,11 +3,13 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tpu_tune.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.files import read_text, require_file
 
@@ -101,7 +103,11 @@ def _csv(path: Path, text: str) -> Iterator[Row]:
     first_line = next((line for line in _lines(text) if line.strip()), "")
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=first_line.count)
-    reader = csv.reader(_lines(text), delimiter=delimiter, strict=True)
+    if declared := re.fullmatch(r"sep=(.)\n", first_line):  # Excel's way to name the delimiter.
+        delimiter, first_line = declared[1], ""
+        text = text.replace(declared[0].rstrip("\n"), "", 1)
+    padded = delimiter != "\t" and f"{delimiter} " in first_line
+    reader = csv.reader(_lines(text), delimiter=delimiter, strict=True, skipinitialspace=padded)
     header: list[str] = []
     line = 1
     try:
@@ -119,6 +125,11 @@ def _csv(path: Path, text: str) -> Iterator[Row]:
                     f"line must name the columns, and a cell that holds {delimiter!r} needs double quotes."
                 )
             else:
+                if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                    warn(
+                        f"{path}: double quotes join lines {line} to {reader.line_num} into one row. If "
+                        "they are separate rows, put that cell in quotes and double the quotes inside it."
+                    )
                 yield Row(path, line, dict(zip(header, cells, strict=True)))
             line = reader.line_num + 1
     except csv.Error as error:

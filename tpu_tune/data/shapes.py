@@ -50,6 +50,16 @@ def detect_shape(row: Row, settings: BatchSettings) -> Shape:
 
 
 def read_chat(row: Row, shape: Shape) -> list[Message]:
+    """The row's turns, after the one in its `system` column if it has any."""
+    has_system = (
+        row.column("system")
+        and row.cell("system")
+        and row.column("system") not in map(row.column, shape.columns)
+    )
+    return ([{"role": "system", "content": row.text("system")}] if has_system else []) + _turns(row, shape)
+
+
+def _turns(row: Row, shape: Shape) -> list[Message]:
     if shape.kind == "prompt and response":
         prompt, response = map(row.text, shape.columns)
         return [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
@@ -76,6 +86,9 @@ def _message(row: Row, message: dict[str, Any]) -> Message:
 
 def read_ids(row: Row, shape: Shape, vocab: int) -> tuple[list[int], list[int]]:
     """Ids and unshifted labels. Positions that an `attention_mask` marks as padding are left out."""
+    for name in ("completion_mask", "assistant_masks"):
+        if row.column(name) and not row.column("labels"):
+            raise row.error(f"'{name}' would be ignored. Give 'labels' instead, with -100 for no loss.")
     ids = _integers(row, "input_ids")
     labelled = "labels" in shape.columns or row.column("labels")
     labels = _integers(row, "labels") if labelled else ids

@@ -66,6 +66,8 @@ class Tokenizer:
     def encode_prompt(self, text: str, chat: bool | None = None) -> list[int]:
         if not isinstance(text, str):
             raise UserError(f"A prompt must be text, not {type(text).__name__}.")
+        if re.search("[\ud800-\udfff]", text):
+            raise UserError("A prompt holds bytes that are not UTF-8. Set the terminal or the file to UTF-8.")
         if self._chat if chat is None else chat:
             return self._encode([self._render([{"role": "user", "content": text}], open_answer=True)])[0]
         if not (ids := self._started([text])[0]):
@@ -74,7 +76,7 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
         """Ids and unshifted labels. Only the answers and their end tokens have labels."""
-        if not any(message["role"] == "assistant" for message in messages):
+        if not any(message["role"] == "assistant" and message["content"].strip() for message in messages):
             return [], []
         text, answers = self._answer_spans(messages)
         ids, spans = self._with_spans(text, [])

@@ -45,6 +45,7 @@ class Decoder(keras.Model):
     ) -> None:
         super().__init__(name="decoder")
         self._spec, self._how, self._tokenizer = spec, how, tokenizer
+        self._shardings = {path: array.sharding for path, array in params.items()}
         trained = trained_paths(spec)
         self.parts = [
             Part(name, {path: a for path, a in params.items() if path.startswith(f"{name}/")}, trained)
@@ -78,7 +79,8 @@ class Decoder(keras.Model):
         return completions[0] if isinstance(prompts, str) else completions
 
     def _params(self) -> Params:
-        return {variable.path: variable.value for variable in self.weights}
+        # On one device, Keras's `assign` leaves an array off the mesh, which would compile everything again.
+        return {v.path: jax.device_put(v.value, self._shardings[v.path]) for v in self.weights}
 
 
 @jax.jit(static_argnums=(0, 1))

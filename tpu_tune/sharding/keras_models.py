@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import keras
 
-from tpu_tune.display import say
+from tpu_tune.display import say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.sharding.mesh import axis_names, require_jax_backend
 from tpu_tune.sharding.placement import Layout, Variable
@@ -32,9 +32,15 @@ def layout_map(
     require_jax_backend()
     rules = read_rules(layout)
     if build is None:
-        return rules.layout_map(device_mesh)
+        unchecked = rules.layout_map(device_mesh)
+        if not rules.named_axes.intersection(device_mesh.axis_names):
+            warn(
+                f"layout {rules.name} names none of the mesh's axes {tuple(device_mesh.axis_names)}, so "
+                f"every variable is replicated. Call an axis {' or '.join(sorted(rules.named_axes))}."
+            )
+        return unchecked
     variables = [_following(v, rules) for v in _variables(build)]
-    resolved = resolve(rules, device_mesh, variables)
+    resolved = resolve(rules, device_mesh, variables, for_keras=True)
     for note in resolved.warnings():
         say(note)
     return _fitted(resolved, rules)
@@ -111,6 +117,5 @@ def _fitted(layout: Layout, rules: Rules) -> keras.distribution.LayoutMap:
         if p.rule and p.rule not in changed:
             axes[p.rule] = rules.axes[p.rule]
         elif p.rule or p.variable.follows:
-            # A Keras TensorLayout takes one axis for a dimension.
             axes[re.escape(p.variable.path)] = [next(iter(axis_names(a)), None) for a in p.axes]
     return read_rules(axes).layout_map(layout.mesh)

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from tpu_tune.display import ShownAsTable, Table, byte_size
 from tpu_tune.parsing import mesh_text
 from tpu_tune.sharding.mesh import Axes, axis_names, axis_size
+from tpu_tune.sharding.rules import Rules
 
 _LARGE_BYTES = 16 * 2**20
 _LARGE_SHARE = 0.01
@@ -52,7 +53,7 @@ class Placement:
 
 @dataclass(frozen=True, repr=False)
 class Layout(ShownAsTable):
-    name: str
+    rules: Rules
     mesh: keras.distribution.DeviceMesh
     placements: tuple[Placement, ...]
     unused_rules: tuple[str, ...] = ()
@@ -99,8 +100,10 @@ class Layout(ShownAsTable):
         }
 
     def warnings(self) -> list[str]:
-        """The fallbacks, and the large variables that every device holds whole."""
+        """The fallbacks, a user's dead rules, and the large variables that every device holds whole."""
         notes = [f"Fallback: {p.variable.path}: {p.fallback}." for p in self.placements if p.fallback]
+        if not self.rules.shipped:
+            notes += [f"Warning: the rule '{rule}' matches no variable." for rule in self.unused_rules]
         if whole := self._large_and_replicated():
             names = ", ".join(f"{v.path} ({byte_size(v.bytes)})" for v in whole[:10])
             more = f" and {len(whole) - 10} more" if len(whole) > 10 else ""
@@ -123,9 +126,9 @@ class Layout(ShownAsTable):
             for v in facts["variables"]
         ]
         notes = [f"Weights on each device: {byte_size(facts['bytes_per_device'])}."]
-        if self.unused_rules:
+        if self.unused_rules and self.rules.shipped:
             notes.append(f"Rules that this model does not need: {', '.join(self.unused_rules)}")
-        title = f"Layout {self.name} on the mesh {mesh_text(self.mesh_shape)}"
+        title = f"Layout {self.rules.name} on the mesh {mesh_text(self.mesh_shape)}"
         return Table(
             title, ("Variable", "Shape", "Axes", "Per device", "Rule"), rows, notes + self.warnings()
         )

@@ -13,8 +13,17 @@ from tpu_tune.sharding.placement import Layout, Placement, Variable
 from tpu_tune.sharding.rules import Rules, UnknownAxis
 
 
-def resolve(rules: Rules, mesh: keras.distribution.DeviceMesh, variables: Sequence[Variable]) -> Layout:
-    """Places `variables`, or raises one error that lists every problem of the layout."""
+def resolve(
+    rules: Rules,
+    mesh: keras.distribution.DeviceMesh,
+    variables: Sequence[Variable],
+    *,
+    for_keras: bool = False,
+) -> Layout:
+    """Places `variables`, or raises one error that lists every problem of the layout.
+
+    `for_keras` keeps a fallback to one axis for each dimension, which is all that a `TensorLayout` takes.
+    """
     try:
         layout_map = rules.layout_map(mesh)
     except UnknownAxis as error:
@@ -30,7 +39,7 @@ def resolve(rules: Rules, mesh: keras.distribution.DeviceMesh, variables: Sequen
         patterns = [p for p in layout_map if any(re.fullmatch(p, name) for name in variable.names)]
         used.update(patterns)
         try:
-            placed[variable.path] = _place(variable, patterns, layout_map, sizes, rules.adapt)
+            placed[variable.path] = _place(variable, patterns, layout_map, sizes, rules.adapt, for_keras)
         except UserError as error:
             problems.append(str(error))
     unused = [pattern for pattern in layout_map if pattern not in used]
@@ -41,7 +50,7 @@ def resolve(rules: Rules, mesh: keras.distribution.DeviceMesh, variables: Sequen
         more = f"\n  ... and {len(problems) - 8} more" if len(problems) > 8 else ""
         raise UserError(f"Layout {rules.name} does not fit this model:{listed}{more}")
     placements = [_follow(v, placed) if v.follows else placed[v.path] for v in variables]
-    return Layout(rules.name, mesh, tuple(placements), tuple(unused))
+    return Layout(rules, mesh, tuple(placements), tuple(unused))
 
 
 def _place(
@@ -50,6 +59,7 @@ def _place(
     layout_map: keras.distribution.LayoutMap,
     sizes: Mapping[str, int],
     adapt: bool,
+    for_keras: bool,
 ) -> Placement:
     if not patterns:
         return Placement(variable, None, (None,) * len(variable.shape))
@@ -79,12 +89,16 @@ def _place(
             f"which does not divide {shape[misfits[0]]}. Split another dimension, change the mesh, or put "
             "'adapt: true' in the layout."
         )
-    fitted, fallback = _adapt(axes, shape, misfits, sizes)
+    fitted, fallback = _adapt(axes, shape, misfits, sizes, for_keras)
     return Placement(variable, pattern, (None, *fitted) if variable.stacked else fitted, fallback)
 
 
 def _adapt(
-    axes: tuple[str | None, ...], shape: tuple[int, ...], misfits: Sequence[int], sizes: Mapping[str, int]
+    axes: tuple[str | None, ...],
+    shape: tuple[int, ...],
+    misfits: Sequence[int],
+    sizes: Mapping[str, int],
+    for_keras: bool,
 ) -> tuple[tuple[Axes, ...], str | None]:
     """Moves each axis that does not divide its dimension to the largest one that it does, if any."""
     names = [() if d in misfits or axis_size(sizes, a) == 1 else axis_names(a) for d, a in enumerate(axes)]
@@ -92,6 +106,7 @@ def _adapt(
     for misfit in misfits:
         axis = str(axes[misfit])
         homes = [d for d in range(len(shape)) if shape[d] % axis_size(sizes, (*names[d], axis)) == 0]
+        homes = [d for d in homes if not (for_keras and names[d])]
         outcome = "it is not split over that axis"
         if homes:
             home = max(homes, key=lambda d: (not names[d], shape[d]))

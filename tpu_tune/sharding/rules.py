@@ -1,5 +1,6 @@
 """Reads a layout's regex rules into a Keras `LayoutMap`."""
 
+import dataclasses
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import keras
 
 from tpu_tune.errors import UserError, suggest
-from tpu_tune.files import read_yaml
+from tpu_tune.files import read_yaml, user_path
 from tpu_tune.parsing import MESH_AXES, PathLike
 
 LayoutSource = PathLike | Mapping[str, Sequence[str | None]]
@@ -28,6 +29,12 @@ class Rules:
     """For each regex, the mesh axis that splits each dimension."""
     adapt: bool = False
     """Whether a rule may match nothing, and an axis may leave a dimension that it does not divide."""
+    shipped: bool = False
+    """A shipped layout serves many models, so a rule that one of them does not need is no surprise."""
+
+    @property
+    def named_axes(self) -> set[str]:
+        return {axis for axes in self.axes.values() for axis in axes if axis}
 
     def layout_map(self, mesh: keras.distribution.DeviceMesh) -> keras.distribution.LayoutMap:
         """The rules on `mesh`. One of our axes that the mesh leaves out has size 1."""
@@ -58,20 +65,20 @@ def read_rules(layout: LayoutSource) -> Rules:
     shipped = {
         p.relative_to(_SHIPPED).with_suffix("").as_posix(): p for p in sorted(_SHIPPED.rglob("*.yaml"))
     }
-    path = shipped.get(name, Path(name).expanduser())
+    path = shipped.get(name, user_path(name))
     if not path.is_file():
         raise UserError(f"The layout '{name}' is neither a file nor one of: {', '.join(shipped)}.")
     content = read_yaml(path)
     for key in content:
         if key not in ("version", "adapt", "rules"):
             raise UserError(f"Layout {name} has the unknown key '{key}'. {_FORM}")
-    if content.get("version", 1) != 1:
+    if content.get("version", 1) not in (1, "1"):
         raise UserError(f"Layout {name} has a format version that is not 1. Upgrade tpu-tune to read it.")
     if not isinstance(content.get("rules"), dict):
         raise UserError(f"Layout {name} has no rules. {_FORM}")
     if not isinstance(adapt := content.get("adapt", False), bool):
         raise UserError(f"Layout {name}: 'adapt' must be true or false.")
-    return _checked(name, content["rules"], adapt)
+    return dataclasses.replace(_checked(name, content["rules"], adapt), shipped=name in shipped)
 
 
 def _checked(name: str, rules: Mapping[Any, Any], adapt: bool) -> Rules:

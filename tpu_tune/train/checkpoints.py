@@ -1,6 +1,8 @@
 """Orbax checkpoints of the train state, in `DIR/checkpoints/STEP`. Weights are stored by their path."""
 
 import contextlib
+import os
+import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,8 +32,29 @@ class Checkpoint:
         how = {"weights": {path: ocp.RestoreArgs(restore_type=np.ndarray)}}
         return self._read({"weights": {path: 0}}, how)["weights"][path]
 
+    def copy_to(self, run: Path) -> None:
+        """Makes this the one checkpoint of `run`. Hard links, where they work, take no more space."""
+
+        def link_or_copy(source: str, target: str) -> None:
+            try:
+                os.link(source, target)
+            except OSError:
+                shutil.copyfile(source, target)
+
+        shutil.rmtree(run, ignore_errors=True)
+        try:
+            shutil.copytree(self._folder, Checkpoint(run, self.step)._folder, copy_function=link_or_copy)
+        except OSError as error:
+            raise UserError(
+                f"Cannot copy {self._folder} to {run}: {str(error)[:200]}. Free some space."
+            ) from None
+
+    @property
+    def _folder(self) -> Path:
+        return self.run / "checkpoints" / str(self.step)
+
     def _read(self, target: dict[str, Any], how: dict[str, Any]) -> dict[str, Any]:
-        folder = self.run / "checkpoints" / str(self.step)
+        folder = self._folder
         request = ocp.args.PyTreeRestore(target, restore_args=how, partial_restore=True)
         try:
             with contextlib.closing(ocp.PyTreeCheckpointer()) as reader:

@@ -27,6 +27,8 @@ def continued(settings: TrainSettings, stored: TrainSettings) -> TrainSettings:
         kept[name] = before
     if differences:
         raise refusal(settings, "; ".join(differences))
+    if not (settings.steps or settings.epochs):
+        kept["steps"] = stored.steps
     return dataclasses.replace(settings, **kept)
 
 

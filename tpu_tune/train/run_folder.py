@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import yaml
 
 from tpu_tune.errors import UserError
-from tpu_tune.files import read_yaml
+from tpu_tune.files import read_yaml, user_path
 from tpu_tune.parsing import parse
 from tpu_tune.settings import TrainSettings
 
@@ -23,9 +24,8 @@ class Record:
     source: str
     """The pretrained model underneath: a Hub id or a folder."""
     revision: str | None
-    base_run: str | None
-    """With `base_step`: the fully tuned checkpoint that this run's adapters sit on, if any."""
     base_step: int | None
+    """The step of the fully tuned checkpoint in `base/` that this run's adapters sit on, if any."""
     data_sha256: str
     chat: bool | None
     """Whether prompts are chat messages. None where the data does not say."""
@@ -33,11 +33,15 @@ class Record:
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser().resolve()
+        self.path = user_path(path).resolve()
         self._config, self._metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
+        self.base = self.path / "base"
 
     def exists(self) -> bool:
-        return self._config.is_file() and "format_version" in read_yaml(self._config)
+        # Not parsed, since a model's folder may hold another tool's config.yaml that is not safe YAML.
+        return self._config.is_file() and bool(
+            re.search(rb"(?m)^\W*format_version:", self._config.read_bytes())
+        )
 
     def require_usable(self) -> None:
         """Refuses a place that holds something other than a run."""
@@ -48,9 +52,9 @@ class RunFolder:
         if not self.exists():
             raise UserError(f"{self.path} is not a run's folder. Give the --output of a train command.")
         stored = read_yaml(self._config)
-        if stored["format_version"] != FORMAT_VERSION:
+        if stored.get("format_version") != FORMAT_VERSION:
             raise UserError(
-                f"{self._config} has format version {stored['format_version']}, and this tpu-tune reads "
+                f"{self._config} has format version {stored.get('format_version')}, and this tpu-tune reads "
                 f"version {FORMAT_VERSION}. Upgrade tpu-tune."
             )
         try:

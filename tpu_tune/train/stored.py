@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -76,7 +75,6 @@ class StoredModel:
         return Record(
             source=self.source.name,
             revision=self.source.revision,
-            base_run=str(self.tuned.run) if self.tuned else None,
             base_step=self.tuned.step if self.tuned else None,
             data_sha256=data_sha256,
             chat=self.chat if chat is None else chat,
@@ -102,7 +100,7 @@ def open_run(folder: RunFolder, step: int | None = None) -> StoredModel:
         model = StoredModel(source, source.spec, tuned=checkpoint, chat=record.chat, run_settings=settings)
         if settings.method == "full":
             return model
-        base = find_checkpoint(Path(record.base_run), record.base_step) if record.base_run else None
+        base = find_checkpoint(folder.base, record.base_step) if record.base_step else None
     except UserError as error:
         raise UserError(
             f"The run {folder.path} needs the model that it started from. If that has moved, correct "

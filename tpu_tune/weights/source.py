@@ -14,7 +14,7 @@ from tpu_tune import families
 from tpu_tune.data.tokenizer import Tokenizer
 from tpu_tune.errors import UserError
 from tpu_tune.families.family import from_hf, hf_shape
-from tpu_tune.files import read_json
+from tpu_tune.files import read_json, user_path
 from tpu_tune.model.spec import EMBEDDINGS, Weight, weights
 from tpu_tune.weights import hub
 from tpu_tune.weights.tensor_files import INDEX, SINGLE, Tensor, list_tensors
@@ -33,7 +33,7 @@ _COMPANIONS = (
 
 class Source:
     def __init__(self, name: str, revision: str | None = None) -> None:
-        path = Path(name).expanduser()
+        path = user_path(name)
         if path.is_dir():
             self.folder, self.revision = path.resolve(), None
             self.name = str(self.folder)
