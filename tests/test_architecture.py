@@ -5,7 +5,19 @@ from pathlib import Path
 
 import tpu_tune
 
-TOP_DOWN = ["cli", "api", "train", "weights", "families", "model", "ops", "sharding", "data"]
+TOP_DOWN = [
+    "cli",
+    "api",
+    "planning",
+    "train",
+    "weights",
+    "families",
+    "model",
+    "ops",
+    "cost",
+    "sharding",
+    "data",
+]
 
 
 def test_a_folder_imports_only_from_those_below_it():

@@ -13,10 +13,11 @@ from tpu_tune.errors import UserError
 if TYPE_CHECKING:
     from tpu_tune.api.exporting import export
     from tpu_tune.api.inference import evaluate, load
+    from tpu_tune.api.planning import plan
     from tpu_tune.api.training import finetune
     from tpu_tune.sharding.keras_models import check_layout, layout_map
 
-__all__ = ["UserError", "check_layout", "evaluate", "export", "finetune", "layout_map", "load"]
+__all__ = ["UserError", "check_layout", "evaluate", "export", "finetune", "layout_map", "load", "plan"]
 
 _HOMES = {
     "check_layout": "sharding.keras_models",
@@ -25,6 +26,7 @@ _HOMES = {
     "finetune": "api.training",
     "layout_map": "sharding.keras_models",
     "load": "api.inference",
+    "plan": "api.planning",
 }
 
 # Keras reads this once, when it is imported. Hosted notebooks may preset another backend.

@@ -133,3 +133,10 @@ def _mesh(value: Any) -> MeshShape:
 def mesh_text(shape: Mapping[str, int]) -> str:
     """A mesh as --mesh takes it."""
     return ",".join(f"{axis}={size}" for axis, size in shape.items() if size > 1) or "batch=1"
+
+
+def flag_value(value: Any) -> str:
+    """A setting's value as its flag takes it."""
+    if isinstance(value, Mapping):
+        return mesh_text(value)
+    return ",".join(value) if isinstance(value, tuple) else str(value)

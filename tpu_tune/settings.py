@@ -9,7 +9,7 @@ from typing import Any, Literal
 from tpu_tune.errors import UserError
 
 Dtype = Literal["float32", "bfloat16"]
-Recompute = Literal["none", "projections", "ffw", "full"]
+Recompute = Literal["none", "projections", "ffw", "matmuls", "full"]
 MeshShape = dict[str, int]
 
 
@@ -126,6 +126,22 @@ class JobSettings(BatchSettings, MethodSettings, LoadSettings):
 class TrainSettings(JobSettings):
     data: str = _setting(MISSING, "A JSON Lines or CSV file.")
     output: str = _setting(MISSING, "The run's folder. The same command again resumes there.")
+    profile: bool = _setting(False, "Write a trace of a few steps into the run's folder, for XProf.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanSettings(JobSettings):
+    tpu: str = _setting(MISSING, "The slice to plan for, such as v5e-8. It need not be here.")
+    data: str | None = _setting(None, "A JSON Lines or CSV file, to get the time of a whole run.")
+    output: str | None = _setting(None, "The run's folder, for the command that is printed.")
+    profile: bool = _setting(False, "Add --profile to the command that is printed.")
+    compile: bool = _setting(True, "Check the best candidates with the TPU compiler.")
+    save_hlo: str | None = _setting(None, "Write the chosen step's optimized HLO text to this file.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.save_hlo and not self.compile:
+            raise UserError("--save-hlo needs the compiler, which --no-compile turns off. Drop one of them.")
 
 
 @dataclass(frozen=True, kw_only=True)

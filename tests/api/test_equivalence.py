@@ -39,3 +39,22 @@ def test_packed_equals_unpacked(ten_steps, tmp_path, method):
     data = models.write_rows(tmp_path / "one-batch.jsonl", models.random_examples(8))
     packed, unpacked = (ten_steps(method, data, packing=packing) for packing in (True, False))
     np.testing.assert_allclose(runs.losses(packed), runs.losses(unpacked), atol=1e-4, rtol=0)
+
+
+def test_bfloat16_moments_keep_learning(llama, id_rows, tmp_path):
+    """Over far more steps than bfloat16 has bits for, at a rate at which the loss is still falling."""
+    settings = {
+        "method": "full",
+        "steps": 600,
+        "learning_rate": 1e-4,
+        "schedule": "constant",
+        "checkpoint_every": 600,
+    }
+    wide, narrow = (
+        np.reshape(
+            runs.losses(runs.train(llama, id_rows, tmp_path / kind, moments=kind, **settings)), (6, 100)
+        ).mean(axis=1)
+        for kind in ("float32", "bfloat16")
+    )
+    assert (narrow[1:] < 0.6 * narrow[:-1]).all()
+    assert (narrow[1:] < wide[:-1]).all(), "more than 100 steps behind float32 moments"

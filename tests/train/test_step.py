@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tests.support import models, reference
-from tpu_tune.api.jobs import make_job
+from tpu_tune.api.fitting import Fitting
 from tpu_tune.data.batches import Batch, Batches
 from tpu_tune.data.examples import Example
 from tpu_tune.parsing import parse
@@ -17,7 +17,7 @@ def one_step(model, devices, batch=None, **settings):
     """The state before a step, the state after it, and its metrics."""
     stored = open_model(str(model))
     given = parse(JobSettings, {"model": model, "seq_len": 32, "batch_size": 8, **settings})
-    _, job = make_job(given, stored.spec, jax.devices()[:devices])
+    job = Fitting(given, stored.spec, jax.devices()[:devices]).job
     examples = [Example(np.array(row["input_ids"]), np.array(row["labels"]), 0) for row in ROWS]
     before = job.initial_state(stored.load(job.spec, job.state.weights))
     batch = job.put(batch or Batches(examples, 32, 8, packing=True, seed=0)[0])
@@ -80,7 +80,9 @@ def test_a_batch_of_padding_gives_finite_gradients(llama):
 
 
 def test_every_recomputation_policy_gives_the_same_gradients(llama):
-    first, *others = (one_step(llama, 1, recompute=r)[1].mu for r in ("none", "projections", "ffw", "full"))
+    first, *others = (
+        one_step(llama, 1, recompute=r)[1].mu for r in ("none", "projections", "ffw", "matmuls", "full")
+    )
     for moments in others:
         for path, moment in moments.items():
             np.testing.assert_allclose(moment, first[path], atol=1e-7)

@@ -1,11 +1,9 @@
 """Loading, evaluating and prompting a model, and showing its layout."""
 
-import math
+import dataclasses
 from typing import Any
 
-import keras
-
-from tpu_tune.api import defaults
+from tpu_tune.api.fitting import slice_of
 from tpu_tune.data.batches import Batches
 from tpu_tune.data.examples import read_examples
 from tpu_tune.data.rows import read_prompts
@@ -15,11 +13,21 @@ from tpu_tune.model.decoder import Decoder
 from tpu_tune.model.forward import Execution
 from tpu_tune.model.variables import lay_out
 from tpu_tune.parsing import PathLike, mesh_text, parse
-from tpu_tune.settings import EvalSettings, GenerateSettings, LayoutSettings, LoadSettings, SamplingSettings
+from tpu_tune.planning.search import ranked
+from tpu_tune.planning.sizes import spec_of
+from tpu_tune.settings import (
+    EvalSettings,
+    GenerateSettings,
+    JobSettings,
+    LayoutSettings,
+    LoadSettings,
+    SamplingSettings,
+)
 from tpu_tune.sharding.devices import find_devices
-from tpu_tune.sharding.mesh import make_mesh
+from tpu_tune.sharding.mesh import absent_mesh, make_mesh
 from tpu_tune.sharding.placement import Layout
 from tpu_tune.sharding.rules import read_rules
+from tpu_tune.train import defaults
 from tpu_tune.train.evaluation import mean_loss
 from tpu_tune.train.stored import StoredModel, lora_of, open_model
 
@@ -66,17 +74,17 @@ def describe_layout(**settings: Any) -> Layout:
     """The layout that `train` would use. A mesh that is given needs no devices, so any size can be tried."""
     given = parse(LayoutSettings, settings)
     rules = read_rules(given.layout)
-    stored = open_model(given.model, given.checkpoint)
-    spec = stored.spec.with_lora(lora_of(defaults.with_lora(given, stored.spec)))
+    spec = spec_of(given.model, given.checkpoint)
     if given.mesh and not given.simulate:
-        platform = "tpu" if given.device == "auto" else given.device
-        names = [f"{platform}:{index}" for index in range(math.prod(given.mesh.values()))]
-        mesh = keras.distribution.DeviceMesh(tuple(given.mesh.values()), tuple(given.mesh), names)
+        platform, shape = "tpu" if given.device == "auto" else given.device, given.mesh
     else:
         devices = find_devices(given.device, given.simulate)
-        platform = devices[0].platform
-        mesh = make_mesh(given.mesh or defaults.mesh(len(devices), None, rules), devices)
-    return lay_out(spec, rules, mesh, defaults.dtype(given.dtype, platform), training=True)
+        job = JobSettings(**dataclasses.asdict(given))
+        platform, shape = devices[0].platform, ranked(job, spec, slice_of(devices))[0].workload.mesh
+    spec = spec.with_lora(lora_of(defaults.with_lora(given, spec)))
+    return lay_out(
+        spec, rules, absent_mesh(shape, platform), defaults.dtype(given.dtype, platform), training=True
+    )
 
 
 def _load(settings: LoadSettings, needs_tokenizer: bool = False) -> Decoder:
@@ -90,7 +98,7 @@ def _load(settings: LoadSettings, needs_tokenizer: bool = False) -> Decoder:
 def _arrange(settings: LoadSettings, stored: StoredModel, rows: int | None) -> tuple[Execution, Layout]:
     rules = read_rules(settings.layout)
     devices = find_devices(settings.device, settings.simulate)
-    mesh = make_mesh(settings.mesh or defaults.mesh(len(devices), rows, rules), devices)
+    mesh = make_mesh(settings.mesh or defaults.inference_mesh(len(devices), rows, rules), devices)
     dtype = defaults.dtype(settings.dtype, devices[0].platform)
     layout = lay_out(stored.spec, rules, mesh, dtype, training=False)
     say(f"Devices: {len(devices)} × {devices[0].device_kind}, mesh {mesh_text(layout.mesh_shape)}, {dtype}.")

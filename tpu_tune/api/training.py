@@ -2,15 +2,13 @@
 
 import dataclasses
 import math
-import time
 from typing import Any
 
-from tpu_tune.api import defaults
-from tpu_tune.api.jobs import make_job
+from tpu_tune.api.fitting import Fitting
 from tpu_tune.api.run import Run
 from tpu_tune.data.batches import Batches
 from tpu_tune.data.examples import Examples, read_examples
-from tpu_tune.display import duration, say, warn
+from tpu_tune.display import say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.files import require_file, user_path
 from tpu_tune.model.decoder import Decoder
@@ -19,7 +17,7 @@ from tpu_tune.ops.attention import choose_kernel
 from tpu_tune.parsing import PathLike, parse
 from tpu_tune.settings import TrainSettings
 from tpu_tune.sharding.devices import find_devices
-from tpu_tune.train import loop, resume
+from tpu_tune.train import defaults, loop, resume
 from tpu_tune.train.checkpoints import find_checkpoint, saved_steps
 from tpu_tune.train.optimizer import learning_rates
 from tpu_tune.train.run_folder import Record, RunFolder
@@ -44,11 +42,13 @@ def finetune(config: PathLike | None = None, **settings: Any) -> Run:
     else:
         stored = open_model(given.model, given.checkpoint)
 
-    given, job = make_job(given, stored.spec, find_devices(given.device, given.simulate))
+    given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, stored.spec))
+    fitting = Fitting(given, stored.spec, find_devices(given.device, given.simulate))
+    job = fitting.job
     _announce(job)
     examples, held_out = _examples(given, stored, job)
-    given, course = _course(given, job, examples, held_out)
-    steps = len(course.learning_rates)
+    batches = Batches(examples.items, job.seq_len, job.batch_size, given.packing, given.seed)
+    steps = _steps(given, examples, batches)
     record = _record(given, stored, examples)
     if done:
         if record.data_sha256 != record_before.data_sha256:
@@ -61,19 +61,22 @@ def finetune(config: PathLike | None = None, **settings: Any) -> Run:
         change = "stretched" if steps > (before.steps or 0) else "shortened"
         changed = f", with the schedule {change} from {before.steps} steps" if steps != before.steps else ""
         say(f"Resuming after step {done} of {steps}{changed}.")
+
+    step_fn = fitting.compile()
+    job = fitting.job
+    given, course = _course(fitting.settings, job, batches, steps, held_out)
     folder.start(given, record, done)
     if stored.tuned and record.base_step and not done:
         stored.tuned.copy_to(folder.base)  # The other run may prune that checkpoint, or be deleted.
-
-    started = time.perf_counter()
-    step_fn = job.lower().compile()
-    say(f"Compiled the step in {duration(time.perf_counter() - started)}. Loading the weights.")
-    frozen = stored.load(job.spec, job.frozen)
-    if done:
-        state = find_checkpoint(folder.path, done).restore(job.state)
-    else:
-        state = job.initial_state(stored.load(job.spec, job.trained, given.seed))
-    params = frozen | dict(loop.train(job, step_fn, state, frozen, course, folder).weights)
+    say("Loading the weights.")
+    with fitting.out_of_memory_explained():
+        frozen = stored.load(job.spec, job.frozen)
+        if done:
+            state = find_checkpoint(folder.path, done).restore(job.state)
+        else:
+            state = job.initial_state(stored.load(job.spec, job.trained, given.seed))
+        params = frozen | dict(loop.train(job, step_fn, state, frozen, course, folder).weights)
+    fitting.report_speed(folder.metrics()[done:])
     say(f"Saved step {steps} in {folder.path}")
     return Run(folder.path, lambda: _decoder(job, params, folder))
 
@@ -103,7 +106,7 @@ def _announce(job: Job) -> None:
     say(
         f"Training {trained:,} parameters on {devices.size} × {devices.flat[0].device_kind} "
         f"in {job.how.dtype}. Attention: {kernel}{f' ({reason})' if reason else ''}. "
-        f"Recompute: {job.how.recompute}."
+        f"Microbatch: {job.microbatch_size} rows. Recompute: {job.how.recompute}."
     )
 
 
@@ -117,16 +120,14 @@ def _examples(settings: TrainSettings, stored: StoredModel, job: Job) -> tuple[E
     return examples.fitted(job.seq_len), held_out and held_out.fitted(job.seq_len)
 
 
-def _course(
-    settings: TrainSettings, job: Job, examples: Examples, held_out: Examples | None
-) -> tuple[TrainSettings, loop.Course]:
-    """The course, and `settings` with the length and rates that it took."""
-    batches = Batches(examples.items, job.seq_len, job.batch_size, settings.packing, settings.seed)
-    steps = settings.steps or math.ceil(round((settings.epochs or 1) * batches.per_epoch, 6))
+def _steps(settings: TrainSettings, examples: Examples, batches: Batches) -> int:
+    """The run's length, which is announced with the data."""
+    steps = settings.steps or defaults.steps(settings.epochs, batches.per_epoch)
+    rows, seq_len = batches.shape
     say(
         f"Data: {len(examples.items):,} examples as {examples.shape.kind} "
         f"({', '.join(examples.shape.columns)}), {batches.tokens:,} tokens, in {len(batches.rows):,} rows of "
-        f"{job.seq_len} that are {batches.fill:.0%} full. {steps:,} steps of {job.batch_size} rows make "
+        f"{seq_len} that are {batches.fill:.0%} full. {steps:,} steps of {rows} rows make "
         f"{steps / batches.per_epoch:.2f} epochs."
     )
     if not settings.steps and steps < _FEW_STEPS and len(batches.rows) < len(examples.items):
@@ -134,6 +135,13 @@ def _course(
             f"packing leaves only {steps} step(s), which may be too few to learn from. Raise --epochs, "
             "lower --seq-len or --batch-size, or pass --no-packing."
         )
+    return steps
+
+
+def _course(
+    settings: TrainSettings, job: Job, batches: Batches, steps: int, held_out: Examples | None
+) -> tuple[TrainSettings, loop.Course]:
+    """The course, and `settings` with the length and rates that it took."""
     peak = (
         defaults.LEARNING_RATES[settings.method] if settings.learning_rate is None else settings.learning_rate
     )
@@ -146,6 +154,7 @@ def _course(
         else None,
         settings.eval_every,
         settings.checkpoint_every,
+        settings.profile,
     )
     return dataclasses.replace(
         settings, steps=steps, epochs=None, learning_rate=peak, warmup_steps=warmup

@@ -29,6 +29,15 @@ def train(config: Config = None, /, *, as_json: Json = False, **given: Any) -> N
         _print_json({"output": str(run.path), **(run.metrics or [{}])[-1]})
 
 
+@app.command
+@flags_from(settings.PlanSettings)
+def plan(config: Config = None, /, *, as_json: Json = False, **given: Any) -> None:
+    """Find what fits on a TPU and which mesh is fastest, without one. Loads no weights."""
+    parse(settings.PlanSettings, given, config)
+    result = tpu_tune.plan(config, **given)
+    print(json.dumps(result.to_dict()) if as_json else result)
+
+
 @app.command(name="eval")
 @flags_from(settings.EvalSettings)
 def evaluate(*, as_json: Json = False, **given: Any) -> None:

@@ -52,7 +52,7 @@ class Batches:
     def __init__(
         self, examples: Sequence[Example], seq_len: int, batch_size: int, packing: bool, seed: int
     ) -> None:
-        self._examples, self._shape, self._seed = examples, (batch_size, seq_len), seed
+        self._examples, self.shape, self._seed = examples, (batch_size, seq_len), seed
         order = np.random.default_rng(seed).permutation(len(examples)).tolist()
         lengths = [len(example.ids) for example in examples]
         self.rows = pack(lengths, seq_len, order) if packing else [[index] for index in order]
@@ -66,8 +66,8 @@ class Batches:
         epoch, within = divmod(index, self.per_epoch)
         if self._shuffled[0] != epoch:
             self._shuffled = epoch, np.random.default_rng([self._seed, epoch + 1]).permutation(len(self.rows))
-        batch = Batch(*(np.full(self._shape, fill, np.int32) for fill in (0, NO_LOSS, 0, 0)))
-        size = self._shape[0]
+        batch = Batch(*(np.full(self.shape, fill, np.int32) for fill in (0, NO_LOSS, 0, 0)))
+        size = self.shape[0]
         for row, chosen in enumerate(self._shuffled[1][within * size : (within + 1) * size]):
             start = 0
             for segment, number in enumerate(self.rows[chosen], start=1):

@@ -32,7 +32,13 @@ _LETTERS = {"hidden": "h", "heads": "n", "kv_heads": "n", "head_dim": "d", "ffw"
 
 
 def block(
-    spec: Spec, params: Params, x: jax.Array, rotation: Rotation, attend: Attend, split: Split
+    spec: Spec,
+    params: Params,
+    x: jax.Array,
+    rotation: Rotation,
+    attend: Attend,
+    split: Split,
+    pieces: int = 1,
 ) -> jax.Array:
     """x is (rows, tokens, hidden); `params` holds one block's slice of each stacked weight."""
     project = functools.partial(_project, spec, params, split)
@@ -45,9 +51,26 @@ def block(
     x = checkpoint_name(x + project("attention/attention_output", attended), "residual")
 
     normed = rms_norm(spec, x, params[f"{BLOCK}pre_ffw_norm/scale"])
-    gate = checkpoint_name(project("ffw_gating", normed), "ffw")
-    up = checkpoint_name(project("ffw_gating_2", normed), "ffw")
-    return x + project("ffw_linear", _ACTIVATIONS[spec.activation](gate) * up)
+    for piece in _ffw_pieces(spec, params, pieces):
+        project = functools.partial(_project, spec, piece, split)
+        gate = checkpoint_name(project("ffw_gating", normed), "ffw")
+        up = checkpoint_name(project("ffw_gating_2", normed), "ffw")
+        x += project("ffw_linear", _ACTIVATIONS[spec.activation](gate) * up)
+    return x
+
+
+def _ffw_pieces(spec: Spec, params: Params, count: int) -> list[dict[str, jax.Array]]:
+    """The weights of `count` narrower feed-forwards, whose outputs add up to the whole one's."""
+    pieces = [dict(params) for _ in range(count)]
+    for path, weight in weights(spec).items():
+        if "ffw" in weight.dims:
+            for piece, part in zip(
+                pieces, jnp.split(params[path], count, weight.dims.index("ffw")), strict=True
+            ):
+                piece[path] = part
+    for piece in pieces[1:]:
+        piece.pop(f"{BLOCK}ffw_linear/bias", None)
+    return pieces
 
 
 def rms_norm(spec: Spec, x: jax.Array, scale: jax.Array) -> jax.Array:
@@ -57,7 +80,7 @@ def rms_norm(spec: Spec, x: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def rotation(spec: Spec, positions: jax.Array) -> Rotation:
-    """Cosines and sines (rows, 1, tokens, head_dim / 2). Always float32: bfloat16 cannot count past 256."""
+    """Cosines and sines (rows, 1, tokens, head_dim). Always float32: bfloat16 cannot count past 256."""
     frequencies = spec.rope_theta ** -(np.arange(0, spec.head_dim, 2) / spec.head_dim)
     if scaling := spec.rope_scaling:
         kept = np.zeros_like(frequencies)
@@ -65,14 +88,17 @@ def rotation(spec: Spec, positions: jax.Array) -> Rotation:
             fast, slow = (2 * np.pi / wavelength for wavelength in scaling.band)
             kept = np.clip((frequencies - slow) / (fast - slow), 0, 1)
         frequencies = frequencies * (kept + (1 - kept) / scaling.factor)
-    angles = positions[:, None, :, None].astype(jnp.float32) * frequencies.astype(np.float32)
+    angles = positions[:, None, :, None].astype(jnp.float32) * np.tile(frequencies, 2).astype(np.float32)
     return jnp.cos(angles), jnp.sin(angles)
 
 
 def _rotate(x: jax.Array, rotation: Rotation, scale: float = 1.0) -> jax.Array:
     cos, sin = (part * scale for part in rotation)
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    # A matmul swaps the halves and negates one, exactly. On a TPU it fuses, where slicing and joining copy.
+    size = x.shape[-1]
+    turn = np.eye(size, k=size // 2) - np.eye(size, k=-size // 2)
+    turned = jnp.matmul(x, turn.astype(x.dtype), precision="highest" if x.dtype == jnp.float32 else None)
+    return (x * cos + turned * sin).astype(x.dtype)
 
 
 def _project(spec: Spec, params: Params, split: Split, name: str, x: jax.Array) -> jax.Array:

@@ -7,16 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from tpu_tune.cost.tuning import ffw_pieces
 from tpu_tune.model.block import Params, block, rms_norm, rotation
 from tpu_tune.model.spec import BLOCK, EMBEDDINGS, FINAL_NORM, HEAD, Spec
 from tpu_tune.ops import attention
 from tpu_tune.settings import Recompute
-from tpu_tune.sharding.mesh import ROW_AXES, Axes, constrain
+from tpu_tune.sharding.mesh import ROW_AXES, Axes, constrain, platform
 
 # What each policy keeps of a block for the backward pass, beside the block's input.
 _KEPT = {
     "projections": ("lora", "qkv", attention.SAVED, "residual", "ffw"),
     "ffw": ("lora", "qkv", attention.SAVED, "residual"),
+    "matmuls": (attention.SAVED,),
     "full": (),
 }
 
@@ -37,16 +39,26 @@ def hidden_states(
     angles = rotation(spec, positions)
     attend = functools.partial(attention.attention, segments=segments, mesh=how.mesh, window=spec.window)
 
+    pieces = ffw_pieces(spec.ffw, how.mesh.shape["model"]) if platform(how.mesh) == "tpu" else 1
+
     def split(x: jax.Array, axes: tuple[Axes, ...]) -> jax.Array:
         return constrain(x, how.mesh, ROW_AXES, *axes)
 
     def run_block(x: jax.Array, sliced: Params) -> tuple[jax.Array, None]:
-        return block(spec, sliced, split(x, (None, None)), angles, attend, split), None
+        return block(spec, sliced, split(x, (None, None)), angles, attend, split, pieces), None
 
     if how.recompute != "none":
         policy = jax.checkpoint_policies.save_only_these_names(*_KEPT[how.recompute])
         run_block = jax.checkpoint(run_block, policy=policy, prevent_cse=False)
-    x = split(embed(spec, params, tokens, how.dtype), (None, None))
+    # Looked up as the table is split, and then sent to its rows. Unguided, XLA may gather the whole batch.
+    x = constrain(
+        embed(spec, params, constrain(tokens, how.mesh, "batch", None), how.dtype),
+        how.mesh,
+        "batch",
+        None,
+        "fsdp",
+    )
+    x = split(x, (None, None))
     x, _ = jax.lax.scan(run_block, x, stacked(params))
     return rms_norm(spec, x, params[FINAL_NORM])
 

@@ -14,9 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
+from tpu_tune.cost.tuning import loss_chunk, vocabulary_axes
 from tpu_tune.sharding.mesh import ROW_AXES, axis_size, fitting_spec, platform
-
-_CHUNK_LOGITS = 2**26
 
 
 def cross_entropy(
@@ -35,20 +34,8 @@ def cross_entropy(
     hidden = jnp.pad(hidden, (*extra, (0, 0)))
     targets = jnp.pad(targets, extra, constant_values=-1)
     table = jnp.pad(table, ((0, -vocab % shards), (0, 0)))
-    chunk = chunk or chunk_tokens(table.shape[0] // shards, platform(mesh))
+    chunk = chunk or loss_chunk(table.shape[0] // shards, platform(mesh))
     return _loss(hidden, table, targets, mesh, axes, vocab, max(1, chunk // shards))
-
-
-def vocabulary_axes(tokens: int, vocab: int) -> tuple[str, ...]:
-    """The axes that split the vocabulary. Over `fsdp`, whichever is smaller travels: tokens or table."""
-    return ("fsdp", "model") if tokens <= vocab else ("model",)
-
-
-def chunk_tokens(local_vocab: int, platform: str) -> int:
-    """Tokens in a chunk: enough to keep the matmul busy, and no more."""
-    if platform == "cpu":
-        return 256
-    return next((size for size in (4096, 2048, 1024) if size * local_vocab <= _CHUNK_LOGITS), 512)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5, 6))
@@ -135,13 +122,12 @@ def _device_loss(
             logits = jnp.where(words < vocab, logits, -jnp.inf)
         is_target = words == y[:, None]
         top = jax.lax.pmax(logits.max(axis=1), axes)
-        total, right = jax.lax.psum(
-            (jnp.exp(logits - top[:, None]).sum(axis=1), jnp.where(is_target, logits, 0).sum(axis=1)), axes
-        )
-        log_total = top + jnp.log(total)
-        loss += jnp.where(y >= 0, log_total - right, 0).sum()
-        d_logits = jnp.where(y[:, None] >= 0, jnp.exp(logits - log_total[:, None]) - is_target, 0)
-        d_logits = d_logits.astype(x.dtype)
+        odds = jnp.exp(logits - top[:, None])
+        total, right = jax.lax.psum((odds.sum(axis=1), jnp.where(is_target, logits, 0).sum(axis=1)), axes)
+        loss += jnp.where(y >= 0, top + jnp.log(total) - right, 0).sum()
+        # Stored, or the matmuls below would read the wide logits and take their exponential once a tile.
+        odds = jax.lax.optimization_barrier(odds.astype(x.dtype))
+        d_logits = (odds * ((y >= 0) / total)[:, None] - is_target).astype(x.dtype)
         if wanted[0]:
             d_x = jax.lax.psum_scatter(d_logits @ table, axes, tiled=True)
             d_hidden = jax.lax.dynamic_update_slice_in_dim(d_hidden, d_x, index * chunk, axis=0)

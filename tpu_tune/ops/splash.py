@@ -4,13 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
-_LANES = 128
-
-
-def block_size(tokens: int, head_dim: int) -> int:
-    """The largest block that divides `tokens` once padded to whole lanes, and fits the vector memory."""
-    padded = -(-tokens // _LANES) * _LANES
-    return next(size for size in (512, 256, _LANES) if padded % size == 0)
+from tpu_tune.cost.tuning import splash_block
 
 
 def attention(
@@ -25,9 +19,9 @@ def attention(
     interpret: bool = False,
 ) -> jax.Array:
     """See `tpu_tune.ops.attention` for the shapes."""
-    _, heads, tokens, head_dim = query.shape
+    _, heads, tokens, _ = query.shape
     dtype = query.dtype
-    block = block_size(tokens, head_dim)
+    block = splash_block(tokens)
     extra = (0, -tokens % block)
     # The compiler refuses the kernel's bfloat16 operands on v3.
     inner = jnp.float32 if "v3" in device_kind else dtype

@@ -45,6 +45,12 @@ def make_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> keras.distribu
     return keras.distribution.DeviceMesh(sizes, MESH_AXES, arranged)
 
 
+def absent_mesh(shape: MeshShape, platform: str) -> keras.distribution.DeviceMesh:
+    """A mesh of names alone. Layouts resolve on it, and no device is started."""
+    names = [f"{platform}:{index}" for index in range(math.prod(shape.values()))]
+    return keras.distribution.DeviceMesh(tuple(shape.values()), tuple(shape), names)
+
+
 def row_shards(shape: Mapping[str, int]) -> int:
     return math.prod(shape.get(axis, 1) for axis in ROW_AXES)
 

@@ -5,11 +5,14 @@ the loop itself only queues steps. It catches up with the devices only to evalua
 """
 
 import collections
+import contextlib
 import math
+import shlex
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -29,6 +32,7 @@ from tpu_tune.train.step import Job
 Metrics = dict[str, Any]
 
 _STEPS_AHEAD = 2
+_TRACED_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Course:
     held_out: Batches | None
     eval_every: int | None
     checkpoint_every: int
+    profile: bool
 
 
 def train(
@@ -66,6 +71,8 @@ def train(
             "learning_rate": float(course.learning_rates[step - 1]),
         }
 
+    first_traced = min(done + 3, steps)  # The first steps are slower than the rest.
+    traced = range(first_traced, min(first_traced + _TRACED_STEPS, steps + 1))
     first_line = {}
     if course.held_out and done == 0:
         first_line["initial_eval_loss"] = held_out_loss()
@@ -76,15 +83,22 @@ def train(
         Progress(done, steps) as progress,
         ThreadPoolExecutor(1) as feeder,
         ThreadPoolExecutor(1) as watcher,
+        contextlib.ExitStack() as tracing,
     ):
         log = _Log(folder, progress, watcher)
         upcoming = feeder.submit(prepare, done + 1)
         for step in range(done + 1, steps + 1):
             batch, facts = upcoming.result()
             upcoming = feeder.submit(prepare, min(step + 1, steps))
+            if course.profile and step == traced[0]:
+                log.catch_up()
+                tracing.enter_context(_trace(folder.path / "profile"))
             queued_at = time.perf_counter()
             state, results = step_fn(state, frozen, batch, course.learning_rates[step - 1])
             log.expect(step, results, queued_at, facts | (first_line if step == 1 else {}))
+            if course.profile and step == traced[-1]:
+                jax.block_until_ready(results)
+                tracing.close()
             if course.held_out and (step == steps or step % (course.eval_every or steps) == 0):
                 log.catch_up(leave=1)
                 log.add_to_last(lambda: {"eval_loss": held_out_loss()})
@@ -94,6 +108,13 @@ def train(
                 save(step, state)
             log.catch_up(leave=_STEPS_AHEAD)
     return state
+
+
+@contextlib.contextmanager
+def _trace(folder: Path) -> Iterator[None]:
+    with jax.profiler.trace(folder):
+        yield
+    say(f"Wrote a trace. To see it: pip install xprof && xprof --logdir {shlex.quote(str(folder))}")
 
 
 class _Log:

@@ -4,14 +4,14 @@ import dataclasses
 from typing import Any
 
 from tpu_tune.errors import UserError
-from tpu_tune.parsing import flag
+from tpu_tune.parsing import flag, flag_value
 from tpu_tune.settings import TrainSettings
 
 # These change where or how long a run computes, or what it reports, but not its steps so far.
 # The data is compared by its tokens and not by its path or columns.
 _FREE = {
     *("device", "simulate", "mesh", "layout", "microbatch_size", "recompute"),
-    *("steps", "epochs", "checkpoint_every", "eval_data", "eval_every", "output"),
+    *("steps", "epochs", "checkpoint_every", "eval_data", "eval_every", "output", "profile"),
     *("data", "text_column", "prompt_column", "response_column"),
 }
 
@@ -40,4 +40,4 @@ def refusal(settings: TrainSettings, difference: str) -> UserError:
 
 
 def _shown(value: Any) -> str:
-    return ",".join(value) if isinstance(value, tuple) else "not set" if value is None else str(value)
+    return "not set" if value is None else flag_value(value)

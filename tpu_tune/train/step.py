@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from tpu_tune.cost.tuning import compiler_options
 from tpu_tune.data.batches import Batch
 from tpu_tune.model import forward
 from tpu_tune.model.block import Params
@@ -68,6 +69,7 @@ class Job:
         step = jax.jit(
             functools.partial(train_step, self),
             donate_argnums=0,
+            compiler_options=compiler_options(self.how.mesh.devices.flat[0].device_kind),
             out_shardings=(jax.tree.map(lambda array: array.sharding, self.state), rate.sharding),
         )
         return step.lower(self.state, self.frozen, Batch(*[self._batch_array] * 4), rate)

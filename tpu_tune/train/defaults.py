@@ -57,7 +57,7 @@ def seq_len(given: int | None, spec: Spec) -> int:
     return given or min(1024, spec.max_positions)
 
 
-def mesh(devices: int, rows: int | None, rules: Rules) -> MeshShape:
+def inference_mesh(devices: int, rows: int | None, rules: Rules) -> MeshShape:
     """Splits the weights over all devices: by `fsdp` as far as the rows allow, and by `model` after that."""
     named = rules.named_axes
     fsdp = math.gcd(devices, rows or devices) if "fsdp" in named or "model" not in named else 1
@@ -75,6 +75,10 @@ def batch_size(given: int | None, shape: MeshShape, microbatch_size: int | None 
     if given and given % unit:
         raise UserError(f"--microbatch-size {microbatch_size} must divide --batch-size {given}. Change one.")
     return given or math.ceil(8 / unit) * unit
+
+
+def steps(epochs: float | None, per_epoch: int) -> int:
+    return max(1, math.ceil(round((epochs or 1) * per_epoch, 6)))
 
 
 def warmup_steps(given: int | None, steps: int) -> int:

@@ -1,0 +1,1 @@
+"""The commands behind docs/performance.md and docs/planning.md."""

@@ -1,0 +1,26 @@
+import jax
+import numpy as np
+
+from tests.support import models
+from tpu_tune.families import recognize
+from tpu_tune.model.block import block, rotation
+from tpu_tune.model.spec import Lora, lora_targets, weights
+
+
+def test_the_feed_forward_in_pieces_is_the_whole_one():
+    spec = recognize(models.LLAMA, "llama")[1].with_lora(Lora(2, 4.0, lora_targets(["all"])))
+    random = np.random.default_rng(0)
+    params = {
+        path: random.normal(0, 0.2, w.shape).astype("f") for path, w in weights(spec).items() if w.stacked
+    }
+    x, angles = random.normal(size=(2, 5, 48)).astype("f"), rotation(spec, np.arange(10).reshape(2, 5))
+
+    @jax.jit(static_argnums=0)
+    def run(pieces):
+        out, backward = jax.vjp(
+            lambda p, x: block(spec, p, x, angles, lambda q, k, v: q, lambda y, _: y, pieces), params, x
+        )
+        return jax.tree.leaves((out, backward(np.cos(x))))
+
+    for in_pieces, whole in zip(run(4), run(1), strict=True):
+        np.testing.assert_allclose(in_pieces, whole, atol=2e-5)

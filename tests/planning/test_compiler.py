@@ -1,0 +1,90 @@
+"""The real TPU compiler."""
+
+import platform
+import re
+import sys
+
+import pytest
+
+import tpu_tune
+from tests.support import models
+
+pytestmark = pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="libtpu is for Linux on x86"
+)
+
+SMALL = models.LLAMA | {"hidden_size": 256, "head_dim": 64, "intermediate_size": 4096}
+GEMMA = {"model": "gemma_7b_en", "tpu": "v5e-8", "batch_size": 8, "mesh": "fsdp=8"}
+QV = {"lora_rank": 4, "lora_targets": "query,value"}
+
+
+@pytest.fixture(autouse=True)
+def users_flags(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
+
+
+def plan_and_hlo(tmp_path, **settings):
+    plan = tpu_tune.plan(**settings, save_hlo=tmp_path / "step.hlo")
+    print(plan)
+    assert (plan.fits, plan.compiled) == (True, True), plan
+    return plan, (tmp_path / "step.hlo").read_text()
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("tpu", "mesh", "more"),
+    [
+        ("v5e-1", "batch=1", QV),
+        slow("v2-8", "fsdp=8", {}),
+        slow("v3-8", "model=8", {"method": "full"}),
+        slow("v4-8", "fsdp=4", {"dtype": "float32"}),
+        slow("v5p-8", "fsdp=2,model=2", {}),
+        slow("v6e-8", "batch=2,fsdp=4", {"method": "full"}),
+        slow("v7x", "fsdp=8", {}),
+    ],
+)
+def test_every_generation_accepts_the_step(tmp_path, monkeypatch, tpu, mesh, more):
+    monkeypatch.setenv("TPU_CHIPS_PER_HOST_BOUNDS", "2,4,1")  # As on a TPU VM of another kind.
+    model = models.write_config(tmp_path / "model", SMALL)
+    fixed = {"seq_len": 200, "batch_size": 8, "microbatch_size": 8, "recompute": "ffw"}
+    _, hlo = plan_and_hlo(tmp_path, model=model, tpu=tpu, mesh=mesh, **fixed, **more)
+    assert bool(re.search(r"%splash_mha_fwd.*tpu_custom_call", hlo)) == (tpu != "v2-8")
+
+
+@pytest.mark.slow
+def test_gemma_7b_takes_half_of_stocks_time(tmp_path):
+    plan, _ = plan_and_hlo(tmp_path, **GEMMA, **QV, seq_len=2048, recompute="projections")
+    assert 0.37 < plan.step_seconds <= 0.58
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        QV | {"seq_len": 4096, "recompute": "ffw"},
+        QV | {"seq_len": 16384, "recompute": "full"},
+        {"seq_len": 2048, "recompute": "full", "method": "full", "moments": "bfloat16"},
+    ],
+)
+def test_gemma_7b_fits_where_stock_does_not(tmp_path, settings):
+    plan, hlo = plan_and_hlo(tmp_path, **GEMMA, **settings)
+    assert plan.peak_hbm_gib < 15.75
+    assert "splash_mha_fwd" in hlo
+
+
+@pytest.mark.slow
+def test_the_compiler_names_the_size_of_what_does_not_fit():
+    plan = tpu_tune.plan(**GEMMA, **QV, seq_len=4096, recompute="projections")
+    assert (plan.fits, plan.compiled) == (False, True)
+    assert 15.75 < plan.peak_hbm_gib < 20
+
+
+@pytest.mark.slow
+def test_no_device_of_a_pod_holds_the_whole_batch(tmp_path):
+    model = models.write_config(tmp_path / "model", SMALL | {"vocab_size": 4096, "intermediate_size": 256})
+    fixed = {"seq_len": 128, "batch_size": 512, "microbatch_size": 512, "recompute": "ffw", "method": "full"}
+    _, hlo = plan_and_hlo(tmp_path, model=model, tpu="v5e-256", mesh="batch=2,fsdp=32,model=4", **fixed)
+    assert "[512,128,256]" not in hlo

@@ -1,0 +1,130 @@
+"""Fits a job to the devices that are here. The cost model chooses, and the compiler has the last word."""
+
+import contextlib
+import dataclasses
+import os
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tpu_tune.cost.hardware import Slice, chip_of, stand_in
+from tpu_tune.cost.timing import timing
+from tpu_tune.display import byte_size, duration, say
+from tpu_tune.errors import UserError
+from tpu_tune.model.spec import Spec
+from tpu_tune.parsing import flag_value
+from tpu_tune.planning.advice import advice
+from tpu_tune.planning.compiler import needed_bytes
+from tpu_tune.planning.search import SAFE_SHARE, ranked
+from tpu_tune.settings import TrainSettings
+from tpu_tune.train.jobs import make_job
+from tpu_tune.train.step import Job
+
+
+class Fitting:
+    """`settings` and `job` are the present choice. Compiling may swap it for a smaller one."""
+
+    def __init__(self, given: TrainSettings, spec: Spec, devices: Sequence[jax.Device]) -> None:
+        self._given, self._spec, self._devices = given, spec, devices
+        self._candidates = ranked(given, spec, slice_of(devices))
+        self._chosen = self._candidates[0]
+
+    @property
+    def settings(self) -> TrainSettings:
+        return self._chosen.settings
+
+    @property
+    def job(self) -> Job:
+        return make_job(self.settings, self._spec, self._devices)
+
+    def compile(self) -> jax.stages.Compiled:
+        started = time.perf_counter()
+        with self.out_of_memory_explained():
+            while True:
+                try:
+                    step = self.job.lower().compile()
+                    break
+                except jax.errors.JaxRuntimeError as error:
+                    if not self._choose_smaller(needed_bytes(error)):
+                        raise
+        say(f"Compiled the step in {duration(time.perf_counter() - started)}.")
+        return step
+
+    @contextlib.contextmanager
+    def out_of_memory_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError) as error:  # An allocation fails with a ValueError.
+            if isinstance(error, UserError) or not _is_out_of_memory(error):
+                raise
+            needed = needed_bytes(error)
+            room = byte_size(self._chosen.workload.tpu.hbm_bytes)
+            size = (
+                f"needs {byte_size(needed)} on each device, which has {room}"
+                if needed
+                else f"ran out of device memory ({room} each)"
+            )
+            changes = advice(self._given, self._spec, self._chosen, needed)
+            raise UserError(" ".join([f"The step {size}.", *changes])) from None
+
+    def report_speed(self, metrics: Sequence[dict[str, Any]]) -> None:
+        """Holds these steps' time against the cost model's. The first is left out, since it warms up."""
+        workload, basis = self._chosen.workload, ""
+        if not workload.tpu.is_tpu:
+            chip, share = (
+                workload.tpu.chip,
+                _matmul_rate(self._devices, self.job.how.dtype) / workload.tpu.chip.flops,
+            )
+            chip = dataclasses.replace(
+                chip, flops=chip.flops * share, hbm_bandwidth=chip.hbm_bandwidth * share
+            )
+            workload = dataclasses.replace(workload, tpu=Slice(chip, workload.tpu.devices))
+            basis = f", roughly, from this {chip.name.upper()}'s matmul rate"
+        measured = statistics.median(line["seconds"] for line in metrics[1:] or metrics)
+        say(f"Step time: {measured:.3g} s measured, {timing(workload).seconds:.3g} s predicted{basis}.")
+
+    def _choose_smaller(self, needed: float | None) -> bool:
+        if needed is None:
+            return False
+        failed = self._chosen
+        limit = failed.memory.peak * min(1, failed.workload.tpu.hbm_bytes / needed) * SAFE_SHARE
+        self._chosen = next((c for c in self._candidates if c.memory.peak <= limit), failed)
+        if self._chosen is not failed:
+            s = self.settings
+            say(
+                f"That step needs {byte_size(needed)} on each device, which is too much. Trying --mesh "
+                f"{flag_value(s.mesh)} --microbatch-size {s.microbatch_size} --recompute {s.recompute}."
+            )
+        return self._chosen is not failed
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """A kernel that lacks vector memory gives the same code, but no setting of the user's would help."""
+    return "RESOURCE_EXHAUSTED" in str(error) and "vmem" not in str(error)[:200].lower()
+
+
+def slice_of(devices: Sequence[jax.Device]) -> Slice:
+    chip = chip_of(devices[0].device_kind)
+    if chip is None:
+        # CPU devices share the host's memory, and the host needs some itself.
+        host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        room = (devices[0].memory_stats() or {}).get("bytes_limit", 0.6 * host / len(devices))
+        chip = stand_in(devices[0].platform, room)
+    return Slice(chip, len(devices))
+
+
+def _matmul_rate(devices: Sequence[jax.Device], dtype: str) -> float:
+    """Operations a second for each device. Simulated ones share the cores."""
+    on_cpu = devices[0].platform == "cpu"
+    size = 768 if on_cpu else 4096
+    x = jnp.ones((size, size), dtype, device=devices[0])
+    seconds = []
+    for _ in range(4):
+        started = time.perf_counter()
+        (x @ x).block_until_ready()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds) / (len(devices) if on_cpu else 1)

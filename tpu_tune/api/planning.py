@@ -1,0 +1,124 @@
+"""`plan`: what fits on a TPU that need not be here, and how fast it would run."""
+
+import dataclasses
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from tpu_tune.cost.hardware import parse_slice
+from tpu_tune.data.batches import Batches
+from tpu_tune.data.examples import read_examples
+from tpu_tune.data.tokenizer import Tokenizer
+from tpu_tune.display import warn
+from tpu_tune.errors import UserError
+from tpu_tune.families.known import known_spec
+from tpu_tune.files import require_file, user_path
+from tpu_tune.model.spec import Spec
+from tpu_tune.parsing import PathLike, mesh_text, parse
+from tpu_tune.planning import checking, worker
+from tpu_tune.planning.advice import advice
+from tpu_tune.planning.report import Plan, make_plan
+from tpu_tune.planning.search import Candidate, ranked
+from tpu_tune.planning.sizes import spec_of
+from tpu_tune.settings import PlanSettings
+from tpu_tune.train import defaults
+from tpu_tune.train.stored import open_model
+
+_BYTES_PER_TOKEN = 4
+_NO_COMPILER = "the TPU compiler is not installed. On Linux, pip install -U 'jax[tpu]' brings it."
+
+
+def plan(config: PathLike | None = None, **settings: Any) -> Plan:
+    """Ranks the ways to train `model` on the slice `tpu`, such as "v5e-8". Loads no weights.
+
+    Takes every setting of `tpu-tune plan` as a keyword. Those that are given stay fixed.
+    """
+    given = parse(PlanSettings, settings, config)
+    tpu = parse_slice(given.tpu)
+    hlo_file = _hlo_file(given.save_hlo)
+    if given.simulate or given.device not in ("auto", "tpu"):
+        warn(f"this plan is for {tpu.name}; --simulate and --device play no part in it.")
+    if given.mesh and math.prod(given.mesh.values()) != tpu.devices:
+        raise UserError(
+            f"The mesh {mesh_text(given.mesh)} takes {math.prod(given.mesh.values())} device(s), but "
+            f"{tpu.name} has {tpu.devices}. Change its sizes, or leave --mesh out."
+        )
+    spec = spec_of(given.model, given.checkpoint)
+    given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, spec))
+    candidates = ranked(given, spec, tpu)
+    notes: list[str] = []
+    steps = _steps(candidates[0], spec, notes)
+    options = _options(given, candidates, notes)
+    best = options[0]
+    if hlo_file and best.hlo:
+        hlo_file.write_text(best.hlo, encoding="utf-8")
+    elif hlo_file:
+        warn(f"no step compiled, so {hlo_file} was not written.")
+    if best.fits and known_spec(given.model) is spec and "/" not in given.model:
+        notes.append(
+            f"{given.model} names built-in sizes. To train, give --model its Hugging Face id or folder."
+        )
+    changes = [] if best.fits else advice(given, spec, best.candidate, best.peak_bytes)
+    return make_plan(given, options, steps, changes, notes)
+
+
+def _hlo_file(name: str | None) -> Path | None:
+    if name is None:
+        return None
+    if not worker.has_compiler():
+        raise UserError(f"--save-hlo has nothing to write: {_NO_COMPILER}")
+    path = user_path(name)
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UserError(
+            f"Cannot write --save-hlo {name}. Give a file in a folder that exists and is writable."
+        )
+    return path
+
+
+def _options(
+    given: PlanSettings, candidates: list[Candidate[Any]], notes: list[str]
+) -> list[checking.Option]:
+    if not given.compile:
+        reason = "--no-compile was given."
+    elif not worker.has_compiler():
+        reason = _NO_COMPILER
+    else:
+        try:
+            return checking.checked(candidates)
+        except worker.CompilerFailed as error:
+            reason = f"the TPU compiler failed: {error}"
+            warn(reason)
+    notes.append(f"These figures are from the cost model alone: {reason}")
+    return [checking.estimated(candidate) for candidate in candidates]
+
+
+class _NoTokenizer(Exception):
+    pass
+
+
+def _steps(candidate: Candidate[PlanSettings], spec: Spec, notes: list[str]) -> int | None:
+    """The run's length, if the settings or the data tell it."""
+    s, seq_len, rows = candidate.settings, candidate.workload.seq_len, candidate.workload.batch_size
+    if s.data:
+        require_file(user_path(s.data))
+    if s.steps or not s.data:
+        return s.steps
+
+    def tokenizer() -> Tokenizer:
+        try:
+            return open_model(s.model, s.checkpoint).tokenizer()
+        except UserError:
+            raise _NoTokenizer from None
+
+    try:
+        examples = read_examples(s.data, s, spec.vocab, tokenizer)
+    except _NoTokenizer:
+        notes.append(f"The tokenizer is not at hand, so the data counts as {_BYTES_PER_TOKEN} bytes a token.")
+        tokens = user_path(s.data).stat().st_size / _BYTES_PER_TOKEN * (1 - (s.eval_split or 0))
+        return defaults.steps(s.epochs, math.ceil(tokens / (seq_len * rows)))
+    if s.eval_split:
+        examples, _ = examples.split(s.eval_split, s.seed)
+    batches = Batches(examples.fitted(seq_len).items, seq_len, rows, s.packing, s.seed)
+    notes.append(f"The data has {batches.tokens:,} tokens, and fills its rows to {batches.fill:.0%}.")
+    return defaults.steps(s.epochs, batches.per_epoch)

@@ -1,0 +1,60 @@
+"""The peak memory of a step on one device."""
+
+from dataclasses import dataclass
+
+from tpu_tune.cost.workload import Workload
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes."""
+
+    weights: float
+    optimizer: float
+    """Adam's moments and the gradients."""
+    activations: float
+    """What is saved for the backward pass, and the largest working set."""
+
+    @property
+    def peak(self) -> float:
+        return self.weights + self.optimizer + self.activations
+
+
+def memory(w: Workload) -> Memory:
+    base = w.stored.blocks + w.stored.tables
+    weights = base * (4 if w.full else w.width) + w.stored.adapters * 4
+    gradients = 4 * min(w.passes, 2)  # Passes add theirs to a sum.
+    working = 2 * w.narrowed + max(_loss_bytes(w), _block_bytes(w))
+    return Memory(weights, w.trained * (2 * w.moment_width + gradients), w.layers * saved_bytes(w) + working)
+
+
+def _loss_bytes(w: Workload) -> float:
+    logits = w.loss_chunk * w.local_vocab * (4 + w.width)
+    # The head is copied to be split by vocabulary alone, and full tuning sums its gradient in float32.
+    head = w.local_vocab * w.hidden * (w.width * (w.mesh["fsdp"] > 1) + 4 * w.full)
+    return logits + head + 3 * w.tokens * w.hidden * w.width
+
+
+def _block_bytes(w: Workload) -> float:
+    """One block's backward pass."""
+    scores = 0 if w.fused_attention else 3 * _score_bytes(w)
+    arrays = w.tokens * w.width * (2 * w.local_ffw + 6 * w.hidden + 2 * w.query_width)
+    return arrays + scores + w.stored.gathered * w.width * (1 + w.full)
+
+
+def _score_bytes(w: Workload) -> float:
+    return 4 * w.tokens * w.seq_len * w.local_heads
+
+
+def saved_bytes(w: Workload) -> float:
+    """What one block keeps for the backward pass."""
+    attention = 2 * w.query_width + 2 * w.key_width
+    widths = {
+        "full": w.hidden,
+        "matmuls": w.hidden + w.query_width,
+        "ffw": 2 * w.hidden + attention,
+        "projections": 2 * w.hidden + attention + 2 * w.local_ffw,
+        "none": 8 * w.hidden + 2 * attention + 6 * w.local_ffw,
+    }
+    scores = 2 * _score_bytes(w) if w.recompute == "none" and not w.fused_attention else 0
+    return w.tokens * w.width * widths[w.recompute] + scores

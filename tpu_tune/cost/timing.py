@@ -1,0 +1,120 @@
+"""The time of a step, from its sizes. The constants are fitted to the compiler: see docs/planning.md."""
+
+import math
+
+from tpu_tune.cost import kernels, tuning
+from tpu_tune.cost.kernels import Price
+from tpu_tune.cost.tuning import LANES
+from tpu_tune.cost.workload import Workload
+
+_MATMUL_SLOWDOWN = 1.08
+"""Of a step's matmuls, with what is fused into them, against one large product."""
+
+_BLOCK_SECONDS = 1.3e-4
+"""What starting one block's operations costs, however small they are."""
+
+_COVER = 0.8
+"""The share of the blocks' matmuls that collectives can run under."""
+
+_RECOMPUTED = {
+    "none": (),
+    "projections": (),
+    "ffw": ("ffw_gating", "ffw_gating_2"),
+    "matmuls": ("query", "key", "value", "attention_output", "ffw_gating", "ffw_gating_2"),
+}
+_RECOMPUTED["full"] = _RECOMPUTED["matmuls"]
+
+
+def timing(w: Workload) -> Price:
+    chip = w.tpu.chip
+    compute = matmul_seconds(w) * _MATMUL_SLOWDOWN / chip.matmul_share
+    compute += _streamed_bytes(w) / (chip.hbm_bandwidth * chip.streaming_share)
+    compute += w.passes * w.layers * _BLOCK_SECONDS
+    return Price(compute, w.passes * w.layers * _attention_seconds(w)) + _communication(w) * w.passes
+
+
+def matmul_seconds(w: Workload) -> float:
+    """The step's matmuls at the chip's peak rate, apart from attention's."""
+    head = _matmul_seconds(w, w.loss_tokens, w.hidden, w.local_vocab) * (3 if w.full else 2)
+    return w.passes * (w.layers * _block_matmul_seconds(w) + head)
+
+
+def _block_matmul_seconds(w: Workload) -> float:
+    return sum(
+        _matmul_seconds(w, w.tokens, p.inputs, p.outputs)
+        * (2 + w.full + (p.name in _RECOMPUTED[w.recompute]))
+        for p in w.projections
+    )
+
+
+def _matmul_seconds(w: Workload, tokens: float, inputs: float, outputs: float) -> float:
+    """Sizes are padded to the matrix unit, and with few tokens it waits for the weights."""
+    chip = w.tpu.chip
+    padded = math.prod(math.ceil(size / chip.matrix_width) * chip.matrix_width for size in (inputs, outputs))
+    return max(2 * tokens * padded / chip.flops, inputs * outputs * w.width / chip.hbm_bandwidth)
+
+
+def _streamed_bytes(w: Workload) -> float:
+    """HBM traffic outside the shadow of a matmul. Each factor counts the trips that a kind of array makes."""
+    again = _RECOMPUTED[w.recompute]
+    attention = (w.query_width + w.key_width) * max(1, LANES / w.head_dim)
+    widths = (10 * w.hidden + 11 * attention) * (1.25 if "query" in again else 1)
+    in_vector_memory = w.pieces > 1 and w.tokens * w.local_ffw * w.width / w.pieces <= 2**25
+    widths += (
+        w.local_ffw
+        * (0.35 if in_vector_memory else 1.4)
+        * (3 if w.recompute == "none" else 1)
+        * (1 + w.full / 2)
+    )
+    widths += 2.5 * sum((p.inputs + p.outputs) * (1 + (p.name in again) / 3) for p in w.projections if p.rank)
+    scores = 0 if w.fused_attention else 11 * w.seq_len * w.local_heads
+    # Weights that are gathered are first sliced from their stack, and then into pieces.
+    slices = bool(w.stored.gathered) * (1 + (w.pieces > 1)) + 2 * w.full
+    one_pass = w.layers * w.tokens * (widths * w.width + scores)
+    one_pass += 1.1 * slices * w.stored.blocks * w.width + 3.2 * w.loss_tokens * w.local_vocab
+    state = 6 * w.narrowed + w.trained * (16 + 4 * w.moment_width + 12 * (w.passes - 1))
+    return w.passes * one_pass + state
+
+
+def _attention_seconds(w: Workload) -> float:
+    heads, again = w.rows * w.local_heads, w.recompute == "full"
+    if not w.fused_attention:  # Two matmuls forward and four backward, and the scores again unless kept.
+        matmuls = 6 + (w.recompute != "none") + again
+        return matmuls * heads * _matmul_seconds(w, w.seq_len, w.seq_len, w.head_dim)
+    block = tuning.splash_block(w.seq_len)
+    matmuls = sum(kernels.SPLASH_MATMULS.values()) + again * kernels.SPLASH_MATMULS["fwd"]
+    reach = math.ceil((w.window or w.seq_len) / block) + 1
+    return kernels.splash_seconds(w.tpu.chip, matmuls, heads, w.seq_len, w.head_dim, block, reach)
+
+
+def _communication(w: Workload) -> Price:
+    """Of one pass."""
+    if math.isinf(w.tpu.chip.link_bandwidth):
+        return Price()
+    batch, fsdp, model = (w.mesh[axis] for axis in ("batch", "fsdp", "model"))
+
+    def ring(count: float, group: int) -> float:
+        return kernels.ring_seconds(w.tpu, count * w.width, group)
+
+    gathers = 2 * w.layers * ring(w.stored.gathered, fsdp) if w.stored.gathered else 0
+    # Two sums over `model` forward, and one backward for each of the five projections that widen.
+    sums = 7 + ("query" in _RECOMPUTED[w.recompute])
+    blocking = w.layers * sums * 2 * ring(w.tokens * w.hidden, model)
+    blocking += 2 * ring(w.loss_tokens * w.hidden, w.vocab_shards)
+    if w.vocab_shards < fsdp * model:
+        blocking += ring(w.local_vocab * w.hidden, fsdp) * (1 + 2 * w.full)
+    if w.stored.gathered:  # The compiler turns some of these reduce-scatters into all-reduces.
+        gradients = 1.5 * ring((w.stored.blocks if w.full else w.stored.adapters) * fsdp, fsdp) + 2 * ring(
+            w.trained, batch
+        )
+    else:
+        gradients = 2 * ring(w.trained, batch * fsdp)
+    # v2 and v3 hide nothing, and v7x hands reductions to its sparse cores as well.
+    hidden = {"v2": 0, "v3": 0, "v7x": gathers + gradients}.get(w.tpu.chip.name, gathers)
+    # The first piece's weights have nothing to run under.
+    hidden = min(
+        hidden - gathers / (8 * w.pieces) * bool(hidden),
+        _COVER * w.layers * _block_matmul_seconds(w) / w.tpu.chip.matmul_share,
+    )
+    traffic = blocking + gathers + gradients
+    return Price(waiting=traffic - hidden, traffic=traffic)

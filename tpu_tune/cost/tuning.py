@@ -1,0 +1,57 @@
+"""Block sizes and compiler options. The step takes them from here, and the cost model prices the same."""
+
+import math
+
+from tpu_tune.cost.hardware import chip_of
+
+LANES = 128
+_CHUNK_LOGITS = 2**26
+
+
+def has_splash(device_kind: str) -> bool:
+    return "v2" not in device_kind
+
+
+def splash_block(tokens: int) -> int:
+    """The side of Splash's square blocks: the largest that divides a row once it is padded to whole lanes."""
+    padded = math.ceil(tokens / LANES) * LANES
+    return next(size for size in (512, 256, LANES) if padded % size == 0)
+
+
+def ffw_pieces(ffw: int, model_axis: int) -> int:
+    """How many pieces a TPU runs the feed-forward in.
+
+    One piece's weights arrive while the piece before it computes, and its activations stay in vector memory.
+    The `model` axis narrows the feed-forward already, and would have to sum each piece over its devices.
+    """
+    fitting = (count for count in (4, 2) if ffw % (count * LANES) == 0 and ffw // count >= 2048)
+    return next(fitting, 1) if model_axis == 1 else 1
+
+
+def vocabulary_axes(tokens: int, vocab: int) -> tuple[str, ...]:
+    """The axes that split the loss's vocabulary. Over `fsdp`, the smaller one travels: tokens or table."""
+    return ("fsdp", "model") if tokens <= vocab else ("model",)
+
+
+def loss_chunk(local_vocab: int, platform: str) -> int:
+    """Tokens in a chunk of the loss: enough to keep the matmul busy, and no more."""
+    if platform == "cpu":
+        return 256
+    return next((size for size in (4096, 2048, 1024) if size * local_vocab <= _CHUNK_LOGITS), 512)
+
+
+def compiler_options(device_kind: str) -> dict[str, int | str]:
+    chip = chip_of(device_kind)
+    if chip is None:
+        return {}
+    # XLA would turn each large gather into a loop of thin matmuls, which doubles the time of an fsdp step.
+    options: dict[str, int | str] = {"xla_jf_spmd_threshold_for_windowed_einsum_mib": 2**20}
+    if chip.name == "v5e":
+        # Smaller tiles than the default's 16 MiB compile in two thirds of the time, for 3% of the speed.
+        options["xla_tpu_scoped_vmem_limit_kib"] = 12 * 1024
+    if chip.name in ("v4", "v5p", "v6e"):
+        # v5e gathers weights under the matmuls by default. These generations have to be told to.
+        options["xla_enable_async_all_gather"] = "true"
+        options["xla_tpu_enable_async_collective_fusion"] = "true"
+        options["xla_tpu_enable_async_collective_fusion_fuse_all_gather"] = "true"
+    return options

@@ -1,0 +1,151 @@
+"""What the cost model knows of a step: sizes, and no arrays."""
+
+from dataclasses import dataclass
+
+from tpu_tune.cost import tuning
+from tpu_tune.cost.hardware import Slice
+from tpu_tune.settings import MeshShape, Recompute
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One of a block's matmuls, on one device."""
+
+    name: str
+    inputs: float
+    outputs: float
+    rank: int
+    """Of its adapters, or 0."""
+
+    @property
+    def size(self) -> float:
+        return self.inputs * self.outputs
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Numbers of parameters on one device, as the layout places them."""
+
+    blocks: float
+    tables: float
+    """The embeddings and the head."""
+    adapters: float
+    gathered: float
+    """What one block's weights come to once they are gathered over `fsdp`; 0 if none are split that way."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    tpu: Slice
+    mesh: MeshShape
+    stored: Stored
+    vocab: int
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffw: int
+    window: int | None
+    lora_rank: int
+    """0 for full tuning."""
+    lora_targets: tuple[str, ...]
+    width: int
+    """Bytes of an activation."""
+    moment_width: int
+    seq_len: int
+    batch_size: int
+    microbatch_size: int
+    recompute: Recompute
+
+    @property
+    def full(self) -> bool:
+        return not self.lora_rank
+
+    @property
+    def narrowed(self) -> float:
+        """Parameters that each step copies from float32 to bfloat16, in which a TPU always multiplies."""
+        is_wide = self.full or self.width == 4
+        return self.stored.blocks if is_wide and (self.tpu.is_tpu or self.width == 2) else 0
+
+    @property
+    def passes(self) -> int:
+        return self.batch_size // self.microbatch_size
+
+    @property
+    def rows(self) -> int:
+        """On one device, in one pass."""
+        return self.microbatch_size // (self.mesh["batch"] * self.mesh["fsdp"])
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.seq_len
+
+    @property
+    def local_heads(self) -> int:
+        return self._local(self.heads)
+
+    @property
+    def local_ffw(self) -> int:
+        return self._local(self.ffw)
+
+    @property
+    def query_width(self) -> int:
+        return self.local_heads * self.head_dim
+
+    @property
+    def key_width(self) -> float:
+        return max(1, self.kv_heads * self.local_heads / self.heads) * self.head_dim
+
+    @property
+    def projections(self) -> list[Projection]:
+        sizes = {
+            "query": (self.hidden, self.query_width),
+            "key": (self.hidden, self.key_width),
+            "value": (self.hidden, self.key_width),
+            "attention_output": (self.query_width, self.hidden),
+            "ffw_gating": (self.hidden, self.local_ffw),
+            "ffw_gating_2": (self.hidden, self.local_ffw),
+            "ffw_linear": (self.local_ffw, self.hidden),
+        }
+        return [
+            Projection(name, *size, self.lora_rank * (name in self.lora_targets))
+            for name, size in sizes.items()
+        ]
+
+    @property
+    def pieces(self) -> int:
+        return tuning.ffw_pieces(self.ffw, self.mesh["model"]) if self.tpu.is_tpu else 1
+
+    @property
+    def fused_attention(self) -> bool:
+        chip = self.tpu.chip
+        return (
+            tuning.has_splash(chip.device_kind) if self.tpu.is_tpu else chip.name == "gpu" and self.width == 2
+        )
+
+    @property
+    def vocab_shards(self) -> int:
+        axes = tuning.vocabulary_axes(self.tokens * self.mesh["fsdp"], self.vocab)
+        return self.mesh["model"] * (self.mesh["fsdp"] if "fsdp" in axes else 1)
+
+    @property
+    def local_vocab(self) -> int:
+        return -(-self.vocab // self.vocab_shards)
+
+    @property
+    def loss_tokens(self) -> float:
+        """The tokens whose logits one device computes, for its part of the vocabulary."""
+        return self.tokens / self.mesh["model"] * self.vocab_shards
+
+    @property
+    def loss_chunk(self) -> float:
+        return min(self.loss_tokens, tuning.loss_chunk(self.local_vocab, self.tpu.chip.name))
+
+    @property
+    def trained(self) -> float:
+        return self.stored.blocks + self.stored.tables if self.full else self.stored.adapters
+
+    def _local(self, size: int) -> int:
+        """A dimension that the `model` axis does not divide is computed whole on each of its devices."""
+        return size if size % self.mesh["model"] else size // self.mesh["model"]

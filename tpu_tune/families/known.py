@@ -1,0 +1,58 @@
+"""The sizes of common gated models, so that `plan` answers without credentials or a network."""
+
+import re
+
+from tpu_tune.model.spec import Spec
+
+
+def _sizes(layers: int, hidden: int, heads: int, kv_heads: int, head_dim: int, ffw: int) -> dict[str, int]:
+    return {
+        "layers": layers,
+        "hidden": hidden,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "head_dim": head_dim,
+        "ffw": ffw,
+    }
+
+
+def _gemma(*sizes: int) -> Spec:
+    return Spec(
+        **_sizes(*sizes),  # type: ignore[arg-type]
+        vocab=256_000,
+        max_positions=8192,
+        activation="gelu_tanh",
+        norm_offset=1.0,
+        embedding_scale=sizes[1] ** 0.5,
+    )
+
+
+def _llama(*sizes: int, vocab: int = 128_256, max_positions: int = 131_072, tied: bool = False) -> Spec:
+    return Spec(**_sizes(*sizes), vocab=vocab, max_positions=max_positions, tied_head=tied)  # type: ignore[arg-type]
+
+
+# A KerasHub preset's name or a Hub id, for base and instruction-tuned models alike. The specs hold what
+# a step's cost depends on, and not the rotary or norm constants.
+_KNOWN = {
+    r"gemma_(1\.1_)?(instruct_)?2b_en|google/gemma-(1\.1-)?2b(-it)?": _gemma(18, 2048, 8, 1, 256, 16_384),
+    r"gemma_(1\.1_)?(instruct_)?7b_en|google/gemma-(1\.1-)?7b(-it)?": _gemma(28, 3072, 16, 16, 256, 24_576),
+    r"llama3\.1_(instruct_)?8b|meta-llama/(meta-)?llama-3\.1-8b(-instruct)?": _llama(
+        32, 4096, 32, 8, 128, 14_336
+    ),
+    r"llama3\.1_(instruct_)?70b|meta-llama/(meta-)?llama-3\.[13]-70b(-instruct)?": _llama(
+        80, 8192, 64, 8, 128, 28_672
+    ),
+    r"llama3\.2_(instruct_)?1b|meta-llama/llama-3\.2-1b(-instruct)?": _llama(
+        16, 2048, 32, 8, 64, 8192, tied=True
+    ),
+    r"llama3\.2_(instruct_)?3b|meta-llama/llama-3\.2-3b(-instruct)?": _llama(
+        28, 3072, 24, 8, 128, 8192, tied=True
+    ),
+    r"mistral_0\.3_(instruct_)?7b_en|mistralai/mistral-7b-(instruct-)?v0\.3": _llama(
+        32, 4096, 32, 8, 128, 14_336, vocab=32_768, max_positions=32_768
+    ),
+}
+
+
+def known_spec(name: str) -> Spec | None:
+    return next((spec for pattern, spec in _KNOWN.items() if re.fullmatch(pattern, name, re.I)), None)

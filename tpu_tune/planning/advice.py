@@ -1,0 +1,79 @@
+"""What to change when a job does not fit."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from tpu_tune.cost.hardware import Slice
+from tpu_tune.errors import UserError
+from tpu_tune.model.spec import Spec
+from tpu_tune.parsing import flag, flag_value
+from tpu_tune.planning.search import SAFE_SHARE, Candidate, ranked
+from tpu_tune.settings import JobSettings
+
+Change = dict[str, Any]
+
+_SHORTEST = 128
+_OPEN = ("microbatch_size", "recompute", "mesh")
+
+
+def advice(given: JobSettings, spec: Spec, failed: Candidate[Any], needed_bytes: float | None) -> list[str]:
+    """The smallest change that fits, and the smallest slice, by the cost model.
+
+    Where `failed` really took `needed_bytes`, more than was estimated, every estimate is raised in step.
+    """
+    tpu = failed.workload.tpu
+    error = max(1.0, (needed_bytes or tpu.hbm_bytes) / failed.memory.peak)
+
+    def fitting(change: Change, on: Slice) -> Candidate[Any] | None:
+        try:
+            candidates = ranked(dataclasses.replace(given, **change), spec, on)
+        except UserError:
+            return None  # The change clashes with another setting, or with the layout.
+        return next((c for c in candidates if c.memory.peak * error <= SAFE_SHARE * on.hbm_bytes), None)
+
+    sentences = []
+    for change in _changes(given, failed.settings):
+        if found := fitting(change, tpu):
+            flags = _flags(change, failed.settings, found.settings)
+            sentences.append(f"The smallest change that fits: {flags}.")
+            break
+    else:
+        sentences.append("No change of settings makes this model fit here.")
+    larger = [Slice(tpu.chip, devices) for devices in tpu.chip.slice_sizes if devices > tpu.devices]
+    for other in larger:
+        if found := fitting({"mesh": None}, other):
+            shown = f"--mesh {flag_value(found.settings.mesh)} --batch-size {found.settings.batch_size}"
+            sentences.append(f"The smallest {tpu.chip.name} slice that fits: {other.name}, with {shown}.")
+            break
+    else:
+        if larger:
+            sentences.append(f"No {tpu.chip.name} slice fits these settings.")
+    return sentences
+
+
+def _changes(given: JobSettings, taken: JobSettings) -> Iterator[Change]:
+    """Mildest first: those that leave the run's mathematics alone, then precision, length and method."""
+    yield {}
+    fixed = [name for name in _OPEN if getattr(given, name)]
+    yield from ({name: None} for name in fixed)
+    change: Change = dict.fromkeys(fixed)
+    yield change
+    if taken.method == "full" and taken.moments == "float32":
+        change = change | {"moments": "bfloat16"}
+        yield change
+    if taken.dtype == "float32":
+        change = change | {"dtype": "bfloat16"}
+        yield change
+    assert taken.seq_len
+    lengths = [taken.seq_len >> n for n in range(1, 32) if taken.seq_len >> n >= _SHORTEST]
+    yield from (change | {"seq_len": length} for length in lengths)
+    if taken.method == "full":
+        change = change | {"method": "lora", "moments": given.moments}
+        yield from (change | {"seq_len": length} for length in [taken.seq_len, *lengths])
+
+
+def _flags(change: Change, failed: JobSettings, found: JobSettings) -> str:
+    """What `change` altered, or with no change, the choice of the search that fits."""
+    names = [name for name in change or _OPEN if getattr(found, name) != getattr(failed, name)]
+    return " ".join(f"{flag(name)} {flag_value(getattr(found, name))}" for name in names)

@@ -1,0 +1,77 @@
+"""Has the compiler check the cost model's best candidates."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tpu_tune.cost.kernels import Price
+from tpu_tune.display import say
+from tpu_tune.parsing import flag_value
+from tpu_tune.planning import worker
+from tpu_tune.planning.pricing import price
+from tpu_tune.planning.search import Candidate
+
+_WANTED = 3
+_MOST_TRIES = 5
+_PATIENCE_SECONDS = 90
+_MODEL_ERROR = 1.2
+"""How far the cost model may be off. A candidate that is further behind is not worth compiling."""
+
+
+@dataclass(frozen=True)
+class Option:
+    """A candidate with its best figures: the compiler's if it was compiled, or else the cost model's."""
+
+    candidate: Candidate[Any]
+    fits: bool
+    peak_bytes: float
+    price: Price
+    compiled: bool = False
+    hlo: str = ""
+
+
+def estimated(candidate: Candidate[Any]) -> Option:
+    return Option(candidate, candidate.fits, candidate.memory.peak, candidate.price)
+
+
+def checked(candidates: Sequence[Candidate[Any]]) -> list[Option]:
+    """Every candidate, best first. One that the compiler accepted stands before any that is estimated."""
+    tpu, started = candidates[0].workload.tpu, time.monotonic()
+    done: dict[int, Option] = {}
+    for index, candidate in enumerate(candidates):
+        accepted = [option for option in done.values() if option.fits]
+        late = time.monotonic() - started > _PATIENCE_SECONDS
+        if len(accepted) == _WANTED or len(done) == _MOST_TRIES or (accepted and late):
+            break
+        if _is_promising(candidate, list(done.values())):
+            s = candidate.settings
+            say(
+                f"Compiling for {tpu.name}: mesh {flag_value(s.mesh)}, "
+                f"microbatch {s.microbatch_size}, recompute {s.recompute}."
+            )
+            verdict = worker.compile_apart(s, tpu)
+            cost = price(verdict.hlo, tpu) if verdict.hlo else candidate.price
+            done[index] = Option(candidate, bool(verdict.hlo), verdict.peak_bytes, cost, True, verdict.hlo)
+
+    refused = [option for option in done.values() if not option.fits]
+    rest = [estimated(candidate) for index, candidate in enumerate(candidates) if index not in done]
+    if len(refused) == len(done):  # The compiler accepted nothing, so the cost model's word is not enough.
+        rest = [dataclasses.replace(option, fits=False) for option in rest]
+        return sorted(refused, key=lambda option: option.peak_bytes) + rest
+    accepted = sorted(
+        (option for option in done.values() if option.fits), key=lambda option: option.price.seconds
+    )
+    return accepted + [o for o in rest if o.fits] + refused + [o for o in rest if not o.fits]
+
+
+def _is_promising(candidate: Candidate[Any], done: Sequence[Option]) -> bool:
+    if candidate.memory.peak > _MODEL_ERROR * candidate.workload.tpu.hbm_bytes:
+        return False
+    for option in done:
+        if option.fits and candidate.price.seconds > _MODEL_ERROR * option.candidate.price.seconds:
+            return False
+        if not option.fits and candidate.memory.peak >= option.candidate.memory.peak:
+            return False
+    return True

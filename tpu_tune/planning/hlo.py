@@ -1,0 +1,98 @@
+"""Reads the text of an optimized HLO module into computations and instructions, in scheduled order."""
+
+import math
+import re
+from dataclasses import dataclass
+
+_COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}(?:, execution_thread=\S+)?$", re.M | re.S)
+_INSTRUCTION_START = re.compile(r"^  (?=(?:ROOT )?%\S+ = )", re.M)
+_INSTRUCTION = re.compile(r"(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z0-9-]*)\((.*?)\)(,.*)?", re.S)
+_ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+
+
+@dataclass(frozen=True)
+class Array:
+    shape: tuple[int, ...]
+    bits: int
+
+    @property
+    def bytes(self) -> float:
+        return math.prod(self.shape) * self.bits / 8
+
+
+@dataclass(frozen=True)
+class Instruction:
+    name: str
+    result: str
+    opcode: str
+    arguments: str
+    attributes: str
+
+    @property
+    def operands(self) -> list[str]:
+        return re.findall(r"%([\w.-]+)", self.arguments)
+
+    @property
+    def arrays(self) -> list[Array]:
+        """The result, or each part of a tuple."""
+        return [
+            Array(tuple(int(size) for size in shape.split(",") if size), int(bits or 8))
+            for _, bits, shape in _ARRAY.findall(self.result)
+        ]
+
+    @property
+    def bytes(self) -> float:
+        return sum(array.bytes for array in self.arrays)
+
+    def find(self, pattern: str) -> str | None:
+        """The pattern's first group, from the attributes."""
+        match = re.search(pattern, self.attributes)
+        return match[1] if match else None
+
+    def callee(self, role: str) -> str:
+        """The computation that the attribute `role` names, or an empty string."""
+        return self.find(rf"\b{role}=%([\w.-]+)") or ""
+
+    def group_size(self, devices: int) -> int:
+        """How many devices take part in one instance of this collective."""
+        if listed := self.find(r"replica_groups=\{\{([\d,]+)\}"):
+            return listed.count(",") + 1
+        if iota := self.find(r"replica_groups=\[\d+,(\d+)\]<="):
+            return int(iota)
+        if mesh := re.search(r"replica_groups=mesh\[(.*?)\].*?\{(.*?)\}", self.attributes):
+            sizes = dict(re.findall(r"'(\w+)'=(\d+)", mesh[1]))
+            axes = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", mesh[2])  # 'x':(2)4 is a part of x, of size 4.
+            return math.prod(int(part or sizes[axis]) for axis, part in axes)
+        return devices
+
+
+Computation = dict[str, Instruction]
+
+
+@dataclass(frozen=True)
+class Module:
+    computations: dict[str, Computation]
+    entry: str
+
+    def trips(self, loop: Instruction) -> int:
+        """A loop's number of trips. One that may stop early counts with its bound."""
+        if known := loop.find(r'"known_trip_count":\{"n":"(\d+)"'):
+            return int(known)
+        condition = self.computations[loop.callee("condition")]
+        for test in condition.values():
+            if test.opcode == "compare" and test.find(r"direction=(\w+)") == "LT":
+                bound = condition[test.operands[1]]
+                if bound.opcode == "constant":
+                    return int(bound.arguments)
+        raise ValueError(f"The loop {loop.name} has no constant bound, so it cannot be priced.")
+
+
+def parse_module(text: str) -> Module:
+    computations, entry = {}, None
+    for is_entry, name, body in _COMPUTATION.findall(text):
+        matches = (_INSTRUCTION.fullmatch(part.strip()) for part in _INSTRUCTION_START.split(body)[1:])
+        computations[name] = {m[1]: Instruction(*m.groups(default="")) for m in matches if m}
+        entry = name if is_entry else entry
+    if entry is None:
+        raise ValueError("This is not the text of an HLO module: it has no ENTRY computation.")
+    return Module(computations, entry)

@@ -1,0 +1,142 @@
+"""Estimates a step's time from its optimized HLO, by playing the compiler's schedule on one device.
+
+Compute takes the compiler's own `estimated_cycles`, and a loop's body counts once for each trip. Splash
+kernels and collectives are priced by `cost/kernels.py`. A collective that is started early is free only
+as far as other work really runs before its end is needed, and only while the links are not otherwise busy.
+"""
+
+import re
+
+from tpu_tune.cost import kernels
+from tpu_tune.cost.hardware import Slice
+from tpu_tune.cost.kernels import Price
+from tpu_tune.planning.hlo import Computation, Instruction, Module, parse_module
+
+_COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
+# Instructions that move data, and for which the compiler may state no cycles.
+_MOVES = ("fusion", "copy", "sort", "gather", "scatter", "concatenate", "transpose", "pad", "reshape")
+
+
+def price(hlo_text: str, tpu: Slice) -> Price:
+    module = parse_module(hlo_text)
+    return _Timeline(module, module.entry, tpu).play()
+
+
+class _Timeline:
+    """One computation's run. Time passes on the core, and on the links in each direction."""
+
+    def __init__(self, module: Module, name: str, tpu: Slice) -> None:
+        self._module, self._body, self._tpu = module, module.computations[name], tpu
+        self._total = Price()
+        self._links_free_at = [0.0, 0.0]
+        self._arrivals: dict[str, float] = {}
+        self._uncovered: dict[str, float] = {}
+
+    def play(self) -> Price:
+        for instruction in self._body.values():
+            self._run(instruction)
+        self._wait_until(max(self._links_free_at))
+        return self._total
+
+    def _run(self, op: Instruction) -> None:
+        if op.opcode == "while":
+            self._nested(op.callee("body"), self._module.trips(op))
+        elif op.opcode == "call":
+            self._nested(op.callee("to_apply"), 1)
+        elif op.opcode == "conditional":
+            branches = re.findall(r"%([\w.-]+)", op.attributes.partition("metadata=")[0])
+            self._total += max(
+                (_Timeline(self._module, b, self._tpu).play() for b in branches), key=lambda p: p.seconds
+            )
+        elif op.find(r'custom_call_target="(tpu_custom_call)"'):
+            self._total += Price(kernels=self._kernel_seconds(op))
+        elif op.opcode.endswith("-done"):
+            self._wait_until(self._arrivals.get(op.operands[0], 0))
+        else:
+            collectives = self._collectives(op, self._body)
+            if seconds := self._cycle_seconds(op):
+                self._total += Price(compute=seconds)
+            elif op.opcode in _MOVES and not collectives:
+                self._total += Price(compute=2 * op.bytes / self._tpu.chip.hbm_bandwidth)
+            for collective, owner in collectives:
+                self._communicate(op, collective, owner)
+
+    def _nested(self, name: str, times: int) -> None:
+        inner = _Timeline(self._module, name, self._tpu).play() * times
+        # Transfers that are still under way share the links with those inside.
+        self._links_free_at = [
+            at + inner.traffic / 2 if at > self._total.seconds else at for at in self._links_free_at
+        ]
+        self._total += inner
+
+    def _communicate(self, op: Instruction, collective: Instruction, owner: Computation) -> None:
+        # A collective that overlaps compute is repeated in each fusion that drives it, and only they hide it.
+        if chain := collective.find(r'chain_id="(\d+)"'):
+            if chain not in self._arrivals:
+                self._arrivals[chain] = self._send(op, collective, owner)
+                self._uncovered[chain] = self._transfer_seconds(op, collective, owner)
+            self._uncovered[chain] -= self._cycle_seconds(op)
+            if op.name.startswith("async-collective-done"):
+                self._wait_until(max(self._arrivals.pop(chain), self._total.seconds + self._uncovered[chain]))
+        elif op.opcode.endswith("-start"):
+            self._arrivals[op.name] = self._send(op, collective, owner)
+        else:
+            self._wait_until(self._send(op, collective, owner))
+
+    def _send(self, op: Instruction, collective: Instruction, owner: Computation) -> float:
+        """Books the links, and gives the time at which the transfer ends."""
+        directions = [0, 1]
+        if listed := collective.find(r"source_target_pairs=\{(.*?\})\}"):
+            # A permutation and its inverse use the same links in opposite directions.
+            pairs = re.findall(r"\{(\d+),(\d+)\}", listed)
+            directions = [int(sorted(pairs) < sorted(pair[::-1] for pair in pairs))]
+        seconds = self._transfer_seconds(op, collective, owner)
+        end = max(self._total.seconds, *(self._links_free_at[d] for d in directions)) + seconds
+        for direction in directions:
+            self._links_free_at[direction] = end
+        self._total += Price(traffic=seconds * len(directions) / 2)
+        return end
+
+    def _transfer_seconds(self, op: Instruction, collective: Instruction, owner: Computation) -> float:
+        size = sum(owner[name].bytes for name in collective.operands)
+        group = collective.group_size(self._tpu.devices)
+        kind = collective.opcode.removesuffix("-start")
+        if kind == "collective-permute":
+            return kernels.permute_seconds(self._tpu, size)
+        seconds = kernels.ring_seconds(self._tpu, size * group if kind == "all-gather" else size, group)
+        both_halves = kind == "all-reduce" and not op.callee("calls").startswith("all-reduce-scatter")
+        return 2 * seconds if both_halves else seconds
+
+    def _cycle_seconds(self, op: Instruction) -> float:
+        return int(op.find(r'"estimated_cycles":"(\d+)"') or 0) / self._tpu.chip.clock
+
+    def _wait_until(self, time: float) -> None:
+        self._total += Price(waiting=max(0.0, time - self._total.seconds))
+
+    def _collectives(self, op: Instruction, owner: Computation) -> list[tuple[Instruction, Computation]]:
+        """The collectives that `op` is or holds, each with the computation that it stands in."""
+        if op.opcode.removesuffix("-start") in _COLLECTIVES:
+            return [(op, owner)]
+        inner = self._module.computations.get(op.callee("calls") or op.callee("to_apply"), {})
+        return [found for part in inner.values() for found in self._collectives(part, inner)]
+
+    def _kernel_seconds(self, op: Instruction) -> float:
+        phase = re.match(r"splash_m[hq]a_(fwd|dq|dkv)", op.name)
+        if not phase:
+            raise ValueError(
+                f"There is no price for the Pallas kernel {op.name}. Add one to cost/kernels.py."
+            )
+        operands = [self._body[name].arrays[0] for name in op.operands]
+        grid = operands[0].shape  # (1, blocks of queries, blocks of keys), less those outside a window.
+        *heads, tokens, head_dim = next(
+            array for array in operands if array.bits >= 16 and len(array.shape) >= 3
+        ).shape
+        return kernels.splash_seconds(
+            self._tpu.chip,
+            kernels.SPLASH_MATMULS[phase[1]],
+            heads[0] * (heads[1] if len(heads) > 1 else 1),
+            tokens,
+            head_dim,
+            block=tokens // max(grid),
+            reach=min(grid[1:]),
+        )

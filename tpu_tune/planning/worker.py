@@ -1,0 +1,70 @@
+"""Compiles one candidate in a process of its own, which leaves the caller's JAX and its TPU alone."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tpu_tune.cost.hardware import Slice, parse_slice
+from tpu_tune.files import read_json, write_json
+from tpu_tune.parsing import parse
+from tpu_tune.planning import compiler
+from tpu_tune.planning.compiler import Verdict
+from tpu_tune.planning.sizes import spec_of
+from tpu_tune.settings import JobSettings
+from tpu_tune.train.jobs import make_job
+
+
+class CompilerFailed(RuntimeError):
+    """The compiler stopped for another reason than a lack of device memory."""
+
+
+def has_compiler() -> bool:
+    return importlib.util.find_spec("libtpu") is not None
+
+
+def compile_apart(settings: JobSettings, tpu: Slice) -> Verdict:
+    """The verdict on the very step that `train` compiles for these settings."""
+    request = {
+        "tpu": tpu.name,
+        "settings": {f.name: getattr(settings, f.name) for f in dataclasses.fields(JobSettings)},
+    }
+    # On a TPU VM, these variables describe the chips that are here, and not the slice that is planned for.
+    kept = {
+        k: v
+        for k, v in os.environ.items()
+        if k == "TPU_LIBRARY_PATH" or not k.startswith(("TPU_", "MEGASCALE_"))
+    }
+    environment = kept | compiler.environment(tpu) | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    with tempfile.TemporaryDirectory() as folder:
+        answer = Path(folder) / "verdict.json"
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", __name__, answer],
+            input=json.dumps(request),
+            env=environment,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+        if done.returncode == 0:
+            return Verdict(**read_json(answer))
+    if done.returncode == -9:
+        raise CompilerFailed("it was killed, most likely because this machine ran out of memory")
+    errors = [line for line in done.stderr.splitlines() if "Error" in line.partition(": ")[0]]
+    raise CompilerFailed(errors[-1][:300] if errors else f"it ended with status {done.returncode}")
+
+
+def _main(answer: Path) -> None:
+    request = json.load(sys.stdin)
+    settings = parse(JobSettings, request["settings"])
+    devices = compiler.absent_devices(parse_slice(request["tpu"]))
+    job = make_job(settings, spec_of(settings.model, settings.checkpoint), devices)
+    write_json(answer, dataclasses.asdict(compiler.judge(job.lower().compile)))
+
+
+if __name__ == "__main__":
+    _main(Path(sys.argv[1]))

@@ -1,0 +1,31 @@
+"""From settings and devices to the `Job` that the train step is compiled for."""
+
+from collections.abc import Sequence
+
+import jax
+
+from tpu_tune.model.forward import Execution
+from tpu_tune.model.spec import Spec
+from tpu_tune.model.variables import lay_out
+from tpu_tune.settings import JobSettings
+from tpu_tune.sharding.mesh import make_mesh
+from tpu_tune.sharding.rules import read_rules
+from tpu_tune.train.optimizer import AdamW
+from tpu_tune.train.step import Job
+from tpu_tune.train.stored import lora_of
+
+
+def make_job(settings: JobSettings, spec: Spec, devices: Sequence[jax.Device]) -> Job:
+    """`settings` must leave nothing open: `planning.search` fills them in."""
+    s = settings
+    assert s.mesh and s.dtype and s.recompute and s.seq_len and s.batch_size and s.microbatch_size
+    spec, mesh = spec.with_lora(lora_of(s)), make_mesh(s.mesh, devices)
+    return Job(
+        spec,
+        Execution(mesh.backend_mesh, s.dtype, s.recompute),
+        lay_out(spec, read_rules(s.layout), mesh, s.dtype, training=True),
+        AdamW(s.weight_decay, s.max_grad_norm, s.moments),
+        s.seq_len,
+        s.batch_size,
+        s.microbatch_size,
+    )
