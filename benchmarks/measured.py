@@ -59,7 +59,9 @@ def keras_hub_steps(folder, data, steps):
         float(logs["loss"])  # Waits for the step.
         ends.append(time.perf_counter())
 
-    model.fit(
+    # KerasHub's own fit adds only a preprocessing pipeline, which needs TensorFlow or Grain.
+    keras.Model.fit(
+        model,
         {"token_ids": ids[:, :-1].clip(0), "padding_mask": ids[:, :-1] >= 0},
         labels[:, 1:].clip(0),
         sample_weight=(labels[:, 1:] >= 0).astype("float32"),
