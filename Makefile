@@ -42,4 +42,5 @@ lint: .venv/installed
 .venv-peers/installed: pyproject.toml requirements/pins.txt requirements/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	$(PEERS)/pip install -q -c requirements/pins.txt -r requirements/peers.txt -e ".[dev]"
+	$(PEERS)/pip install -q --no-deps keras-hub==0.32.0  # It runs without the TensorFlow that it asks for.
 	touch $@

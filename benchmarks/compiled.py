@@ -1,6 +1,7 @@
 """Compiles stock KerasHub's train step and tpu-tune's for v5e-8, and prices both with one estimator.
 
 Gemma 7B, 8 full rows, bfloat16, AdamW, and LoRA of rank 4 on query and value unless a line says otherwise.
+In full tuning our Adam moments are bfloat16, and stock's are float32, since it has no such setting.
 """
 
 import argparse

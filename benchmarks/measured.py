@@ -21,6 +21,7 @@ WARM_UP = 2
 
 
 def tpu_tune_steps(folder, data, steps):
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Like the others, it compiles in this process.
     import tpu_tune
 
     run = tpu_tune.finetune(

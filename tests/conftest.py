@@ -32,13 +32,18 @@ def gemma(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def mixtral(tmp_path_factory):
+    return models.write_model(tmp_path_factory.mktemp("mixtral"), models.MIXTRAL)
+
+
+@pytest.fixture(scope="session")
 def id_rows(tmp_path_factory):
     return models.write_rows(tmp_path_factory.mktemp("data") / "ids.jsonl", models.random_examples(96))
 
 
 @pytest.fixture(scope="session")
-def gsm8k():
-    path = Path(__file__).parents[2] / "shared/data/gsm8k/train.jsonl"
-    if not path.is_file():
-        pytest.skip("GSM8K is not in ../shared/data")
+def shared_data():
+    path = Path(__file__).parents[2] / "shared/data"
+    if not path.is_dir():
+        pytest.skip("the public data sets are not in ../shared/data")
     return path

@@ -13,6 +13,7 @@ TOP_DOWN = [
     "weights",
     "families",
     "model",
+    "moe",
     "ops",
     "cost",
     "sharding",

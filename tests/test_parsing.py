@@ -12,7 +12,7 @@ def test_keywords_win_over_the_file(tmp_path):
     config.write_text("model: m\ndata: d\nlora_rank: 4\nlearning_rate: 1e-4\nepochs: 3\nmesh: {fsdp: 2}\n")
     settings = parse(TrainSettings, {"output": tmp_path, "lora_rank": 8, "steps": 5}, config)
     assert (settings.lora_rank, settings.learning_rate, settings.steps, settings.epochs) == (8, 1e-4, 5, None)
-    assert settings.mesh == {"batch": 1, "fsdp": 2, "model": 1}
+    assert settings.mesh == {"batch": 1, "expert": 1, "fsdp": 2, "model": 1}
     assert settings.output == str(tmp_path)
 
 

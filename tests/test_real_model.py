@@ -29,10 +29,10 @@ def test_the_demo_changes_the_answer(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_gsm8k_lowers_the_held_out_loss(gsm8k, tmp_path, method):
+def test_gsm8k_lowers_the_held_out_loss(shared_data, tmp_path, method):
     data = (
         "--data",
-        gsm8k,
+        shared_data / "gsm8k/train.jsonl",
         "--prompt-column",
         "question",
         "--response-column",

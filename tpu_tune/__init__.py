@@ -12,14 +12,30 @@ from tpu_tune.errors import UserError
 
 if TYPE_CHECKING:
     from tpu_tune.api.exporting import export
+    from tpu_tune.api.growing import grow
     from tpu_tune.api.inference import evaluate, load
     from tpu_tune.api.planning import plan
     from tpu_tune.api.training import finetune
+    from tpu_tune.moe.keras_layer import MixtureOfExperts
     from tpu_tune.sharding.keras_models import check_layout, layout_map
 
-__all__ = ["UserError", "check_layout", "evaluate", "export", "finetune", "layout_map", "load", "plan"]
+__all__ = [
+    "MixtureOfExperts",
+    "UserError",
+    "check_layout",
+    "evaluate",
+    "export",
+    "finetune",
+    "grow",
+    "layout_map",
+    "load",
+    "plan",
+]
 
 _HOMES = {
+    "FlaxMixtureOfExperts": "moe.flax_module",  # Not in __all__, since it needs the extra `flax`.
+    "MixtureOfExperts": "moe.keras_layer",
+    "grow": "api.growing",
     "check_layout": "sharding.keras_models",
     "evaluate": "api.inference",
     "export": "api.exporting",

@@ -19,7 +19,7 @@ from tpu_tune.settings import MeshShape
 Settings = TypeVar("Settings")
 PathLike = str | os.PathLike[str]
 
-MESH_AXES = ("batch", "fsdp", "model")
+MESH_AXES = ("batch", "expert", "fsdp", "model")
 RUN_RECORD_KEYS = ("format_version", "record")
 """Keys of a run's config.yaml that are not settings. With them set aside, that file is a config too."""
 

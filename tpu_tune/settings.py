@@ -26,7 +26,8 @@ class ModelSettings:
     )
     dtype: Dtype | None = _setting(None, "Compute type. Default: bfloat16 on accelerators, float32 on CPU.")
     mesh: MeshShape | None = _setting(
-        None, "Sizes of the axes batch, fsdp and model, such as fsdp=2,model=4. Default: chosen for you."
+        None,
+        "Sizes of the axes batch, expert, fsdp and model, such as fsdp=2,model=4. Default: chosen for you.",
     )
     layout: str = _setting("default", "A shipped layout's name, or a YAML file of sharding rules.")
 
@@ -48,6 +49,17 @@ class MethodSettings:
     )
     lora_targets: tuple[str, ...] | None = _setting(
         None, "Kernels that get adapters, such as query,value. Default: all."
+    )
+    balance_weight: float | None = _setting(
+        None,
+        "Weight of the experts' balance loss. Default: the model's, or 0 with a router bias.",
+        at_least=0,
+    )
+    router_z_weight: float | None = _setting(None, "Weight of the router's z-loss. Default: 0.", at_least=0)
+    router_bias_rate: float | None = _setting(
+        None,
+        "Balance the experts by a bias that moves this far a step, such as 0.001. Default: 0.",
+        at_least=0,
     )
 
 
@@ -101,6 +113,9 @@ class JobSettings(BatchSettings, MethodSettings, LoadSettings):
     )
     seed: int = _setting(
         0, "Seeds the adapters, the eval split and the order of the data.", at_least=0, below=2**32
+    )
+    migrate_every: int = _setting(
+        20, "Steps between chances to move experts to even out the devices; 0 never does.", at_least=0
     )
     checkpoint_every: int = _setting(
         200, "Steps between checkpoints. The last step is always saved.", at_least=1
@@ -182,3 +197,16 @@ class ExportSettings:
         None, "Type of the written weights. Default: the source's for hf, float32 for peft."
     )
     checkpoint: int | None = _setting(None, "The step to export. Default: the last.", at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrowSettings:
+    model: str = _setting(MISSING, "A dense model: a Hugging Face id, a model folder, or a run's folder.")
+    output: str = _setting(MISSING, "A new folder for the grown model.")
+    experts: int = _setting(MISSING, "Copies of each feed-forward.", at_least=2)
+    top_k: int = _setting(2, "Experts that each token uses.")
+    checkpoint: int | None = _setting(None, "The step of a run. Default: the last.", at_least=1)
+    dtype: Literal["float32", "bfloat16", "float16"] | None = _setting(
+        None, "Type of the written weights. Default: the narrowest that changes no logit."
+    )
+    seed: int = _setting(0, "Seeds the new routers.", at_least=0, below=2**32)

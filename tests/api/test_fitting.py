@@ -80,7 +80,12 @@ def test_only_a_lack_of_memory_is_explained_while_running(
 
 def test_simulated_devices_split_the_weights_and_the_rows(llama, id_rows, tmp_path):
     run = runs.train(llama, id_rows, tmp_path, steps=1, simulate=8, batch_size=4)
-    assert yaml.safe_load((run.path / "config.yaml").read_text())["mesh"]["batch"] == 1
+    assert yaml.safe_load((run.path / "config.yaml").read_text())["mesh"] == {
+        "batch": 1,
+        "expert": 1,
+        "fsdp": 4,
+        "model": 2,
+    }
 
 
 def test_a_profile_and_the_step_time(llama, id_rows, tmp_path, capsys):

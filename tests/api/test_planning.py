@@ -56,7 +56,12 @@ def test_no_step_beats_the_flop_limit():
 
 
 @pytest.mark.parametrize(
-    "fixed", [{"mesh": {"batch": 1, "fsdp": 2, "model": 4}}, {"recompute": "full"}, {"microbatch_size": 2}]
+    "fixed",
+    [
+        {"mesh": {"batch": 1, "expert": 1, "fsdp": 2, "model": 4}},
+        {"recompute": "full"},
+        {"microbatch_size": 2},
+    ],
 )
 def test_given_settings_stay_fixed(fixed):
     assert all(fixed.items() <= c.items() for c in tpu_tune.plan(**GEMMA, **fixed).candidates)
@@ -73,6 +78,8 @@ def test_a_layout_that_is_asked_for_decides_the_mesh():
         ({"method": "full"}, "--moments bfloat16"),
         ({"mesh": "batch=8"}, "--mesh "),
         ({"seq_len": 8192, "mesh": "fsdp=8", "recompute": "projections"}, "--recompute "),
+        ({"model": "llama3.1_70b", "tpu": "v5e-16", "layout": "gemma-tutorial"}, "--layout default"),
+        ({"lora_rank": 4096}, "--lora-rank 16"),
         ({"seq_len": 2**20}, "--seq-len "),
         ({"method": "full", "model": "llama3.2_3b", "tpu": "v5e-1"}, "--method lora"),
     ],
@@ -146,6 +153,7 @@ def test_without_libtpu_the_cost_model_answers_and_says_so(monkeypatch, capsys, 
     ("settings", "message"),
     [
         ({"mesh": "fsdp=4"}, "takes 4 device.* v5e-8 has 8"),
+        ({"model": "gemma_2b_en", "layout": "gemma-tutorial"}, "does not divide 1"),
         ({"data": "nowhere.jsonl"}, "does not exist"),
         ({"save_hlo": "a.hlo"}, "needs the compiler"),
     ],

@@ -1,14 +1,16 @@
+import dataclasses
+
 import jax
 import numpy as np
 
 from tests.support import models
 from tpu_tune.families import recognize
-from tpu_tune.model.block import block, rotation
+from tpu_tune.model.block import Context, block, rotation
 from tpu_tune.model.spec import Lora, lora_targets, weights
 
 
 def test_the_feed_forward_in_pieces_is_the_whole_one():
-    spec = recognize(models.LLAMA, "llama")[1].with_lora(Lora(2, 4.0, lora_targets(["all"])))
+    spec = dataclasses.replace(recognize(models.LLAMA, "llama")[1], lora=Lora(2, 4.0, lora_targets(["all"])))
     random = np.random.default_rng(0)
     params = {
         path: random.normal(0, 0.2, w.shape).astype("f") for path, w in weights(spec).items() if w.stacked
@@ -18,7 +20,11 @@ def test_the_feed_forward_in_pieces_is_the_whole_one():
     @jax.jit(static_argnums=0)
     def run(pieces):
         out, backward = jax.vjp(
-            lambda p, x: block(spec, p, x, angles, lambda q, k, v: q, lambda y, _: y, pieces), params, x
+            lambda p, x: block(
+                spec, p, x, Context(None, angles, None, lambda y, _: y, pieces), lambda q, k, v: q
+            )[0],
+            params,
+            x,
         )
         return jax.tree.leaves((out, backward(np.cos(x))))
 

@@ -31,6 +31,18 @@ CONFIGS = {
     ),
     "gemma": transformers.GemmaConfig(**SIZES | {"num_key_value_heads": 1}),
     "mistral": transformers.MistralConfig(**SIZES, sliding_window=7),
+    "mixtral": transformers.MixtralConfig(**SIZES, sliding_window=7, num_local_experts=4),
+    "qwen3-moe": transformers.Qwen3MoeConfig(
+        **SIZES, moe_intermediate_size=24, num_experts=8, num_experts_per_tok=3
+    ),
+    "granitemoe": transformers.GraniteMoeConfig(
+        **SIZES,
+        attention_bias=True,
+        embedding_multiplier=3.0,
+        logits_scaling=2.0,
+        residual_multiplier=0.5,
+        attention_multiplier=0.1,
+    ),
 }
 
 
@@ -81,6 +93,30 @@ def test_exports_after_training(tmp_path, id_rows, family, method):
         base, id_rows, tmp_path / "run", method=method, steps=4, mesh="fsdp=4,model=2", simulate=8
     )
     assert_exports_match(run, base, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mixtral", {"lora_targets": "ffw_gating_2"}),
+        ("qwen3-moe", {}),
+        ("granitemoe", {}),
+        ("granitemoe", {"method": "full"}),
+    ],
+)
+def test_exports_of_experts(tmp_path, id_rows, family, settings):
+    base = saved_by_transformers(tmp_path / "base", family)
+    run = runs.train(
+        base, id_rows, tmp_path / "run", steps=4, mesh="expert=2,model=2", simulate=4, **settings
+    )
+    assert_exports_match(run, base, tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama3", "gemma"])
+def test_a_grown_model_in_transformers(tmp_path, family):
+    dense = saved_by_transformers(tmp_path / "dense", family)
+    grown = loaded(tpu_tune.grow(dense, tmp_path / "grown", experts=4))
+    assert_same_logits(lambda ids: grown(torch.tensor(ids)).logits.numpy(), loaded(dense))
 
 
 def test_full_tuning_follows_torchs_adamw(tmp_path):

@@ -76,7 +76,7 @@ def test_a_chain_is_sent_once_and_hidden_only_by_its_own_fusions():
 
 
 def test_splash_is_priced_by_its_causal_blocks_and_an_unknown_kernel_is_refused():
-    operands = ["%grid = s8[1,4,4]{2,1,0} parameter(2)", "%q = bf16[16,2048,256]{2,1,0} parameter(3)"]
+    operands = ["%grid = s16[1,4,4]{2,1,0} parameter(2)", "%q = bf16[16,2048,256]{2,1,0} parameter(3)"]
     call = '= f32[1]{0} custom-call(%grid, %q), custom_call_target="tpu_custom_call"'
     operations = 16 * (1 + 2 + 3 + 4) * 2 * (2 * 512 * 512 * 256)
     assert priced(*operands, f"%splash_mha_fwd.1 {call}") == (1e3 * operations / (197e12 / 2), 0)

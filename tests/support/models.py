@@ -48,6 +48,14 @@ MISTRAL = LLAMA | {
     "attention_bias": False,
     "mlp_bias": False,
 }
+MIXTRAL = MISTRAL | {
+    "model_type": "mixtral",
+    "architectures": ["MixtralForCausalLM"],
+    "intermediate_size": 16,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+    "router_aux_loss_coef": 0.02,
+}
 
 # As in SmolLM2, the end of a turn is the end token, which is also the pad token.
 CHATML_STYLE = (
@@ -77,6 +85,15 @@ def random_tensors(config, seed=0):
         "mlp.up_proj": (ffw, hidden),
         "mlp.down_proj": (hidden, ffw),
     }
+    if experts := config.get("num_local_experts"):
+        dense = {"w1": "gate", "w3": "up", "w2": "down"}
+        shapes = {name: linears.pop(f"mlp.{own}_proj") for name, own in dense.items()}
+        linears |= {
+            f"block_sparse_moe.experts.{e}.{name}": shape
+            for e in range(experts)
+            for name, shape in shapes.items()
+        }
+        linears["block_sparse_moe.gate"] = (experts, hidden)
     norm_mean = 0.0 if config["model_type"] == "gemma" else 1.0
     tensors = {
         "model.embed_tokens.weight": random.normal(0, 0.1, (vocab, hidden)),

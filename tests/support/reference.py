@@ -41,6 +41,11 @@ def logits(config, tensors, ids):
     def linear(x, name):
         return x @ w[f"{name}.weight"].T + w.get(f"{name}.bias", 0)
 
+    def feed_forward(x, gate, up, down):
+        g = linear(x, gate)
+        twice = 1 + np.tanh((2 / np.pi) ** 0.5 * (g + 0.044715 * g**3)) if is_gemma else 2 / (1 + np.exp(-g))
+        return linear(g * twice / 2 * linear(x, up), down)
+
     def turned(x):
         return (x[:, : size // 2] + 1j * x[:, size // 2 :]) * turns
 
@@ -55,13 +60,14 @@ def logits(config, tensors, ids):
             heads.append(np.exp(log_softmax(np.where(visible, scores, -np.inf))) @ v[:, head // group])
         x = x + linear(np.concatenate(heads, -1), f"{at}.self_attn.o_proj")
         h = norm(x, f"{at}.post_attention_layernorm")
-        g = linear(h, f"{at}.mlp.gate_proj")
-        g = (
-            g * (1 + np.tanh((2 / np.pi) ** 0.5 * (g + 0.044715 * g**3))) / 2
-            if is_gemma
-            else g / (1 + np.exp(-g))
-        )
-        x = x + linear(g * linear(h, f"{at}.mlp.up_proj"), f"{at}.mlp.down_proj")
+        if "num_local_experts" not in config:
+            x = x + feed_forward(h, *(f"{at}.mlp.{name}_proj" for name in ("gate", "up", "down")))
+            continue
+        chances = np.exp(log_softmax(linear(h, f"{at}.block_sparse_moe.gate")))
+        chances *= chances >= np.sort(chances)[:, [-config["num_experts_per_tok"]]]
+        for expert, share in enumerate(chances.T / chances.sum(-1)):
+            names = (f"{at}.block_sparse_moe.experts.{expert}.w{n}" for n in (1, 3, 2))
+            x = x + share[:, None] * feed_forward(h, *names)
     return norm(x, "model.norm") @ w.get("lm_head.weight", w["model.embed_tokens.weight"]).T
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from tpu_tune.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.files import user_path
 from tpu_tune.parsing import PathLike, parse
@@ -20,10 +21,22 @@ def export(run: PathLike, output: PathLike, **settings: Any) -> Path:
         raise UserError(
             f"The run {run} has fully tuned weights, which a PEFT adapter cannot hold. Use --format hf."
         )
+    if stored.spec.experts and stored.spec.experts.bias_rate:
+        warn(
+            "this family's files cannot hold the routers' bias, so the export will route some tokens differently from the run."
+        )
+    source = stored.source
     destination = user_path(given.output).resolve()
     with exporters.whole_or_nothing(destination) as folder:
         if given.format == "hf":
-            exporters.write_hf(folder, stored.source, stored.read_merged, given.dtype or stored.source.dtype)
+            exporters.write_hf(
+                folder,
+                source.family,
+                source.spec,
+                source.config,
+                stored.read_merged,
+                given.dtype or source.dtype,
+            )
         else:
             exporters.write_peft(folder, stored.source, stored.spec, stored.read, given.dtype or "float32")
         exporters.write_tokenizer(folder, stored.source, stored.tokenizer() if stored.chat else None)

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 
 from tpu_tune.cost.hardware import Slice, chip_of, stand_in
 from tpu_tune.cost.timing import timing
-from tpu_tune.display import byte_size, duration, say
+from tpu_tune.cost.workload import Workload
+from tpu_tune.display import byte_size, duration, say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.model.spec import Spec
 from tpu_tune.parsing import flag_value
@@ -36,6 +37,10 @@ class Fitting:
     @property
     def settings(self) -> TrainSettings:
         return self._chosen.settings
+
+    @property
+    def workload(self) -> Workload:
+        return self._chosen.workload
 
     @property
     def job(self) -> Job:
@@ -110,6 +115,10 @@ def _is_out_of_memory(error: Exception) -> bool:
 def slice_of(devices: Sequence[jax.Device]) -> Slice:
     chip = chip_of(devices[0].device_kind)
     if chip is None:
+        if devices[0].platform == "tpu":
+            warn(
+                f"tpu-tune has no figures for the {devices[0].device_kind}, so its choices may be slow ones."
+            )
         # CPU devices share the host's memory, and the host needs some itself.
         host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         room = (devices[0].memory_stats() or {}).get("bytes_limit", 0.6 * host / len(devices))

@@ -29,7 +29,7 @@ from tpu_tune.sharding.placement import Layout
 from tpu_tune.sharding.rules import read_rules
 from tpu_tune.train import defaults
 from tpu_tune.train.evaluation import mean_loss
-from tpu_tune.train.stored import StoredModel, lora_of, open_model
+from tpu_tune.train.stored import StoredModel, open_model, tuned_spec
 
 
 def load(model: PathLike, **settings: Any) -> Decoder:
@@ -81,7 +81,7 @@ def describe_layout(**settings: Any) -> Layout:
         devices = find_devices(given.device, given.simulate)
         job = JobSettings(**dataclasses.asdict(given))
         platform, shape = devices[0].platform, ranked(job, spec, slice_of(devices))[0].workload.mesh
-    spec = spec.with_lora(lora_of(defaults.with_lora(given, spec)))
+    spec = tuned_spec(spec, defaults.with_method(given, spec))
     return lay_out(
         spec, rules, absent_mesh(shape, platform), defaults.dtype(given.dtype, platform), training=True
     )
@@ -98,7 +98,9 @@ def _load(settings: LoadSettings, needs_tokenizer: bool = False) -> Decoder:
 def _arrange(settings: LoadSettings, stored: StoredModel, rows: int | None) -> tuple[Execution, Layout]:
     rules = read_rules(settings.layout)
     devices = find_devices(settings.device, settings.simulate)
-    mesh = make_mesh(settings.mesh or defaults.inference_mesh(len(devices), rows, rules), devices)
+    mesh = make_mesh(
+        settings.mesh or defaults.inference_mesh(len(devices), rows, rules, stored.spec), devices
+    )
     dtype = defaults.dtype(settings.dtype, devices[0].platform)
     layout = lay_out(stored.spec, rules, mesh, dtype, training=False)
     say(f"Devices: {len(devices)} × {devices[0].device_kind}, mesh {mesh_text(layout.mesh_shape)}, {dtype}.")

@@ -9,6 +9,7 @@ from typing import Any
 from tpu_tune.cost.hardware import parse_slice
 from tpu_tune.data.batches import Batches
 from tpu_tune.data.examples import read_examples
+from tpu_tune.data.rows import read_rows
 from tpu_tune.data.tokenizer import Tokenizer
 from tpu_tune.display import warn
 from tpu_tune.errors import UserError
@@ -42,7 +43,7 @@ def plan(config: PathLike | None = None, **settings: Any) -> Plan:
     if given.mesh and math.prod(given.mesh.values()) != tpu.devices:
         raise UserError(
             f"The mesh {mesh_text(given.mesh)} takes {math.prod(given.mesh.values())} device(s), but "
-            f"{tpu.name} has {tpu.devices}. Change its sizes, or leave --mesh out."
+            f"{tpu.name} has {tpu.devices}. Change its sizes, or leave it out of the flags and the config."
         )
     spec = spec_of(given.model, given.checkpoint)
     given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, spec))
@@ -55,12 +56,25 @@ def plan(config: PathLike | None = None, **settings: Any) -> Plan:
         hlo_file.write_text(best.hlo, encoding="utf-8")
     elif hlo_file:
         warn(f"no step compiled, so {hlo_file} was not written.")
-    if best.fits and known_spec(given.model) is spec and "/" not in given.model:
-        notes.append(
-            f"{given.model} names built-in sizes. To train, give --model its Hugging Face id or folder."
-        )
+    if best.fits:
+        notes += _caveats(best, is_built_in=known_spec(given.model) is spec)
     changes = [] if best.fits else advice(given, spec, best.candidate, best.peak_bytes)
     return make_plan(given, options, steps, changes, notes)
+
+
+def _caveats(best: checking.Option, is_built_in: bool) -> list[str]:
+    notes, model, tpu = (
+        best.candidate.layout.warnings(),
+        best.candidate.settings.model,
+        best.candidate.workload.tpu,
+    )
+    if not (best.compiled or best.candidate.is_safe):
+        notes.append("The fit is too tight for the cost model to be sure of it.")
+    if is_built_in and "/" not in model:
+        notes.append(f"{model} names built-in sizes. To train, give --model its Hugging Face id or folder.")
+    if tpu.devices > 8:
+        notes.append(f"{tpu.name} has several hosts, and train runs on one host only.")
+    return notes
 
 
 def _hlo_file(name: str | None) -> Path | None:
@@ -100,8 +114,8 @@ class _NoTokenizer(Exception):
 def _steps(candidate: Candidate[PlanSettings], spec: Spec, notes: list[str]) -> int | None:
     """The run's length, if the settings or the data tell it."""
     s, seq_len, rows = candidate.settings, candidate.workload.seq_len, candidate.workload.batch_size
-    if s.data:
-        require_file(user_path(s.data))
+    for name in filter(None, (s.data, s.eval_data)):
+        require_file(user_path(name))
     if s.steps or not s.data:
         return s.steps
 
@@ -115,8 +129,11 @@ def _steps(candidate: Candidate[PlanSettings], spec: Spec, notes: list[str]) -> 
         examples = read_examples(s.data, s, spec.vocab, tokenizer)
     except _NoTokenizer:
         notes.append(f"The tokenizer is not at hand, so the data counts as {_BYTES_PER_TOKEN} bytes a token.")
-        tokens = user_path(s.data).stat().st_size / _BYTES_PER_TOKEN * (1 - (s.eval_split or 0))
-        return defaults.steps(s.epochs, math.ceil(tokens / (seq_len * rows)))
+        path = user_path(s.data)
+        filled = max(
+            path.stat().st_size / _BYTES_PER_TOKEN / seq_len, 0 if s.packing else len(read_rows(path))
+        )
+        return defaults.steps(s.epochs, math.ceil(filled * (1 - (s.eval_split or 0)) / rows))
     if s.eval_split:
         examples, _ = examples.split(s.eval_split, s.seed)
     batches = Batches(examples.fitted(seq_len).items, seq_len, rows, s.packing, s.seed)

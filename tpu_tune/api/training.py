@@ -6,6 +6,8 @@ from typing import Any
 
 from tpu_tune.api.fitting import Fitting
 from tpu_tune.api.run import Run
+from tpu_tune.cost.experts import choose_exchange
+from tpu_tune.cost.timing import move_cost
 from tpu_tune.data.batches import Batches
 from tpu_tune.data.examples import Examples, read_examples
 from tpu_tune.display import say, warn
@@ -14,11 +16,13 @@ from tpu_tune.files import require_file, user_path
 from tpu_tune.model.decoder import Decoder
 from tpu_tune.model.spec import lora_targets
 from tpu_tune.ops.attention import choose_kernel
+from tpu_tune.ops.grouped import Grouping
 from tpu_tune.parsing import PathLike, parse
 from tpu_tune.settings import TrainSettings
 from tpu_tune.sharding.devices import find_devices
 from tpu_tune.train import defaults, loop, resume
 from tpu_tune.train.checkpoints import find_checkpoint, saved_steps
+from tpu_tune.train.migration import Terms
 from tpu_tune.train.optimizer import learning_rates
 from tpu_tune.train.run_folder import Record, RunFolder
 from tpu_tune.train.step import Job
@@ -64,7 +68,7 @@ def finetune(config: PathLike | None = None, **settings: Any) -> Run:
 
     step_fn = fitting.compile()
     job = fitting.job
-    given, course = _course(fitting.settings, job, batches, steps, held_out)
+    given, course = _course(fitting, batches, steps, held_out)
     folder.start(given, record, done)
     if stored.tuned and record.base_step and not done:
         stored.tuned.copy_to(folder.base)  # The other run may prune that checkpoint, or be deleted.
@@ -75,8 +79,8 @@ def finetune(config: PathLike | None = None, **settings: Any) -> Run:
             state = find_checkpoint(folder.path, done).restore(job.state)
         else:
             state = job.initial_state(stored.load(job.spec, job.trained, given.seed))
-        params = frozen | dict(loop.train(job, step_fn, state, frozen, course, folder).weights)
-    fitting.report_speed(folder.metrics()[done:])
+        params = loop.train(job, step_fn, state, frozen, course, folder)
+    fitting.report_speed([line for line in folder.metrics() if line["step"] > done])
     say(f"Saved step {steps} in {folder.path}")
     return Run(folder.path, lambda: _decoder(job, params, folder))
 
@@ -108,6 +112,17 @@ def _announce(job: Job) -> None:
         f"in {job.how.dtype}. Attention: {kernel}{f' ({reason})' if reason else ''}. "
         f"Microbatch: {job.microbatch_size} rows. Recompute: {job.how.recompute}."
     )
+    if experts := job.spec.experts:
+        device, axis = devices.flat[0], job.how.mesh.shape["expert"]
+        exchange = choose_exchange(device.device_kind, experts.top_k, axis) if axis > 1 else "none"
+        say(
+            f"Experts: top {experts.top_k} of {experts.count}, by {'Megablox' if Grouping(device, 0).megablox else 'a loop of tiles'}. "
+            f"Exchange: {exchange}. Balance loss: {experts.balance_weight:g}."
+        )
+        if experts.bias_rate:
+            warn(
+                "eval and generate use the routers' bias, but exports cannot hold it. --balance-weight has no such limit."
+            )
 
 
 def _examples(settings: TrainSettings, stored: StoredModel, job: Job) -> tuple[Examples, Examples | None]:
@@ -139,9 +154,10 @@ def _steps(settings: TrainSettings, examples: Examples, batches: Batches) -> int
 
 
 def _course(
-    settings: TrainSettings, job: Job, batches: Batches, steps: int, held_out: Examples | None
+    fitting: Fitting, batches: Batches, steps: int, held_out: Examples | None
 ) -> tuple[TrainSettings, loop.Course]:
     """The course, and `settings` with the length and rates that it took."""
+    settings, job = fitting.settings, fitting.job
     peak = (
         defaults.LEARNING_RATES[settings.method] if settings.learning_rate is None else settings.learning_rate
     )
@@ -155,6 +171,7 @@ def _course(
         settings.eval_every,
         settings.checkpoint_every,
         settings.profile,
+        Terms(settings.migrate_every, move_cost(fitting.workload)),
     )
     return dataclasses.replace(
         settings, steps=steps, epochs=None, learning_rate=peak, warmup_steps=warmup

@@ -84,6 +84,20 @@ def export(
 
 
 @app.command
+@flags_from(settings.GrowSettings)
+def grow(*, as_json: Json = False, **given: Any) -> None:
+    """Turn a dense model into a mixture of experts that starts with the same logits."""
+    parse(settings.GrowSettings, given)
+    from tpu_tune.sharding.devices import find_devices
+
+    find_devices("cpu")
+    output = tpu_tune.grow(**given)
+    say(f"Wrote {output}")
+    if as_json:
+        _print_json({"output": str(output)})
+
+
+@app.command
 @flags_from(settings.LayoutSettings)
 def layout(*, as_json: Json = False, **given: Any) -> None:
     """Show each variable's rule, axes and bytes per device. Loads no weights."""

@@ -114,4 +114,5 @@ def stand_in(platform: str, memory_bytes: float) -> Chip:
 
 
 def chip_of(device_kind: str) -> Chip | None:
-    return next((chip for chip in CHIPS.values() if chip.device_kind == device_kind), None)
+    """JAX has two spellings for some, such as "TPU v5 lite" and "TPU v5e"."""
+    return next((c for c in CHIPS.values() if device_kind in (c.device_kind, f"TPU {c.name}")), None)

@@ -7,11 +7,13 @@ import math
 from dataclasses import astuple, dataclass
 
 from tpu_tune.cost.hardware import Chip, Slice
+from tpu_tune.cost.tuning import grouped_tiles
 
 SPLASH_MATMULS = {"fwd": 2, "dq": 3, "dkv": 4}
 """The block-sized matmuls in each of Splash's kernels."""
 
 _SPLASH_EFFICIENCY = 0.5  # The softmax between the matmuls leaves the matrix units idle half of the time.
+_MEGABLOX_EFFICIENCY = 0.8
 _HOP_SECONDS = 1e-6
 
 
@@ -44,6 +46,28 @@ def splash_seconds(
     blocks = sum(min(row + 1, reach) for row in range(math.ceil(tokens / block)))
     width = math.ceil(head_dim / chip.matrix_width) * chip.matrix_width
     return 2 * matmuls * heads * blocks * block**2 * width / (chip.flops * _SPLASH_EFFICIENCY)
+
+
+def grouped_seconds(chip: Chip, rows: float, groups: int, inputs: int, outputs: int, width: int) -> float:
+    """Megablox on `rows` in all. A tile that two groups share is computed for each of them."""
+    tile, tile_inputs, tile_outputs = grouped_tiles(int(rows / groups), inputs, outputs, width)
+    visits = math.ceil(rows / tile) + groups - 1
+    padded = math.prod(math.ceil(size / chip.matrix_width) * chip.matrix_width for size in (inputs, outputs))
+    matrix_reads = groups if tile_inputs == inputs else visits
+    moved = (
+        visits * tile * (inputs * math.ceil(outputs / tile_outputs) + outputs)
+        + matrix_reads * inputs * outputs
+    )
+    return (
+        max(2 * visits * tile * padded / chip.flops, moved * width / chip.hbm_bandwidth)
+        / _MEGABLOX_EFFICIENCY
+    )
+
+
+def all_to_all_seconds(tpu: Slice, size: float, group: int) -> float:
+    """Each device's `size` bytes spread over the group. On a ring of n, a byte makes n / 4 hops."""
+    rings = max(1, round(tpu.ring_bandwidth(group) / (2 * tpu.chip.link_bandwidth)))
+    return ring_seconds(tpu, size, group) * max(1, group ** (1 / rings) / 4)
 
 
 def ring_seconds(tpu: Slice, whole_bytes: float, group: int) -> float:

@@ -38,7 +38,11 @@ def _loss_bytes(w: Workload) -> float:
 def _block_bytes(w: Workload) -> float:
     """One block's backward pass."""
     scores = 0 if w.fused_attention else 3 * _score_bytes(w)
-    arrays = w.tokens * w.width * (2 * w.local_ffw + 6 * w.hidden + 2 * w.query_width)
+    arrays = w.width * (w.ffw_rows * 2 * w.local_ffw + w.tokens * (6 * w.hidden + 2 * w.query_width))
+    if w.experts:
+        seen = w.tokens * w.top_k * (w.mesh["expert"] if w.exchange == "gather" else 1)
+        arrays += w.width * (w.ffw_rows * (3 * w.local_ffw + 2 * w.hidden) + seen * w.hidden)
+        arrays += w.slices_banks * w.stored.blocks / w.layers * w.width
     return arrays + scores + w.stored.gathered * w.width * (1 + w.full)
 
 
@@ -49,12 +53,14 @@ def _score_bytes(w: Workload) -> float:
 def saved_bytes(w: Workload) -> float:
     """What one block keeps for the backward pass."""
     attention = 2 * w.query_width + 2 * w.key_width
+    ffw = 0 if w.may_overflow else w.local_ffw * w.ffw_rows / w.tokens
+    residuals = w.hidden * (1 + 1 / w.mesh["model"])  # The one after attention stays split.
     widths = {
         "full": w.hidden,
         "matmuls": w.hidden + w.query_width,
-        "ffw": 2 * w.hidden + attention,
-        "projections": 2 * w.hidden + attention + 2 * w.local_ffw,
-        "none": 8 * w.hidden + 2 * attention + 6 * w.local_ffw,
+        "ffw": residuals + attention,
+        "projections": residuals + attention + 2 * ffw,
+        "none": 8 * w.hidden + 2 * attention + 6 * ffw,
     }
     scores = 2 * _score_bytes(w) if w.recompute == "none" and not w.fused_attention else 0
     return w.tokens * w.width * widths[w.recompute] + scores

@@ -3,6 +3,7 @@
 import math
 
 from tpu_tune.cost import kernels, tuning
+from tpu_tune.cost.experts import exchange_seconds
 from tpu_tune.cost.kernels import Price
 from tpu_tune.cost.tuning import LANES
 from tpu_tune.cost.workload import Workload
@@ -30,7 +31,42 @@ def timing(w: Workload) -> Price:
     compute = matmul_seconds(w) * _MATMUL_SLOWDOWN / chip.matmul_share
     compute += _streamed_bytes(w) / (chip.hbm_bandwidth * chip.streaming_share)
     compute += w.passes * w.layers * _BLOCK_SECONDS
-    return Price(compute, w.passes * w.layers * _attention_seconds(w)) + _communication(w) * w.passes
+    block = Price(kernels=_attention_seconds(w)) + _routing(w)
+    return Price(compute) + (block * w.layers + _communication(w)) * w.passes
+
+
+def move_cost(w: Workload) -> float:
+    """The time to move every expert, over that of the experts' work in one step."""
+    if not w.experts:
+        return math.inf
+    chip, devices = w.tpu.chip, w.mesh["expert"]
+    size = w.stored.blocks * w.width * (not w.full) + w.stored.trained_experts * (4 + 2 * w.moment_width)
+    # Each device's experts go once round the ring, and are looked through at every stop.
+    seconds = devices * size * (1 / chip.link_bandwidth + 3 / (chip.hbm_bandwidth * chip.streaming_share))
+    return seconds / (w.passes * w.layers * _routing(w).kernels)
+
+
+def _routing(w: Workload) -> Price:
+    """One block's experts in one pass, and the tokens' way to them and back."""
+    if not w.experts:
+        return Price()
+    devices, again = w.mesh["expert"], _RECOMPUTED["ffw" if w.may_overflow else w.recompute]
+
+    def grouped(inputs: float, outputs: float) -> float:
+        return kernels.grouped_seconds(
+            w.tpu.chip, w.tokens * w.top_k, w.experts // devices, int(inputs), int(outputs), w.width
+        )
+
+    work = sum(
+        grouped(p.inputs, p.outputs) * (2 + w.full + (p.name in again))
+        + (p.rank and (grouped(p.inputs, p.rank) + grouped(p.rank, p.outputs)) * (3 + (p.name in again) / 2))
+        for p in w.projections
+        if p.routed
+    )
+    links, copies = exchange_seconds(w.tpu, w.exchange, w.tokens * w.hidden * w.width, w.top_k, devices)
+    # There and back in each direction, and there once more if the experts' inputs are needed again.
+    times = 2 + 0.5 * (bool(again) or any(p.routed and (p.rank or w.full) for p in w.projections))
+    return Price(times * copies, work, times * links, times * links)
 
 
 def matmul_seconds(w: Workload) -> float:
@@ -44,6 +80,7 @@ def _block_matmul_seconds(w: Workload) -> float:
         _matmul_seconds(w, w.tokens, p.inputs, p.outputs)
         * (2 + w.full + (p.name in _RECOMPUTED[w.recompute]))
         for p in w.projections
+        if not p.routed
     )
 
 
@@ -60,16 +97,17 @@ def _streamed_bytes(w: Workload) -> float:
     attention = (w.query_width + w.key_width) * max(1, LANES / w.head_dim)
     widths = (10 * w.hidden + 11 * attention) * (1.25 if "query" in again else 1)
     in_vector_memory = w.pieces > 1 and w.tokens * w.local_ffw * w.width / w.pieces <= 2**25
-    widths += (
-        w.local_ffw
-        * (0.35 if in_vector_memory else 1.4)
-        * (3 if w.recompute == "none" else 1)
-        * (1 + w.full / 2)
-    )
-    widths += 2.5 * sum((p.inputs + p.outputs) * (1 + (p.name in again) / 3) for p in w.projections if p.rank)
+    ffw_trips = 0.35 if in_vector_memory else 1.4
+    ffw_trips *= (3 if w.recompute == "none" else 1) * (1 + w.full / 2)
+    rows_a_token = w.ffw_rows / w.tokens
+    # Nothing fuses into a kernel, so the experts' activation and the sum of their gradients stand alone.
+    widths += rows_a_token * (12 * w.local_ffw + 3 * w.hidden) if w.experts else ffw_trips * w.local_ffw
+    for p in w.projections:
+        trips = 2.5 * bool(p.rank) * (1 + (p.name in again) / 3)
+        widths += trips * (p.inputs + p.outputs) * (rows_a_token if p.routed else 1)
     scores = 0 if w.fused_attention else 11 * w.seq_len * w.local_heads
     # Weights that are gathered are first sliced from their stack, and then into pieces.
-    slices = bool(w.stored.gathered) * (1 + (w.pieces > 1)) + 2 * w.full
+    slices = bool(w.stored.gathered or w.slices_banks) * (1 + (w.pieces > 1)) + 2 * w.full
     one_pass = w.layers * w.tokens * (widths * w.width + scores)
     one_pass += 1.1 * slices * w.stored.blocks * w.width + 3.2 * w.loss_tokens * w.local_vocab
     state = 6 * w.narrowed + w.trained * (16 + 4 * w.moment_width + 12 * (w.passes - 1))
@@ -98,17 +136,16 @@ def _communication(w: Workload) -> Price:
 
     gathers = 2 * w.layers * ring(w.stored.gathered, fsdp) if w.stored.gathered else 0
     # Two sums over `model` forward, and one backward for each of the five projections that widen.
-    sums = 7 + ("query" in _RECOMPUTED[w.recompute])
+    sums = 7 - bool(w.experts) + ("query" in _RECOMPUTED[w.recompute])
     blocking = w.layers * sums * 2 * ring(w.tokens * w.hidden, model)
     blocking += 2 * ring(w.loss_tokens * w.hidden, w.vocab_shards)
     if w.vocab_shards < fsdp * model:
         blocking += ring(w.local_vocab * w.hidden, fsdp) * (1 + 2 * w.full)
+    replicas = batch if w.stored.gathered else batch * fsdp
+    gradients = 2 * ring(w.stored.trained_experts, replicas)
+    gradients += 2 * ring(w.trained - w.stored.trained_experts, replicas * w.mesh["expert"])
     if w.stored.gathered:  # The compiler turns some of these reduce-scatters into all-reduces.
-        gradients = 1.5 * ring((w.stored.blocks if w.full else w.stored.adapters) * fsdp, fsdp) + 2 * ring(
-            w.trained, batch
-        )
-    else:
-        gradients = 2 * ring(w.trained, batch * fsdp)
+        gradients += 1.5 * ring((w.stored.blocks if w.full else w.stored.adapters) * fsdp, fsdp)
     # v2 and v3 hide nothing, and v7x hands reductions to its sparse cores as well.
     hidden = {"v2": 0, "v3": 0, "v7x": gathers + gradients}.get(w.tpu.chip.name, gathers)
     # The first piece's weights have nothing to run under.

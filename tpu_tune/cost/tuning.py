@@ -8,7 +8,8 @@ LANES = 128
 _CHUNK_LOGITS = 2**26
 
 
-def has_splash(device_kind: str) -> bool:
+def has_kernels(device_kind: str) -> bool:
+    """Whether this TPU runs Pallas kernels."""
     return "v2" not in device_kind
 
 
@@ -16,6 +17,22 @@ def splash_block(tokens: int) -> int:
     """The side of Splash's square blocks: the largest that divides a row once it is padded to whole lanes."""
     padded = math.ceil(tokens / LANES) * LANES
     return next(size for size in (512, 256, LANES) if padded % size == 0)
+
+
+def grouped_tiles(
+    group_rows: int, inputs: int, outputs: int, width: int, outer: bool = False
+) -> tuple[int, int, int]:
+    """Megablox's tile of rows, inputs and outputs. Each group wastes one tile of rows.
+
+    `outer` is for the matrices' gradient, whose kernel keeps more in vector memory.
+    """
+
+    def side(size: int, most: int) -> int:
+        return size if size <= most else next((s for s in range(most, 0, -LANES) if size % s == 0), most)
+
+    rows = 512 if group_rows >= 2048 else 256 if group_rows >= 256 else LANES
+    most = 2048 // width
+    return rows, side(inputs, most), side(outputs, 512 if outer or rows == 512 else most)
 
 
 def ffw_pieces(ffw: int, model_axis: int) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tpu_tune.cost import tuning
+from tpu_tune.cost.experts import Exchange, buffer_rows, choose_exchange, overflow_rounds
 from tpu_tune.cost.hardware import Slice
 from tpu_tune.settings import MeshShape, Recompute
 
@@ -16,10 +17,8 @@ class Projection:
     outputs: float
     rank: int
     """Of its adapters, or 0."""
-
-    @property
-    def size(self) -> float:
-        return self.inputs * self.outputs
+    routed: bool
+    """Whether each expert has its own."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,8 @@ class Stored:
     tables: float
     """The embeddings and the head."""
     adapters: float
+    trained_experts: float
+    """The part of what is trained that belongs to experts."""
     gathered: float
     """What one block's weights come to once they are gathered over `fsdp`; 0 if none are split that way."""
 
@@ -47,6 +48,9 @@ class Workload:
     head_dim: int
     ffw: int
     window: int | None
+    experts: int
+    """0 for a dense model."""
+    top_k: int
     lora_rank: int
     """0 for full tuning."""
     lora_targets: tuple[str, ...]
@@ -75,11 +79,32 @@ class Workload:
     @property
     def rows(self) -> int:
         """On one device, in one pass."""
-        return self.microbatch_size // (self.mesh["batch"] * self.mesh["fsdp"])
+        return self.microbatch_size // (self.mesh["batch"] * self.mesh["expert"] * self.mesh["fsdp"])
 
     @property
     def tokens(self) -> int:
         return self.rows * self.seq_len
+
+    @property
+    def ffw_rows(self) -> int:
+        """The rows of the feed-forward's arrays. With experts on other devices, some stay empty."""
+        if self.mesh["expert"] == 1 or not self.experts:
+            return self.tokens * (self.top_k or 1)
+        return buffer_rows(self.tokens, self.experts, self.top_k, self.mesh["expert"])
+
+    @property
+    def may_overflow(self) -> bool:
+        """Whether the experts have a path for an uneven load. Their results are then never saved."""
+        return bool(self.experts) and overflow_rounds(self.experts, self.top_k, self.mesh["expert"]) > 1
+
+    @property
+    def slices_banks(self) -> bool:
+        """Whether a block's experts are copied out of their stack before a kernel reads them."""
+        return bool(self.experts) and (self.full or self.mesh["fsdp"] > 1)
+
+    @property
+    def exchange(self) -> Exchange:
+        return choose_exchange(self.tpu.chip.device_kind, self.top_k, self.mesh["expert"])
 
     @property
     def local_heads(self) -> int:
@@ -109,19 +134,26 @@ class Workload:
             "ffw_linear": (self.local_ffw, self.hidden),
         }
         return [
-            Projection(name, *size, self.lora_rank * (name in self.lora_targets))
+            Projection(
+                name,
+                *size,
+                self.lora_rank * (name in self.lora_targets),
+                bool(self.experts) and "ffw" in name,
+            )
             for name, size in sizes.items()
         ]
 
     @property
     def pieces(self) -> int:
-        return tuning.ffw_pieces(self.ffw, self.mesh["model"]) if self.tpu.is_tpu else 1
+        return tuning.ffw_pieces(self.ffw, self.mesh["model"]) if self.tpu.is_tpu and not self.experts else 1
 
     @property
     def fused_attention(self) -> bool:
         chip = self.tpu.chip
         return (
-            tuning.has_splash(chip.device_kind) if self.tpu.is_tpu else chip.name == "gpu" and self.width == 2
+            tuning.has_kernels(chip.device_kind)
+            if self.tpu.is_tpu
+            else chip.name == "gpu" and self.width == 2
         )
 
     @property

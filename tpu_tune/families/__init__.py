@@ -3,12 +3,19 @@
 from typing import Any
 
 from tpu_tune.errors import UserError
-from tpu_tune.families import gemma, llama, mistral
+from tpu_tune.families import gemma, granite_moe, llama, mistral, mixtral, qwen3_moe
 from tpu_tune.families.config import Config
 from tpu_tune.families.family import Family
 from tpu_tune.model.spec import Spec
 
-FAMILIES = {"gemma": gemma.FAMILY, "llama": llama.FAMILY, "mistral": mistral.FAMILY}
+FAMILIES = {
+    "gemma": gemma.FAMILY,
+    "llama": llama.FAMILY,
+    "mistral": mistral.FAMILY,
+    "granitemoe": granite_moe.FAMILY,
+    "mixtral": mixtral.FAMILY,
+    "qwen3_moe": qwen3_moe.FAMILY,
+}
 
 
 def recognize(config: dict[str, Any], model: str) -> tuple[Family, Spec]:

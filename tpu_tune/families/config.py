@@ -7,7 +7,9 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from tpu_tune.errors import UserError
-from tpu_tune.model.spec import Activation, RopeScaling
+from tpu_tune.model.spec import RopeScaling
+from tpu_tune.moe.experts import Experts
+from tpu_tune.ops.activations import Activation
 
 # Fields that say where a model came from, or how transformers should run or sample it.
 _NO_MATHEMATICS = re.compile(
@@ -63,13 +65,13 @@ class Config:
             self.refuse(name, f"the known activations are {', '.join(_ACTIVATIONS)}")
         return _ACTIVATIONS[value]
 
-    def rope(self) -> dict[str, Any]:
+    def rope(self, usual_theta: float) -> dict[str, Any]:
         """The spec's rotary fields, from transformers 5's `rope_parameters` or the older pair."""
         name = "rope_scaling" if self.get("rope_scaling") else "rope_parameters"
         if not isinstance(fields := self.get(name) or {}, dict):
             self.refuse(name, "it must be an object")
         rope = Config(fields, self._model, f"{name}.")
-        theta = rope.number("rope_theta", self.number("rope_theta", 10_000.0))
+        theta = rope.number("rope_theta", self.number("rope_theta", usual_theta))
         for owner in (self, rope):
             if owner.get("partial_rotary_factor") not in (None, 1):
                 owner.refuse("partial_rotary_factor", "tpu-tune rotates whole heads only")
@@ -86,6 +88,18 @@ class Config:
             self.refuse(name, "the known rope types are default, linear and llama3")
         rope.refuse_unread()
         return {"rope_theta": theta, "rope_scaling": scaling}
+
+    def experts(self, count: int, top_k: int, renormalize: bool = True) -> Experts:
+        """`count` and `top_k` are the family's defaults."""
+        count = self.count("num_local_experts", self.count("num_experts", count))
+        if (top_k := self.count("num_experts_per_tok", top_k)) > count:
+            self.refuse("num_experts_per_tok", f"it must be from 1 to the {count} experts")
+        balance = (
+            0.0
+            if self.get("router_aux_loss_coef", 1) in (0, None)
+            else self.number("router_aux_loss_coef", 0.001)
+        )
+        return Experts(count, top_k, renormalize=renormalize, balance_weight=balance)
 
     def refuse_unread(self) -> None:
         """Refuses any field that is switched on and that nothing has read."""

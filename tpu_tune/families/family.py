@@ -16,13 +16,46 @@ _LEAVES = {"bias": "bias", "lora_a": "lora_A.weight", "lora_b": "lora_B.weight"}
 class Family:
     read_spec: Callable[[Config], Spec]
     modules: Mapping[str, str]
-    """Hugging Face's module for each of our layers or paths. `{}` is the block's number."""
+    """Hugging Face's module for each of our layers or paths. `{}` is the block's number.
 
-    def module(self, weight: Weight, block: int) -> str:
-        return (self.modules.get(weight.path) or self.modules[weight.layer]).format(block)
+    With `{expert}`, each expert has a tensor of its own. Without, one tensor stacks the experts, and two
+    layers with the same module lie one after the other along its outputs.
+    """
+    experts_module: str = ""
+    """What a block calls its experts once transformers has loaded them, which is what PEFT sees."""
 
-    def tensor_name(self, weight: Weight, block: int) -> str:
-        return f"{self.module(weight, block)}.{_LEAVES.get(weight.name, 'weight')}"
+    def module(self, weight: Weight, block: int, expert: int = 0) -> str:
+        return self._pattern(weight).format(block, expert=expert)
+
+    def tensor_names(self, weight: Weight, block: int) -> list[str]:
+        experts = range(weight.shape[0] if self.stores_apart(weight) else 1)
+        return [f"{self.module(weight, block, e)}.{_LEAVES.get(weight.name, 'weight')}" for e in experts]
+
+    def tensor_shape(self, weight: Weight) -> tuple[int, ...]:
+        shape = hf_shape(weight)
+        if not weight.is_bank:
+            return shape
+        return (
+            shape[1:]
+            if self.stores_apart(weight)
+            else (shape[0], shape[1] * len(self.sharers(weight)), shape[2])
+        )
+
+    def stores_apart(self, weight: Weight) -> bool:
+        return "{expert}" in self._pattern(weight)
+
+    def sharers(self, weight: Weight) -> list[str]:
+        """The paths of the weights in this one's tensor, in their order there."""
+        if not weight.is_bank:
+            return [weight.path]
+        return [
+            f"{layer}/{weight.name}"
+            for layer, module in self.modules.items()
+            if module == self._pattern(weight)
+        ]
+
+    def _pattern(self, weight: Weight) -> str:
+        return self.modules.get(weight.path) or self.modules[weight.layer]
 
 
 def hf_shape(weight: Weight) -> tuple[int, ...]:
@@ -44,4 +77,5 @@ def _hf_groups(weight: Weight) -> list[list[int]]:
     """Our dimensions that make up each of the tensor's. A torch Linear is (outputs, inputs)."""
     if weight.path == EMBEDDINGS:
         return [[0], [1]]
-    return [[weight.dims.index(dim) for dim in dims] for dims in (weight.outputs, weight.inputs) if dims]
+    groups = (weight.dims[: weight.is_bank], weight.outputs, weight.inputs)
+    return [[weight.dims.index(dim) for dim in dims] for dims in groups if dims]

@@ -3,7 +3,8 @@
 from tpu_tune.families import llama
 from tpu_tune.families.config import Config
 from tpu_tune.families.family import Family
-from tpu_tune.model.spec import Activation, Spec
+from tpu_tune.model.spec import Spec
+from tpu_tune.ops.activations import Activation
 
 
 def _read_spec(config: Config) -> Spec:

@@ -1,8 +1,10 @@
 """The sizes of common gated models, so that `plan` answers without credentials or a network."""
 
+import dataclasses
 import re
 
 from tpu_tune.model.spec import Spec
+from tpu_tune.moe.experts import Experts
 
 
 def _sizes(layers: int, hidden: int, heads: int, kv_heads: int, head_dim: int, ffw: int) -> dict[str, int]:
@@ -50,6 +52,15 @@ _KNOWN = {
     ),
     r"mistral_0\.3_(instruct_)?7b_en|mistralai/mistral-7b-(instruct-)?v0\.3": _llama(
         32, 4096, 32, 8, 128, 14_336, vocab=32_768, max_positions=32_768
+    ),
+    r"mixtral_8_(instruct_)?7b_en|mistralai/mixtral-8x7b-(instruct-)?v0\.1": dataclasses.replace(
+        _llama(32, 4096, 32, 8, 128, 14_336, vocab=32_000, max_positions=32_768),
+        experts=Experts(8, 2, balance_weight=0.02),
+    ),
+    r"qwen3_moe_30b_a3b_en|qwen/qwen3-30b-a3b(-base)?": dataclasses.replace(
+        _llama(48, 2048, 32, 4, 128, 768, vocab=151_936, max_positions=40_960),
+        query_key_norm=True,
+        experts=Experts(128, 8, balance_weight=0.001),
     ),
 }
 

@@ -23,7 +23,13 @@ MODULES = {
 
 
 def common_fields(
-    config: Config, *, max_positions: int, kv_heads: int | None = None, head_dim: int | None = None
+    config: Config,
+    *,
+    max_positions: int,
+    kv_heads: int | None = None,
+    head_dim: int | None = None,
+    norm_epsilon: float = 1e-6,
+    rope_theta: float = 10_000.0,
 ) -> dict[str, Any]:
     """The spec's fields that other families spell as Llama does. The keywords are a family's defaults."""
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
@@ -42,8 +48,8 @@ def common_fields(
         "head_dim": head_dim,
         "ffw": config.count("intermediate_size"),
         "max_positions": config.count("max_position_embeddings", max_positions),
-        "norm_epsilon": config.number("rms_norm_eps", 1e-6),
-        **config.rope(),
+        "norm_epsilon": config.number("rms_norm_eps", norm_epsilon),
+        **config.rope(rope_theta),
     }
 
 

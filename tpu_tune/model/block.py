@@ -2,13 +2,18 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh
 
-from tpu_tune.model.spec import BLOCK, Spec, weights
+from tpu_tune.model.spec import BLOCK, ROUTER, ROUTER_BIAS, SLOTS, Spec, weights
+from tpu_tune.moe import layer as moe
+from tpu_tune.moe.routing import Balance
+from tpu_tune.ops.activations import ACTIVATIONS
 from tpu_tune.sharding.mesh import Axes
 
 Params = Mapping[str, jax.Array]
@@ -22,41 +27,74 @@ Split = Callable[[jax.Array, tuple[Axes, ...]], jax.Array]
 
 Rotation = tuple[jax.Array, jax.Array]
 
-_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "silu": jax.nn.silu,
-    "gelu": functools.partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
-    "relu": jax.nn.relu,
-}
+LAYER = "layer"
+"""In a block's params: its number, if the experts' kernels there are whole stacks and not its slices."""
+
 _LETTERS = {"hidden": "h", "heads": "n", "kv_heads": "n", "head_dim": "d", "ffw": "f", "rank": "r"}
 
 
-def block(
-    spec: Spec,
-    params: Params,
-    x: jax.Array,
-    rotation: Rotation,
-    attend: Attend,
-    split: Split,
-    pieces: int = 1,
-) -> jax.Array:
-    """x is (rows, tokens, hidden); `params` holds one block's slice of each stacked weight."""
-    project = functools.partial(_project, spec, params, split)
+class Context(NamedTuple):
+    """What every block of a pass shares."""
 
+    mesh: Mesh
+    rotation: Rotation
+    real: jax.Array
+    """(rows, tokens), False for padding."""
+    split: Split
+    pieces: int = 1
+
+
+def block(
+    spec: Spec, params: Params, x: jax.Array, context: Context, attend: Attend
+) -> tuple[jax.Array, Balance | None]:
+    """x is (rows, tokens, hidden); `params` holds one block's slice of each stacked weight."""
     normed = rms_norm(spec, x, params[f"{BLOCK}pre_attention_norm/scale"])
-    query = _rotate(project("attention/query", normed), rotation, spec.head_dim**-0.5)
-    key = _rotate(project("attention/key", normed), rotation)
-    value = project("attention/value", normed)
-    attended = attend(*(checkpoint_name(part, "qkv") for part in (query, key, value)))
-    x = checkpoint_name(x + project("attention/attention_output", attended), "residual")
+
+    def heads(name: str) -> jax.Array:
+        y = _project(spec, params, context.split, f"attention/{name}", normed)
+        scale = params.get(f"{BLOCK}attention/{name}_norm/scale")
+        return y if scale is None else rms_norm(spec, y, scale)
+
+    query = _rotate(heads("query"), context.rotation, spec.attention_scale or spec.head_dim**-0.5)
+    key = _rotate(heads("key"), context.rotation)
+    attended = attend(*(checkpoint_name(part, "qkv") for part in (query, key, heads("value"))))
+    output = _project(spec, params, context.split, "attention/attention_output", attended)
+    x = checkpoint_name(x + spec.residual_scale * output, "residual")
 
     normed = rms_norm(spec, x, params[f"{BLOCK}pre_ffw_norm/scale"])
-    for piece in _ffw_pieces(spec, params, pieces):
-        project = functools.partial(_project, spec, piece, split)
+    if spec.experts:
+        output, balance = moe.mixture(
+            spec.experts,
+            _expert_weights(spec, params),
+            normed,
+            context.real,
+            activation=spec.activation,
+            mesh=context.mesh,
+        )
+        return x + spec.residual_scale * output, balance
+    for piece in _ffw_pieces(spec, params, context.pieces):
+        project = functools.partial(_project, spec, piece, context.split)
         gate = checkpoint_name(project("ffw_gating", normed), "ffw")
         up = checkpoint_name(project("ffw_gating_2", normed), "ffw")
-        x += project("ffw_linear", _ACTIVATIONS[spec.activation](gate) * up)
-    return x
+        x += spec.residual_scale * project("ffw_linear", ACTIVATIONS[spec.activation](gate) * up)
+    return x, None
+
+
+def _expert_weights(spec: Spec, params: Params) -> moe.Weights:
+    def bank(name: str) -> moe.Bank:
+        layer = f"{BLOCK}experts/{name}"
+        if spec.lora and f"{layer}/lora_a" in params:
+            return moe.Bank(
+                params[f"{layer}/kernel"],
+                params[f"{layer}/lora_a"] * spec.lora.scale,
+                params[f"{layer}/lora_b"],
+            )
+        return moe.Bank(params[f"{layer}/kernel"])
+
+    gate, up, down = map(bank, ("ffw_gating", "ffw_gating_2", "ffw_linear"))
+    return moe.Weights(
+        params[ROUTER], gate, up, down, params.get(ROUTER_BIAS), params.get(SLOTS), layer=params.get(LAYER)
+    )
 
 
 def _ffw_pieces(spec: Spec, params: Params, count: int) -> list[dict[str, jax.Array]]:

@@ -85,4 +85,4 @@ class Decoder(keras.Model):
 
 @jax.jit(static_argnums=(0, 1))
 def _logits(spec: Spec, how: Execution, params: Params, *inputs: jax.Array) -> jax.Array:
-    return forward.logits(spec, params, forward.hidden_states(spec, how, params, *inputs))
+    return forward.logits(spec, params, forward.hidden_states(spec, how, params, *inputs)[0])

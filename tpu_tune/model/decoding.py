@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu_tune.model import forward
-from tpu_tune.model.block import Params, block, rms_norm, rotation
+from tpu_tune.model.block import Context, Params, block, rotation
 from tpu_tune.model.forward import Execution
-from tpu_tune.model.spec import FINAL_NORM, Spec
+from tpu_tune.model.spec import Spec
 from tpu_tune.ops.attention import attend, causal
 from tpu_tune.settings import SamplingSettings
 from tpu_tune.sharding.mesh import ROW_AXES, constrain
@@ -83,7 +83,11 @@ def extend(
     """
     slots, all_slots = slot + jnp.arange(tokens.shape[1]), jnp.arange(cache[0].shape[3])
     allowed = causal(slots, all_slots, spec.window) & (all_slots >= starts[:, None, None])
-    angles = rotation(spec, slots - starts[:, None])
+    positions = slots - starts[:, None]
+    # With so few tokens it is cheaper to move activations than weights, so the compiler places them.
+    context = Context(how.mesh, rotation(spec, positions), positions >= 0, lambda activation, _: activation)
+
+    stacks, whole = forward.block_weights(spec, how, params, frozen=True)
 
     def run_block(carry: tuple[jax.Array, Cache], inputs: tuple[jax.Array, Params]) -> tuple[Any, None]:
         (x, cache), (layer, sliced) = carry, inputs
@@ -96,13 +100,12 @@ def extend(
                 )
             return attend(query, written[0][layer], written[1][layer], allowed)
 
-        # With so few tokens it is cheaper to move activations than weights, so the compiler places them.
-        x = block(spec, sliced, x, angles, attend_to_cache, lambda activation, _: activation)
+        x, _ = block(spec, {**sliced, **whole}, x, context, attend_to_cache)
         return (x, tuple(written)), None
 
     x = forward.embed(spec, params, tokens, how.dtype)
-    (x, cache), _ = jax.lax.scan(run_block, (x, cache), (jnp.arange(spec.layers), forward.stacked(params)))
-    return rms_norm(spec, x[:, -1], params[FINAL_NORM]), cache
+    (x, cache), _ = jax.lax.scan(run_block, (x, cache), (jnp.arange(spec.layers), stacks))
+    return forward.finish(spec, params, x[:, -1]), cache
 
 
 def sample(logits: jax.Array, keys: jax.Array, temperature: Any, top_p: Any) -> jax.Array:

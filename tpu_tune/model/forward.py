@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from tpu_tune.cost.tuning import ffw_pieces
-from tpu_tune.model.block import Params, block, rms_norm, rotation
-from tpu_tune.model.spec import BLOCK, EMBEDDINGS, FINAL_NORM, HEAD, Spec
+from tpu_tune.model.block import LAYER, Context, Params, block, rms_norm, rotation
+from tpu_tune.model.spec import BLOCK, EMBEDDINGS, FINAL_NORM, HEAD, Spec, weights
+from tpu_tune.moe import routing
 from tpu_tune.ops import attention
 from tpu_tune.settings import Recompute
 from tpu_tune.sharding.mesh import ROW_AXES, Axes, constrain, platform
@@ -34,9 +35,8 @@ class Execution:
 
 def hidden_states(
     spec: Spec, how: Execution, params: Params, tokens: jax.Array, positions: jax.Array, segments: jax.Array
-) -> jax.Array:
-    """The normalized output (rows, tokens, hidden) for inputs of shape (rows, tokens)."""
-    angles = rotation(spec, positions)
+) -> tuple[jax.Array, routing.Balance | None]:
+    """What the head takes (rows, tokens, hidden) for inputs (rows, tokens), and every layer's balance."""
     attend = functools.partial(attention.attention, segments=segments, mesh=how.mesh, window=spec.window)
 
     pieces = ffw_pieces(spec.ffw, how.mesh.shape["model"]) if platform(how.mesh) == "tpu" else 1
@@ -44,31 +44,51 @@ def hidden_states(
     def split(x: jax.Array, axes: tuple[Axes, ...]) -> jax.Array:
         return constrain(x, how.mesh, ROW_AXES, *axes)
 
-    def run_block(x: jax.Array, sliced: Params) -> tuple[jax.Array, None]:
-        return block(spec, sliced, split(x, (None, None)), angles, attend, split, pieces), None
+    context = Context(how.mesh, rotation(spec, positions), segments != 0, split, pieces)
+
+    # Outside a checkpoint, JAX might save a copy of the whole stacks for every block.
+    stacks, whole = block_weights(spec, how, params, frozen=bool(spec.lora) and how.recompute != "none")
+
+    def run_block(x: jax.Array, sliced: Params) -> tuple[jax.Array, routing.Balance | None]:
+        return block(spec, {**sliced, **whole}, split(x, (None, None)), context, attend)
 
     if how.recompute != "none":
-        policy = jax.checkpoint_policies.save_only_these_names(*_KEPT[how.recompute])
+        policy = jax.checkpoint_policies.save_only_these_names(routing.SAVED, *_KEPT[how.recompute])
         run_block = jax.checkpoint(run_block, policy=policy, prevent_cse=False)
     # Looked up as the table is split, and then sent to its rows. Unguided, XLA may gather the whole batch.
     x = constrain(
-        embed(spec, params, constrain(tokens, how.mesh, "batch", None), how.dtype),
+        embed(spec, params, constrain(tokens, how.mesh, ("batch", "expert"), None), how.dtype),
         how.mesh,
         "batch",
         None,
         "fsdp",
     )
     x = split(x, (None, None))
-    x, _ = jax.lax.scan(run_block, x, stacked(params))
-    return rms_norm(spec, x, params[FINAL_NORM])
+    x, balance = jax.lax.scan(run_block, x, stacks)
+    return finish(spec, params, x), balance
+
+
+def finish(spec: Spec, params: Params, x: jax.Array) -> jax.Array:
+    """The last norm. Scaling its output scales the logits."""
+    return rms_norm(spec, x, params[FINAL_NORM]) * spec.logit_scale
 
 
 def embed(spec: Spec, params: Params, tokens: jax.Array, dtype: str) -> jax.Array:
     return params[EMBEDDINGS][tokens].astype(dtype) * jnp.asarray(spec.embedding_scale, dtype)
 
 
-def stacked(params: Params) -> Params:
-    return {path: array for path, array in params.items() if path.startswith(BLOCK)}
+def block_weights(spec: Spec, how: Execution, params: Params, frozen: bool) -> tuple[Params, Params]:
+    """The stacks to scan over, and those that every block takes whole.
+
+    Experts' kernels are read in place where they can be: slicing them out would take as long as using them.
+    """
+    stacks = {path: array for path, array in params.items() if path.startswith(BLOCK)}
+    banks = [path for path, weight in weights(spec).items() if weight.is_bank and not weight.is_adapter]
+    in_place = how.mesh.shape["fsdp"] == 1 and spec.ffw % how.mesh.shape["model"] == 0
+    if not (banks and frozen and in_place and stacks[banks[0]].dtype == how.dtype):
+        return stacks, {}
+    whole = {path: stacks.pop(path) for path in banks}
+    return stacks | {LAYER: jnp.arange(spec.layers)}, whole
 
 
 def output_table(spec: Spec, params: Params, dtype: str) -> jax.Array:

@@ -1,18 +1,20 @@
 """The frozen description of a decoder, and the table of its weights."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from tpu_tune.errors import UserError, suggest
-
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+from tpu_tune.moe.experts import Experts
+from tpu_tune.ops.activations import Activation
 
 BLOCK = "decoder_block/"
 EMBEDDINGS = "token_embedding/embeddings"
 HEAD = "token_embedding/reverse_embeddings"
 FINAL_NORM = "final_normalization/scale"
+ROUTER = "decoder_block/router/kernel"
+ROUTER_BIAS = "decoder_block/router/bias"
+SLOTS = "decoder_block/router/slots"
+"""Not a weight: while training moves experts between devices, it says where each lies in the banks."""
 
 # Each block's projections: the kernel's dimensions in KerasHub's order, and those that it sums over.
 _PROJECTIONS = {
@@ -69,10 +71,14 @@ class Spec:
     tied_head: bool = True
     attention_bias: bool = False
     ffw_bias: bool = False
+    query_key_norm: bool = False
+    attention_scale: float | None = None
+    """In place of 1 / √head_dim."""
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    experts: Experts | None = None
+    """With these, each block has a feed-forward of width `ffw` for each expert."""
     lora: Lora | None = None
-
-    def with_lora(self, lora: Lora | None) -> "Spec":
-        return dataclasses.replace(self, lora=lora)
 
 
 @dataclass(frozen=True)
@@ -98,8 +104,13 @@ class Weight:
         return self.path.rpartition("/")[2]
 
     @property
+    def is_bank(self) -> bool:
+        """Whether the first of `dims` counts experts, each of which has its own matrix."""
+        return self.path.startswith(f"{BLOCK}experts/")
+
+    @property
     def outputs(self) -> tuple[str, ...]:
-        return tuple(dim for dim in self.dims if dim not in self.inputs)
+        return tuple(dim for dim in self.dims[self.is_bank :] if dim not in self.inputs)
 
     @property
     def is_adapter(self) -> bool:
@@ -109,10 +120,14 @@ class Weight:
 def weights(spec: Spec) -> dict[str, Weight]:
     """Every weight of the decoder, by path."""
 
-    def size(dim: str) -> int:
-        return spec.lora.rank if dim == "rank" and spec.lora else getattr(spec, dim)
-
-    return {path: Weight(path, dims, tuple(map(size, dims)), inputs) for path, dims, inputs in _entries(spec)}
+    sizes = vars(spec) | {
+        "rank": spec.lora and spec.lora.rank,
+        "experts": spec.experts and spec.experts.count,
+    }
+    return {
+        path: Weight(path, dims, tuple(sizes[dim] for dim in dims), inputs)
+        for path, dims, inputs in _entries(spec)
+    }
 
 
 def _entries(spec: Spec) -> Iterator[tuple[str, tuple[str, ...], tuple[str, ...]]]:
@@ -121,14 +136,22 @@ def _entries(spec: Spec) -> Iterator[tuple[str, tuple[str, ...], tuple[str, ...]
         yield HEAD, ("hidden", "vocab"), ("hidden",)
     for norm in ("pre_attention_norm", "pre_ffw_norm"):
         yield f"{BLOCK}{norm}/scale", ("hidden",), ()
+    for name in ("query", "key") if spec.query_key_norm else ():
+        yield f"{BLOCK}attention/{name}_norm/scale", ("head_dim",), ()
+    if spec.experts:
+        yield ROUTER, ("hidden", "experts"), ("hidden",)
+        if spec.experts.bias_rate:
+            yield ROUTER_BIAS, ("experts",), ()
     for name, (dims, inputs) in _PROJECTIONS.items():
         outputs = tuple(dim for dim in dims if dim not in inputs)
-        yield f"{BLOCK}{name}/kernel", dims, inputs
+        bank = ("experts",) if spec.experts and name.startswith("ffw") else ()
+        layer = BLOCK + "/".join((*bank, name))
+        yield f"{layer}/kernel", (*bank, *dims), inputs
         if spec.attention_bias if name.startswith("attention/") else spec.ffw_bias:
-            yield f"{BLOCK}{name}/bias", outputs, ()
+            yield f"{layer}/bias", outputs, ()
         if spec.lora and name.rpartition("/")[2] in spec.lora.targets:
-            yield f"{BLOCK}{name}/lora_a", (*inputs, "rank"), inputs
-            yield f"{BLOCK}{name}/lora_b", ("rank", *outputs), ("rank",)
+            yield f"{layer}/lora_a", (*bank, *inputs, "rank"), inputs
+            yield f"{layer}/lora_b", (*bank, "rank", *outputs), ("rank",)
     yield FINAL_NORM, ("hidden",), ()
 
 

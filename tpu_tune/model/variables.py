@@ -4,23 +4,39 @@ from collections.abc import Iterable
 
 import keras
 
-from tpu_tune.model.spec import Spec, weights
+from tpu_tune.errors import UserError
+from tpu_tune.model.spec import ROUTER_BIAS, Spec, weights
 from tpu_tune.sharding.placement import Layout, Variable
 from tpu_tune.sharding.resolve import resolve
 from tpu_tune.sharding.rules import Rules
 
 
 def trained_paths(spec: Spec) -> list[str]:
-    """What training changes: the adapters if there are any, or else everything."""
-    return [path for path, weight in weights(spec).items() if weight.is_adapter or not spec.lora]
+    """What training changes: the adapters and the routers' bias if there are adapters, or else everything."""
+    return [
+        path
+        for path, weight in weights(spec).items()
+        if weight.is_adapter or path == ROUTER_BIAS or not spec.lora
+    ]
 
 
 def lay_out(
     spec: Spec, rules: Rules, mesh: keras.distribution.DeviceMesh, dtype: str, *, training: bool
 ) -> Layout:
     """Places every weight. Adapters, and all that is trained, are float32; the rest has `dtype`."""
-    wide = trained_paths(spec) if training or spec.lora else ()
-    return resolve(rules, mesh, list(_variables(spec, dtype, wide)))
+    if spec.experts:
+        spec.experts.check_axis(dict(zip(mesh.axis_names, mesh.shape, strict=True)).get("expert", 1))
+    wide = trained_paths(spec) if training or spec.lora else [ROUTER_BIAS]
+    layout = resolve(rules, mesh, list(_variables(spec, dtype, wide)))
+    if layout.mesh_shape.get("expert", 1) > 1:
+        table = weights(spec)
+        for p in layout.placements:
+            if table[p.variable.path].is_bank and p.axes[1] != "expert":
+                raise UserError(
+                    f"The mesh has an expert axis, but layout {rules.name} does not split the experts of "
+                    f"{p.variable.path} over it, so they would move on every step. Start its rule with expert."
+                )
+    return layout
 
 
 def _variables(spec: Spec, dtype: str, wide: Iterable[str]) -> Iterable[Variable]:

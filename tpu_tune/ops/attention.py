@@ -15,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
-from tpu_tune.cost.tuning import has_splash
+from tpu_tune.cost.tuning import has_kernels
 from tpu_tune.ops import splash
 from tpu_tune.sharding.mesh import ROW_AXES, fitting_spec
 
@@ -26,7 +26,7 @@ SAVED = "attention"
 def choose_kernel(device: jax.Device, dtype: DTypeLike, head_dim: int) -> tuple[str, str]:
     """The kernel for `device`, and a phrase that says why if it is not the platform's fused one."""
     if device.platform == "tpu":
-        return ("splash", "") if has_splash(device.device_kind) else ("xla", "Splash needs a v3 or later")
+        return ("splash", "") if has_kernels(device.device_kind) else ("xla", "Splash needs a v3 or later")
     if device.platform == "gpu":
         major = int(str(getattr(device, "compute_capability", "")).partition(".")[0] or 0)
         if jnp.dtype(dtype) != jnp.bfloat16:

@@ -8,12 +8,13 @@ from tpu_tune.cost.hardware import Slice
 from tpu_tune.errors import UserError
 from tpu_tune.model.spec import Spec
 from tpu_tune.parsing import flag, flag_value
-from tpu_tune.planning.search import SAFE_SHARE, Candidate, ranked
+from tpu_tune.planning.search import Candidate, ranked
 from tpu_tune.settings import JobSettings
 
 Change = dict[str, Any]
 
 _SHORTEST = 128
+_FEWEST_ROWS = 4
 _OPEN = ("microbatch_size", "recompute", "mesh")
 
 
@@ -23,14 +24,14 @@ def advice(given: JobSettings, spec: Spec, failed: Candidate[Any], needed_bytes:
     Where `failed` really took `needed_bytes`, more than was estimated, every estimate is raised in step.
     """
     tpu = failed.workload.tpu
-    error = max(1.0, (needed_bytes or tpu.hbm_bytes) / failed.memory.peak)
+    error = max(1.0, max(needed_bytes or 0, 1.01 * tpu.hbm_bytes) / failed.memory.peak)
 
     def fitting(change: Change, on: Slice) -> Candidate[Any] | None:
         try:
             candidates = ranked(dataclasses.replace(given, **change), spec, on)
         except UserError:
             return None  # The change clashes with another setting, or with the layout.
-        return next((c for c in candidates if c.memory.peak * error <= SAFE_SHARE * on.hbm_bytes), None)
+        return next((c for c in candidates if c.memory.peak * error <= on.hbm_bytes), None)
 
     sentences = []
     for change in _changes(given, failed.settings):
@@ -39,7 +40,9 @@ def advice(given: JobSettings, spec: Spec, failed: Candidate[Any], needed_bytes:
             sentences.append(f"The smallest change that fits: {flags}.")
             break
     else:
-        sentences.append("No change of settings makes this model fit here.")
+        sentences.append(
+            "Neither a shorter row, a smaller batch nor small adapters make this model fit here."
+        )
     larger = [Slice(tpu.chip, devices) for devices in tpu.chip.slice_sizes if devices > tpu.devices]
     for other in larger:
         if found := fitting({"mesh": None}, other):
@@ -53,19 +56,24 @@ def advice(given: JobSettings, spec: Spec, failed: Candidate[Any], needed_bytes:
 
 
 def _changes(given: JobSettings, taken: JobSettings) -> Iterator[Change]:
-    """Mildest first: those that leave the run's mathematics alone, then precision, length and method."""
+    """Mildest first: those that leave the run's mathematics alone, then precision, sizes and method."""
     yield {}
     fixed = [name for name in _OPEN if getattr(given, name)]
     yield from ({name: None} for name in fixed)
     change: Change = dict.fromkeys(fixed)
     yield change
-    if taken.method == "full" and taken.moments == "float32":
-        change = change | {"moments": "bfloat16"}
-        yield change
-    if taken.dtype == "float32":
-        change = change | {"dtype": "bfloat16"}
-        yield change
-    assert taken.seq_len
+    assert taken.seq_len and taken.batch_size
+    for name, value, applies in (
+        ("layout", "default", taken.layout != "default"),
+        ("moments", "bfloat16", taken.method == "full"),
+        ("dtype", "bfloat16", True),
+        ("lora_rank", 16, (taken.lora_rank or 0) > 16),
+    ):
+        if applies:
+            change = change | {name: value}
+            yield change
+    batches = [taken.batch_size >> n for n in range(1, 32) if taken.batch_size >> n >= _FEWEST_ROWS]
+    yield from (change | {"batch_size": rows} for rows in batches)
     lengths = [taken.seq_len >> n for n in range(1, 32) if taken.seq_len >> n >= _SHORTEST]
     yield from (change | {"seq_len": length} for length in lengths)
     if taken.method == "full":

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpu_tune.cost.kernels import Price
-from tpu_tune.display import say
+from tpu_tune.display import say, warn
 from tpu_tune.parsing import flag_value
 from tpu_tune.planning import worker
 from tpu_tune.planning.pricing import price
@@ -51,7 +51,13 @@ def checked(candidates: Sequence[Candidate[Any]]) -> list[Option]:
                 f"Compiling for {tpu.name}: mesh {flag_value(s.mesh)}, "
                 f"microbatch {s.microbatch_size}, recompute {s.recompute}."
             )
-            verdict = worker.compile_apart(s, tpu)
+            try:
+                verdict = worker.compile_apart(s, tpu)
+            except worker.CompilerFailed as error:
+                if not accepted:
+                    raise
+                warn(f"the TPU compiler failed on that one, so it keeps the cost model's figures: {error}")
+                break
             cost = price(verdict.hlo, tpu) if verdict.hlo else candidate.price
             done[index] = Option(candidate, bool(verdict.hlo), verdict.peak_bytes, cost, True, verdict.hlo)
 

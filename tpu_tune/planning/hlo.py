@@ -14,6 +14,7 @@ _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 class Array:
     shape: tuple[int, ...]
     bits: int
+    is_float: bool
 
     @property
     def bytes(self) -> float:
@@ -36,8 +37,12 @@ class Instruction:
     def arrays(self) -> list[Array]:
         """The result, or each part of a tuple."""
         return [
-            Array(tuple(int(size) for size in shape.split(",") if size), int(bits or 8))
-            for _, bits, shape in _ARRAY.findall(self.result)
+            Array(
+                tuple(int(size) for size in shape.split(",") if size),
+                int(bits or 8),
+                kind.startswith(("f", "bf")),
+            )
+            for kind, bits, shape in _ARRAY.findall(self.result)
         ]
 
     @property

@@ -12,7 +12,14 @@ from tpu_tune.cost.hardware import Slice
 from tpu_tune.cost.kernels import Price
 from tpu_tune.planning.hlo import Computation, Instruction, Module, parse_module
 
-_COLLECTIVES = ("all-gather", "all-reduce", "reduce-scatter", "all-to-all", "collective-permute")
+_COLLECTIVES = (
+    "all-gather",
+    "all-reduce",
+    "reduce-scatter",
+    "all-to-all",
+    "ragged-all-to-all",
+    "collective-permute",
+)
 # Instructions that move data, and for which the compiler may state no cycles.
 _MOVES = ("fusion", "copy", "sort", "gather", "scatter", "concatenate", "transpose", "pad", "reshape")
 
@@ -45,9 +52,9 @@ class _Timeline:
             self._nested(op.callee("to_apply"), 1)
         elif op.opcode == "conditional":
             branches = re.findall(r"%([\w.-]+)", op.attributes.partition("metadata=")[0])
-            self._total += max(
-                (_Timeline(self._module, b, self._tpu).play() for b in branches), key=lambda p: p.seconds
-            )
+            usual = [branch for branch in branches if not self._handles_overflow(branch)] or branches
+            prices = (_Timeline(self._module, branch, self._tpu).play() for branch in usual)
+            self._total += max(prices, key=lambda p: p.seconds)
         elif op.find(r'custom_call_target="(tpu_custom_call)"'):
             self._total += Price(kernels=self._kernel_seconds(op))
         elif op.opcode.endswith("-done"):
@@ -103,6 +110,9 @@ class _Timeline:
         kind = collective.opcode.removesuffix("-start")
         if kind == "collective-permute":
             return kernels.permute_seconds(self._tpu, size)
+        if kind == "ragged-all-to-all":  # Of its two buffers, the smaller is the one that is full.
+            full = min(owner[name].bytes for name in collective.operands[:2])
+            return kernels.all_to_all_seconds(self._tpu, full, group)
         seconds = kernels.ring_seconds(self._tpu, size * group if kind == "all-gather" else size, group)
         both_halves = kind == "all-reduce" and not op.callee("calls").startswith("all-reduce-scatter")
         return 2 * seconds if both_halves else seconds
@@ -120,7 +130,19 @@ class _Timeline:
         inner = self._module.computations.get(op.callee("calls") or op.callee("to_apply"), {})
         return [found for part in inner.values() for found in self._collectives(part, inner)]
 
+    def _handles_overflow(self, branch: str) -> bool:
+        """The experts' path for a load that is far from even, which the estimate leaves out."""
+        ops = self._module.computations[branch].values()
+        return any(op.opcode == "while" and op.find(r'op_name="[^"]*(overflow)') for op in ops)
+
     def _kernel_seconds(self, op: Instruction) -> float:
+        if used := re.search(r"usually_(\d+)_rows_in_(\d+)_groups", op.attributes):
+            arrays = [*op.arrays, *(self._body[name].arrays[0] for name in op.operands)]
+            bank = next(array for array in arrays if len(array.shape) == 3)
+            inputs, outputs = bank.shape[1:]
+            return kernels.grouped_seconds(
+                self._tpu.chip, int(used[1]), int(used[2]), inputs, outputs, bank.bits // 8
+            )
         phase = re.match(r"splash_m[hq]a_(fwd|dq|dkv)", op.name)
         if not phase:
             raise ValueError(
@@ -129,7 +151,7 @@ class _Timeline:
         operands = [self._body[name].arrays[0] for name in op.operands]
         grid = operands[0].shape  # (1, blocks of queries, blocks of keys), less those outside a window.
         *heads, tokens, head_dim = next(
-            array for array in operands if array.bits >= 16 and len(array.shape) >= 3
+            array for array in operands if array.is_float and len(array.shape) >= 3
         ).shape
         return kernels.splash_seconds(
             self._tpu.chip,

@@ -114,7 +114,7 @@ def _row(option: Option) -> dict[str, Any]:
     parts = {
         "matmuls": matmuls,
         "memory traffic": price.compute - matmuls,
-        "attention": price.kernels,
+        "attention and experts" if option.candidate.workload.experts else "attention": price.kernels,
         "communication": price.waiting,
     }
     largest = max(parts, key=lambda name: parts[name])

@@ -12,7 +12,7 @@ from tpu_tune.errors import UserError
 from tpu_tune.parsing import MESH_AXES, mesh_text
 from tpu_tune.settings import MeshShape
 
-ROW_AXES = ("batch", "fsdp")
+ROW_AXES = ("batch", "expert", "fsdp")
 """The axes that split rows of data."""
 
 Axes = str | tuple[str, ...] | None

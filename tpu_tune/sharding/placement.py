@@ -104,7 +104,15 @@ class Layout(ShownAsTable):
         notes = [f"Fallback: {p.variable.path}: {p.fallback}." for p in self.placements if p.fallback]
         if not self.rules.shipped:
             notes += [f"Warning: the rule '{rule}' matches no variable." for rule in self.unused_rules]
-        if whole := self._large_and_replicated():
+        whole = self._large_and_replicated()
+        splitting = self.mesh_shape.get("fsdp", 0) * self.mesh_shape.get("model", 0)
+        if whole and self.rules.name == "default" and splitting == 1:
+            size = byte_size(sum(v.bytes for v in whole))
+            return [
+                *notes,
+                f"This mesh has no fsdp or model axis, so {size} of weights are replicated on every device.",
+            ]
+        if whole:
             names = ", ".join(f"{v.path} ({byte_size(v.bytes)})" for v in whole[:10])
             more = f" and {len(whole) - 10} more" if len(whole) > 10 else ""
             notes.append(

@@ -17,7 +17,28 @@ WithMethod = TypeVar("WithMethod", bound=MethodSettings)
 LEARNING_RATES = {"lora": 2e-4, "full": 2e-5}
 
 
-def with_lora(settings: WithMethod, spec: Spec) -> WithMethod:
+def with_method(settings: WithMethod, spec: Spec) -> WithMethod:
+    return _with_routing(_with_lora(settings, spec), spec)
+
+
+def _with_routing(settings: WithMethod, spec: Spec) -> WithMethod:
+    names = ("balance_weight", "router_z_weight", "router_bias_rate")
+    given = {name: value for name in names if (value := getattr(settings, name)) is not None}
+    if not spec.experts:
+        if given:
+            raise UserError(f"{flag(next(iter(given)))} has no effect on a model without experts. Drop it.")
+        return settings
+    rate = given.get("router_bias_rate", spec.experts.bias_rate)
+    if spec.experts.bias_rate and not rate:
+        raise UserError(
+            "This run's routers have a bias, which --router-bias-rate 0 would lose. Drop that setting."
+        )
+    balance = 0.0 if rate and not spec.experts.bias_rate else spec.experts.balance_weight
+    usual: dict[str, Any] = dict(zip(names, (balance, spec.experts.z_weight, rate), strict=True))
+    return dataclasses.replace(settings, **(usual | given))
+
+
+def _with_lora(settings: WithMethod, spec: Spec) -> WithMethod:
     """Adapters that the model has already are trained on, so their settings hold."""
     given: dict[str, Any] = {
         "lora_rank": settings.lora_rank,
@@ -57,11 +78,12 @@ def seq_len(given: int | None, spec: Spec) -> int:
     return given or min(1024, spec.max_positions)
 
 
-def inference_mesh(devices: int, rows: int | None, rules: Rules) -> MeshShape:
-    """Splits the weights over all devices: by `fsdp` as far as the rows allow, and by `model` after that."""
-    named = rules.named_axes
-    fsdp = math.gcd(devices, rows or devices) if "fsdp" in named or "model" not in named else 1
-    return {"batch": 1, "fsdp": fsdp, "model": devices // fsdp}
+def inference_mesh(devices: int, rows: int | None, rules: Rules, spec: Spec) -> MeshShape:
+    """Splits the weights over all devices: by `expert` and `fsdp` as far as the rows allow, then by `model`."""
+    named, shards = rules.named_axes, math.gcd(devices, rows or devices)
+    expert = math.gcd(shards, spec.experts.count) if spec.experts and "expert" in named else 1
+    fsdp = shards // expert if "fsdp" in named or "model" not in named else 1
+    return {"batch": 1, "expert": expert, "fsdp": fsdp, "model": devices // (expert * fsdp)}
 
 
 def batch_size(given: int | None, shape: MeshShape, microbatch_size: int | None = None) -> int:

@@ -25,7 +25,7 @@ def mean_loss(spec: Spec, how: Execution, params: Params, batches: Batches) -> t
     for index in range(batches.per_epoch):
         batch = batches[index]
         tokens += int(np.count_nonzero(batch.targets >= 0))
-        running.append(_summed_loss(spec, how, params, jax.device_put(batch, sharding)))
+        running.append(_summed_loss(spec, how, params, jax.device_put(batch, sharding))[0])
         if len(running) > 1:  # One batch is queued behind the one that runs.
             sums.append(float(running.popleft()))
     return math.fsum([*sums, *map(float, running)]) / tokens, tokens

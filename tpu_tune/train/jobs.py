@@ -12,14 +12,14 @@ from tpu_tune.sharding.mesh import make_mesh
 from tpu_tune.sharding.rules import read_rules
 from tpu_tune.train.optimizer import AdamW
 from tpu_tune.train.step import Job
-from tpu_tune.train.stored import lora_of
+from tpu_tune.train.stored import tuned_spec
 
 
 def make_job(settings: JobSettings, spec: Spec, devices: Sequence[jax.Device]) -> Job:
     """`settings` must leave nothing open: `planning.search` fills them in."""
     s = settings
     assert s.mesh and s.dtype and s.recompute and s.seq_len and s.batch_size and s.microbatch_size
-    spec, mesh = spec.with_lora(lora_of(s)), make_mesh(s.mesh, devices)
+    spec, mesh = tuned_spec(spec, s), make_mesh(s.mesh, devices)
     return Job(
         spec,
         Execution(mesh.backend_mesh, s.dtype, s.recompute),

@@ -24,6 +24,7 @@ from tpu_tune.errors import UserError
 from tpu_tune.model.block import Params
 from tpu_tune.train import checkpoints
 from tpu_tune.train.evaluation import mean_loss
+from tpu_tune.train.migration import Migration, Terms
 from tpu_tune.train.optimizer import TrainState
 from tpu_tune.train.progress import Progress
 from tpu_tune.train.run_folder import RunFolder
@@ -46,6 +47,7 @@ class Course:
     eval_every: int | None
     checkpoint_every: int
     profile: bool
+    migration: Terms
 
 
 def train(
@@ -55,13 +57,14 @@ def train(
     frozen: Params,
     course: Course,
     folder: RunFolder,
-) -> TrainState:
-    """Runs the steps that `state` has not had yet."""
+) -> Params:
+    """Runs the steps that `state` has not had yet, and gives all the weights."""
+    migration = Migration(job, frozen, course.migration)
     done, steps = int(state.step), len(course.learning_rates)
 
     def held_out_loss() -> float:
         assert course.held_out
-        return mean_loss(job.spec, job.how, {**frozen, **state.weights}, course.held_out)[0]
+        return mean_loss(job.spec, job.how, {**migration.frozen, **state.weights}, course.held_out)[0]
 
     def prepare(step: int) -> tuple[Batch, Metrics]:
         batch = course.batches[step - 1]
@@ -85,7 +88,7 @@ def train(
         ThreadPoolExecutor(1) as watcher,
         contextlib.ExitStack() as tracing,
     ):
-        log = _Log(folder, progress, watcher)
+        log = _Log(folder, progress, watcher, migration)
         upcoming = feeder.submit(prepare, done + 1)
         for step in range(done + 1, steps + 1):
             batch, facts = upcoming.result()
@@ -94,7 +97,7 @@ def train(
                 log.catch_up()
                 tracing.enter_context(_trace(folder.path / "profile"))
             queued_at = time.perf_counter()
-            state, results = step_fn(state, frozen, batch, course.learning_rates[step - 1])
+            state, results = step_fn(state, migration.frozen, batch, course.learning_rates[step - 1])
             log.expect(step, results, queued_at, facts | (first_line if step == 1 else {}))
             if course.profile and step == traced[-1]:
                 jax.block_until_ready(results)
@@ -105,9 +108,15 @@ def train(
                 log.catch_up()
             if step == steps or step % course.checkpoint_every == 0:
                 log.catch_up()  # A checkpoint is never ahead of its metrics, nor after a non-finite loss.
+                state = migration.for_saving(state)
                 save(step, state)
+                state = migration.after_saving(state)
+            if migration.is_due(step):
+                log.catch_up()
+                state = migration.rebalanced(state, steps - step)
             log.catch_up(leave=_STEPS_AHEAD)
-    return state
+    trained = migration.at_home(state).weights
+    return {path: migration.frozen[path] for path in frozen} | dict(trained)
 
 
 @contextlib.contextmanager
@@ -120,14 +129,20 @@ def _trace(folder: Path) -> Iterator[None]:
 class _Log:
     """Collects each step's results on the watcher's thread, and writes them in order."""
 
-    def __init__(self, folder: RunFolder, progress: Progress, watcher: ThreadPoolExecutor) -> None:
+    def __init__(
+        self, folder: RunFolder, progress: Progress, watcher: ThreadPoolExecutor, migration: Migration
+    ) -> None:
+        self._migration = migration
         self._folder, self._progress, self._watcher = folder, progress, watcher
         self._pending: collections.deque[Future[Metrics]] = collections.deque()
         self._last_end = 0.0
 
     def expect(self, step: int, results: Metrics, queued_at: float, facts: Metrics) -> None:
         def wait() -> Metrics:
-            values = {name: float(value) for name, value in jax.device_get(results).items()}
+            arrays = jax.device_get(results)
+            values: Metrics = {name: float(array) for name, array in arrays.items() if not array.ndim}
+            if "expert_load" in arrays:
+                values |= self._migration.observe(step, arrays["expert_load"])
             started, self._last_end = max(queued_at, self._last_end), time.perf_counter()
             return {"step": step, **values, "seconds": self._last_end - started, **facts}
 

@@ -10,7 +10,7 @@ from tpu_tune.settings import TrainSettings
 # These change where or how long a run computes, or what it reports, but not its steps so far.
 # The data is compared by its tokens and not by its path or columns.
 _FREE = {
-    *("device", "simulate", "mesh", "layout", "microbatch_size", "recompute"),
+    *("device", "simulate", "mesh", "layout", "microbatch_size", "recompute", "migrate_every"),
     *("steps", "epochs", "checkpoint_every", "eval_data", "eval_every", "output", "profile"),
     *("data", "text_column", "prompt_column", "response_column"),
 }

@@ -14,8 +14,9 @@ from tpu_tune.data.batches import Batch
 from tpu_tune.model import forward
 from tpu_tune.model.block import Params
 from tpu_tune.model.forward import Execution
-from tpu_tune.model.spec import Spec
+from tpu_tune.model.spec import ROUTER_BIAS, SLOTS, Spec
 from tpu_tune.model.variables import trained_paths
+from tpu_tune.moe.routing import Balance, nudged_bias
 from tpu_tune.ops.loss import cross_entropy
 from tpu_tune.sharding.mesh import ROW_AXES
 from tpu_tune.sharding.placement import Layout
@@ -52,6 +53,13 @@ class Job:
         trained = self.trained
         return {path: array for path, array in self.layout.arrays.items() if path not in trained}
 
+    @property
+    def slots(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """What the step takes beside `frozen` when experts can move between devices."""
+        if not self.spec.experts or self.how.mesh.shape["expert"] == 1:
+            return {}
+        return {SLOTS: self._array((self.spec.layers, self.spec.experts.count), jnp.int32)}
+
     def initial_state(self, weights: Params) -> TrainState:
         def zeros(like: Any) -> Any:
             return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype, device=a.sharding), like)
@@ -72,7 +80,7 @@ class Job:
             compiler_options=compiler_options(self.how.mesh.devices.flat[0].device_kind),
             out_shardings=(jax.tree.map(lambda array: array.sharding, self.state), rate.sharding),
         )
-        return step.lower(self.state, self.frozen, Batch(*[self._batch_array] * 4), rate)
+        return step.lower(self.state, self.frozen | self.slots, Batch(*[self._batch_array] * 4), rate)
 
     @property
     def _batch_array(self) -> Any:
@@ -83,9 +91,10 @@ class Job:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.how.mesh, PartitionSpec(*axes)))
 
 
-def summed_loss(spec: Spec, how: Execution, params: Params, batch: Batch) -> jax.Array:
-    hidden = forward.hidden_states(spec, how, params, batch.tokens, batch.positions, batch.segments)
-    return cross_entropy(hidden, forward.output_table(spec, params, how.dtype), batch.targets, mesh=how.mesh)
+def summed_loss(spec: Spec, how: Execution, params: Params, batch: Batch) -> tuple[jax.Array, Balance | None]:
+    hidden, balance = forward.hidden_states(spec, how, params, batch.tokens, batch.positions, batch.segments)
+    table = forward.output_table(spec, params, how.dtype)
+    return cross_entropy(hidden, table, batch.targets, mesh=how.mesh), balance
 
 
 def train_step(
@@ -94,18 +103,33 @@ def train_step(
     # Every pass divides by the whole batch's count, so that uneven passes add up to one large batch.
     targets = jnp.maximum(jnp.sum(batch.targets >= 0), 1)
 
-    @jax.value_and_grad
-    def one_pass(weights: Params, microbatch: Batch) -> jax.Array:
-        return summed_loss(job.spec, job.how, {**frozen, **weights}, microbatch) / targets
+    experts = job.spec.experts
 
-    def add_pass(total: Any, microbatch: Batch) -> tuple[Any, None]:
-        return optax.tree.add(total, one_pass(state.weights, microbatch)), None
+    @functools.partial(jax.grad, has_aux=True)
+    def one_pass(weights: Params, microbatch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
+        loss, balance = summed_loss(job.spec, job.how, {**frozen, **weights}, microbatch)
+        loss /= targets
+        if not (experts and balance):
+            return loss, {"loss": loss}
+        share = jnp.count_nonzero(microbatch.segments) / jnp.maximum(jnp.count_nonzero(batch.segments), 1)
+        return loss + share * balance.penalty(experts), {
+            "loss": loss,
+            "balance_loss": share * balance.loss.mean(),
+            "router_z_loss": share * balance.z_loss.mean(),
+            "expert_load": balance.load,
+        }
+
+    def add_pass(total: Params, microbatch: Batch) -> tuple[Params, dict[str, jax.Array]]:
+        gradients, metrics = one_pass(state.weights, microbatch)
+        return optax.tree.add(total, gradients), metrics
 
     if len(batch.tokens) == 1:  # No second copy of the gradients to add into.
-        loss, gradients = one_pass(state.weights, Batch(*(array[0] for array in batch)))
+        gradients, metrics = one_pass(state.weights, Batch(*(array[0] for array in batch)))
     else:
-        (loss, gradients), _ = jax.lax.scan(
-            add_pass, (jnp.zeros(()), optax.tree.zeros_like(state.weights)), batch
-        )
-    metrics = {"loss": loss, "grad_norm": optax.tree.norm(gradients)}
-    return job.optimizer.update(state, gradients, learning_rate), metrics
+        gradients, each = jax.lax.scan(add_pass, optax.tree.zeros_like(state.weights), batch)
+        metrics = {name: values.sum(axis=0) for name, values in each.items()}
+    state = job.optimizer.update(state, gradients, learning_rate)
+    if experts and experts.bias_rate:  # It has no gradient, so the optimizer left it alone.
+        bias = nudged_bias(experts, state.weights[ROUTER_BIAS], metrics["expert_load"])
+        state = state._replace(weights={**state.weights, ROUTER_BIAS: bias})
+    return state, metrics | {"grad_norm": optax.tree.norm(gradients)}

@@ -11,7 +11,8 @@ import numpy as np
 from tpu_tune.data.tokenizer import Tokenizer
 from tpu_tune.errors import UserError
 from tpu_tune.model import lora
-from tpu_tune.model.spec import Lora, Spec, Weight, weights
+from tpu_tune.model.spec import ROUTER_BIAS, Lora, Spec, Weight, weights
+from tpu_tune.model.variables import trained_paths
 from tpu_tune.settings import MethodSettings, TrainSettings
 from tpu_tune.train.checkpoints import Checkpoint, find_checkpoint
 from tpu_tune.train.run_folder import Record, RunFolder
@@ -38,7 +39,9 @@ class StoredModel:
 
     def read(self, weight: Weight) -> Iterable[np.ndarray]:
         """The stored weight on the host, block by block."""
-        checkpoint = self.adapters if weight.is_adapter else self.tuned
+        checkpoint = (
+            self.adapters if weight.path in trained_paths(self.spec) and self.adapters else self.tuned
+        )
         if checkpoint is None:
             return self.source.read(weight)
         array = checkpoint.read_weight(weight.path)
@@ -66,6 +69,8 @@ class StoredModel:
         def blocks(weight: Weight) -> Iterable[np.ndarray]:
             if weight.is_adapter and not self.adapters:
                 return lora.initial_adapter(weight, spec.layers, seed)
+            if weight.path == ROUTER_BIAS and ROUTER_BIAS not in weights(self.spec):
+                return np.zeros((spec.layers, *weight.shape))
             return self.read(weight) if spec.lora else self.read_merged(weight)
 
         return {path: place(list(blocks(table[path])), target) for path, target in targets.items()}
@@ -97,7 +102,13 @@ def open_run(folder: RunFolder, step: int | None = None) -> StoredModel:
     checkpoint = find_checkpoint(folder.path, step)
     try:
         source = Source(record.source, record.revision)
-        model = StoredModel(source, source.spec, tuned=checkpoint, chat=record.chat, run_settings=settings)
+        model = StoredModel(
+            source,
+            tuned_spec(source.spec, settings),
+            tuned=checkpoint,
+            chat=record.chat,
+            run_settings=settings,
+        )
         if settings.method == "full":
             return model
         base = find_checkpoint(folder.base, record.base_step) if record.base_step else None
@@ -106,13 +117,21 @@ def open_run(folder: RunFolder, step: int | None = None) -> StoredModel:
             f"The run {folder.path} needs the model that it started from. If that has moved, correct "
             f"'record' in the run's config.yaml. {error}"
         ) from None
-    return dataclasses.replace(
-        model, spec=source.spec.with_lora(lora_of(settings)), tuned=base, adapters=checkpoint
+    return dataclasses.replace(model, tuned=base, adapters=checkpoint)
+
+
+def tuned_spec(spec: Spec, settings: MethodSettings) -> Spec:
+    """`spec` with the adapters and the routing of settings whose defaults have been filled in."""
+    experts = spec.experts and dataclasses.replace(
+        spec.experts,
+        balance_weight=settings.balance_weight or 0.0,
+        z_weight=settings.router_z_weight or 0.0,
+        bias_rate=settings.router_bias_rate or 0.0,
     )
+    return dataclasses.replace(spec, lora=_lora(settings), experts=experts)
 
 
-def lora_of(settings: MethodSettings) -> Lora | None:
-    """The adapters of settings whose defaults have been filled in."""
+def _lora(settings: MethodSettings) -> Lora | None:
     if settings.method == "full":
         return None
     if not (settings.lora_rank and settings.lora_alpha and settings.lora_targets):

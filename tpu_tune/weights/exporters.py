@@ -3,8 +3,9 @@
 import contextlib
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,10 +13,11 @@ import safetensors
 
 from tpu_tune.data.tokenizer import Tokenizer
 from tpu_tune.errors import UserError
-from tpu_tune.families.family import to_hf
+from tpu_tune.families.family import Family, to_hf
 from tpu_tune.files import write_json
 from tpu_tune.model.spec import Spec, Weight, weights
 from tpu_tune.weights import tensor_files
+from tpu_tune.weights.peft_experts import expert_adapters
 from tpu_tune.weights.source import Source
 
 Read = Callable[[Weight], Iterable[np.ndarray]]
@@ -38,16 +40,22 @@ def whole_or_nothing(output: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def write_hf(folder: Path, source: Source, read: Read, dtype: str) -> None:
-    tensor_files.write_model(folder, _tensors(source, weights(source.spec).values(), read, dtype))
-    spellings = [key for key in ("torch_dtype", "dtype") if key in source.config] or ["dtype"]
-    write_json(folder / "config.json", source.config | dict.fromkeys(spellings, dtype))
+def write_hf(
+    folder: Path, family: Family, spec: Spec, config: dict[str, Any], read: Read, dtype: str
+) -> None:
+    tensor_files.write_model(folder, _tensors(family, weights(spec), read, dtype))
+    spellings = [key for key in ("torch_dtype", "dtype") if key in config] or ["dtype"]
+    write_json(folder / "config.json", config | dict.fromkeys(spellings, dtype))
 
 
 def write_peft(folder: Path, source: Source, spec: Spec, read: Read, dtype: str) -> None:
     assert spec.lora
-    adapters = [weight for weight in weights(spec).values() if weight.is_adapter]
-    tensors = {f"base_model.model.{name}": tensor for name, tensor in _tensors(source, adapters, read, dtype)}
+    adapters = {path: w for path, w in weights(spec).items() if w.is_adapter and not w.is_bank}
+    of_experts, experts_config = expert_adapters(source.family, spec, read)
+    named = dict(_tensors(source.family, adapters, read, dtype)) | of_experts
+    tensors = {
+        f"base_model.model.{name}": np.ascontiguousarray(t, jnp.dtype(dtype)) for name, t in named.items()
+    }
     tensor_files.write_file(folder / "adapter_model.safetensors", tensors)
     alpha = float(spec.lora.alpha)
     config = {
@@ -59,10 +67,10 @@ def write_peft(folder: Path, source: Source, spec: Spec, read: Read, dtype: str)
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": sorted({source.family.module(w, 0).rpartition(".")[2] for w in adapters}),
+        "target_modules": sorted({source.family.module(w, 0).rpartition(".")[2] for w in adapters.values()}),
         "inference_mode": True,
     }
-    write_json(folder / "adapter_config.json", config)
+    write_json(folder / "adapter_config.json", config | experts_config)
 
 
 def write_tokenizer(folder: Path, source: Source, chat: Tokenizer | None) -> None:
@@ -78,11 +86,17 @@ def write_tokenizer(folder: Path, source: Source, chat: Tokenizer | None) -> Non
 
 
 def _tensors(
-    source: Source, chosen: Iterable[Weight], read: Read, dtype: str
+    family: Family, chosen: Mapping[str, Weight], read: Read, dtype: str
 ) -> Iterator[tuple[str, np.ndarray]]:
-    for weight in chosen:
-        for block, array in enumerate(read(weight)):
-            yield (
-                source.family.tensor_name(weight, block),
-                to_hf(weight, array.astype(jnp.dtype(dtype), copy=False)),
+    for path, weight in chosen.items():
+        sharers = family.sharers(weight)
+        if path != sharers[0]:
+            continue
+        for block, arrays in enumerate(zip(*(read(chosen[sharer]) for sharer in sharers), strict=True)):
+            parts = [to_hf(weight, np.asarray(array, jnp.dtype(dtype))) for array in arrays]
+            tensor = np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
+            yield from zip(
+                family.tensor_names(weight, block),
+                tensor if family.stores_apart(weight) else [tensor],
+                strict=True,
             )

@@ -13,10 +13,11 @@ import numpy as np
 from tpu_tune import families
 from tpu_tune.data.tokenizer import Tokenizer
 from tpu_tune.errors import UserError
-from tpu_tune.families.family import from_hf, hf_shape
+from tpu_tune.families.family import from_hf
 from tpu_tune.files import read_json, user_path
 from tpu_tune.model.spec import EMBEDDINGS, Weight, weights
 from tpu_tune.weights import hub
+from tpu_tune.weights.banks import ScatteredBank
 from tpu_tune.weights.tensor_files import INDEX, SINGLE, Tensor, list_tensors
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -73,19 +74,31 @@ class Source:
     @property
     def dtype(self) -> str:
         """The type that the weights are stored in."""
-        return self.tensors[self._name(weights(self.spec)[EMBEDDINGS])].dtype.name
+        return self.tensors[self._embeddings].dtype.name
 
-    def read(self, weight: Weight) -> Iterator[np.ndarray]:
+    def read(self, weight: Weight) -> Iterator[Any]:
         """The weight of each block in turn, or the one array of a weight that is not stacked."""
         for block in self._blocks(weight):
-            yield from_hf(weight, self.tensors[self._name(weight, block)].map())
+            tensors = [self.tensors[name] for name in self.family.tensor_names(weight, block)]
+            if self.family.stores_apart(weight):
+                yield ScatteredBank(tensors)
+                continue
+            array, sharers = tensors[0].map(), self.family.sharers(weight)
+            if len(sharers) > 1:
+                array = np.split(array, len(sharers), axis=1)[sharers.index(weight.path)]
+            yield from_hf(weight, array)
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
         """The stored tensors, checked against the config."""
         found = {name: tensor for file in self._weight_files() for name, tensor in list_tensors(file).items()}
         table = weights(self.spec)
-        wanted = {self._name(w, block): hf_shape(w) for w in table.values() for block in self._blocks(w)}
+        wanted = {
+            name: self.family.tensor_shape(w)
+            for w in table.values()
+            for block in self._blocks(w)
+            for name in self.family.tensor_names(w, block)
+        }
         fix = "The weights and config.json do not belong together; get both from one source."
         for name, shape in wanted.items():
             if name not in found:
@@ -97,8 +110,7 @@ class Source:
         for name in found.keys() - wanted.keys():
             # Old files store the rotary frequencies, and some store a tied head a second time.
             if not name.endswith("rotary_emb.inv_freq") and not (
-                name == "lm_head.weight"
-                and np.array_equal(found[name].map(), found[self._name(table[EMBEDDINGS])].map())
+                name == "lm_head.weight" and np.array_equal(found[name].map(), found[self._embeddings].map())
             ):
                 raise UserError(f"{found[name].file} holds {name}, which the model would not use. {fix}")
         return found
@@ -126,5 +138,6 @@ class Source:
     def _blocks(self, weight: Weight) -> range:
         return range(self.spec.layers if weight.stacked else 1)
 
-    def _name(self, weight: Weight, block: int = 0) -> str:
-        return self.family.tensor_name(weight, block)
+    @property
+    def _embeddings(self) -> str:
+        return self.family.tensor_names(weights(self.spec)[EMBEDDINGS], 0)[0]

@@ -1,0 +1,128 @@
+"""The layer against a dense one, in which every expert sees every token."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tpu_tune import UserError
+from tpu_tune.moe.experts import Experts
+from tpu_tune.moe.layer import Bank, Weights, mixture
+from tpu_tune.sharding.mesh import make_mesh
+
+HIDDEN, WIDTH = 12, 8
+USUAL = Experts(16, 2)
+
+
+def inputs(experts, routing):
+    random = np.random.default_rng(0)
+
+    def draw(*shape):
+        return random.normal(0, 0.4, shape).astype("f")
+
+    def bank(rows, columns):
+        return Bank(*(draw(experts.count, *shape) for shape in ((rows, columns), (rows, 3), (3, columns))))
+
+    x, real, bias = draw(8, 7, HIDDEN), np.ones((8, 7), bool), np.zeros(experts.count, "f")
+    if routing == "all pick the same":
+        bias[: experts.top_k] = 9
+    elif routing == "one gets none":
+        bias[5] = -9
+    elif routing == "padding":
+        real = np.arange(7) < np.array([7, 0, 3, 1, 7, 5, 0, 2])[:, None]
+    banks = (bank(HIDDEN, WIDTH), bank(HIDDEN, WIDTH), bank(WIDTH, HIDDEN))
+    shared = (draw(HIDDEN, 4), draw(HIDDEN, 4), draw(4, HIDDEN))
+    return Weights(draw(HIDDEN, experts.count), *banks, bias, shared=shared), x, real
+
+
+def dense(experts, weights, x, real):
+    logits = x @ weights.router
+    scores = jax.nn.softmax(logits) if experts.scores == "softmax" else jax.nn.sigmoid(logits)
+    shares = scores * jax.nn.one_hot(
+        jax.lax.top_k(scores + weights.bias, experts.top_k)[1], experts.count
+    ).sum(-2)
+    shares /= shares.sum(-1, keepdims=True) if experts.renormalize else 1
+    gate, up, down = (bank.kernel + bank.a @ bank.b for bank in weights[1:4])
+    each = jax.nn.silu(jnp.einsum("bth,ehf->btef", x, gate)) * jnp.einsum("bth,ehf->btef", x, up)
+    shared = (jax.nn.silu(x @ weights.shared[0]) * (x @ weights.shared[1])) @ weights.shared[2]
+    return (jnp.einsum("btef,efh,bte->bth", each, down, shares) + shared) * real[..., None]
+
+
+def with_gradients(function):
+    def run(weights, x, real):
+        y, backward = jax.vjp(lambda weights, x: function(weights, x, real), weights, x)
+        return jax.tree.leaves((y, backward(jnp.cos(x))))
+
+    return jax.jit(run)
+
+
+@functools.cache
+def reference(experts):
+    return with_gradients(functools.partial(dense, experts))
+
+
+def assert_matches_dense(experts, shape, exchange):
+    mesh = make_mesh(shape, jax.devices()[: np.prod(list(shape.values()))]).backend_mesh
+    ours = with_gradients(lambda *a: mixture(experts, *a, activation="silu", mesh=mesh, exchange=exchange)[0])
+    for routing in ("usual", "all pick the same", "one gets none", "padding"):
+        given = inputs(experts, routing)
+        for got, expected in zip(ours(*given), reference(experts)(*given), strict=True):
+            np.testing.assert_allclose(got, expected, atol=3e-5, rtol=1e-5, err_msg=routing)
+
+
+@pytest.mark.parametrize("exchange", ["all_to_all", "gather"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"expert": 2},
+        {"expert": 4},
+        {"expert": 8},
+        {"batch": 2, "expert": 4},
+        {"expert": 2, "fsdp": 2, "model": 2},
+    ],
+    ids=str,
+)
+def test_outputs_and_gradients_with_experts_on_many_devices(shape, exchange):
+    assert_matches_dense(USUAL, shape, exchange)
+
+
+@pytest.mark.parametrize(
+    ("experts", "shape"),
+    [
+        (USUAL, {"expert": 1}),
+        (Experts(16, 3, "sigmoid"), {"fsdp": 4, "model": 2}),
+        (Experts(8, 1, renormalize=False), {"expert": 8}),
+    ],
+)
+def test_outputs_and_gradients_for_other_routers(experts, shape):
+    assert_matches_dense(experts, shape, "all_to_all")
+
+
+def test_the_balance_loss_by_hand_ignores_padding_and_reaches_the_router():
+    experts = Experts(2, 1, balance_weight=1.0)
+    banks = [Bank(np.ones((2, 2, 2), "f"))] * 3
+    x = np.log([[3, 1], [1, 4], [9, 1], [1, 99]]).astype("f")  # The router is the identity.
+
+    def balance(router):
+        return mixture(
+            experts, Weights(router, *banks), x, np.array([1, 1, 1, 0]), activation="silu", mesh=None
+        )[1]
+
+    found, chance = jax.jit(balance)(np.eye(2, dtype="f")), (3 / 4 + 1 / 5 + 9 / 10) / 3
+    assert found.load.tolist() == [2, 1]
+    assert found.loss == pytest.approx(2 * (2 / 3 * chance + 1 / 3 * (1 - chance)))
+    assert found.z_loss == pytest.approx(np.mean(np.log([4, 5, 10]) ** 2))
+    gradient = jax.jit(jax.grad(lambda router: balance(router).penalty(experts)))(np.eye(2, dtype="f"))
+    slopes = 2 / 3 * 1 / 3 * np.array([3 / 16, 4 / 25, 9 / 100])
+    np.testing.assert_allclose(gradient, np.outer(slopes @ x[:3], [1, -1]), rtol=1e-5)
+
+
+def test_sizes_that_cannot_work_come_with_the_nearest_that_do():
+    with pytest.raises(
+        UserError, match=r"top 9 of 8 experts\. Give a top-k from 1 to 8, or at least 9 experts"
+    ):
+        Experts(8, 9)
+    with pytest.raises(UserError, match="expert=3 and expert=6; expert=4 would take 4 or 8 experts"):
+        Experts(6, 2).check_axis(4)

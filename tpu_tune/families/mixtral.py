@@ -1,0 +1,26 @@
+"""Mixtral: Mistral's form with experts, whose chosen scores are renormalized."""
+
+from tpu_tune.families import llama
+from tpu_tune.families.config import Config
+from tpu_tune.families.family import Family
+from tpu_tune.model.spec import Spec
+
+_MODULES = llama.MODULES | {
+    "decoder_block/router": "model.layers.{}.block_sparse_moe.gate",
+    "decoder_block/experts/ffw_gating": "model.layers.{}.block_sparse_moe.experts.{expert}.w1",
+    "decoder_block/experts/ffw_gating_2": "model.layers.{}.block_sparse_moe.experts.{expert}.w3",
+    "decoder_block/experts/ffw_linear": "model.layers.{}.block_sparse_moe.experts.{expert}.w2",
+}
+
+
+def _read_spec(config: Config) -> Spec:
+    return Spec(
+        **llama.common_fields(config, max_positions=131_072, kv_heads=8, norm_epsilon=1e-5, rope_theta=1e6),
+        activation=config.activation("hidden_act", "silu"),
+        tied_head=config.switch("tie_word_embeddings", False),
+        window=config.count("sliding_window") if config.get("sliding_window") else None,
+        experts=config.experts(count=8, top_k=2),
+    )
+
+
+FAMILY = Family(_read_spec, _MODULES, "mlp.experts")

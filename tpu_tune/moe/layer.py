@@ -1,0 +1,153 @@
+"""The mixture-of-experts layer, as a pure function of its weights."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import Mesh, PartitionSpec
+
+from tpu_tune.cost.experts import Exchange, choose_exchange
+from tpu_tune.moe import exchange as exchanges
+from tpu_tune.moe.experts import Experts
+from tpu_tune.moe.routing import Balance, route
+from tpu_tune.ops.activations import ACTIVATIONS
+from tpu_tune.ops.grouped import Grouping, Groups, grouped_matmul
+
+
+class Bank(NamedTuple):
+    """One projection of every expert: x·kernel + (x·a)·b, with the experts in front of each shape."""
+
+    kernel: jax.Array
+    a: jax.Array | None = None
+    b: jax.Array | None = None
+
+
+class Weights(NamedTuple):
+    router: jax.Array
+    """(hidden, experts)"""
+    gate: Bank
+    up: Bank
+    down: Bank
+    bias: jax.Array | None = None
+    slots: jax.Array | None = None
+    """(experts,) where each expert lies in the banks, if they are not in their own order."""
+    shared: tuple[jax.Array, jax.Array, jax.Array] | None = None
+    """Gate, up and down kernels of a feed-forward that every token goes through."""
+    layer: jax.Array | None = None
+    """With this index, the banks' kernels are frozen stacks of all layers. See `grouped_matmul`."""
+
+
+def mixture(
+    experts: Experts,
+    weights: Weights,
+    x: jax.Array,
+    real: jax.Array | None = None,
+    *,
+    activation: str,
+    mesh: Mesh | None,
+    exchange: Exchange | None = None,
+) -> tuple[jax.Array, Balance]:
+    """x is (..., hidden), and `real` (...) is False for padding, which goes to no expert and gives zeros.
+
+    On a mesh, `expert` splits the experts, `model` their width, and every other axis the tokens.
+    """
+    shape, x = x.shape, x.reshape(-1, x.shape[-1])
+    real = (
+        jnp.ones(len(x), bool)
+        if real is None
+        else jnp.broadcast_to(real.astype(bool), shape[:-1]).reshape(-1)
+    )
+    chosen, shares, balance = route(experts, x, weights.router, weights.bias, real)
+    if weights.slots is not None:
+        chosen = jnp.where(
+            chosen[:, None] == jnp.arange(experts.count)[:, None], weights.slots[:, None], 0
+        ).sum(axis=1)
+    banks = jax.tree.map(lambda w: w.astype(x.dtype), (weights.gate, weights.up, weights.down))
+    y = _sharded(
+        experts, activation, mesh, exchange, banks, weights.layer, x, jnp.where(real, chosen, -1), shares
+    )
+    if weights.shared:
+        gate, up, down = (kernel.astype(x.dtype) for kernel in weights.shared)
+        y += jnp.where(real[:, None], (ACTIVATIONS[activation](x @ gate) * (x @ up)) @ down, 0)
+    return y.reshape(shape), balance
+
+
+def _sharded(
+    experts: Experts,
+    activation: str,
+    mesh: Mesh | None,
+    exchange: Exchange | None,
+    banks: tuple[Bank, ...],
+    layer: jax.Array | None,
+    x: jax.Array,
+    slots: jax.Array,
+    shares: jax.Array,
+) -> jax.Array:
+    sizes = dict(mesh.shape) if mesh else {}
+    device = mesh.devices.flat[0] if mesh else jax.devices()[0]
+    devices = sizes.get("expert", 1)
+    experts.check_axis(devices)
+    expert = "expert" if "expert" in sizes else None
+    model = "model" if "model" in sizes and banks[2].kernel.shape[-2] % sizes["model"] == 0 else None
+    token_axes = tuple(axis for axis in sizes if axis != "model")
+
+    def on_device(banks: Any, layer: Any, x: jax.Array, slots: jax.Array, shares: jax.Array) -> jax.Array:
+        how = Grouping(device, usual_rows=slots.size)
+        compute = functools.partial(_feed_forward, activation, how, banks, layer)
+        if devices == 1:
+            y = exchanges.on_one_device(compute, experts.count, x, slots, shares, slots.size)
+        else:
+            way = exchange or choose_exchange(device.device_kind, experts.top_k, devices)
+            y = exchanges.across_devices(
+                compute,
+                experts.count,
+                x,
+                slots,
+                shares,
+                exchange=way,
+                native=how.megablox,
+                all_axes=tuple(sizes),
+            )
+        return jax.lax.psum(y, model) if model else y
+
+    def bank_spec(inputs: str | None, outputs: str | None) -> Any:
+        stack = () if layer is None else (None,)
+        specs: Any = (*stack, expert, inputs, outputs), (expert, inputs, None), (expert, None, outputs)
+        return Bank(*(cast(Any, PartitionSpec(*axes)) for axes in specs))
+
+    if mesh is None:
+        return on_device(banks, layer, x, slots, shares)
+    bank_specs = (bank_spec(None, model), bank_spec(None, model), bank_spec(model, None))
+    tokens, choices = PartitionSpec(token_axes or None), PartitionSpec(None, token_axes or None)
+    extra = (0, -len(x) % math.prod(sizes[axis] for axis in token_axes))
+    slots, shares = jnp.pad(slots, ((0, 0), extra), constant_values=-1), jnp.pad(shares, ((0, 0), extra))
+    specs = (bank_specs, PartitionSpec(), tokens, choices, choices)
+    mapped = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=tokens, check_vma=False)
+    return mapped(banks, layer, jnp.pad(x, (extra, (0, 0))), slots, shares)[: len(x)]
+
+
+def _feed_forward(
+    activation: str,
+    how: Grouping,
+    banks: tuple[Bank, ...],
+    layer: jax.Array | None,
+    x: jax.Array,
+    shares: jax.Array,
+    sizes: jax.Array,
+) -> jax.Array:
+    def times(x: jax.Array, matrices: list[Any]) -> list[jax.Array]:
+        return grouped_matmul(x, matrices, Groups(sizes, layer), how)
+
+    def project(banks: tuple[Bank, ...], x: jax.Array) -> Iterator[jax.Array]:
+        results = times(x, [bank.kernel for bank in banks] + [bank.a for bank in banks if bank.a is not None])
+        lows = iter(results[len(banks) :])
+        for bank, y in zip(banks, results, strict=False):
+            yield y if bank.b is None else y + times(checkpoint_name(next(lows), "lora"), [bank.b])[0]
+
+    gate, up = (checkpoint_name(y, "ffw") for y in project(banks[:2], x))
+    # Weighted before the last matmul, so that the weights' gradient does not need that matmul's result.
+    return next(project(banks[2:], (ACTIVATIONS[activation](gate) * up * shares[:, None]).astype(x.dtype)))

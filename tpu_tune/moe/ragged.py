@@ -1,0 +1,77 @@
+"""An all-to-all over the `expert` axis, of rows that are sorted by expert. Runs inside `shard_map`."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from tpu_tune.cost.tuning import LANES
+
+AXIS = "expert"
+
+
+class Transfer(NamedTuple):
+    """The arguments of `lax.ragged_all_to_all`: a slice for each pair of a device and a local expert."""
+
+    input_offsets: jax.Array
+    send_sizes: jax.Array
+    output_offsets: jax.Array
+    """Where each slice that is sent starts on the device that gets it."""
+    recv_sizes: jax.Array
+
+
+def transfers(sizes: jax.Array, me: Any) -> tuple[Transfer, Transfer]:
+    """The way out and the way back for device `me`. `sizes` is (senders, experts), the same everywhere.
+
+    Rows arrive sorted by expert, and then by sender, so the receiver need not sort again.
+    """
+    devices = len(sizes)
+    sizes = sizes.reshape(devices, devices, -1)  # sender, receiver, the receiver's expert
+    at_sender = _starts(sizes.reshape(devices, -1)).reshape(sizes.shape)
+    arriving = sizes.transpose(1, 2, 0)
+    at_receiver = _starts(arriving.reshape(devices, -1)).reshape(arriving.shape).transpose(2, 0, 1)
+    out = (at_sender[me], sizes[me], at_receiver[me], sizes[:, me])
+    back = (at_receiver[:, me], sizes[:, me], at_sender[:, me], sizes[me])
+    return Transfer(*(a.reshape(-1) for a in out)), Transfer(*(a.reshape(-1) for a in back))
+
+
+def _starts(sizes: jax.Array) -> jax.Array:
+    return jnp.cumsum(sizes, axis=-1) - sizes
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5))
+def send(x: jax.Array, way: Transfer, back: Transfer, rows: int, own_rows: int, native: bool) -> jax.Array:
+    """x (own_rows, width) to the (rows, width) that arrive here. Only TPUs have a `native` operation."""
+    if not native:
+        return _by_gathering(x, way, rows)
+    # The operation needs each row in one piece of memory. Rows that are folded into lanes get there fastest.
+    folded = x.reshape(len(x), -1, math.gcd(x.shape[1], LANES))
+    arrived = jax.lax.ragged_all_to_all(
+        folded, jax.lax.empty((rows, *folded.shape[1:]), x.dtype), *way, axis_name=AXIS
+    )
+    return arrived.reshape(rows, -1)
+
+
+def _send_forward(x: jax.Array, way: Transfer, back: Transfer, *static: Any) -> tuple[jax.Array, Any]:
+    return send(x, way, back, *static), (way, back)
+
+
+def _send_backward(rows: int, own_rows: int, native: bool, ways: Any, d_y: jax.Array) -> Any:
+    return send(d_y, ways[1], ways[0], own_rows, rows, native), None, None
+
+
+send.defvjp(_send_forward, _send_backward)
+
+
+def _by_gathering(x: jax.Array, way: Transfer, rows: int) -> jax.Array:
+    """What `lax.ragged_all_to_all` does with the same offsets, from collectives that every backend has."""
+    sources, targets = (
+        jax.lax.all_to_all(a, AXIS, 0, 0, tiled=True) for a in (way.input_offsets, way.output_offsets)
+    )
+    senders = jnp.arange(len(sources)) // (len(sources) // jax.lax.axis_size(AXIS))
+    within = jnp.arange(rows)[:, None] - targets
+    inside = (within >= 0) & (within < way.recv_sizes)
+    origins = jnp.where(inside, senders * len(x) + sources + within, 0).sum(axis=1)
+    return jnp.where(inside.any(axis=1)[:, None], jax.lax.all_gather(x, AXIS, tiled=True)[origins], 0)

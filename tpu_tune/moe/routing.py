@@ -1,0 +1,66 @@
+"""Chooses each token's experts, in float32, and measures how evenly they are loaded."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from tpu_tune.moe.experts import Experts
+
+SAVED = "routing"
+"""Every recomputation policy keeps the choices: computed again, a near tie could fall the other way."""
+
+
+class Balance(NamedTuple):
+    """Padding counts in none of these."""
+
+    load: jax.Array
+    """(experts,) tokens that chose each."""
+    loss: jax.Array
+    """experts · Σ (share of tokens that chose an expert) · (its mean probability). It is top_k when even."""
+    z_loss: jax.Array
+    """The mean square of the logits' log-sum-exp."""
+
+    def penalty(self, experts: Experts) -> jax.Array:
+        """What training adds to the loss. Stacked layers are averaged."""
+        return experts.balance_weight * self.loss.mean() + experts.z_weight * self.z_loss.mean()
+
+
+def route(
+    experts: Experts, x: jax.Array, router: jax.Array, bias: jax.Array | None, real: jax.Array
+) -> tuple[jax.Array, jax.Array, Balance]:
+    """The chosen experts and their weights, each (top_k, tokens), for x (tokens, hidden).
+
+    `bias` (experts,) sways the choice and not the weights. `real` (tokens,) is False for padding.
+    """
+    wide = jnp.result_type(x, router)  # Products of bfloat16 numbers are exact in float32.
+    precision = "highest" if wide == jnp.float32 else None
+    logits = jnp.einsum("th,he->et", x, router, precision=precision, preferred_element_type=jnp.float32)
+    scores = jax.nn.softmax(logits, axis=0) if experts.scores == "softmax" else jax.nn.sigmoid(logits)
+    ranking = logits if bias is None else scores + bias[:, None]
+    chosen = checkpoint_name(_top_k(jax.lax.stop_gradient(ranking), experts.top_k), SAVED)
+    picked = chosen[:, None] == jnp.arange(experts.count)[:, None]  # A gather's gradient would be a scatter.
+    weights = jnp.where(picked, scores, 0).sum(axis=1)
+    if experts.renormalize:
+        weights /= weights.sum(axis=0) + 1e-20
+
+    tokens = jnp.maximum(real.sum(), 1)
+    load = jnp.sum(picked & real, axis=(0, 2))
+    chances = jnp.where(real, scores / (scores.sum(axis=0) + 1e-20), 0).sum(axis=1) / tokens
+    z_loss = jnp.where(real, jax.nn.logsumexp(logits, axis=0) ** 2, 0).sum() / tokens
+    return chosen, weights, Balance(load, experts.count * jnp.sum(load / tokens * chances), z_loss)
+
+
+def _top_k(ranking: jax.Array, k: int) -> jax.Array:
+    """Along the first axis. `lax.top_k` would sort, and gather its input from all devices."""
+    chosen = []
+    for _ in range(k):
+        chosen.append(ranking.argmax(axis=0))
+        ranking = jnp.where(jnp.arange(len(ranking))[:, None] == chosen[-1], -jnp.inf, ranking)
+    return jnp.stack(chosen)
+
+
+def nudged_bias(experts: Experts, bias: jax.Array, load: jax.Array) -> jax.Array:
+    """DeepSeek-V3's balancing with no loss: the bias of a busy expert falls, and that of an idle one rises."""
+    return bias + experts.bias_rate * jnp.sign(load.mean(axis=-1, keepdims=True) - load)
