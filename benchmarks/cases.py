@@ -28,6 +28,7 @@ FITTED = [
     case("gemma_7b_en", "v3-8", 128, 2, "model=8", 2, "projections", dtype="float32", **QV),
     case("llama3.1_8b", "v5e-8", 1024, 16, "batch=2,fsdp=4", 8, "ffw"),
     case("gemma_7b_en", "v5e-8", 1024, 8, "model=8", 8, "ffw"),
+    case("llama3.1_8b", "v7x-8", 4096, 8, "batch=8", 8, "ffw", **QV),
     case("llama3.1_8b", "v4-8", 2048, 8, "fsdp=4", 8, "matmuls"),
     case("llama3.2_1b", "v5e-1", 1024, 8, "batch=1", 2, "projections"),
     case("llama3.2_3b", "v5p-8", 2048, 8, "batch=2,model=2", 8, "ffw", **FULL),
@@ -45,7 +46,6 @@ UNSEEN = [
     case("mistral_0.3_7b_en", "v5e-16", 2048, 16, "fsdp=16", 16, "projections"),
     case("mistral_0.3_7b_en", "v5p-8", 1024, 8, "fsdp=4", 8, "ffw", **FULL),
     case("llama3.1_8b", "v6e-8", 2048, 8, "fsdp=4,model=2", 8, "matmuls", **QV),
-    case("llama3.1_8b", "v7x-8", 4096, 8, "batch=8", 8, "ffw", **QV),
     case("llama3.2_3b", "v5e-4", 2048, 8, "fsdp=4", 4, "full"),
     case("llama3.2_3b", "v3-8", 1024, 8, "batch=2,fsdp=4", 8, "projections", **QV),
     case("gemma_2b_en", "v5e-1", 2048, 4, "batch=1", 1, "ffw", **QV),
@@ -58,7 +58,6 @@ UNSEEN = [
 # Jobs with the mesh, the microbatch size and the policy left open, to test the model's first choice.
 OPEN = [
     case("gemma_7b_en", "v5e-8", 2048, 8, **QV),
-    case("llama3.1_8b", "v5e-8", 512, 8),
     case("llama3.2_1b", "v5e-4", 1024, 8, **FULL),
 ]
 

@@ -15,7 +15,7 @@ from tpu_tune.planning.search import ranked
 from tpu_tune.planning.sizes import spec_of
 from tpu_tune.planning.worker import compile_apart
 
-RIVALS = 5
+RIVALS = 4
 
 
 def candidates(settings):

@@ -61,7 +61,8 @@ def routing(gsm8k, planned_from=4, tried_on=3, devices=8):
         for slots in (np.sort(placed), placed)
     )
     print(
-        f"busiest device over the mean: {before:.3f} -> {after:.3f}; {(before - after) / (before - 1):.0%} of the excess is gone"
+        f"busiest device over the mean: {before:.3f} -> {after:.3f}; "
+        f"{(before - after) / (before - 1):.0%} of the excess is gone"
     )
 
 

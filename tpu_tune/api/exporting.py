@@ -23,7 +23,8 @@ def export(run: PathLike, output: PathLike, **settings: Any) -> Path:
         )
     if stored.spec.experts and stored.spec.experts.bias_rate:
         warn(
-            "this family's files cannot hold the routers' bias, so the export will route some tokens differently from the run."
+            "this family's files cannot hold the routers' bias, "
+            "so the export will route some tokens differently from the run."
         )
     source = stored.source
     destination = user_path(given.output).resolve()

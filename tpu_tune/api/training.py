@@ -13,6 +13,7 @@ from tpu_tune.data.examples import Examples, read_examples
 from tpu_tune.display import say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.files import require_file, user_path
+from tpu_tune.model.block import Params
 from tpu_tune.model.decoder import Decoder
 from tpu_tune.model.spec import lora_targets
 from tpu_tune.ops.attention import choose_kernel
@@ -114,15 +115,14 @@ def _announce(job: Job) -> None:
     )
     if experts := job.spec.experts:
         device, axis = devices.flat[0], job.how.mesh.shape["expert"]
+        kernel = "Megablox" if Grouping(device, 0).megablox else "a loop of tiles"
         exchange = choose_exchange(device.device_kind, experts.top_k, axis) if axis > 1 else "none"
         say(
-            f"Experts: top {experts.top_k} of {experts.count}, by {'Megablox' if Grouping(device, 0).megablox else 'a loop of tiles'}. "
+            f"Experts: top {experts.top_k} of {experts.count}, by {kernel}. "
             f"Exchange: {exchange}. Balance loss: {experts.balance_weight:g}."
         )
         if experts.bias_rate:
-            warn(
-                "eval and generate use the routers' bias, but exports cannot hold it. --balance-weight has no such limit."
-            )
+            warn("eval and generate use the routers' bias, but exports cannot hold it.")
 
 
 def _examples(settings: TrainSettings, stored: StoredModel, job: Job) -> tuple[Examples, Examples | None]:
@@ -185,5 +185,5 @@ def _record(settings: TrainSettings, stored: StoredModel, examples: Examples) ->
     return record if settings.method == "lora" else dataclasses.replace(record, base_step=None)
 
 
-def _decoder(job: Job, params: dict[str, Any], folder: RunFolder) -> Decoder:
+def _decoder(job: Job, params: Params, folder: RunFolder) -> Decoder:
     return Decoder(job.spec, job.how, params, open_run(folder).tokenizer)

@@ -24,7 +24,7 @@ def memory(w: Workload) -> Memory:
     base = w.stored.blocks + w.stored.tables
     weights = base * (4 if w.full else w.width) + w.stored.adapters * 4
     gradients = 4 * min(w.passes, 2)  # Passes add theirs to a sum.
-    working = 2 * w.narrowed + max(_loss_bytes(w), _block_bytes(w))
+    working = 2 * w.copied + max(_loss_bytes(w), _block_bytes(w))
     return Memory(weights, w.trained * (2 * w.moment_width + gradients), w.layers * saved_bytes(w) + working)
 
 
@@ -38,7 +38,7 @@ def _loss_bytes(w: Workload) -> float:
 def _block_bytes(w: Workload) -> float:
     """One block's backward pass."""
     scores = 0 if w.fused_attention else 3 * _score_bytes(w)
-    arrays = w.width * (w.ffw_rows * 2 * w.local_ffw + w.tokens * (6 * w.hidden + 2 * w.query_width))
+    arrays: float = w.width * (w.ffw_rows * 2 * w.local_ffw + w.tokens * (6 * w.hidden + 2 * w.query_width))
     if w.experts:
         seen = w.tokens * w.top_k * (w.mesh["expert"] if w.exchange == "gather" else 1)
         arrays += w.width * (w.ffw_rows * (3 * w.local_ffw + 2 * w.hidden) + seen * w.hidden)

@@ -110,7 +110,7 @@ def _streamed_bytes(w: Workload) -> float:
     slices = bool(w.stored.gathered or w.slices_banks) * (1 + (w.pieces > 1)) + 2 * w.full
     one_pass = w.layers * w.tokens * (widths * w.width + scores)
     one_pass += 1.1 * slices * w.stored.blocks * w.width + 3.2 * w.loss_tokens * w.local_vocab
-    state = 6 * w.narrowed + w.trained * (16 + 4 * w.moment_width + 12 * (w.passes - 1))
+    state = 6 * w.copied + w.trained * (16 + 4 * w.moment_width + 12 * (w.passes - 1))
     return w.passes * one_pass + state
 
 

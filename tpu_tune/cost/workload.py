@@ -67,10 +67,13 @@ class Workload:
         return not self.lora_rank
 
     @property
-    def narrowed(self) -> float:
-        """Parameters that each step copies from float32 to bfloat16, in which a TPU always multiplies."""
-        is_wide = self.full or self.width == 4
-        return self.stored.blocks if is_wide and (self.tpu.is_tpu or self.width == 2) else 0
+    def copied(self) -> float:
+        """Parameters of which each step makes a bfloat16 copy.
+
+        A TPU always multiplies in that type, and v7x also wants its own tiling of it.
+        """
+        is_narrowed = (self.full or self.width == 4) and (self.tpu.is_tpu or self.width == 2)
+        return self.stored.blocks if is_narrowed or self.tpu.chip.name == "v7x" else 0
 
     @property
     def passes(self) -> int:

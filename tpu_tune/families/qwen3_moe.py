@@ -21,9 +21,10 @@ def _read_spec(config: Config) -> Spec:
     config.get("max_window_layers")  # This family's window covers every block.
     window = config.get("sliding_window", 4096)
     has_window = config.switch("use_sliding_window", False) and window
+    fields = llama.common_fields(config, max_positions=32_768, kv_heads=4)
+    fields["ffw"] = config.count("moe_intermediate_size", 768)
     return Spec(
-        **llama.common_fields(config, max_positions=32_768, kv_heads=4)
-        | {"ffw": config.count("moe_intermediate_size", 768)},
+        **fields,
         activation=config.activation("hidden_act", "silu"),
         tied_head=config.switch("tie_word_embeddings", False),
         attention_bias=config.switch("attention_bias", False),

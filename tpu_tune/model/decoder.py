@@ -59,7 +59,7 @@ class Decoder(keras.Model):
             raise ValueError(f"Give token_ids, and optionally positions and segment_ids, not {list(given)}.")
         tokens = jnp.asarray(given["token_ids"], jnp.int32)
         positions = given.get("positions", jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape))
-        segments = given.get("segment_ids", jnp.ones_like(tokens))
+        segments = given.get("segment_ids", jnp.zeros_like(tokens)) + 1  # Inside, 0 would mean padding.
         return _logits(self._spec, self._how, self._params(), tokens, positions, segments)
 
     def generate(self, prompts: str | Sequence[str], **settings: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tpu_tune.errors import UserError, suggest
 from tpu_tune.moe.experts import Experts
@@ -120,7 +121,7 @@ class Weight:
 def weights(spec: Spec) -> dict[str, Weight]:
     """Every weight of the decoder, by path."""
 
-    sizes = vars(spec) | {
+    sizes: dict[str, Any] = vars(spec) | {
         "rank": spec.lora and spec.lora.rank,
         "experts": spec.experts and spec.experts.count,
     }

@@ -34,7 +34,8 @@ def lay_out(
             if table[p.variable.path].is_bank and p.axes[1] != "expert":
                 raise UserError(
                     f"The mesh has an expert axis, but layout {rules.name} does not split the experts of "
-                    f"{p.variable.path} over it, so they would move on every step. Start its rule with expert."
+                    f"{p.variable.path} over it, so they would move on every step. "
+                    "Put expert first in its rule."
                 )
     return layout
 

@@ -46,5 +46,6 @@ class Experts:
         counts = [count for count in (below, below + size) if count >= self.top_k]
         raise UserError(
             f"The mesh axis expert={size} does not divide {self.count} experts. The nearest valid sizes are "
-            f"{' and '.join(f'expert={s}' for s in sizes)}; expert={size} would take {' or '.join(map(str, counts))} experts."
+            f"{' and '.join(f'expert={s}' for s in sizes)}; "
+            f"expert={size} would take {' or '.join(map(str, counts))} experts."
         )

@@ -50,7 +50,7 @@ class FlaxMixtureOfExperts(nnx.Module):
             self._experts.check_axis(mesh.shape.get("expert", 1))
             if set(mesh.axis_types) != {AxisType.Auto}:
                 raise UserError(
-                    "The mesh's axes must be of the type Auto. Make it with jax.sharding.Mesh(devices, names)."
+                    "The mesh's axes must be of the type Auto. Use jax.sharding.Mesh(devices, names)."
                 )
         shapes = standalone.kernel_shapes(self._experts, hidden, width, shared_width)
         self.kernels = nnx.Dict(

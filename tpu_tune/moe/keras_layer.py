@@ -76,8 +76,8 @@ class MixtureOfExperts(keras.layers.Layer):
         if training:
             self.add_loss(balance.penalty(self._experts))
             self.load.assign(balance.load)
-            if bias is not None:
-                self.bias.assign(nudged_bias(self._experts, bias, balance.load))
+            if self.bias is not None:
+                self.bias.assign(nudged_bias(self._experts, self.bias.value, balance.load))
         return outputs
 
     def compute_output_shape(self, input_shape: Any) -> Any:

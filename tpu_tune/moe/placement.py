@@ -41,13 +41,13 @@ def imbalance(load: np.ndarray, slots: np.ndarray, devices: int) -> np.ndarray:
 
 
 def moved(banks: jax.Array, old: np.ndarray, new: np.ndarray) -> jax.Array:
-    """`banks` (layers, experts, ...), which it donates, with each expert taken from its `old` slot to its `new`."""
+    """`banks` (layers, experts, ...), which is donated, with each expert in its `new` slot."""
     return _move(banks, np.take_along_axis(old, np.argsort(new), axis=1).astype(np.int32), banks.sharding)
 
 
 @jax.jit(static_argnums=2, donate_argnums=0)
 def _move(banks: jax.Array, sources: jax.Array, sharding: NamedSharding) -> jax.Array:
-    """A layer at a time, each device's experts go round the ring, and each device keeps those that it wants."""
+    """A layer at a time, the experts go round the ring, and each device keeps those that it wants."""
     devices = sharding.mesh.shape[AXIS]
     ring = [(device, (device + 1) % devices) for device in range(devices)]
 

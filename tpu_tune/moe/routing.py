@@ -62,5 +62,5 @@ def _top_k(ranking: jax.Array, k: int) -> jax.Array:
 
 
 def nudged_bias(experts: Experts, bias: jax.Array, load: jax.Array) -> jax.Array:
-    """DeepSeek-V3's balancing with no loss: the bias of a busy expert falls, and that of an idle one rises."""
+    """DeepSeek-V3's balancing with no loss: a busy expert's bias falls, and an idle one's rises."""
     return bias + experts.bias_rate * jnp.sign(load.mean(axis=-1, keepdims=True) - load)

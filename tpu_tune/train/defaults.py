@@ -79,7 +79,7 @@ def seq_len(given: int | None, spec: Spec) -> int:
 
 
 def inference_mesh(devices: int, rows: int | None, rules: Rules, spec: Spec) -> MeshShape:
-    """Splits the weights over all devices: by `expert` and `fsdp` as far as the rows allow, then by `model`."""
+    """Splits the weights over all devices: by `expert` and `fsdp` as the rows allow, then by `model`."""
     named, shards = rules.named_axes, math.gcd(devices, rows or devices)
     expert = math.gcd(shards, spec.experts.count) if spec.experts and "expert" in named else 1
     fsdp = shards // expert if "fsdp" in named or "model" not in named else 1

@@ -77,7 +77,8 @@ class Migration:
         if gain * min(steps_left, _HORIZON) <= self._terms.move_cost:
             return state
         say(
-            f"Moving experts: the busiest device has {now.mean():.2f} times the mean load, and should get {now.mean() - gain:.2f}."
+            f"Moving experts: the busiest device has {now.mean():.2f} times the mean load, "
+            f"and should get {now.mean() - gain:.2f}."
         )
         return self._move_all(state, np.where(better[:, None], proposed, self._slots))
 

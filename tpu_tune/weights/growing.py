@@ -32,7 +32,7 @@ def grown_config(dense: dict[str, Any], spec: Spec, experts: Experts) -> dict[st
         raise UserError("This model has experts already. Give a dense model.")
     if spec.ffw_bias:
         raise UserError(
-            "This model's feed-forward has biases, and no family of experts can hold them. Choose another model."
+            "This model's feed-forward has biases, which no family of experts can hold. Choose another."
         )
     config = {name: dense[name] for name in _CARRIED if name in dense} | {
         "vocab_size": spec.vocab,
