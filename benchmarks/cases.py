@@ -29,6 +29,7 @@ FITTED = [
     case("llama3.1_8b", "v5e-8", 1024, 16, "batch=2,fsdp=4", 8, "ffw"),
     case("gemma_7b_en", "v5e-8", 1024, 8, "model=8", 8, "ffw"),
     case("llama3.1_8b", "v7x-8", 4096, 8, "batch=8", 8, "ffw", **QV),
+    case(SMOLLM, "v5e-1", 1024, 8, "batch=1", 8, "projections"),
     case("llama3.1_8b", "v4-8", 2048, 8, "fsdp=4", 8, "matmuls"),
     case("llama3.2_1b", "v5e-1", 1024, 8, "batch=1", 2, "projections"),
     case("llama3.2_3b", "v5p-8", 2048, 8, "batch=2,model=2", 8, "ffw", **FULL),
@@ -51,8 +52,13 @@ UNSEEN = [
     case("gemma_2b_en", "v5e-1", 2048, 4, "batch=1", 1, "ffw", **QV),
     case("gemma_2b_en", "v5e-8", 1024, 16, "fsdp=8", 16, "projections", **FULL),
     case("llama3.2_1b", "v6e-1", 2048, 4, "batch=1", 2, "matmuls", **FULL),
-    case(SMOLLM, "v5e-1", 1024, 8, "batch=1", 8, "projections"),
     case("llama3.1_70b", "v5p-32", 1024, 16, "fsdp=4,model=4", 16, "ffw", **QV),
+    case("llama3.2_1b", "v5e-8", 2048, 8, "fsdp=2,model=4", 8, "projections", **QV),
+    case("llama3.2_3b", "v3-8", 512, 8, "model=8", 4, "ffw", **QV),
+    case("gemma_2b_en", "v2-8", 256, 8, "fsdp=8", 8, "full", **QV),
+    case("llama3.1_8b", "v5e-4", 512, 4, "model=4", 2, "matmuls", **QV),
+    case(SMOLLM, "v4-8", 2048, 16, "batch=4", 16, "ffw", **QV),
+    case("mistral_0.3_7b_en", "v5e-8", 8192, 8, "fsdp=8", 8, "matmuls", **QV),
 ]
 
 # Jobs with the mesh, the microbatch size and the policy left open, to test the model's first choice.

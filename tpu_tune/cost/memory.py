@@ -52,15 +52,16 @@ def _score_bytes(w: Workload) -> float:
 
 def saved_bytes(w: Workload) -> float:
     """What one block keeps for the backward pass."""
-    attention = 2 * w.query_width + 2 * w.key_width
+    query, key = (width * w.head_padding for width in (w.query_width, w.key_width))
+    attention = 2 * query + 2 * key
     ffw = 0 if w.may_overflow else w.local_ffw * w.ffw_rows / w.tokens
     residuals = w.hidden * (1 + 1 / w.mesh["model"])  # The one after attention stays split.
     widths = {
         "full": w.hidden,
-        "matmuls": w.hidden + w.query_width,
+        "matmuls": w.hidden + query,
         "ffw": residuals + attention,
         "projections": residuals + attention + 2 * ffw,
-        "none": 8 * w.hidden + 2 * attention + 6 * ffw,
+        "none": 8 * w.hidden + attention + 2 * w.query_width + 6 * ffw,
     }
     scores = 2 * _score_bytes(w) if w.recompute == "none" and not w.fused_attention else 0
     return w.tokens * w.width * widths[w.recompute] + scores

@@ -5,7 +5,6 @@ import math
 from tpu_tune.cost import kernels, tuning
 from tpu_tune.cost.experts import exchange_seconds
 from tpu_tune.cost.kernels import Price
-from tpu_tune.cost.tuning import LANES
 from tpu_tune.cost.workload import Workload
 
 _MATMUL_SLOWDOWN = 1.08
@@ -94,7 +93,7 @@ def _matmul_seconds(w: Workload, tokens: float, inputs: float, outputs: float) -
 def _streamed_bytes(w: Workload) -> float:
     """HBM traffic outside the shadow of a matmul. Each factor counts the trips that a kind of array makes."""
     again = _RECOMPUTED[w.recompute]
-    attention = (w.query_width + w.key_width) * max(1, LANES / w.head_dim)
+    attention = (w.query_width + w.key_width) * w.head_padding
     widths = (10 * w.hidden + 11 * attention) * (1.25 if "query" in again else 1)
     in_vector_memory = w.pieces > 1 and w.tokens * w.local_ffw * w.width / w.pieces <= 2**25
     ffw_trips = 0.35 if in_vector_memory else 1.4

@@ -126,6 +126,11 @@ class Workload:
         return max(1, self.kv_heads * self.local_heads / self.heads) * self.head_dim
 
     @property
+    def head_padding(self) -> float:
+        """A TPU pads a narrow head to whole lanes."""
+        return max(1, tuning.LANES / self.head_dim) if self.tpu.is_tpu else 1
+
+    @property
     def projections(self) -> list[Projection]:
         sizes = {
             "query": (self.hidden, self.query_width),
