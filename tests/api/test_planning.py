@@ -172,3 +172,12 @@ def test_planning_starts_no_jax_backend():
     code = f"import tpu_tune, jax; tpu_tune.plan(**{GEMMA});"
     code += "jax.config.update('jax_num_cpu_devices', 3); print(jax.device_count())"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "3\n"
+
+
+@pytest.mark.parametrize(("model", "seq_len"), [("Qwen/Qwen3-30B-A3B", 4096), ("mixtral_8_7b_en", 2048)])
+def test_large_mixtures_fit_with_their_experts_split(model, seq_len):
+    plan = tpu_tune.plan(
+        **GEMMA | {"model": model, "seq_len": seq_len}, lora_rank=4, lora_targets="query,value"
+    )
+    assert plan.fits
+    assert plan.mesh["expert"] > 1

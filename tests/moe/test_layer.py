@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 from tpu_tune import UserError
+from tpu_tune.moe import ragged
 from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.layer import Bank, Weights, mixture
+from tpu_tune.ops import grouped
 from tpu_tune.sharding.mesh import make_mesh
 
 HIDDEN, WIDTH = 12, 8
@@ -98,6 +100,20 @@ def test_outputs_and_gradients_with_experts_on_many_devices(shape, exchange):
 )
 def test_outputs_and_gradients_for_other_routers(experts, shape):
     assert_matches_dense(experts, shape, "all_to_all")
+
+
+def test_whatever_a_tpu_leaves_in_spare_rows_reaches_nothing(monkeypatch):
+    def product(x, bank, groups, *rest, **more):
+        used = jnp.arange(len(x))[:, None] < groups.sizes.sum()
+        return jnp.where(used, real_product(x, bank, groups, *rest, **more), jnp.nan)
+
+    def send(x, way, rows):
+        return jnp.where(real_send(jnp.ones_like(x), way, rows) > 0, real_send(x, way, rows), jnp.nan)
+
+    real_product, real_send = grouped._product, ragged._by_gathering
+    monkeypatch.setattr(grouped, "_product", product)
+    monkeypatch.setattr(ragged, "_by_gathering", send)
+    assert_matches_dense(USUAL, {"expert": 4}, "all_to_all")
 
 
 def test_the_balance_loss_by_hand_ignores_padding_and_reaches_the_router():

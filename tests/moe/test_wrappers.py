@@ -76,6 +76,12 @@ def test_keras_with_no_mesh_in_mixed_precision():
     assert (y.dtype, np.asarray(y != 0).any(axis=1).tolist()) == ("bfloat16", [True, False, True])
 
 
+def test_a_frozen_keras_layer_keeps_its_bias():
+    layer = tpu_tune.MixtureOfExperts(np.int64(4), 1, 8, bias_rate=0.1, trainable=False)
+    layer(np.ones((3, 6), "f"), training=True)
+    assert not layer.bias.numpy().any()
+
+
 def test_an_axis_that_does_not_divide_the_experts(sharded):
     with pytest.raises(UserError, match="expert=3 and expert=6"):
         tpu_tune.MixtureOfExperts(6, 2, 8).build((None, 4))

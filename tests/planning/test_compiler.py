@@ -88,3 +88,28 @@ def test_no_device_of_a_pod_holds_the_whole_batch(tmp_path):
     fixed = {"seq_len": 128, "batch_size": 512, "microbatch_size": 512, "recompute": "ffw", "method": "full"}
     _, hlo = plan_and_hlo(tmp_path, model=model, tpu="v5e-256", mesh="batch=2,fsdp=32,model=4", **fixed)
     assert "[512,128,256]" not in hlo
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tpu", "mesh", "top_k", "more", "ragged"),
+    [
+        ("v5e-8", "expert=8", 2, {}, True),
+        ("v5e-4", "expert=2,model=2", 8, {"method": "full"}, False),
+        ("v3-8", "expert=8", 8, QV, True),
+    ],
+)
+def test_experts_compile_with_megablox(tmp_path, tpu, mesh, top_k, more, ragged):
+    config = models.MIXTRAL | {
+        "hidden_size": 256,
+        "head_dim": 64,
+        "intermediate_size": 256,
+        "num_local_experts": 16,
+        "num_experts_per_tok": top_k,
+    }
+    fixed = {"seq_len": 128, "batch_size": 8, "microbatch_size": 8, "recompute": "ffw"}
+    _, hlo = plan_and_hlo(
+        tmp_path, model=models.write_config(tmp_path / "model", config), tpu=tpu, mesh=mesh, **fixed, **more
+    )
+    assert re.search(r"%gmm.*tpu_custom_call", hlo)
+    assert ("ragged-all-to-all" in hlo) == ragged

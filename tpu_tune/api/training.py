@@ -171,7 +171,7 @@ def _course(
         settings.eval_every,
         settings.checkpoint_every,
         settings.profile,
-        Terms(settings.migrate_every, move_cost(fitting.workload)),
+        Terms(settings.migrate_every, move_cost(fitting.workload), settings.checkpoint_every),
     )
     return dataclasses.replace(
         settings, steps=steps, epochs=None, learning_rate=peak, warmup_steps=warmup

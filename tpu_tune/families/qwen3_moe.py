@@ -18,6 +18,8 @@ _MODULES = llama.MODULES | {
 def _read_spec(config: Config) -> Spec:
     if config.count("decoder_sparse_step", 1) != 1:
         config.refuse("decoder_sparse_step", "tpu-tune needs experts in every block")
+    if not config.switch("use_qk_norm", True):
+        config.refuse("use_qk_norm", "this family always normalizes queries and keys")
     config.get("max_window_layers")  # This family's window covers every block.
     window = config.get("sliding_window", 4096)
     has_window = config.switch("use_sliding_window", False) and window

@@ -19,17 +19,13 @@ class Experts:
     """How far each expert's bias moves in a step. At 0 there is no bias."""
 
     def __post_init__(self) -> None:
-        if type(self.count) is not int or self.count < 1:
-            raise UserError(f"The number of experts is {self.count!r}. Give a whole number from 1.")
-        if type(self.top_k) is not int or not 1 <= self.top_k <= self.count:
+        if self.count < 1:
+            raise UserError(f"The number of experts is {self.count}. Give at least 1.")
+        if not 1 <= self.top_k <= self.count:
+            other = f", or at least {self.top_k} experts" if self.top_k > 0 else ""
             raise UserError(
-                f"Each token cannot take the top {self.top_k!r} of {self.count} experts. Give a top-k from 1 "
-                f"to {self.count}"
-                + (
-                    f", or at least {self.top_k} experts."
-                    if type(self.top_k) is int and self.top_k > 0
-                    else "."
-                )
+                f"Each token cannot take the top {self.top_k} of {self.count} experts. Give a top-k from 1 "
+                f"to {self.count}{other}."
             )
         if self.scores not in ("softmax", "sigmoid"):
             raise UserError(f"Unknown router scores {self.scores!r}. Choose from: softmax, sigmoid.")

@@ -1,6 +1,7 @@
 """The mixture of experts as a Flax NNX module."""
 
 import functools
+from operator import index
 from typing import Literal
 
 import jax
@@ -44,7 +45,9 @@ class FlaxMixtureOfExperts(nnx.Module):
         bias_rate: float = 0.0,
     ) -> None:
         standalone.check(width, shared_width, activation)
-        self._experts = Experts(experts, top_k, scores, renormalize, balance_weight, z_weight, bias_rate)
+        self._experts = Experts(
+            index(experts), index(top_k), scores, renormalize, balance_weight, z_weight, bias_rate
+        )
         self._activation, self._mesh = activation, mesh
         if mesh:
             self._experts.check_axis(mesh.shape.get("expert", 1))

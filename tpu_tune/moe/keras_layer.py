@@ -1,5 +1,6 @@
 """The mixture of experts as a Keras layer."""
 
+from operator import index
 from typing import Any, Literal
 
 import jax
@@ -38,13 +39,18 @@ class MixtureOfExperts(keras.layers.Layer):
         require_jax_backend()
         super().__init__(**kwargs)
         standalone.check(width, shared_width, activation)
-        self._experts = Experts(experts, top_k, scores, renormalize, balance_weight, z_weight, bias_rate)
+        self._experts = Experts(
+            index(experts), index(top_k), scores, renormalize, balance_weight, z_weight, bias_rate
+        )
         self._width, self._shared_width, self._activation = width, shared_width, activation
         self.supports_masking = True
 
     def build(self, input_shape: tuple[int | None, ...]) -> None:
-        if mesh := _mesh():
-            self._experts.check_axis(mesh.shape.get("expert", 1))
+        # The variables stay on this mesh, even after the distribution's scope has ended.
+        distribution = keras.distribution.distribution()
+        self._mesh = distribution.device_mesh.backend_mesh if distribution else None
+        if self._mesh:
+            self._experts.check_axis(self._mesh.shape.get("expert", 1))
         shapes = standalone.kernel_shapes(
             self._experts, int(input_shape[-1] or 0), self._width, self._shared_width
         )
@@ -71,12 +77,12 @@ class MixtureOfExperts(keras.layers.Layer):
         kernels = {name: variable.value for name, variable in self.kernels.items()}
         bias = None if self.bias is None else self.bias.value
         outputs, balance = standalone.apply(
-            kernels, bias, inputs, mask, experts=self._experts, activation=self._activation, mesh=_mesh()
+            kernels, bias, inputs, mask, experts=self._experts, activation=self._activation, mesh=self._mesh
         )
         if training:
             self.add_loss(balance.penalty(self._experts))
             self.load.assign(balance.load)
-            if self.bias is not None:
+            if self.bias is not None and self.trainable:
                 self.bias.assign(nudged_bias(self._experts, self.bias.value, balance.load))
         return outputs
 
@@ -87,8 +93,3 @@ class MixtureOfExperts(keras.layers.Layer):
         routing = dict(vars(self._experts))
         sizes = {"experts": routing.pop("count"), "width": self._width, "shared_width": self._shared_width}
         return super().get_config() | routing | sizes | {"activation": self._activation}
-
-
-def _mesh() -> jax.sharding.Mesh | None:
-    distribution = keras.distribution.distribution()
-    return distribution.device_mesh.backend_mesh if distribution else None

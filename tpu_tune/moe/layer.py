@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, PartitionSpec
 
-from tpu_tune.cost.experts import Exchange, choose_exchange
+from tpu_tune.cost.experts import Exchange, choose_exchange, overflow_rounds
 from tpu_tune.moe import exchange as exchanges
 from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.routing import Balance, route
@@ -95,9 +95,12 @@ def _sharded(
     model = "model" if "model" in sizes and banks[2].kernel.shape[-2] % sizes["model"] == 0 else None
     token_axes = tuple(axis for axis in sizes if axis != "model")
 
+    # Where the load can overflow, a saved array would be kept for every round, at its worst-case size.
+    name = checkpoint_name if overflow_rounds(experts.count, experts.top_k, devices) == 1 else lambda y, _: y
+
     def on_device(banks: Any, layer: Any, x: jax.Array, slots: jax.Array, shares: jax.Array) -> jax.Array:
         how = Grouping(device, usual_rows=slots.size)
-        compute = functools.partial(_feed_forward, activation, how, banks, layer)
+        compute = functools.partial(_feed_forward, activation, how, name, banks, layer)
         if devices == 1:
             y = exchanges.on_one_device(compute, experts.count, x, slots, shares, slots.size)
         else:
@@ -133,6 +136,7 @@ def _sharded(
 def _feed_forward(
     activation: str,
     how: Grouping,
+    name: Callable[[jax.Array, str], jax.Array],
     banks: tuple[Bank, ...],
     layer: jax.Array | None,
     x: jax.Array,
@@ -146,8 +150,8 @@ def _feed_forward(
         results = times(x, [bank.kernel for bank in banks] + [bank.a for bank in banks if bank.a is not None])
         lows = iter(results[len(banks) :])
         for bank, y in zip(banks, results, strict=False):
-            yield y if bank.b is None else y + times(checkpoint_name(next(lows), "lora"), [bank.b])[0]
+            yield y if bank.b is None else y + times(name(next(lows), "lora"), [bank.b])[0]
 
-    gate, up = (checkpoint_name(y, "ffw") for y in project(banks[:2], x))
+    gate, up = (name(y, "ffw") for y in project(banks[:2], x))
     # Weighted before the last matmul, so that the weights' gradient does not need that matmul's result.
     return next(project(banks[2:], (ACTIVATIONS[activation](gate) * up * shares[:, None]).astype(x.dtype)))

@@ -27,6 +27,10 @@ def _with_routing(settings: WithMethod, spec: Spec) -> WithMethod:
     if not spec.experts:
         if given:
             raise UserError(f"{flag(next(iter(given)))} has no effect on a model without experts. Drop it.")
+        if (getattr(settings, "mesh", None) or {}).get("expert", 1) > 1:
+            raise UserError(
+                "This model has no experts for the mesh axis expert to split. Use fsdp or batch instead."
+            )
         return settings
     rate = given.get("router_bias_rate", spec.experts.bias_rate)
     if spec.experts.bias_rate and not rate:

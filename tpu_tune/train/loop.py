@@ -108,15 +108,14 @@ def train(
                 log.catch_up()
             if step == steps or step % course.checkpoint_every == 0:
                 log.catch_up()  # A checkpoint is never ahead of its metrics, nor after a non-finite loss.
-                state = migration.for_saving(state)
+                state = migration.at_home(state) if step == steps else migration.for_saving(state)
                 save(step, state)
                 state = migration.after_saving(state)
             if migration.is_due(step):
                 log.catch_up()
                 state = migration.rebalanced(state, steps - step)
             log.catch_up(leave=_STEPS_AHEAD)
-    trained = migration.at_home(state).weights
-    return {path: migration.frozen[path] for path in frozen} | dict(trained)
+    return {path: migration.frozen[path] for path in frozen} | dict(state.weights)
 
 
 @contextlib.contextmanager

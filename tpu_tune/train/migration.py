@@ -37,6 +37,7 @@ class Terms:
     """Steps between looks at the load. 0 never moves an expert."""
     move_cost: float
     """The time of a move, in units of the experts' work in one step under an even load."""
+    checkpoint_every: int
 
 
 class Migration:
@@ -74,7 +75,14 @@ class Migration:
         now, then = (placement.imbalance(forecast, slots, self._devices) for slots in (self._slots, proposed))
         better = now - then > _NOISE
         gain = float(np.mean((now - then) * better))
-        if gain * min(steps_left, _HORIZON) <= self._terms.move_cost:
+        horizon = min(steps_left, _HORIZON)
+        # Once experts have left home, they go there and back for each checkpoint, and return at the end.
+        later = (
+            2 * (horizon // self._terms.checkpoint_every) + 1
+            if np.array_equal(self._slots, self._home)
+            else 0
+        )
+        if gain * horizon <= (1 + later) * self._terms.move_cost:
             return state
         say(
             f"Moving experts: the busiest device has {now.mean():.2f} times the mean load, "
