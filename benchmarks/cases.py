@@ -1,14 +1,11 @@
 """Steps on which the cost model is held against the compiler."""
 
-from pathlib import Path
-
 from tpu_tune.parsing import parse
 from tpu_tune.settings import PlanSettings
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 QV = {"lora_rank": 4, "lora_targets": "query,value"}
 FULL = {"method": "full"}
-PRINTED = Path(__file__).with_name("tutorial-printed.yaml")
 
 
 def case(model, tpu, seq_len, batch_size, mesh=None, microbatch_size=None, recompute=None, **more):
@@ -69,11 +66,6 @@ OPEN = [
 
 # Seconds a step that others measured on TPUs, each with our step for the same job.
 PUBLISHED = [
-    (
-        "Gemma tutorial",
-        0.163,
-        case("gemma_7b_en", "v3-8", 128, 2, "model=8", 2, "none", dtype="float32", layout=PRINTED, **QV),
-    ),
     ("MaxText", 3 * 8192 / 7139, case("llama3.1_8b", "v6e-8", 8192, 24, **FULL)),
     ("MaxText", 5 * 8192 / 960, case("llama3.1_70b", "v6e-256", 8192, 1280, **FULL)),
 ]

@@ -9,7 +9,7 @@ from benchmarks import cases
 from tpu_tune.cost.hardware import GIB, parse_slice
 from tpu_tune.files import read_json, write_json
 from tpu_tune.parsing import mesh_text
-from tpu_tune.planning.compiler import Verdict
+from tpu_tune.planning.compiler import Verdict, absent_devices, judge
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
 from tpu_tune.planning.sizes import spec_of
@@ -79,11 +79,23 @@ def published(keep):
         row(f"{name}: {describe(candidate)}", f"{measured:.3f}", *shown)
 
 
+def tutorial(_):
+    """Google's Gemma tutorial measured 0.163 s for stock KerasHub's step, so that is the step to price."""
+    from benchmarks import stock
+
+    tpu, layout = parse_slice("v3-8"), Path(__file__).with_name("tutorial-printed.yaml")
+    job = {"rows": 2, "seq_len": 128, "lora_rank": 4, "dtype": "float32", "layout": layout}
+    step = stock.lower_gemma(spec_of("gemma_7b_en", None), absent_devices(tpu), **job)
+    seconds = price(judge(step.compile).hlo, tpu).seconds
+    print(f"{seconds:.3f} s ({seconds / 0.163 - 1:+.0%})")
+
+
 PARTS = {
     "fitted": lambda keep: accuracy(cases.FITTED, keep),
     "unseen": lambda keep: accuracy(cases.UNSEEN, keep),
     "choice": first_choice,
     "published": published,
+    "tutorial": tutorial,
 }
 
 

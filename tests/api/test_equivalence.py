@@ -41,6 +41,7 @@ def test_packed_equals_unpacked(ten_steps, tmp_path, method):
     np.testing.assert_allclose(runs.losses(packed), runs.losses(unpacked), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_bfloat16_moments_keep_learning(llama, id_rows, tmp_path):
     """Over far more steps than bfloat16 has bits for, at a rate at which the loss is still falling."""
     settings = {

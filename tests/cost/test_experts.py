@@ -7,7 +7,7 @@ from tpu_tune.cost.hardware import CHIPS
 
 
 @pytest.mark.parametrize(
-    ("count", "top_k", "devices", "tokens"), itertools.product((8, 128), (1, 3, 8), (2, 8), (1, 1000))
+    ("count", "top_k", "devices", "tokens"), list(itertools.product((8, 128), (1, 3, 8), (2, 8), (1, 1000)))
 )
 def test_no_round_can_overflow_the_buffer(count, top_k, devices, tokens):
     in_a_round = -(-tokens // experts.overflow_rounds(count, top_k, devices))
@@ -28,5 +28,7 @@ def test_the_exchange(kind, way):
 
 def test_megablox_by_hand():
     tiles = 16384 / 256 + 31  # Each boundary between the 32 groups costs one more.
-    expected = 2 * tiles * 256 * 1024 * 512 / (0.8 * 197e12)
-    assert kernels.grouped_seconds(CHIPS["v5e"], 16384, 32, 1024, 512, 2) == pytest.approx(expected)
+    multiplying = 2 * tiles * 256 * 1024 * 1024 / 197e12
+    assert kernels.grouped_seconds(CHIPS["v5e"], 16384, 32, 1024, 1024, 2) == pytest.approx(multiplying / 0.8)
+    reading = 2 * (32 * 128 * (1024 + 1024) + 32 * 1024 * 1024) / 820e9
+    assert kernels.grouped_seconds(CHIPS["v5e"], 32, 32, 1024, 1024, 2) == pytest.approx(reading / 0.8)

@@ -21,7 +21,7 @@ COMPILED = [
 ]
 
 
-@pytest.mark.parametrize(("settings", "compiled"), zip(cases.UNSEEN, COMPILED, strict=False))
+@pytest.mark.parametrize(("settings", "compiled"), list(zip(cases.UNSEEN, COMPILED, strict=False)))
 def test_memory_is_within_15_percent_and_time_within_20(settings, compiled):
     (candidate,) = cost_model.candidates(settings)
     assert candidate.memory.peak / 2**30 == pytest.approx(compiled[0], rel=0.15)
