@@ -16,6 +16,7 @@ from tpu_tune.data.examples import read_examples
 from tpu_tune.model import forward
 from tpu_tune.moe import placement
 from tpu_tune.settings import BatchSettings
+from tpu_tune.sharding.devices import find_devices
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -24,6 +25,7 @@ def layer(_):
     """Outputs and all gradients at Granite 1B's sizes, for 2048 tokens in float32."""
     from keras_hub.src.models.qwen3_moe.qwen3_moe_decoder import Qwen3SparseMoeBlock
 
+    device = find_devices()[0]
     x = np.random.default_rng(0).normal(size=(4, 512, 1024)).astype("float32")
     blocks = {
         "keras-hub": Qwen3SparseMoeBlock(1024, 512, num_experts=32, top_k=8, norm_top_k_prob=True),
@@ -41,7 +43,7 @@ def layer(_):
             started = time.perf_counter()
             jax.block_until_ready(step([variable.value for variable in block.trainable_variables], x))
             seconds.append(time.perf_counter() - started)
-        print(f"{name}: {statistics.median(seconds[1:]):.2f} s on {jax.devices()[0].device_kind}")
+        print(f"{name}: {statistics.median(seconds[1:]):.2f} s on {device.device_kind}")
 
 
 def routing(gsm8k, planned_from=4, tried_on=3, devices=8):

@@ -21,7 +21,6 @@ WARM_UP = 2
 
 
 def tpu_tune_steps(folder, data, steps):
-    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Like the others, it compiles in this process.
     import tpu_tune
 
     run = tpu_tune.finetune(
@@ -44,6 +43,9 @@ def keras_hub_steps(folder, data, steps):
     import keras_hub
     import numpy as np
 
+    from tpu_tune.sharding.devices import find_devices
+
+    find_devices()  # Keeps libtpu from looking for a TPU that is not there.
     backbone = keras_hub.models.Backbone.from_preset(folder, dtype="float32")
     backbone.enable_lora(RANK)
     model = keras_hub.models.Llama3CausalLM(backbone, preprocessor=None)
@@ -149,6 +151,7 @@ def _write_ids(folder, gsm8k, path):
 
 
 def _measure(name, folder, data, steps):
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # Compiling counts in the peak memory.
     tokens, seconds = map(sum, zip(*TRAINERS[name](folder, data, WARM_UP + steps)[WARM_UP:], strict=True))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(f"\n| {name} | {tokens / seconds:,.0f} | {tokens / steps:,.0f} | {peak:.1f} |")

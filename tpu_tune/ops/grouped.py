@@ -26,6 +26,10 @@ class Grouping:
     def megablox(self) -> bool:
         return self.interpret or (self.device.platform == "tpu" and has_kernels(self.device.device_kind))
 
+    def operand_type(self, x: jax.Array) -> Any:
+        """The compiler refuses a kernel's bfloat16 matmul on v3. The kernel widens the other side itself."""
+        return jnp.dtype(jnp.float32) if "v3" in self.device.device_kind else x.dtype
+
 
 class Groups(NamedTuple):
     sizes: jax.Array
@@ -74,12 +78,12 @@ def _product(
     first: Any = 0 if groups.layer is None or bank.ndim == 3 else groups.layer * len(sizes)
     bank = jnp.reshape(bank, (-1, *bank.shape[-2:]))
     if how.megablox:
-        tiles = grouped_tiles(how.usual_rows // len(sizes), x.shape[1], outputs, x.dtype.itemsize)
+        tiles = grouped_tiles(how.usual_rows // len(sizes), x.shape[1], outputs, how.operand_type(x).itemsize)
         with _label(how, sizes):
             # The kernel reads each group's matrix at the group's number less this offset.
             offset = jnp.asarray(-first, jnp.int32)
             y = gmm(
-                _whole_tiles(x, tiles), bank, sizes, x.dtype, tiles, offset, None, transposed, how.interpret
+                _operand(x, tiles, how), bank, sizes, x.dtype, tiles, offset, None, transposed, how.interpret
             )
         return y[: len(x)] if add_to is None else y[: len(x)] + add_to
     tile, ends = _loop_tile(len(x), len(sizes), how), jnp.cumsum(sizes)
@@ -106,12 +110,12 @@ def _outer_product(x: jax.Array, d_y: jax.Array, sizes: jax.Array, how: Grouping
     """Each group's `x.T @ d_y`."""
     if how.megablox:
         tiles = grouped_tiles(
-            how.usual_rows // len(sizes), x.shape[1], d_y.shape[1], x.dtype.itemsize, outer=True
+            how.usual_rows // len(sizes), x.shape[1], d_y.shape[1], how.operand_type(x).itemsize, outer=True
         )
         with _label(how, sizes):
             return tgmm(
-                _whole_tiles(x, tiles).T,
-                _whole_tiles(d_y, tiles),
+                _operand(x, tiles, how).T,
+                _operand(d_y, tiles, how),
                 sizes,
                 x.dtype,
                 tiles,
@@ -147,8 +151,8 @@ def _tile_rows(first: jax.Array, end: jax.Array, tile: int, rows: int) -> tuple[
     return start, (numbers >= first) & (numbers < end)
 
 
-def _whole_tiles(x: jax.Array, tiles: tuple[int, int, int]) -> jax.Array:
-    return jnp.pad(x, ((0, -len(x) % tiles[0]), (0, 0)))
+def _operand(x: jax.Array, tiles: tuple[int, int, int], how: Grouping) -> jax.Array:
+    return jnp.pad(x.astype(how.operand_type(x)), ((0, -len(x) % tiles[0]), (0, 0)))
 
 
 def _label(how: Grouping, sizes: jax.Array) -> Any:
