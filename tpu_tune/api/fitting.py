@@ -20,10 +20,9 @@ from tpu_tune.model.spec import Spec
 from tpu_tune.parsing import flag_value
 from tpu_tune.planning.advice import advice
 from tpu_tune.planning.compiler import needed_bytes
-from tpu_tune.planning.search import SAFE_SHARE, ranked
+from tpu_tune.planning.search import SAFE_SHARE, Candidate, ranked
 from tpu_tune.settings import TrainSettings
 from tpu_tune.train.jobs import make_job
-from tpu_tune.train.step import Job
 
 
 class Fitting:
@@ -32,7 +31,7 @@ class Fitting:
     def __init__(self, given: TrainSettings, spec: Spec, devices: Sequence[jax.Device]) -> None:
         self._given, self._spec, self._devices = given, spec, devices
         self._candidates = ranked(given, spec, slice_of(devices))
-        self._chosen = self._candidates[0]
+        self._choose(self._candidates[0])
 
     @property
     def settings(self) -> TrainSettings:
@@ -41,10 +40,6 @@ class Fitting:
     @property
     def workload(self) -> Workload:
         return self._chosen.workload
-
-    @property
-    def job(self) -> Job:
-        return make_job(self.settings, self._spec, self._devices)
 
     def compile(self) -> jax.stages.Compiled:
         started = time.perf_counter()
@@ -97,14 +92,20 @@ class Fitting:
             return False
         failed = self._chosen
         limit = failed.memory.peak * min(1, failed.workload.tpu.hbm_bytes / needed) * SAFE_SHARE
-        self._chosen = next((c for c in self._candidates if c.memory.peak <= limit), failed)
-        if self._chosen is not failed:
-            s = self.settings
-            say(
-                f"That step needs {byte_size(needed)} on each device, which is too much. Trying --mesh "
-                f"{flag_value(s.mesh)} --microbatch-size {s.microbatch_size} --recompute {s.recompute}."
-            )
-        return self._chosen is not failed
+        smaller = next((c for c in self._candidates if c.memory.peak <= limit), None)
+        if smaller is None:
+            return False
+        s = smaller.settings
+        say(
+            f"That step needs {byte_size(needed)} on each device, which is too much. Trying --mesh "
+            f"{flag_value(s.mesh)} --microbatch-size {s.microbatch_size} --recompute {s.recompute}."
+        )
+        self._choose(smaller)
+        return True
+
+    def _choose(self, candidate: Candidate[TrainSettings]) -> None:
+        self._chosen = candidate
+        self.job = make_job(candidate.settings, self._spec, self._devices)
 
 
 def _is_out_of_memory(error: Exception) -> bool:

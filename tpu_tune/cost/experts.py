@@ -40,7 +40,7 @@ def exchange_seconds(
     tpu: Slice, way: Exchange, token_bytes: float, top_k: int, devices: int
 ) -> tuple[float, float]:
     """Seconds on the links and in HBM, to send one device's `token_bytes` to the experts and back."""
-    streaming = tpu.chip.hbm_bandwidth * tpu.chip.streaming_share
+    streaming = tpu.chip.streaming_bandwidth
     routed = token_bytes * top_k
     if devices == 1:
         return 0.0, 4 * routed / streaming

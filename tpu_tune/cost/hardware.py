@@ -35,6 +35,14 @@ class Chip:
     """How many of the N in a name such as v4-N make one device."""
     devices_per_chip: int = 1
 
+    @property
+    def streaming_bandwidth(self) -> float:
+        return self.hbm_bandwidth * self.streaming_share
+
+    def padded(self, size: float) -> int:
+        """A matmul's dimension, as the matrix unit sees it."""
+        return math.ceil(size / self.matrix_width) * self.matrix_width
+
 
 def _sizes(first: int, last: int, *smaller: int) -> tuple[int, ...]:
     return (*smaller, *(2**n for n in range(first.bit_length() - 1, last.bit_length())))

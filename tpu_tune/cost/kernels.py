@@ -44,7 +44,7 @@ def splash_seconds(
 ) -> float:
     """`heads` counts those of all rows. A block of queries sees `reach` blocks of keys at most."""
     blocks = sum(min(row + 1, reach) for row in range(math.ceil(tokens / block)))
-    width = math.ceil(head_dim / chip.matrix_width) * chip.matrix_width
+    width = chip.padded(head_dim)
     return 2 * matmuls * heads * blocks * block**2 * width / (chip.flops * _SPLASH_EFFICIENCY)
 
 
@@ -52,7 +52,7 @@ def grouped_seconds(chip: Chip, rows: float, groups: int, inputs: int, outputs: 
     """Megablox on `rows` in all. A tile that two groups share is computed for each of them."""
     tile, tile_inputs, tile_outputs = grouped_tiles(int(rows / groups), inputs, outputs, width)
     visits = math.ceil(rows / tile) + groups - 1
-    padded = math.prod(math.ceil(size / chip.matrix_width) * chip.matrix_width for size in (inputs, outputs))
+    padded = chip.padded(inputs) * chip.padded(outputs)
     matrix_reads = groups if tile_inputs == inputs else visits
     moved = (
         visits * tile * (inputs * math.ceil(outputs / tile_outputs) + outputs)

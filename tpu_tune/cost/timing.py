@@ -28,7 +28,7 @@ _RECOMPUTED["full"] = _RECOMPUTED["matmuls"]
 def timing(w: Workload) -> Price:
     chip = w.tpu.chip
     compute = matmul_seconds(w) * _MATMUL_SLOWDOWN / chip.matmul_share
-    compute += _streamed_bytes(w) / (chip.hbm_bandwidth * chip.streaming_share)
+    compute += _streamed_bytes(w) / chip.streaming_bandwidth
     compute += w.passes * w.layers * _BLOCK_SECONDS
     block = Price(kernels=_attention_seconds(w)) + _routing(w)
     return Price(compute) + (block * w.layers + _communication(w)) * w.passes
@@ -41,7 +41,7 @@ def move_cost(w: Workload) -> float:
     chip, devices = w.tpu.chip, w.mesh["expert"]
     size = w.stored.blocks * w.width * (not w.full) + w.stored.trained_experts * (4 + 2 * w.moment_width)
     # Each device's experts go once round the ring, and are looked through at every stop.
-    seconds = devices * size * (1 / chip.link_bandwidth + 3 / (chip.hbm_bandwidth * chip.streaming_share))
+    seconds = devices * size * (1 / chip.link_bandwidth + 3 / chip.streaming_bandwidth)
     return seconds / (w.passes * w.layers * _routing(w).kernels)
 
 
@@ -86,7 +86,7 @@ def _block_matmul_seconds(w: Workload) -> float:
 def _matmul_seconds(w: Workload, tokens: float, inputs: float, outputs: float) -> float:
     """Sizes are padded to the matrix unit, and with few tokens it waits for the weights."""
     chip = w.tpu.chip
-    padded = math.prod(math.ceil(size / chip.matrix_width) * chip.matrix_width for size in (inputs, outputs))
+    padded = chip.padded(inputs) * chip.padded(outputs)
     return max(2 * tokens * padded / chip.flops, inputs * outputs * w.width / chip.hbm_bandwidth)
 
 

@@ -135,7 +135,8 @@ def _splits_weights(layout: Layout) -> bool:
 
 def _stored(layout: Layout, spec: Spec) -> Stored:
     counts = {"blocks": 0.0, "tables": 0.0, "adapters": 0.0, "trained_experts": 0.0, "gathered": 0.0}
-    trained_banks = [path for path in trained_paths(spec) if weights(spec)[path].is_bank]
+    table = weights(spec)
+    trained_banks = [path for path in trained_paths(spec) if table[path].is_bank]
     fsdp = layout.mesh_shape["fsdp"]
     for placement in layout.placements:
         variable = placement.variable
