@@ -2,12 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
+TENSORFLOW := .venv-tensorflow/bin
 ASK := --prompt "What is the capital of France?" --max-new-tokens 24
 
 export TPU_SKIP_MDS_QUERY := 1
 export NO_GCE_CHECK := true
 
-.PHONY: install demo test test-slow test-peers lint
+.PHONY: install demo test test-slow test-peers test-tensorflow lint
 
 install: .venv/installed
 
@@ -20,13 +21,16 @@ demo: .venv/installed
 	@$(BIN)/tpu-tune generate --model runs/demo $(ASK)
 
 test: .venv/installed
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" --ignore tests/peers
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" --ignore tests/peers --ignore tests/tensorflow
 
 test-slow: .venv/installed
-	$(BIN)/pytest -q -rP --show-capture=stdout -m slow --ignore tests/peers
+	$(BIN)/pytest -q -rP --show-capture=stdout -m slow --ignore tests/peers --ignore tests/tensorflow
 
 test-peers: .venv-peers/installed
 	$(PEERS)/pytest -q -rP --show-capture=stdout tests/peers
+
+test-tensorflow: .venv-tensorflow/installed
+	$(TENSORFLOW)/pytest -q tests/tensorflow
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -36,11 +40,18 @@ lint: .venv/installed
 .venv/installed: pyproject.toml requirements/pins.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c requirements/pins.txt -e ".[dev]"
+	$(BIN)/pip install -q --no-deps keras-hub==0.32.0  # It runs without the TensorFlow that it asks for.
 	touch $@
 
 # torch and the other references live apart, so that .venv shows that training needs none of them.
 .venv-peers/installed: pyproject.toml requirements/pins.txt requirements/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	$(PEERS)/pip install -q -c requirements/pins.txt -r requirements/peers.txt -e ".[dev]"
-	$(PEERS)/pip install -q --no-deps keras-hub==0.32.0  # It runs without the TensorFlow that it asks for.
+	$(PEERS)/pip install -q --no-deps keras-hub==0.32.0
+	touch $@
+
+# The extras as a user installs them, with TensorFlow.
+.venv-tensorflow/installed: pyproject.toml requirements/pins.txt
+	$(PYTHON) -m venv .venv-tensorflow
+	$(TENSORFLOW)/pip install -q -c requirements/pins.txt -e ".[keras-hub]" pytest
 	touch $@

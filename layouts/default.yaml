@@ -5,6 +5,7 @@ version: 1
 adapt: true
 rules:
   'token_embedding/embeddings': [model, fsdp]                            # vocab, hidden
+  'position_embedding/embeddings': [model, fsdp]                         # positions, hidden
   'token_embedding/reverse_embeddings': [fsdp, model]                    # hidden, vocab
   'decoder_block.*/(query|key|value)/kernel': [model, fsdp, null]        # heads, hidden, head_dim
   'decoder_block.*/attention_output/kernel': [model, null, fsdp]         # heads, head_dim, hidden

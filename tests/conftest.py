@@ -5,12 +5,18 @@ import tempfile
 from pathlib import Path
 
 os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", JAX_PLATFORMS="cpu")
+# kagglehub then talks to a port of this machine, where tests/support/kaggle.py may be listening.
+os.environ["KAGGLE_API_ENVIRONMENT"] = "TEST"
 # The test models are tiny, so compiling is all that takes time. Unoptimized code compiles 8 times as fast.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 # Tests share compiled programs within one run, and never between runs.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _compile_cache = tempfile.TemporaryDirectory()
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _compile_cache.name
+    os.environ.setdefault(
+        "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "huggingface")
+    )
+    os.environ["XDG_CACHE_HOME"] = _compile_cache.name
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 import pytest

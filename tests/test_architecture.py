@@ -11,6 +11,7 @@ TOP_DOWN = [
     "planning",
     "train",
     "weights",
+    "presets",
     "families",
     "model",
     "moe",

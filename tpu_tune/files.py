@@ -93,6 +93,8 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise UserError(f"{path}, line {error.lineno}: bad JSON: {error.msg}. Restore the file.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply. Restore the file.") from None
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold a JSON object, but it holds a {type(content).__name__}.")
     return content

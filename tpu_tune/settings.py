@@ -13,6 +13,11 @@ Recompute = Literal["none", "projections", "ffw", "matmuls", "full"]
 MeshShape = dict[str, int]
 
 
+_MODEL = (
+    "A Hugging Face id, a KerasHub preset, a kaggle:// handle, or the folder of a model, an adapter or a run."
+)
+
+
 def _setting(default: Any, help: str, **limits: float) -> Any:
     """`limits` may hold `at_least`, `above`, `below` and `at_most`."""
     return field(default=default, metadata={"help": help, "limits": limits})
@@ -20,7 +25,7 @@ def _setting(default: Any, help: str, **limits: float) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
-    model: str = _setting(MISSING, "A Hugging Face id, a model folder, or a run's folder.")
+    model: str = _setting(MISSING, _MODEL)
     checkpoint: int | None = _setting(
         None, "The step to take when --model is a run's folder. Default: the last.", at_least=1
     )
@@ -192,21 +197,39 @@ class GenerateSettings(SamplingSettings, LoadSettings):
 @dataclass(frozen=True, kw_only=True)
 class ExportSettings:
     output: str = _setting(MISSING, "A new folder for the exported model.")
-    format: Literal["hf", "peft"] = _setting("hf", "hf: the whole model, merged. peft: the adapters alone.")
+    format: Literal["hf", "peft", "keras-hub"] = _setting(
+        "hf", "hf: the whole model, merged. peft: the adapters alone. keras-hub: a preset, merged."
+    )
     dtype: Literal["float32", "bfloat16", "float16"] | None = _setting(
-        None, "Type of the written weights. Default: the source's for hf, float32 for peft."
+        None, "Type of the written weights. Default: the source's, or float32 for adapters."
     )
     checkpoint: int | None = _setting(None, "The step to export. Default: the last.", at_least=1)
+    base: str | None = _setting(None, "For peft: the base model to name in the adapter. Default: the run's.")
+
+    def __post_init__(self) -> None:
+        if self.base and self.format != "peft":
+            raise UserError("--base names the model under an adapter. Drop it, or add --format peft.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class GrowSettings:
-    model: str = _setting(MISSING, "A dense model: a Hugging Face id, a model folder, or a run's folder.")
+    model: str = _setting(MISSING, _MODEL)
     output: str = _setting(MISSING, "A new folder for the grown model.")
-    experts: int = _setting(MISSING, "Copies of each feed-forward.", at_least=2)
-    top_k: int = _setting(2, "Experts that each token uses.")
+    experts: int | None = _setting(None, "Make this many copies of each feed-forward.", at_least=2)
+    top_k: int | None = _setting(None, "Experts that each token uses. Default: 2.")
+    drop_layers: int | None = _setting(
+        None,
+        "Join two copies of the model, without the first's last N layers and the second's first N.",
+        at_least=0,
+    )
     checkpoint: int | None = _setting(None, "The step of a run. Default: the last.", at_least=1)
     dtype: Literal["float32", "bfloat16", "float16"] | None = _setting(
-        None, "Type of the written weights. Default: the narrowest that changes no logit."
+        None, "Type of the written weights. Default: the narrowest that rounds nothing."
     )
-    seed: int = _setting(0, "Seeds the new routers.", at_least=0, below=2**32)
+    seed: int | None = _setting(None, "Seeds the new routers. Default: 0.", at_least=0, below=2**32)
+
+    def __post_init__(self) -> None:
+        if (self.experts is None) == (self.drop_layers is None):
+            raise UserError("Give either --experts N or --drop-layers N.")
+        if not self.experts and (self.top_k, self.seed) != (None, None):
+            raise UserError("--top-k and --seed are for --experts. Drop them.")

@@ -8,11 +8,15 @@ from tpu_tune.families import recognize
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"model_type": "bert"}, "'bert'.*gemma, llama"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_scaling = .*yarn"),
+        ({"model_type": "bert"}, "'bert'.*gemma, gemma2, .*qwen3"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "rope_scaling.rope_type = .yarn"),
         ({"rope_parameters": {"rope_theta": 1e4, "mscale": 2}}, "rope_parameters.mscale = 2"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"attention_dropout": 0.1}, "attention_dropout = 0.1"),
+        ({"model_type": "gemma2", "layer_types": ["linear_attention"] * 2}, "layer_types"),
+        (
+            {"model_type": "gemma3_text", "use_bidirectional_attention": True, "mlp_bias": False},
+            "use_bidirectional",
+        ),
         ({"sliding_window": 8}, "sliding_window = 8"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -35,7 +39,7 @@ def test_fields_that_are_off_or_only_describe_are_accepted():
         "transformers_version": "4.42",
         "use_cache": True,
     }
-    assert recognize(LLAMA | extra, "model")[1].rope_theta == 500
+    assert recognize(LLAMA | extra, "model")[1].rope.theta == 500
 
 
 def test_both_spellings_of_rope_agree():
@@ -44,5 +48,34 @@ def test_both_spellings_of_rope_agree():
         "rope_parameters": scaling | {"rope_theta": 500}
     }
     spec = recognize(newer, "model")[1]
-    assert (spec.rope_theta, spec.rope_scaling.factor) == (500, 2)
+    assert (spec.rope.theta, spec.rope.scaling.factor) == (500, 2)
     assert spec == recognize(LLAMA | {"rope_scaling": scaling}, "model")[1]
+
+
+def test_both_spellings_of_gemma_3_agree():
+    sizes = {"model_type": "gemma3_text", "num_hidden_layers": 4, "sliding_window": 8}
+    scaling = {"rope_type": "linear", "factor": 8.0}
+    older = {
+        "rope_theta": 900.0,
+        "rope_scaling": scaling,
+        "rope_local_base_freq": 70.0,
+        "sliding_window_pattern": 3,
+    }
+    newer = {
+        "rope_parameters": {
+            "full_attention": scaling | {"rope_theta": 900.0},
+            "sliding_attention": {"rope_theta": 70.0},
+        },
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"],
+    }
+    spec = recognize(sizes | older, "model")[1]
+    assert spec == recognize(sizes | newer, "model")[1]
+    assert (spec.local, spec.local_rope.theta, spec.local_rope.scaling) == (
+        (True, True, False, True),
+        70,
+        None,
+    )
+
+
+def test_dropout_is_reported():
+    assert recognize(LLAMA | {"attention_dropout": 0.1}, "model")[2] == ["attention_dropout = 0.1"]

@@ -5,7 +5,7 @@ import numpy as np
 
 from tests.support import models
 from tpu_tune.families import recognize
-from tpu_tune.model.block import Context, block, rotation
+from tpu_tune.model.block import Context, block, rotations
 from tpu_tune.model.spec import Lora, lora_targets, weights
 
 
@@ -15,13 +15,13 @@ def test_the_feed_forward_in_pieces_is_the_whole_one():
     params = {
         path: random.normal(0, 0.2, w.shape).astype("f") for path, w in weights(spec).items() if w.stacked
     }
-    x, angles = random.normal(size=(2, 5, 48)).astype("f"), rotation(spec, np.arange(10).reshape(2, 5))
+    x, angles = random.normal(size=(2, 5, 48)).astype("f"), rotations(spec, np.arange(10).reshape(2, 5))
 
     @jax.jit(static_argnums=0)
     def run(pieces):
         out, backward = jax.vjp(
             lambda p, x: block(
-                spec, p, x, Context(None, angles, None, lambda y, _: y, pieces), lambda q, k, v: q
+                spec, p, x, Context(None, angles, None, lambda y, _: y, pieces), lambda q, k, v, _: q
             )[0],
             params,
             x,

@@ -18,19 +18,20 @@ def inputs(rows, heads, kv_heads, tokens, size):
     return arrays, segments
 
 
-def plain(query, key, value, segments, window):
+def plain(query, key, value, segments, window, cap=None):
     key, value = (jnp.repeat(x, query.shape[1] // key.shape[1], axis=1) for x in (key, value))
     ones = np.ones((query.shape[2],) * 2, bool)
     band = np.tril(ones) & ~np.tril(ones, -(window or len(ones)))
     mask = band & (segments[:, None, :, None] == segments[:, None, None, :])
-    return jax.nn.softmax(query @ key.swapaxes(2, 3), where=mask) @ value
+    scores = query @ key.swapaxes(2, 3)
+    return jax.nn.softmax(cap * jnp.tanh(scores / cap) if cap else scores, where=mask) @ value
 
 
-def assert_matches_plain(function, arrays, segments, window):
+def assert_matches_plain(function, arrays, segments, window, cap=None):
     def with_gradients(f):
         @jax.jit
         def run(arrays):
-            out, backward = jax.vjp(lambda *a: f(*a, segments, window=window), *arrays)
+            out, backward = jax.vjp(lambda *a: f(*a, segments=segments, window=window, cap=cap), *arrays)
             return out, *backward(jnp.cos(arrays[0]))
 
         return run(arrays)
@@ -53,10 +54,10 @@ def test_long_rows(window):
     assert_matches_plain(functools.partial(attention.attention, mesh=mesh), *inputs(2, 4, 2, 300, 8), window)
 
 
-@pytest.mark.parametrize("window", [None, 40])
-def test_splash_in_interpret_mode(window):
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (40, 1.5)])
+def test_splash_in_interpret_mode(window, cap):
     kernel = functools.partial(splash.attention, device_kind="TPU v5 lite", saved_as="a", interpret=True)
-    assert_matches_plain(kernel, *inputs(2, 2, 1, 300, 64), window)
+    assert_matches_plain(kernel, *inputs(2, 2, 1, 300, 64), window, cap)
 
 
 def test_what_cudnn_is_asked_for_is_the_same_attention(monkeypatch):

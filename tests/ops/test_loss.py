@@ -15,26 +15,27 @@ def mesh_of(shape):
 
 
 @pytest.mark.parametrize(
-    ("shape", "vocab"),
+    ("shape", "vocab", "cap"),
     [
-        ({"batch": 1}, 50),
-        ({"fsdp": 8}, 203),
-        ({"fsdp": 4, "model": 2}, 37),
-        ({"batch": 2, "fsdp": 2, "model": 2}, 203),
+        ({"batch": 1}, 50, None),
+        ({"fsdp": 8}, 203, 3.0),
+        ({"fsdp": 4, "model": 2}, 37, None),
+        ({"batch": 2, "fsdp": 2, "model": 2}, 203, None),
     ],
 )
-def test_loss_and_gradients_match_whole_logits(shape, vocab):
+def test_loss_and_gradients_match_whole_logits(shape, vocab, cap):
     random = np.random.default_rng(0)
     hidden, table = random.normal(size=(7, 13, 16)).astype("f"), random.normal(size=(vocab, 16)).astype("f")
     targets = np.where(random.random((7, 13)) < 0.6, random.integers(0, vocab, (7, 13)), -100)
     targets[2] = -100
 
     def whole(hidden, table):
-        each = optax.softmax_cross_entropy_with_integer_labels(hidden @ table.T, np.maximum(targets, 0))
+        logits = cap * jnp.tanh(hidden @ table.T / cap) if cap else hidden @ table.T
+        each = optax.softmax_cross_entropy_with_integer_labels(logits, np.maximum(targets, 0))
         return 0.3 * jnp.sum(each * (targets >= 0))
 
     def chunked(hidden, table):
-        return 0.3 * cross_entropy(hidden, table, targets, mesh=mesh_of(shape), chunk=16)
+        return 0.3 * cross_entropy(hidden, table, targets, mesh=mesh_of(shape), cap=cap, chunk=16)
 
     ours, expected = (jax.jit(jax.value_and_grad(f, (0, 1)))(hidden, table) for f in (chunked, whole))
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True):

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import tpu_tune
+from benchmarks import host_memory
 from tests.support.processes import tpu_tune_command
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -62,3 +63,9 @@ def test_tuning_with_experts_on_four_devices(shared_data, tmp_path):
     assert peak < 16
     exported = tpu_tune.export(tmp_path / "run", tmp_path / "hf", dtype="float32")
     assert difference_from_transformers(tmp_path / "run", exported) < 1e-3
+
+
+def test_loading_and_exporting_take_little_host_memory():
+    sizes = host_memory.measure(GRANITE)
+    print(sizes)
+    assert max(sizes.values()) <= 1.5

@@ -76,6 +76,18 @@ def test_gemma_7b_fits_where_stock_does_not(tmp_path, settings):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("model", "seq_len"), [("gemma2_2b_en", 8192), ("gemma3_4b_text", 4096)])
+def test_mixed_windows_compile_to_two_kernels_that_the_cost_model_prices(tmp_path, model, seq_len):
+    job = GEMMA | QV | {"model": model, "seq_len": seq_len, "recompute": "ffw"}
+    plan, hlo = plan_and_hlo(tmp_path, **job)
+    assert len(re.findall(r"%splash_mha_fwd\S* = .*tpu_custom_call", hlo)) == 2
+    estimate = tpu_tune.plan(**job, compile=False)
+    print(estimate)
+    assert estimate.step_seconds == pytest.approx(plan.step_seconds, rel=0.2)
+    assert estimate.peak_hbm_gib == pytest.approx(plan.peak_hbm_gib, rel=0.2)
+
+
+@pytest.mark.slow
 def test_the_compiler_names_the_size_of_what_does_not_fit():
     plan = tpu_tune.plan(**GEMMA, **QV, seq_len=4096, recompute="projections")
     assert (plan.fits, plan.compiled) == (False, True)

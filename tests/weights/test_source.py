@@ -9,7 +9,7 @@ import pytest
 import tpu_tune
 from tests.support import models, reference, runs
 from tpu_tune import UserError
-from tpu_tune.weights import tensor_files
+from tpu_tune.weights import placing, tensor_files
 
 
 def test_several_bfloat16_files_load(tmp_path):
@@ -18,6 +18,17 @@ def test_several_bfloat16_files_load(tmp_path):
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
     logits = tpu_tune.load(tmp_path, simulate=1)(np.arange(20)[None])
     np.testing.assert_allclose(logits[0], reference.logits(models.LLAMA, tensors, np.arange(20)), atol=1e-4)
+
+
+def test_a_large_shard_arrives_a_few_blocks_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(placing, "_PIECE_BYTES", 2 * 48 * 32 * 4)
+    config = models.LLAMA | {"num_hidden_layers": 3}
+    logits = tpu_tune.load(models.write_model(tmp_path, config), mesh="batch=2,model=2", simulate=4)(
+        np.arange(20)[None]
+    )
+    np.testing.assert_allclose(
+        logits[0], reference.logits(*reference.read_model(tmp_path), np.arange(20)), atol=1e-4
+    )
 
 
 def test_no_device_is_sent_more_than_its_shard(llama, monkeypatch):

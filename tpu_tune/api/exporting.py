@@ -1,23 +1,28 @@
 """Exporting a run. The weights stay on the host, so no accelerator is needed."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
-from tpu_tune.display import warn
+from tpu_tune.display import say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.files import user_path
+from tpu_tune.folders import whole_or_nothing
 from tpu_tune.parsing import PathLike, parse
+from tpu_tune.presets.twins import twin
 from tpu_tune.settings import ExportSettings
 from tpu_tune.train.run_folder import RunFolder
-from tpu_tune.train.stored import open_run
-from tpu_tune.weights import exporters
+from tpu_tune.train.stored import StoredModel, open_run
+from tpu_tune.weights import hf_export, model_card, peft_export, preset_export
+from tpu_tune.weights.hf_source import HfSource
 
 
 def export(run: PathLike, output: PathLike, **settings: Any) -> Path:
-    """Writes the run's model to the new folder `output`. Takes `format`, `dtype` and `checkpoint`."""
+    """Writes the run's model to the new folder `output`. Takes `format`, `dtype`, `checkpoint` and `base`."""
     given = parse(ExportSettings, {"output": output, **settings})
-    stored = open_run(RunFolder(user_path(run)), given.checkpoint)
-    if given.format == "peft" and stored.tuned:
+    run_folder = RunFolder(user_path(run))
+    stored = open_run(run_folder, given.checkpoint)
+    if given.format == "peft" and not stored.adapters:
         raise UserError(
             f"The run {run} has fully tuned weights, which a PEFT adapter cannot hold. Use --format hf."
         )
@@ -26,19 +31,71 @@ def export(run: PathLike, output: PathLike, **settings: Any) -> Path:
             "this family's files cannot hold the routers' bias, "
             "so the export will route some tokens differently from the run."
         )
-    source = stored.source
-    destination = user_path(given.output).resolve()
-    with exporters.whole_or_nothing(destination) as folder:
-        if given.format == "hf":
-            exporters.write_hf(
-                folder,
-                source.family,
-                source.spec,
-                source.config,
-                stored.read_merged,
-                given.dtype or source.dtype,
+    source, destination = stored.source, user_path(given.output).resolve()
+    with whole_or_nothing(destination) as folder:
+        if given.format == "keras-hub":
+            dtype = given.dtype or source.dtype
+            backbone = preset_export.write_preset(
+                folder, source, stored.read_merged, dtype, stored.chat_tokenizer()
             )
+            say(f"The preset is a {backbone}.")
+        elif given.format == "hf":
+            _write_hf(folder, stored, given.dtype or source.dtype)
         else:
-            exporters.write_peft(folder, stored.source, stored.spec, stored.read, given.dtype or "float32")
-        exporters.write_tokenizer(folder, stored.source, stored.tokenizer() if stored.chat else None)
+            base = (given.base, None) if given.base else _base(folder, destination, stored)
+            peft_export.write_adapter(
+                folder, source.as_hf()[0], stored.spec, stored.read, given.dtype or "float32", base
+            )
+            hf_export.write_tokenizer(folder, source, stored.chat_tokenizer())
+        model_card.write_card(
+            folder, given.format, source.name, _hub_id(stored)[0], _facts(stored, run_folder)
+        )
     return destination
+
+
+def _write_hf(folder: Path, stored: StoredModel, dtype: str) -> None:
+    source = stored.source
+    hf_export.write_model(folder, source, source.as_hf(), source.spec, stored.read_merged, dtype)
+    hf_export.write_tokenizer(folder, source, stored.chat_tokenizer())
+
+
+def _hub_id(stored: StoredModel) -> tuple[str | None, str | None]:
+    """The pretrained model's name and revision on the Hugging Face Hub, for transformers."""
+    source = stored.source
+    if not isinstance(source, HfSource):
+        return twin(source.name), None
+    if source.location.revision:
+        return source.name, source.location.revision
+    *_, repository, snapshots, commit = ("", "", *source.location.folder.parts)
+    if snapshots == "snapshots" and repository.startswith("models--"):  # A folder in the Hub's cache.
+        return repository.removeprefix("models--").replace("--", "/"), commit
+    return None, None
+
+
+def _base(folder: Path, destination: Path, stored: StoredModel) -> tuple[str, str | None]:
+    """A model under the adapters that transformers can load. If there is none yet, it is written."""
+    name, revision = _hub_id(stored)
+    if name and not stored.tuned:
+        return name, revision
+    if isinstance(stored.source, HfSource) and not stored.tuned:
+        return str(stored.source.location.folder), None
+    base = destination / peft_export.BASE_FOLDER
+    say(f"transformers cannot load this adapter's base, so that goes into {base}. --base names one instead.")
+    (folder / base.name).mkdir()
+    bare = dataclasses.replace(stored, spec=dataclasses.replace(stored.spec, lora=None), adapters=None)
+    _write_hf(folder / base.name, bare, "float32" if stored.tuned else stored.source.dtype)
+    return str(base), None
+
+
+def _facts(stored: StoredModel, run: RunFolder) -> dict[str, Any]:
+    settings, step = stored.run_settings, stored.step
+    assert settings
+    names = ("method", "lora_rank", "lora_alpha", "lora_targets", "seq_len", "batch_size", "learning_rate")
+    facts = {
+        "data": Path(settings.data).name,
+        **{name: getattr(settings, name) for name in names},
+        "step": step,
+    }
+    line = next((line for line in run.metrics() if line["step"] == step), {})
+    facts |= {name: round(line[name], 4) for name in ("loss", "eval_loss") if name in line}
+    return {name: value for name, value in facts.items() if value is not None}

@@ -30,23 +30,30 @@ from tpu_tune.sharding.rules import read_rules
 from tpu_tune.train import defaults
 from tpu_tune.train.evaluation import mean_loss
 from tpu_tune.train.stored import StoredModel, open_model, tuned_spec
+from tpu_tune.weights import live
 
 
-def load(model: PathLike, **settings: Any) -> Decoder:
+def load(model: Any, **settings: Any) -> Decoder:
     """A model as a sharded `keras.Model` that maps token ids to logits, and has `generate`.
 
-    `model` is a Hugging Face id, a model folder or a run's folder. Takes `mesh`, `layout`, `dtype`,
+    `model` is anything that `--model` takes, or a KerasHub `CausalLM`. Takes `mesh`, `layout`, `dtype`,
     `checkpoint`, `device` and `simulate`.
     """
-    return _load(parse(LoadSettings, {"model": model, **settings}))
+    with live.named(model) as name:
+        needs_tokenizer = live.is_live(model) and getattr(model, "preprocessor", None) is not None
+        return _load(parse(LoadSettings, {"model": name, **settings}), needs_tokenizer)
 
 
-def evaluate(model: PathLike, data: PathLike, **settings: Any) -> dict[str, Any]:
+def evaluate(model: Any, data: PathLike, **settings: Any) -> dict[str, Any]:
     """The mean `loss` per target token of `data`, the count of those `tokens`, and the examples `skipped`.
 
     Takes the settings of `tpu-tune eval` as keywords.
     """
-    given = parse(EvalSettings, {"model": model, "data": data, **settings})
+    with live.named(model) as name:
+        return _evaluate(parse(EvalSettings, {"model": name, "data": data, **settings}))
+
+
+def _evaluate(given: EvalSettings) -> dict[str, Any]:
     require_file(user_path(given.data))
     stored = open_model(given.model, given.checkpoint)
     how, layout = _arrange(given, stored, given.batch_size)

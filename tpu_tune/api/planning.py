@@ -13,7 +13,6 @@ from tpu_tune.data.rows import read_rows
 from tpu_tune.data.tokenizer import Tokenizer
 from tpu_tune.display import warn
 from tpu_tune.errors import UserError
-from tpu_tune.families.known import known_spec
 from tpu_tune.files import require_file, user_path
 from tpu_tune.model.spec import Spec
 from tpu_tune.parsing import PathLike, mesh_text, parse
@@ -25,6 +24,7 @@ from tpu_tune.planning.sizes import spec_of
 from tpu_tune.settings import PlanSettings
 from tpu_tune.train import defaults
 from tpu_tune.train.stored import open_model
+from tpu_tune.weights import live
 
 _BYTES_PER_TOKEN = 4
 _NO_COMPILER = "the TPU compiler is not installed. On Linux, pip install -U 'jax[tpu]' brings it."
@@ -35,7 +35,11 @@ def plan(config: PathLike | None = None, **settings: Any) -> Plan:
 
     Takes every setting of `tpu-tune plan` as a keyword. Those that are given stay fixed.
     """
-    given = parse(PlanSettings, settings, config)
+    with live.named(settings.get("model"), config_only=True) as name:
+        return _plan(parse(PlanSettings, settings | {"model": name}, config))
+
+
+def _plan(given: PlanSettings) -> Plan:
     tpu = parse_slice(given.tpu)
     hlo_file = _hlo_file(given.save_hlo)
     if given.simulate or given.device not in ("auto", "tpu"):
@@ -57,21 +61,15 @@ def plan(config: PathLike | None = None, **settings: Any) -> Plan:
     elif hlo_file:
         warn(f"no step compiled, so {hlo_file} was not written.")
     if best.fits:
-        notes += _caveats(best, is_built_in=known_spec(given.model) is spec)
+        notes += _caveats(best)
     changes = [] if best.fits else advice(given, spec, best.candidate, best.peak_bytes)
     return make_plan(given, options, steps, changes, notes)
 
 
-def _caveats(best: checking.Option, is_built_in: bool) -> list[str]:
-    notes, model, tpu = (
-        best.candidate.layout.warnings(),
-        best.candidate.settings.model,
-        best.candidate.workload.tpu,
-    )
+def _caveats(best: checking.Option) -> list[str]:
+    notes, tpu = best.candidate.layout.warnings(), best.candidate.workload.tpu
     if not (best.compiled or best.candidate.is_safe):
         notes.append("The fit is too tight for the cost model to be sure of it.")
-    if is_built_in and "/" not in model:
-        notes.append(f"{model} names built-in sizes. To train, give --model its Hugging Face id or folder.")
     if tpu.devices > 8:
         notes.append(f"{tpu.name} has several hosts, and train runs on one host only.")
     return notes

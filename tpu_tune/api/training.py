@@ -13,6 +13,7 @@ from tpu_tune.data.examples import Examples, read_examples
 from tpu_tune.display import say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.files import require_file, user_path
+from tpu_tune.folders import link_tree
 from tpu_tune.model.block import Params
 from tpu_tune.model.decoder import Decoder
 from tpu_tune.model.spec import lora_targets
@@ -28,6 +29,7 @@ from tpu_tune.train.optimizer import learning_rates
 from tpu_tune.train.run_folder import Record, RunFolder
 from tpu_tune.train.step import Job
 from tpu_tune.train.stored import StoredModel, open_model, open_run
+from tpu_tune.weights import live
 
 _FEW_STEPS = 20
 
@@ -36,14 +38,20 @@ def finetune(config: PathLike | None = None, **settings: Any) -> Run:
     """Fine-tunes `model` on `data` into the folder `output`. The same call again resumes.
 
     Takes every setting of `tpu-tune train` as a keyword. They win over those in the YAML file `config`.
+    `model` may also be a KerasHub `CausalLM`, which is then kept in the run's folder.
     """
-    given = _absolute(parse(TrainSettings, settings, config))
+    with live.named(settings.get("model")) as name:
+        given = _absolute(parse(TrainSettings, settings | {"model": name}, config))
+        return _finetune(given, keep_source=live.is_live(settings.get("model")))
+
+
+def _finetune(given: TrainSettings, keep_source: bool) -> Run:
     folder = RunFolder(given.output)
     folder.require_usable()
     done = max(saved_steps(folder.path), default=0)
     if done:
         before, record_before = folder.read()
-        given, stored = resume.continued(given, before), open_run(folder)
+        given, stored = resume.continued(given, before), resume.reopened(folder, given)
     else:
         stored = open_model(given.model, given.checkpoint)
 
@@ -51,12 +59,13 @@ def finetune(config: PathLike | None = None, **settings: Any) -> Run:
     fitting = Fitting(given, stored.spec, find_devices(given.device, given.simulate))
     job = fitting.job
     _announce(job)
+    if stored.source.dropouts:
+        warn(f"tpu-tune trains without dropout, although the model has {', '.join(stored.source.dropouts)}.")
     examples, held_out = _examples(given, stored, job)
     batches = Batches(examples.items, job.seq_len, job.batch_size, given.packing, given.seed)
     steps = _steps(given, examples, batches)
-    record = _record(given, stored, examples)
     if done:
-        if record.data_sha256 != record_before.data_sha256:
+        if examples.fingerprint() != record_before.data_sha256:
             raise resume.refusal(given, f"{given.data} does not give the tokens that it was trained on")
         if steps < done:
             raise UserError(f"{given.output} is at step {done} already. Ask for at least {done} steps.")
@@ -70,7 +79,13 @@ def finetune(config: PathLike | None = None, **settings: Any) -> Run:
     step_fn = fitting.compile()
     job = fitting.job
     given, course = _course(fitting, batches, steps, held_out)
+    record = _record(given, stored, examples)
+    if keep_source or stored.source.location.folder == folder.source:
+        given = dataclasses.replace(given, model=str(folder.source))
+        record = dataclasses.replace(record, source=folder.OWN_SOURCE)
     folder.start(given, record, done)
+    if keep_source and not done:
+        link_tree(stored.source.location.folder, folder.source)
     if stored.tuned and record.base_step and not done:
         stored.tuned.copy_to(folder.base)  # The other run may prune that checkpoint, or be deleted.
     say("Loading the weights.")
@@ -105,7 +120,7 @@ def _absolute(settings: TrainSettings) -> TrainSettings:
 
 def _announce(job: Job) -> None:
     devices = job.how.mesh.devices
-    kernel, reason = choose_kernel(devices.flat[0], job.how.dtype, job.spec.head_dim)
+    kernel, reason = choose_kernel(devices.flat[0], job.how.dtype, job.spec.head_dim, job.spec.attention_cap)
     trained = sum(math.prod(weight.shape) for weight in job.trained.values())
     say(job.layout)
     say(

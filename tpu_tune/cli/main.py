@@ -86,7 +86,7 @@ def export(
 @app.command
 @flags_from(settings.GrowSettings)
 def grow(*, as_json: Json = False, **given: Any) -> None:
-    """Turn a dense model into a mixture of experts that starts with the same logits."""
+    """Make a larger model: a mixture of experts with the same logits, or two copies joined in depth."""
     parse(settings.GrowSettings, given)
     from tpu_tune.sharding.devices import find_devices
 

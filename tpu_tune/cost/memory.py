@@ -56,11 +56,12 @@ def saved_bytes(w: Workload) -> float:
     attention = 2 * query + 2 * key
     ffw = 0 if w.may_overflow else w.local_ffw * w.ffw_rows / w.tokens
     residuals = w.hidden * (1 + 1 / w.mesh["model"])  # The one after attention stays split.
+    residuals += w.hidden * len(w.post_norms)
     widths = {
         "full": w.hidden,
         "matmuls": w.hidden + query,
         "ffw": residuals + attention,
-        "projections": residuals + attention + 2 * ffw,
+        "projections": residuals + attention + (1 + w.gated) * ffw,
         "none": 8 * w.hidden + attention + 2 * w.query_width + 6 * ffw,
     }
     scores = 2 * _score_bytes(w) if w.recompute == "none" and not w.fused_attention else 0

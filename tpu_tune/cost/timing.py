@@ -75,9 +75,13 @@ def matmul_seconds(w: Workload) -> float:
 
 
 def _block_matmul_seconds(w: Workload) -> float:
+    again: tuple[str, ...] = _RECOMPUTED[w.recompute]
+    if (
+        "query" in again and "ffw" in w.post_norms
+    ):  # Without that norm, nothing needs the last matmul's result.
+        again += ("ffw_linear",)
     return sum(
-        _matmul_seconds(w, w.tokens, p.inputs, p.outputs)
-        * (2 + w.full + (p.name in _RECOMPUTED[w.recompute]))
+        _matmul_seconds(w, w.tokens, p.inputs, p.outputs) * (2 + w.full + (p.name in again))
         for p in w.projections
         if not p.routed
     )
@@ -120,8 +124,12 @@ def _attention_seconds(w: Workload) -> float:
         return matmuls * heads * _matmul_seconds(w, w.seq_len, w.seq_len, w.head_dim)
     block = tuning.splash_block(w.seq_len)
     matmuls = sum(kernels.SPLASH_MATMULS.values()) + again * kernels.SPLASH_MATMULS["fwd"]
-    reach = math.ceil((w.window or w.seq_len) / block) + 1
-    return kernels.splash_seconds(w.tpu.chip, matmuls, heads, w.seq_len, w.head_dim, block, reach)
+
+    def within(window: int | None) -> float:
+        reach = math.ceil((window or w.seq_len) / block) + 1
+        return kernels.splash_seconds(w.tpu.chip, matmuls, heads, w.seq_len, w.head_dim, block, reach)
+
+    return w.local_share * within(w.window) + (1 - w.local_share) * within(None)
 
 
 def _communication(w: Workload) -> Price:

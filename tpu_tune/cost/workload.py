@@ -47,7 +47,10 @@ class Workload:
     kv_heads: int
     head_dim: int
     ffw: int
+    gated: bool
+    post_norms: tuple[str, ...]
     window: int | None
+    local_blocks: tuple[bool, ...]
     experts: int
     """0 for a dense model."""
     top_k: int
@@ -74,6 +77,10 @@ class Workload:
         """
         is_narrowed = (self.full or self.width == 4) and (self.tpu.is_tpu or self.width == 2)
         return self.stored.blocks if is_narrowed or self.tpu.chip.name == "v7x" else 0
+
+    @property
+    def local_share(self) -> float:
+        return sum(self.local_blocks) / self.layers
 
     @property
     def passes(self) -> int:
@@ -149,6 +156,7 @@ class Workload:
                 bool(self.experts) and "ffw" in name,
             )
             for name, size in sizes.items()
+            if self.gated or name != "ffw_gating_2"
         ]
 
     @property

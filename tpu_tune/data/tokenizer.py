@@ -1,34 +1,41 @@
 """A model's tokenizer and chat template, and which of a chat's tokens are trained."""
 
 import functools
+import importlib
 import itertools
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
+from tpu_tune.data import templates
 from tpu_tune.data.shapes import NO_LOSS, Message
 from tpu_tune.errors import UserError
 
-_PLAIN_TEMPLATE = (
-    "{% for message in messages %}"
-    "{{ message['role'] | capitalize + ':\\n' + message['content'] }}"
-    "{{ (eos_token if message['role'] == 'assistant' else '') + '\\n\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
-)
 _PROBE = "Probe"
+
+
+def import_transformers() -> Any:
+    """Slow, and not needed for data that is already token ids."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Its notice that torch is absent.
+    return importlib.import_module("transformers")
 
 
 class Tokenizer:
     """`chat` says whether prompts are chat messages by default; None leaves it to the model's template."""
 
-    def __init__(self, folder: Path, end_ids: Sequence[int], vocab: int, chat: bool | None = None) -> None:
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Its notice that torch is absent.
-        import transformers  # Slow, and not needed for data that is already token ids.
-
+    def __init__(
+        self,
+        folder: Path,
+        end_ids: Sequence[int],
+        vocab: int,
+        chat: bool | None = None,
+        template: str | None = None,
+    ) -> None:
+        transformers = import_transformers()
         try:
             self._inner = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # tokenizers raises bare Exceptions.
@@ -39,15 +46,18 @@ class Tokenizer:
             raise UserError(f"The tokenizer in {folder} has no end token. Set eos_token in its config.")
         self._ends, self._vocab = ends, vocab
         self._inner.eos_token = self._inner.convert_ids_to_tokens(ends[0])
-        self._adds_start = self._inner("a").input_ids[0] == self._inner.bos_token_id
-        self.has_own_template = bool(self._inner.chat_template)
-        self._chat = self.has_own_template if chat is None else chat
+        self.adds_start = self._inner("a").input_ids[0] == self._inner.bos_token_id
+        self.has_own_template = bool(self._inner.chat_template) and not template
+        self._given_template = template
+        self._chat = bool(template or self.has_own_template) if chat is None else chat
+        self.backend = self._inner.backend_tokenizer
+        self.start_token, self.end_token = self._inner.bos_token, self._inner.eos_token
 
     @functools.cached_property
     def template(self) -> str:
         if self.has_own_template:
             return self._inner.get_chat_template()
-        return "{{ bos_token }}" * self._adds_start + _PLAIN_TEMPLATE
+        return self._given_template or "{{ bos_token }}" * self.adds_start + templates.shipped("plain")
 
     @property
     def stop_ids(self) -> list[int]:
@@ -121,9 +131,8 @@ class Tokenizer:
         """The first marker token that the template writes after an answer."""
         chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE}]
         tail = self._render(chat).rpartition(_PROBE)[2]
-        markers = sorted(
-            (token for token in self._inner.get_added_vocab() if token.strip()), key=len, reverse=True
-        )
+        tokens = [*self._inner.get_added_vocab(), *self._inner.convert_ids_to_tokens(self._ends)]
+        markers = sorted((token for token in tokens if token and token.strip()), key=len, reverse=True)
         found = re.search("|".join(map(re.escape, markers)), tail) if markers else None
         return found[0] if found else None
 
@@ -145,7 +154,7 @@ class Tokenizer:
         return ids, spans
 
     def _started(self, texts: Sequence[str]) -> list[list[int]]:
-        start = [self._inner.bos_token_id] if self._adds_start else []
+        start = [self._inner.bos_token_id] if self.adds_start else []
         return [ids if ids[:1] == start else start + ids for ids in self._encode(texts)]
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:

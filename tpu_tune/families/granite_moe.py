@@ -1,10 +1,12 @@
-"""GraniteMoe: Llama's form with four multipliers, and all of a block's experts in two tensors.
+"""GraniteMoe: Granite's form, with all of a block's experts in two tensors.
 
 It takes the top logits and then their softmax, which is the same as renormalizing the top of the softmax.
 """
 
-from tpu_tune.families import llama
-from tpu_tune.families.config import Config
+from typing import Any
+
+from tpu_tune.families import granite, llama
+from tpu_tune.families.config import Config, experts_fields
 from tpu_tune.families.family import Family
 from tpu_tune.model.spec import Spec
 
@@ -17,17 +19,11 @@ _MODULES = llama.MODULES | {
 
 
 def _read_spec(config: Config) -> Spec:
-    return Spec(
-        **llama.common_fields(config, max_positions=2048),
-        activation=config.activation("hidden_act", "silu"),
-        tied_head=config.switch("tie_word_embeddings", False),
-        attention_bias=config.switch("attention_bias", False),
-        embedding_scale=config.number("embedding_multiplier", 1.0),
-        attention_scale=config.number("attention_multiplier", 1.0),
-        residual_scale=config.number("residual_multiplier", 1.0),
-        logit_scale=1 / config.number("logits_scaling", 1.0),
-        experts=config.experts(count=8, top_k=2),
-    )
+    return Spec(**granite.common_fields(config), experts=config.experts(count=8, top_k=2))
 
 
-FAMILY = Family(_read_spec, _MODULES, "block_sparse_moe.experts")
+def _write_config(spec: Spec) -> dict[str, Any]:
+    return granite.write_config(spec) | experts_fields(spec.experts) | {"mlp_bias": False}
+
+
+FAMILY = Family("GraniteMoeForCausalLM", _read_spec, _write_config, _MODULES, "block_sparse_moe.experts")

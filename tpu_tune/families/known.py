@@ -2,12 +2,14 @@
 
 import dataclasses
 import re
+from typing import Any
 
+from tpu_tune.families import gemma, gemma2
 from tpu_tune.model.spec import Spec
 from tpu_tune.moe.experts import Experts
 
 
-def _sizes(layers: int, hidden: int, heads: int, kv_heads: int, head_dim: int, ffw: int) -> dict[str, int]:
+def _sizes(layers: int, hidden: int, heads: int, kv_heads: int, head_dim: int, ffw: int) -> dict[str, Any]:
     return {
         "layers": layers,
         "hidden": hidden,
@@ -19,18 +21,34 @@ def _sizes(layers: int, hidden: int, heads: int, kv_heads: int, head_dim: int, f
 
 
 def _gemma(*sizes: int) -> Spec:
-    return Spec(
-        **_sizes(*sizes),  # type: ignore[arg-type]
-        vocab=256_000,
-        max_positions=8192,
-        activation="gelu_tanh",
-        norm_offset=1.0,
-        embedding_scale=sizes[1] ** 0.5,
+    return Spec(**_sizes(*sizes), **gemma.form(sizes[1]), vocab=256_000, max_positions=8192)
+
+
+def _gemma2(*sizes: int) -> Spec:
+    return dataclasses.replace(
+        _gemma(*sizes),
+        post_norms=("attention", "ffw"),
+        window=4096,
+        local=gemma2.local_blocks(sizes[0], period=2),
+        attention_cap=50.0,
+        logit_cap=30.0,
+    )
+
+
+def _gemma3(*sizes: int, window: int = 1024, max_positions: int = 131_072) -> Spec:
+    return dataclasses.replace(
+        _gemma(*sizes),
+        vocab=262_144,
+        max_positions=max_positions,
+        post_norms=("attention", "ffw"),
+        query_key_norm=True,
+        window=window,
+        local=gemma2.local_blocks(sizes[0], period=6),
     )
 
 
 def _llama(*sizes: int, vocab: int = 128_256, max_positions: int = 131_072, tied: bool = False) -> Spec:
-    return Spec(**_sizes(*sizes), vocab=vocab, max_positions=max_positions, tied_head=tied)  # type: ignore[arg-type]
+    return Spec(**_sizes(*sizes), vocab=vocab, max_positions=max_positions, tied_head=tied)
 
 
 # A KerasHub preset's name or a Hub id, for base and instruction-tuned models alike. The specs hold what
@@ -38,6 +56,15 @@ def _llama(*sizes: int, vocab: int = 128_256, max_positions: int = 131_072, tied
 _KNOWN = {
     r"gemma_(1\.1_)?(instruct_)?2b_en|google/gemma-(1\.1-)?2b(-it)?": _gemma(18, 2048, 8, 1, 256, 16_384),
     r"gemma_(1\.1_)?(instruct_)?7b_en|google/gemma-(1\.1-)?7b(-it)?": _gemma(28, 3072, 16, 16, 256, 24_576),
+    r"gemma2_(instruct_)?2b_en|google/gemma-2-2b(-it)?": _gemma2(26, 2304, 8, 4, 256, 9216),
+    r"gemma2_(instruct_)?9b_en|google/gemma-2-9b(-it)?": _gemma2(42, 3584, 16, 8, 256, 14_336),
+    r"gemma2_(instruct_)?27b_en|google/gemma-2-27b(-it)?": _gemma2(46, 4608, 32, 16, 128, 36_864),
+    r"gemma3_(instruct_)?1b|google/gemma-3-1b-(pt|it)": _gemma3(
+        26, 1152, 4, 1, 256, 6912, window=512, max_positions=32_768
+    ),
+    r"gemma3_(instruct_)?4b(_text)?|google/gemma-3-4b-(pt|it)": _gemma3(34, 2560, 8, 4, 256, 10_240),
+    r"gemma3_(instruct_)?12b(_text)?|google/gemma-3-12b-(pt|it)": _gemma3(48, 3840, 16, 8, 256, 15_360),
+    r"gemma3_(instruct_)?27b(_text)?|google/gemma-3-27b-(pt|it)": _gemma3(62, 5376, 32, 16, 128, 21_504),
     r"llama3\.1_(instruct_)?8b|meta-llama/(meta-)?llama-3\.1-8b(-instruct)?": _llama(
         32, 4096, 32, 8, 128, 14_336
     ),

@@ -1,10 +1,10 @@
-"""Llama 1 to 3, and models in its form such as SmolLM2."""
+"""Llama 1 to 3, and models in its form such as SmolLM2 and the smaller Granite Code."""
 
 from typing import Any
 
-from tpu_tune.families.config import Config
+from tpu_tune.families.config import Config, rope_fields
 from tpu_tune.families.family import Family
-from tpu_tune.model.spec import Spec
+from tpu_tune.model.spec import Rope, Spec
 
 MODULES = {
     "token_embedding/embeddings": "model.embed_tokens",
@@ -30,37 +30,56 @@ def common_fields(
     head_dim: int | None = None,
     norm_epsilon: float = 1e-6,
     rope_theta: float = 10_000.0,
+    rope: Rope | None = None,
+    tied_head: bool = False,
 ) -> dict[str, Any]:
     """The spec's fields that other families spell as Llama does. The keywords are a family's defaults."""
-    hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    kv_heads = config.count("num_key_value_heads", kv_heads or heads)
-    head_dim = config.count("head_dim", head_dim or hidden // heads)
-    if heads % kv_heads:
-        config.refuse("num_key_value_heads", f"it must divide the {heads} attention heads")
-    if head_dim % 2:
-        config.refuse("head_dim", "rotary positions need an even head size")
-    return {
+    hidden, heads = (
+        config.count("hidden_size"),
+        config.heads("num_attention_heads", "num_key_value_heads", kv_heads),
+    )
+    return heads | {
         "vocab": config.count("vocab_size"),
         "layers": config.count("num_hidden_layers"),
         "hidden": hidden,
-        "heads": heads,
-        "kv_heads": kv_heads,
-        "head_dim": head_dim,
+        "head_dim": config.head_dim(head_dim or hidden // heads["heads"]),
         "ffw": config.count("intermediate_size"),
         "max_positions": config.count("max_position_embeddings", max_positions),
+        "activation": config.activation("hidden_act", "silu"),
         "norm_epsilon": config.number("rms_norm_eps", norm_epsilon),
-        **config.rope(rope_theta),
+        "rope": rope or config.rope(rope_theta),
+        "tied_head": config.switch("tie_word_embeddings", tied_head),
+    }
+
+
+def attention_biases(config: Config) -> dict[str, Any]:
+    return dict.fromkeys(("attention_bias", "output_bias"), config.switch("attention_bias", False))
+
+
+def common_config(spec: Spec) -> dict[str, Any]:
+    return {
+        "vocab_size": spec.vocab,
+        "num_hidden_layers": spec.layers,
+        "hidden_size": spec.hidden,
+        "num_attention_heads": spec.heads,
+        "num_key_value_heads": spec.kv_heads,
+        "head_dim": spec.head_dim,
+        "intermediate_size": spec.ffw,
+        "max_position_embeddings": spec.max_positions,
+        "hidden_act": spec.activation.replace("gelu_tanh", "gelu_pytorch_tanh"),
+        "rms_norm_eps": spec.norm_epsilon,
+        "tie_word_embeddings": spec.tied_head,
+        **rope_fields(spec.rope),
     }
 
 
 def _read_spec(config: Config) -> Spec:
-    return Spec(
-        **common_fields(config, max_positions=2048),
-        activation=config.activation("hidden_act", "silu"),
-        tied_head=config.switch("tie_word_embeddings", False),
-        attention_bias=config.switch("attention_bias", False),
-        ffw_bias=config.switch("mlp_bias", False),
-    )
+    fields = common_fields(config, max_positions=2048)
+    return Spec(**fields, **attention_biases(config), ffw_bias=config.switch("mlp_bias", False))
 
 
-FAMILY = Family(_read_spec, MODULES)
+def write_config(spec: Spec) -> dict[str, Any]:
+    return common_config(spec) | {"attention_bias": spec.attention_bias, "mlp_bias": spec.ffw_bias}
+
+
+FAMILY = Family("LlamaForCausalLM", _read_spec, write_config, MODULES)

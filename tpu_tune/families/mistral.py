@@ -1,5 +1,7 @@
 """Mistral: Llama's form with a sliding attention window."""
 
+from typing import Any
+
 from tpu_tune.families import llama
 from tpu_tune.families.config import Config
 from tpu_tune.families.family import Family
@@ -7,13 +9,12 @@ from tpu_tune.model.spec import Spec
 
 
 def _read_spec(config: Config) -> Spec:
-    has_window = config.get("sliding_window", 4096) is not None
-    return Spec(
-        **llama.common_fields(config, max_positions=131_072, kv_heads=8),
-        activation=config.activation("hidden_act", "silu"),
-        tied_head=config.switch("tie_word_embeddings", False),
-        window=config.count("sliding_window", 4096) if has_window else None,
-    )
+    fields = llama.common_fields(config, max_positions=131_072, kv_heads=8)
+    return Spec(**fields, window=config.optional_count("sliding_window", 4096))
 
 
-FAMILY = Family(_read_spec, llama.MODULES)
+def write_config(spec: Spec) -> dict[str, Any]:
+    return llama.common_config(spec) | {"sliding_window": spec.window}
+
+
+FAMILY = Family("MistralForCausalLM", _read_spec, write_config, llama.MODULES)

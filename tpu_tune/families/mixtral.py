@@ -1,7 +1,9 @@
 """Mixtral: Mistral's form with experts, whose chosen scores are renormalized."""
 
-from tpu_tune.families import llama
-from tpu_tune.families.config import Config
+from typing import Any
+
+from tpu_tune.families import llama, mistral
+from tpu_tune.families.config import Config, experts_fields
 from tpu_tune.families.family import Family
 from tpu_tune.model.spec import Spec
 
@@ -16,11 +18,13 @@ _MODULES = llama.MODULES | {
 def _read_spec(config: Config) -> Spec:
     return Spec(
         **llama.common_fields(config, max_positions=131_072, kv_heads=8, norm_epsilon=1e-5, rope_theta=1e6),
-        activation=config.activation("hidden_act", "silu"),
-        tied_head=config.switch("tie_word_embeddings", False),
-        window=config.count("sliding_window") if config.get("sliding_window") else None,
+        window=config.optional_count("sliding_window"),
         experts=config.experts(count=8, top_k=2),
     )
 
 
-FAMILY = Family(_read_spec, _MODULES, "mlp.experts")
+def _write_config(spec: Spec) -> dict[str, Any]:
+    return mistral.write_config(spec) | experts_fields(spec.experts)
+
+
+FAMILY = Family("MixtralForCausalLM", _read_spec, _write_config, _MODULES, "mlp.experts")

@@ -1,13 +1,13 @@
-"""Qwen3-MoE: Llama's form with normalized queries and keys, and many narrow experts."""
+"""Qwen3-MoE: Qwen3's form with many narrow experts."""
 
-from tpu_tune.families import llama
-from tpu_tune.families.config import Config
+from typing import Any
+
+from tpu_tune.families import llama, qwen3
+from tpu_tune.families.config import Config, experts_fields
 from tpu_tune.families.family import Family
 from tpu_tune.model.spec import Spec
 
-_MODULES = llama.MODULES | {
-    "decoder_block/attention/query_norm": "model.layers.{}.self_attn.q_norm",
-    "decoder_block/attention/key_norm": "model.layers.{}.self_attn.k_norm",
+_MODULES = qwen3.MODULES | {
     "decoder_block/router": "model.layers.{}.mlp.gate",
     "decoder_block/experts/ffw_gating": "model.layers.{}.mlp.experts.{expert}.gate_proj",
     "decoder_block/experts/ffw_gating_2": "model.layers.{}.mlp.experts.{expert}.up_proj",
@@ -21,19 +21,30 @@ def _read_spec(config: Config) -> Spec:
     if not config.switch("use_qk_norm", True):
         config.refuse("use_qk_norm", "this family always normalizes queries and keys")
     config.get("max_window_layers")  # This family's window covers every block.
-    window = config.get("sliding_window", 4096)
-    has_window = config.switch("use_sliding_window", False) and window
+    window = config.optional_count("sliding_window", 4096)
     fields = llama.common_fields(config, max_positions=32_768, kv_heads=4)
     fields["ffw"] = config.count("moe_intermediate_size", 768)
     return Spec(
         **fields,
-        activation=config.activation("hidden_act", "silu"),
-        tied_head=config.switch("tie_word_embeddings", False),
-        attention_bias=config.switch("attention_bias", False),
-        window=config.count("sliding_window", 4096) if has_window else None,
+        **llama.attention_biases(config),
+        window=window if config.switch("use_sliding_window", False) else None,
         query_key_norm=True,
         experts=config.experts(count=128, top_k=8, renormalize=config.switch("norm_topk_prob", False)),
     )
 
 
-FAMILY = Family(_read_spec, _MODULES, "mlp.experts")
+def _write_config(spec: Spec) -> dict[str, Any]:
+    experts = experts_fields(spec.experts)
+    return {
+        **llama.common_config(spec),
+        "num_experts": experts.pop("num_local_experts"),
+        **experts,
+        "moe_intermediate_size": spec.ffw,
+        "norm_topk_prob": bool(spec.experts and spec.experts.renormalize),
+        "attention_bias": spec.attention_bias,
+        "use_sliding_window": bool(spec.window),
+        "sliding_window": spec.window,
+    }
+
+
+FAMILY = Family("Qwen3MoeForCausalLM", _read_spec, _write_config, _MODULES, "mlp.experts")

@@ -10,7 +10,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
-from tpu_tune.model.spec import BLOCK, ROUTER, ROUTER_BIAS, SLOTS, Spec, weights
+from tpu_tune.model.spec import BLOCK, ROUTER, ROUTER_BIAS, SLOTS, Rope, Spec, weights
 from tpu_tune.moe import layer as moe
 from tpu_tune.moe.routing import Balance
 from tpu_tune.ops.activations import ACTIVATIONS
@@ -19,8 +19,8 @@ from tpu_tune.sharding.mesh import Axes
 Params = Mapping[str, jax.Array]
 """Arrays by the path of their variable."""
 
-Attend = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-"""Query, key and value (rows, heads, tokens, head_dim) to the attended values."""
+Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array | None], jax.Array]
+"""Query, key and value (rows, heads, tokens, head_dim), and the block's LOCAL, to the attended values."""
 
 Split = Callable[[jax.Array, tuple[Axes, ...]], jax.Array]
 """Shards an activation, given the axes for its dimensions after the rows."""
@@ -30,6 +30,9 @@ Rotation = tuple[jax.Array, jax.Array]
 LAYER = "layer"
 """In a block's params: its number, if the experts' kernels there are whole stacks and not its slices."""
 
+LOCAL = "local"
+"""In a block's params: whether it keeps to the window, if only some blocks do."""
+
 _LETTERS = {"hidden": "h", "heads": "n", "kv_heads": "n", "head_dim": "d", "ffw": "f", "rank": "r"}
 
 
@@ -37,7 +40,8 @@ class Context(NamedTuple):
     """What every block of a pass shares."""
 
     mesh: Mesh
-    rotation: Rotation
+    rotations: tuple[Rotation, ...]
+    """None, one, or a second for the local blocks."""
     real: jax.Array
     """(rows, tokens), False for padding."""
     split: Split
@@ -48,20 +52,24 @@ def block(
     spec: Spec, params: Params, x: jax.Array, context: Context, attend: Attend
 ) -> tuple[jax.Array, Balance | None]:
     """x is (rows, tokens, hidden); `params` holds one block's slice of each stacked weight."""
-    normed = rms_norm(spec, x, params[f"{BLOCK}pre_attention_norm/scale"])
+    normed = norm(spec, params, f"{BLOCK}pre_attention_norm", x)
 
     def heads(name: str) -> jax.Array:
         y = _project(spec, params, context.split, f"attention/{name}", normed)
-        scale = params.get(f"{BLOCK}attention/{name}_norm/scale")
-        return y if scale is None else rms_norm(spec, y, scale)
+        return norm(spec, params, f"{BLOCK}attention/{name}_norm", y)
 
-    query = _rotate(heads("query"), context.rotation, spec.attention_scale or spec.head_dim**-0.5)
-    key = _rotate(heads("key"), context.rotation)
-    attended = attend(*(checkpoint_name(part, "qkv") for part in (query, key, heads("value"))))
+    local = params.get(LOCAL)
+    rotations = context.rotations
+    if len(rotations) > 1:
+        rotations = jax.tree.map(functools.partial(jnp.where, local), rotations[1:], rotations[:1])
+    query = _rotate(heads("query"), rotations, spec.attention_scale or spec.head_dim**-0.5)
+    key = _rotate(heads("key"), rotations)
+    query, key, value = (checkpoint_name(part, "qkv") for part in (query, key, heads("value")))
+    attended = attend(query, key, value, local)
     output = _project(spec, params, context.split, "attention/attention_output", attended)
-    x = checkpoint_name(x + spec.residual_scale * output, "residual")
+    x = checkpoint_name(x + _branch(spec, params, "attention", output), "residual")
 
-    normed = rms_norm(spec, x, params[f"{BLOCK}pre_ffw_norm/scale"])
+    normed = norm(spec, params, f"{BLOCK}pre_ffw_norm", x)
     if spec.experts:
         output, balance = moe.mixture(
             spec.experts,
@@ -71,13 +79,29 @@ def block(
             activation=spec.activation,
             mesh=context.mesh,
         )
-        return x + spec.residual_scale * output, balance
-    for piece in _ffw_pieces(spec, params, context.pieces):
-        project = functools.partial(_project, spec, piece, context.split)
-        gate = checkpoint_name(project("ffw_gating", normed), "ffw")
-        up = checkpoint_name(project("ffw_gating_2", normed), "ffw")
-        x += spec.residual_scale * project("ffw_linear", ACTIVATIONS[spec.activation](gate) * up)
+        return x + _branch(spec, params, "ffw", output), balance
+    outputs = (
+        _ffw(spec, piece, context.split, normed) for piece in _ffw_pieces(spec, params, context.pieces)
+    )
+    for output in [functools.reduce(jnp.add, outputs)] if "ffw" in spec.post_norms else outputs:
+        x += _branch(spec, params, "ffw", output)
     return x, None
+
+
+def _branch(spec: Spec, params: Params, name: str, output: jax.Array) -> jax.Array:
+    """What the attention or the feed-forward adds to the residual."""
+    if name in spec.post_norms:  # The norm's gradient needs its input, which a matmul made.
+        output = norm(spec, params, f"{BLOCK}post_{name}_norm", checkpoint_name(output, "residual"))
+    return spec.residual_scale * output
+
+
+def _ffw(spec: Spec, params: Params, split: Split, x: jax.Array) -> jax.Array:
+    project = functools.partial(_project, spec, params, split)
+    gate = checkpoint_name(project("ffw_gating", x), "ffw")
+    if not spec.gated:
+        return project("ffw_linear", ACTIVATIONS[spec.activation](gate))
+    up = checkpoint_name(project("ffw_gating_2", x), "ffw")
+    return project("ffw_linear", ACTIVATIONS[spec.activation](gate) * up)
 
 
 def _expert_weights(spec: Spec, params: Params) -> moe.Weights:
@@ -111,27 +135,39 @@ def _ffw_pieces(spec: Spec, params: Params, count: int) -> list[dict[str, jax.Ar
     return pieces
 
 
-def rms_norm(spec: Spec, x: jax.Array, scale: jax.Array) -> jax.Array:
+def norm(spec: Spec, params: Params, layer: str, x: jax.Array) -> jax.Array:
+    """`x` through the norm `layer`, or as it is if the model has no such layer."""
+    if (scale := params.get(f"{layer}/scale")) is None:
+        return x
     wide = x.astype(jnp.float32)
+    if spec.layer_norm:
+        wide -= jnp.mean(wide, axis=-1, keepdims=True)
     wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + spec.norm_epsilon)
-    return (wide * (scale.astype(jnp.float32) + spec.norm_offset)).astype(x.dtype)
+    wide *= scale.astype(jnp.float32) + spec.norm_offset
+    return (wide + params[f"{layer}/bias"] if spec.layer_norm else wide).astype(x.dtype)
 
 
-def rotation(spec: Spec, positions: jax.Array) -> Rotation:
-    """Cosines and sines (rows, 1, tokens, head_dim). Always float32: bfloat16 cannot count past 256."""
-    frequencies = spec.rope_theta ** -(np.arange(0, spec.head_dim, 2) / spec.head_dim)
-    if scaling := spec.rope_scaling:
+def rotations(spec: Spec, positions: jax.Array) -> tuple[Rotation, ...]:
+    return tuple(_rotation(rope, spec.head_dim, positions) for rope in (spec.rope, spec.local_rope) if rope)
+
+
+def _rotation(rope: Rope, size: int, positions: jax.Array) -> Rotation:
+    """Cosines and sines (rows, 1, tokens, size). Always float32: bfloat16 cannot count past 256."""
+    frequencies = rope.theta ** -(np.arange(0, size, 2) / size)
+    if scaling := rope.scaling:
         kept = np.zeros_like(frequencies)
         if scaling.band:
-            fast, slow = (2 * np.pi / wavelength for wavelength in scaling.band)
-            kept = np.clip((frequencies - slow) / (fast - slow), 0, 1)
+            context, low, high = scaling.band
+            kept = np.clip((frequencies * context / (2 * np.pi) - low) / (high - low), 0, 1)
         frequencies = frequencies * (kept + (1 - kept) / scaling.factor)
     angles = positions[:, None, :, None].astype(jnp.float32) * np.tile(frequencies, 2).astype(np.float32)
     return jnp.cos(angles), jnp.sin(angles)
 
 
-def _rotate(x: jax.Array, rotation: Rotation, scale: float = 1.0) -> jax.Array:
-    cos, sin = (part * scale for part in rotation)
+def _rotate(x: jax.Array, rotations: tuple[Rotation, ...], scale: float = 1.0) -> jax.Array:
+    if not rotations:
+        return x * scale
+    cos, sin = (part * scale for part in rotations[0])
     # A matmul swaps the halves and negates one, exactly. On a TPU it fuses, where slicing and joining copy.
     size = x.shape[-1]
     turn = np.eye(size, k=size // 2) - np.eye(size, k=-size // 2)

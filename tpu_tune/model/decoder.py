@@ -12,7 +12,7 @@ from tpu_tune.display import warn
 from tpu_tune.model import decoding, forward
 from tpu_tune.model.block import Params
 from tpu_tune.model.forward import Execution
-from tpu_tune.model.spec import Spec
+from tpu_tune.model.spec import Spec, weights
 from tpu_tune.model.variables import trained_paths
 from tpu_tune.parsing import parse
 from tpu_tune.settings import SamplingSettings
@@ -49,7 +49,7 @@ class Decoder(keras.Model):
         trained = trained_paths(spec)
         self.parts = [
             Part(name, {path: a for path, a in params.items() if path.startswith(f"{name}/")}, trained)
-            for name in ("token_embedding", "decoder_block", "final_normalization")
+            for name in dict.fromkeys(path.partition("/")[0] for path in weights(spec))
         ]
         self.built = True
 
@@ -58,6 +58,8 @@ class Decoder(keras.Model):
         if "token_ids" not in given or set(given) - {"token_ids", "positions", "segment_ids"}:
             raise ValueError(f"Give token_ids, and optionally positions and segment_ids, not {list(given)}.")
         tokens = jnp.asarray(given["token_ids"], jnp.int32)
+        if "positions" not in given:
+            self._spec.require_positions(tokens.shape[1], "Give shorter rows.")
         positions = given.get("positions", jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape))
         segments = given.get("segment_ids", jnp.zeros_like(tokens)) + 1  # Inside, 0 would mean padding.
         return _logits(self._spec, self._how, self._params(), tokens, positions, segments)
@@ -72,6 +74,9 @@ class Decoder(keras.Model):
         texts = [prompts] if isinstance(prompts, str) else list(prompts)
         ids = [tokenizer.encode_prompt(text, sampling.chat) for text in texts]
         longest = max(map(len, ids), default=0)
+        self._spec.require_positions(
+            longest + sampling.max_new_tokens, "Shorten the prompt, or lower --max-new-tokens."
+        )
         if longest > self._spec.max_positions:
             warn(f"a prompt has {longest} tokens, but the model was trained on {self._spec.max_positions}.")
         new = decoding.complete(self._spec, self._how, self._params(), ids, tokenizer.stop_ids, sampling)

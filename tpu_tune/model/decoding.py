@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu_tune.model import forward
-from tpu_tune.model.block import Context, Params, block, rotation
+from tpu_tune.model.block import Context, Params, block, rotations
 from tpu_tune.model.forward import Execution
 from tpu_tune.model.spec import Spec
 from tpu_tune.ops.attention import attend, causal
@@ -82,10 +82,11 @@ def extend(
     `starts` (rows,) is the slot of each row's first real token.
     """
     slots, all_slots = slot + jnp.arange(tokens.shape[1]), jnp.arange(cache[0].shape[3])
-    allowed = causal(slots, all_slots, spec.window) & (all_slots >= starts[:, None, None])
+    started = all_slots >= starts[:, None, None]
+    near, far = (causal(slots, all_slots, window) & started for window in (spec.window, None))
     positions = slots - starts[:, None]
     # With so few tokens it is cheaper to move activations than weights, so the compiler places them.
-    context = Context(how.mesh, rotation(spec, positions), positions >= 0, lambda activation, _: activation)
+    context = Context(how.mesh, rotations(spec, positions), positions >= 0, lambda activation, _: activation)
 
     stacks, whole = forward.block_weights(spec, how, params, frozen=True)
 
@@ -93,17 +94,18 @@ def extend(
         (x, cache), (layer, sliced) = carry, inputs
         written = list(cache)
 
-        def attend_to_cache(query: jax.Array, *new: jax.Array) -> jax.Array:
-            for index, part in enumerate(new):
+        def attend_to_cache(query: jax.Array, key: jax.Array, value: jax.Array, local: Any) -> jax.Array:
+            for index, part in enumerate((key, value)):
                 written[index] = jax.lax.dynamic_update_slice(
                     cache[index], part[None], (layer, 0, 0, slot, 0)
                 )
-            return attend(query, written[0][layer], written[1][layer], allowed)
+            allowed = near if local is None else jnp.where(local, near, far)
+            return attend(query, written[0][layer], written[1][layer], allowed, spec.attention_cap)
 
         x, _ = block(spec, {**sliced, **whole}, x, context, attend_to_cache)
         return (x, tuple(written)), None
 
-    x = forward.embed(spec, params, tokens, how.dtype)
+    x = forward.embed(spec, params, tokens, jnp.clip(positions, 0, spec.max_positions - 1), how.dtype)
     (x, cache), _ = jax.lax.scan(run_block, (x, cache), (jnp.arange(spec.layers), stacks))
     return forward.finish(spec, params, x[:, -1]), cache
 

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from tpu_tune.cost.tuning import ffw_pieces
-from tpu_tune.model.block import LAYER, Context, Params, block, rms_norm, rotation
-from tpu_tune.model.spec import BLOCK, EMBEDDINGS, FINAL_NORM, HEAD, Spec, weights
+from tpu_tune.model.block import LAYER, LOCAL, Context, Params, block, norm, rotations
+from tpu_tune.model.spec import BLOCK, EMBEDDINGS, FINAL_NORM, HEAD, POSITIONS, Spec, weights
 from tpu_tune.moe import routing
 from tpu_tune.ops import attention
+from tpu_tune.ops.activations import soft_cap
 from tpu_tune.settings import Recompute
 from tpu_tune.sharding.mesh import ROW_AXES, Axes, constrain, platform
 
@@ -37,14 +38,16 @@ def hidden_states(
     spec: Spec, how: Execution, params: Params, tokens: jax.Array, positions: jax.Array, segments: jax.Array
 ) -> tuple[jax.Array, routing.Balance | None]:
     """What the head takes (rows, tokens, hidden) for inputs (rows, tokens), and every layer's balance."""
-    attend = functools.partial(attention.attention, segments=segments, mesh=how.mesh, window=spec.window)
+    attend = functools.partial(
+        attention.attention, segments=segments, mesh=how.mesh, window=spec.window, cap=spec.attention_cap
+    )
 
     pieces = ffw_pieces(spec.ffw, how.mesh.shape["model"]) if platform(how.mesh) == "tpu" else 1
 
     def split(x: jax.Array, axes: tuple[Axes, ...]) -> jax.Array:
         return constrain(x, how.mesh, ROW_AXES, *axes)
 
-    context = Context(how.mesh, rotation(spec, positions), segments != 0, split, pieces)
+    context = Context(how.mesh, rotations(spec, positions), segments != 0, split, pieces)
 
     # Outside a checkpoint, JAX might save a copy of the whole stacks for every block.
     stacks, whole = block_weights(spec, how, params, frozen=bool(spec.lora) and how.recompute != "none")
@@ -56,12 +59,9 @@ def hidden_states(
         policy = jax.checkpoint_policies.save_only_these_names(routing.SAVED, *_KEPT[how.recompute])
         run_block = jax.checkpoint(run_block, policy=policy, prevent_cse=False)
     # Looked up as the table is split, and then sent to its rows. Unguided, XLA may gather the whole batch.
+    tokens, positions = (constrain(a, how.mesh, ("batch", "expert"), None) for a in (tokens, positions))
     x = constrain(
-        embed(spec, params, constrain(tokens, how.mesh, ("batch", "expert"), None), how.dtype),
-        how.mesh,
-        "batch",
-        None,
-        "fsdp",
+        embed(spec, params, tokens, positions, how.dtype), how.mesh, ("batch", "expert"), None, "fsdp"
     )
     x = split(x, (None, None))
     x, balance = jax.lax.scan(run_block, x, stacks)
@@ -70,11 +70,12 @@ def hidden_states(
 
 def finish(spec: Spec, params: Params, x: jax.Array) -> jax.Array:
     """The last norm. Scaling its output scales the logits."""
-    return rms_norm(spec, x, params[FINAL_NORM]) * spec.logit_scale
+    return norm(spec, params, FINAL_NORM, x) * spec.logit_scale
 
 
-def embed(spec: Spec, params: Params, tokens: jax.Array, dtype: str) -> jax.Array:
-    return params[EMBEDDINGS][tokens].astype(dtype) * jnp.asarray(spec.embedding_scale, dtype)
+def embed(spec: Spec, params: Params, tokens: jax.Array, positions: jax.Array, dtype: str) -> jax.Array:
+    x = params[EMBEDDINGS][tokens].astype(dtype) * jnp.asarray(spec.embedding_scale, dtype)
+    return x if spec.rope else x + params[POSITIONS][positions].astype(dtype)
 
 
 def block_weights(spec: Spec, how: Execution, params: Params, frozen: bool) -> tuple[Params, Params]:
@@ -83,6 +84,8 @@ def block_weights(spec: Spec, how: Execution, params: Params, frozen: bool) -> t
     Experts' kernels are read in place where they can be: slicing them out would take as long as using them.
     """
     stacks = {path: array for path, array in params.items() if path.startswith(BLOCK)}
+    if spec.local:
+        stacks[LOCAL] = jnp.array(spec.local)
     banks = [path for path, weight in weights(spec).items() if weight.is_bank and not weight.is_adapter]
     in_place = how.mesh.shape["fsdp"] == 1 and spec.ffw % how.mesh.shape["model"] == 0
     if not (banks and frozen and in_place and stacks[banks[0]].dtype == how.dtype):
@@ -98,4 +101,6 @@ def output_table(spec: Spec, params: Params, dtype: str) -> jax.Array:
 
 def logits(spec: Spec, params: Params, hidden: jax.Array) -> jax.Array:
     table = output_table(spec, params, hidden.dtype.name)
-    return jnp.einsum("...h,vh->...v", hidden, table, preferred_element_type=jnp.float32)
+    return soft_cap(
+        jnp.einsum("...h,vh->...v", hidden, table, preferred_element_type=jnp.float32), spec.logit_cap
+    )

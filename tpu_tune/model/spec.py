@@ -1,5 +1,7 @@
 """The frozen description of a decoder, and the table of its weights."""
 
+import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +13,8 @@ from tpu_tune.ops.activations import Activation
 BLOCK = "decoder_block/"
 EMBEDDINGS = "token_embedding/embeddings"
 HEAD = "token_embedding/reverse_embeddings"
-FINAL_NORM = "final_normalization/scale"
+POSITIONS = "position_embedding/embeddings"
+FINAL_NORM = "final_normalization"
 ROUTER = "decoder_block/router/kernel"
 ROUTER_BIAS = "decoder_block/router/bias"
 SLOTS = "decoder_block/router/slots"
@@ -43,11 +46,18 @@ class Lora:
 
 @dataclass(frozen=True)
 class RopeScaling:
-    """Slows the rotary frequencies by `factor`. With `band`, as Llama 3 does: wavelengths shorter than
-    the band stay as they are, longer ones are slowed, and those inside it are blended."""
+    """Slows the rotary frequencies by `factor`."""
 
     factor: float
-    band: tuple[float, float] | None = None
+    band: tuple[int, float, float] | None = None
+    """Llama 3's (context, low, high). Frequencies that turn more than `high` times in the context stay as
+    they are, those that turn less than `low` times are slowed, and those between are blended."""
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float = 10_000.0
+    scaling: RopeScaling | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,22 +74,72 @@ class Spec:
     norm_epsilon: float = 1e-6
     norm_offset: float = 0.0
     """Added to each norm's stored scale. Gemma stores its scales less 1."""
+    layer_norm: bool = False
+    """LayerNorm, with a mean and a bias, in place of RMSNorm."""
+    post_norms: tuple[str, ...] = ()
+    """Of "attention" and "ffw", those whose output is normalized too."""
     embedding_scale: float = 1.0
-    rope_theta: float = 10_000.0
-    rope_scaling: RopeScaling | None = None
+    rope: Rope | None = Rope()
+    """None for a learned table of positions."""
     window: int | None = None
     """How many tokens, itself included, a token attends to."""
+    local: tuple[bool, ...] | None = None
+    """Which blocks keep to the window, if not all do."""
+    local_rope: Rope | None = None
+    """The rotation of those blocks, if they have their own."""
     tied_head: bool = True
     attention_bias: bool = False
+    """Of the query, key and value."""
+    output_bias: bool = False
     ffw_bias: bool = False
+    gated: bool = True
+    """Without a gate, the feed-forward has no `ffw_gating_2`."""
     query_key_norm: bool = False
     attention_scale: float | None = None
     """In place of 1 / √head_dim."""
+    attention_cap: float | None = None
+    """Scores become cap · tanh(score / cap), and logits likewise."""
+    logit_cap: float | None = None
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     experts: Experts | None = None
     """With these, each block has a feed-forward of width `ffw` for each expert."""
     lora: Lora | None = None
+
+    def __post_init__(self) -> None:
+        """Gives each model one spelling, so that equal models have equal specs."""
+        plain: dict[str, Any] = {}
+        if self.local is not None and not (self.window and any(self.local)):
+            plain = {"window": None, "local": None, "local_rope": None}
+        elif self.local is None or all(self.local):
+            plain = {"rope": self.local_rope or self.rope, "local": None, "local_rope": None}
+        elif self.local_rope == self.rope:
+            plain = {"local_rope": None}
+        if self.attention_scale == self.head_dim**-0.5:
+            plain["attention_scale"] = None
+        for name, value in plain.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def local_blocks(self) -> tuple[bool, ...]:
+        return self.local or (bool(self.window),) * self.layers
+
+    def require_positions(self, count: int, fix: str) -> None:
+        """Rotary positions go on for ever, but a table of them ends."""
+        if not self.rope and count > self.max_positions:
+            raise UserError(f"This model has {self.max_positions} positions, and {count} are needed. {fix}")
+
+
+def differences(one: Spec, other: Spec) -> list[str]:
+    """The fields in which two pretrained models compute something else, beyond rounding."""
+
+    def shown(value: Any) -> str:
+        if isinstance(value, Experts):
+            value = (value.count, value.top_k, value.renormalize)
+        return re.sub(r"\b\d+(\.\d+)?(e-?\d+)?", lambda number: f"{float(number[0]):.9g}", repr(value))
+
+    names = (field.name for field in dataclasses.fields(Spec) if field.name not in ("max_positions", "lora"))
+    return [name for name in names if shown(getattr(one, name)) != shown(getattr(other, name))]
 
 
 @dataclass(frozen=True)
@@ -135,8 +195,11 @@ def _entries(spec: Spec) -> Iterator[tuple[str, tuple[str, ...], tuple[str, ...]
     yield EMBEDDINGS, ("vocab", "hidden"), ("hidden",)
     if not spec.tied_head:
         yield HEAD, ("hidden", "vocab"), ("hidden",)
-    for norm in ("pre_attention_norm", "pre_ffw_norm"):
-        yield f"{BLOCK}{norm}/scale", ("hidden",), ()
+    if not spec.rope:
+        yield POSITIONS, ("max_positions", "hidden"), ("hidden",)
+    leaves = ("scale", "bias") if spec.layer_norm else ("scale",)
+    for norm in ("pre_attention", "pre_ffw", *(f"post_{name}" for name in spec.post_norms)):
+        yield from ((f"{BLOCK}{norm}_norm/{leaf}", ("hidden",), ()) for leaf in leaves)
     for name in ("query", "key") if spec.query_key_norm else ():
         yield f"{BLOCK}attention/{name}_norm/scale", ("head_dim",), ()
     if spec.experts:
@@ -144,16 +207,19 @@ def _entries(spec: Spec) -> Iterator[tuple[str, tuple[str, ...], tuple[str, ...]
         if spec.experts.bias_rate:
             yield ROUTER_BIAS, ("experts",), ()
     for name, (dims, inputs) in _PROJECTIONS.items():
+        if name == "ffw_gating_2" and not spec.gated:
+            continue
         outputs = tuple(dim for dim in dims if dim not in inputs)
         bank = ("experts",) if spec.experts and name.startswith("ffw") else ()
         layer = BLOCK + "/".join((*bank, name))
         yield f"{layer}/kernel", (*bank, *dims), inputs
-        if spec.attention_bias if name.startswith("attention/") else spec.ffw_bias:
+        in_attention = spec.output_bias if name.endswith("output") else spec.attention_bias
+        if in_attention if name.startswith("attention/") else spec.ffw_bias:
             yield f"{layer}/bias", outputs, ()
         if spec.lora and name.rpartition("/")[2] in spec.lora.targets:
             yield f"{layer}/lora_a", (*bank, *inputs, "rank"), inputs
             yield f"{layer}/lora_b", (*bank, "rank", *outputs), ("rank",)
-    yield FINAL_NORM, ("hidden",), ()
+    yield from ((f"{FINAL_NORM}/{leaf}", ("hidden",), ()) for leaf in leaves)
 
 
 def lora_targets(names: Sequence[str]) -> tuple[str, ...]:

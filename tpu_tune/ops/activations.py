@@ -1,10 +1,11 @@
-"""The activation functions of a gated feed-forward, by name."""
+"""The activation functions of a feed-forward, by name, and the soft cap."""
 
 import functools
 from collections.abc import Callable
 from typing import Literal
 
 import jax
+import jax.numpy as jnp
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
@@ -14,3 +15,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
 }
+
+
+def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:
+    return cap * jnp.tanh(x / cap) if cap else x

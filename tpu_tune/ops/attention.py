@@ -17,13 +17,19 @@ from jax.typing import DTypeLike
 
 from tpu_tune.cost.tuning import has_kernels
 from tpu_tune.ops import splash
+from tpu_tune.ops.activations import soft_cap
 from tpu_tune.sharding.mesh import ROW_AXES, fitting_spec
 
 SAVED = "attention"
 """The name under which a recomputation policy can keep this op's results."""
 
+WINDOWED = "windowed_attention"
+"""Marks the branch that local blocks take, for whoever prices the HLO."""
 
-def choose_kernel(device: jax.Device, dtype: DTypeLike, head_dim: int) -> tuple[str, str]:
+
+def choose_kernel(
+    device: jax.Device, dtype: DTypeLike, head_dim: int, cap: float | None = None
+) -> tuple[str, str]:
     """The kernel for `device`, and a phrase that says why if it is not the platform's fused one."""
     if device.platform == "tpu":
         return ("splash", "") if has_kernels(device.device_kind) else ("xla", "Splash needs a v3 or later")
@@ -31,6 +37,8 @@ def choose_kernel(device: jax.Device, dtype: DTypeLike, head_dim: int) -> tuple[
         major = int(str(getattr(device, "compute_capability", "")).partition(".")[0] or 0)
         if jnp.dtype(dtype) != jnp.bfloat16:
             return "xla", "cuDNN needs bfloat16"
+        if cap:
+            return "xla", "cuDNN has no soft cap"
         if "NVIDIA" not in device.device_kind or major < 8:
             return "xla", "cuDNN needs an NVIDIA Ampere or later"
         if head_dim % 8 or head_dim > (256 if major >= 9 else 128):
@@ -40,36 +48,57 @@ def choose_kernel(device: jax.Device, dtype: DTypeLike, head_dim: int) -> tuple[
 
 
 def attention(
-    query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, *, mesh: Mesh, window: int | None
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    local: jax.Array | None = None,
+    *,
+    segments: jax.Array,
+    mesh: Mesh,
+    window: int | None,
+    cap: float | None = None,
 ) -> jax.Array:
-    """Runs the mesh's kernel on each device's own rows and heads."""
+    """Runs the mesh's kernel on each device's own rows and heads. A false `local` lifts the window."""
     device = mesh.devices.flat[0]
     kernels: dict[str, Callable[..., jax.Array]] = {
-        "xla": _xla,
+        "xla": functools.partial(_xla, cap=cap),
         "cudnn": _cudnn,
-        "splash": functools.partial(splash.attention, device_kind=device.device_kind, saved_as=SAVED),
+        "splash": functools.partial(
+            splash.attention, cap=cap, device_kind=device.device_kind, saved_as=SAVED
+        ),
     }
-    kernel, _ = choose_kernel(device, query.dtype, query.shape[-1])
+    kernel, _ = choose_kernel(device, query.dtype, query.shape[-1], cap)
     spec = fitting_spec(mesh, query.shape, (*ROW_AXES,), "model", None, None)
     if spec[1] and key.shape[1] % mesh.shape["model"]:
         # Too few kv heads to go round: each device gets a copy of the one that its queries use.
         copies = mesh.shape["model"] // math.gcd(key.shape[1], mesh.shape["model"])
         key, value = (jnp.repeat(x, copies, axis=1) for x in (key, value))
-    return jax.shard_map(
-        functools.partial(kernels[kernel], window=window),
-        mesh=mesh,
-        in_specs=(spec, spec, spec, PartitionSpec(spec[0], None)),
-        out_specs=spec,
-        check_vma=False,
-    )(query, key, value, segments)
+
+    def within(window: int | None) -> jax.Array:
+        return jax.shard_map(
+            functools.partial(kernels[kernel], window=window),
+            mesh=mesh,
+            in_specs=(spec, spec, spec, PartitionSpec(spec[0], None)),
+            out_specs=spec,
+            check_vma=False,
+        )(query, key, value, segments)
+
+    if window is None or window >= query.shape[2]:
+        return within(None)
+    if local is None:
+        return within(window)
+    # A kernel's mask is part of its program, so blocks that share one loop choose between two kernels.
+    return jax.lax.cond(local, jax.named_call(lambda: within(window), name=WINDOWED), lambda: within(None))
 
 
-def attend(query: jax.Array, key: jax.Array, value: jax.Array, allowed: jax.Array) -> jax.Array:
+def attend(
+    query: jax.Array, key: jax.Array, value: jax.Array, allowed: jax.Array, cap: float | None = None
+) -> jax.Array:
     """The plain reference. `allowed` is (rows, query tokens, key tokens)."""
     rows, heads, tokens, size = query.shape
     grouped = query.reshape(rows, key.shape[1], heads // key.shape[1], tokens, size)
     scores = jnp.einsum("bkgtd,bksd->bkgts", grouped, key, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(jnp.where(allowed[:, None, None], scores, -1e30), axis=-1)
+    weights = jax.nn.softmax(jnp.where(allowed[:, None, None], soft_cap(scores, cap), -1e30), axis=-1)
     return jnp.einsum("bkgts,bksd->bkgtd", weights.astype(value.dtype), value).reshape(query.shape)
 
 
@@ -85,9 +114,14 @@ def _allowed(segments: jax.Array, window: int | None) -> jax.Array:
 
 
 def _xla(
-    query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, window: int | None
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    segments: jax.Array,
+    window: int | None,
+    cap: float | None,
 ) -> jax.Array:
-    return checkpoint_name(attend(query, key, value, _allowed(segments, window)), SAVED)
+    return checkpoint_name(attend(query, key, value, _allowed(segments, window), cap), SAVED)
 
 
 def _cudnn(

@@ -15,15 +15,23 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
 from tpu_tune.cost.tuning import loss_chunk, vocabulary_axes
+from tpu_tune.ops.activations import soft_cap
 from tpu_tune.sharding.mesh import ROW_AXES, axis_size, fitting_spec, platform
 
 
 def cross_entropy(
-    hidden: jax.Array, table: jax.Array, targets: jax.Array, *, mesh: Mesh, chunk: int | None = None
+    hidden: jax.Array,
+    table: jax.Array,
+    targets: jax.Array,
+    *,
+    mesh: Mesh,
+    cap: float | None = None,
+    chunk: int | None = None,
 ) -> jax.Array:
     """The summed float32 loss of `hidden @ table.T` against `targets`, where those are not negative.
 
-    Shapes: hidden (rows, tokens, width), table (vocab, width), targets (rows, tokens).
+    Shapes: hidden (rows, tokens, width), table (vocab, width), targets (rows, tokens). `cap` soft-caps the
+    logits.
     """
     rows, tokens, _ = hidden.shape
     vocab = table.shape[0]
@@ -35,10 +43,10 @@ def cross_entropy(
     targets = jnp.pad(targets, extra, constant_values=-1)
     table = jnp.pad(table, ((0, -vocab % shards), (0, 0)))
     chunk = chunk or loss_chunk(table.shape[0] // shards, platform(mesh))
-    return _loss(hidden, table, targets, mesh, axes, vocab, max(1, chunk // shards))
+    return _loss(hidden, table, targets, mesh, axes, vocab, cap, max(1, chunk // shards))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5, 6))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5, 6, 7))
 def _loss(hidden: jax.Array, table: jax.Array, targets: jax.Array, *static: Any) -> jax.Array:
     return _sharded(hidden, table, targets, (False, False), *static)[0]
 
@@ -65,6 +73,7 @@ def _sharded(
     mesh: Mesh,
     axes: tuple[str, ...],
     vocab: int,
+    cap: float | None,
     chunk: int,
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
     """The loss, and the `wanted` gradients of hidden and table. `chunk` counts one device's tokens."""
@@ -74,7 +83,7 @@ def _sharded(
 
     def on_device(hidden: jax.Array, table: jax.Array, targets: jax.Array) -> Any:
         loss, d_hidden, d_table = _device_loss(
-            hidden.reshape(-1, hidden.shape[-1]), table, targets.reshape(-1), axes, vocab, chunk, wanted
+            hidden.reshape(-1, hidden.shape[-1]), table, targets.reshape(-1), axes, vocab, cap, chunk, wanted
         )
         return (
             jax.lax.psum(loss, others),
@@ -97,6 +106,7 @@ def _device_loss(
     targets: jax.Array,
     axes: tuple[str, ...],
     vocab: int,
+    cap: float | None,
     chunk: int,
     wanted: tuple[bool, bool],
 ) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
@@ -117,7 +127,7 @@ def _device_loss(
             jax.lax.all_gather(jax.lax.dynamic_slice_in_dim(a, index * chunk, chunk), axes, tiled=True)
             for a in (hidden, targets)
         )
-        logits = jnp.einsum("th,vh->tv", x, table, preferred_element_type=jnp.float32)
+        logits = capped = soft_cap(jnp.einsum("th,vh->tv", x, table, preferred_element_type=jnp.float32), cap)
         if padded_vocab:
             logits = jnp.where(words < vocab, logits, -jnp.inf)
         is_target = words == y[:, None]
@@ -127,7 +137,10 @@ def _device_loss(
         loss += jnp.where(y >= 0, top + jnp.log(total) - right, 0).sum()
         # Stored, or the matmuls below would read the wide logits and take their exponential once a tile.
         odds = jax.lax.optimization_barrier(odds.astype(x.dtype))
-        d_logits = (odds * ((y >= 0) / total)[:, None] - is_target).astype(x.dtype)
+        d_logits = odds * ((y >= 0) / total)[:, None] - is_target
+        if cap:
+            d_logits *= jax.lax.optimization_barrier((1 - (capped / cap) ** 2).astype(x.dtype))
+        d_logits = d_logits.astype(x.dtype)
         if wanted[0]:
             d_x = jax.lax.psum_scatter(d_logits @ table, axes, tiled=True)
             d_hidden = jax.lax.dynamic_update_slice_in_dim(d_hidden, d_x, index * chunk, axis=0)

@@ -16,6 +16,7 @@ def attention(
     window: int | None,
     device_kind: str,
     saved_as: str,
+    cap: float | None = None,
     interpret: bool = False,
 ) -> jax.Array:
     """See `tpu_tune.ops.attention` for the shapes."""
@@ -42,6 +43,7 @@ def attention(
             block_kv_dq=block,
         ),
         residual_checkpoint_name=saved_as,
+        attn_logits_soft_cap=cap,
         interpret=interpret,
     )
     out = jax.vmap(kernel)(query, key, value, splash.SegmentIds(segments, segments))

@@ -58,7 +58,7 @@ def checked(candidates: Sequence[Candidate[Any]]) -> list[Option]:
                     raise
                 warn(f"the TPU compiler failed on that one, so it keeps the cost model's figures: {error}")
                 break
-            cost = price(verdict.hlo, tpu) if verdict.hlo else candidate.price
+            cost = price(verdict.hlo, tpu, candidate.workload.local_share) if verdict.hlo else candidate.price
             done[index] = Option(candidate, bool(verdict.hlo), verdict.peak_bytes, cost, True, verdict.hlo)
 
     refused = [option for option in done.values() if not option.fits]

@@ -10,6 +10,7 @@ import re
 from tpu_tune.cost import kernels
 from tpu_tune.cost.hardware import Slice
 from tpu_tune.cost.kernels import Price
+from tpu_tune.ops.attention import WINDOWED
 from tpu_tune.planning.hlo import Computation, Instruction, Module, parse_module
 
 _COLLECTIVES = (
@@ -24,15 +25,17 @@ _COLLECTIVES = (
 _MOVES = ("fusion", "copy", "sort", "gather", "scatter", "concatenate", "transpose", "pad", "reshape")
 
 
-def price(hlo_text: str, tpu: Slice) -> Price:
+def price(hlo_text: str, tpu: Slice, local_share: float = 0.0) -> Price:
+    """`local_share` of the blocks take the attention's branch for a window, where it has two."""
     module = parse_module(hlo_text)
-    return _Timeline(module, module.entry, tpu).play()
+    return _Timeline(module, module.entry, tpu, local_share).play()
 
 
 class _Timeline:
     """One computation's run. Time passes on the core, and on the links in each direction."""
 
-    def __init__(self, module: Module, name: str, tpu: Slice) -> None:
+    def __init__(self, module: Module, name: str, tpu: Slice, local_share: float) -> None:
+        self._local_share = local_share
         self._module, self._body, self._tpu = module, module.computations[name], tpu
         self._total = Price()
         self._links_free_at = [0.0, 0.0]
@@ -51,10 +54,9 @@ class _Timeline:
         elif op.opcode == "call":
             self._nested(op.callee("to_apply"), 1)
         elif op.opcode == "conditional":
-            branches = re.findall(r"%([\w.-]+)", op.attributes.partition("metadata=")[0])
-            usual = [branch for branch in branches if not self._handles_overflow(branch)] or branches
-            prices = (_Timeline(self._module, branch, self._tpu).play() for branch in usual)
-            self._total += max(prices, key=lambda p: p.seconds)
+            self._total += self._conditional(
+                re.findall(r"%([\w.-]+)", op.attributes.partition("metadata=")[0])
+            )
         elif op.find(r'custom_call_target="(tpu_custom_call)"'):
             self._total += Price(kernels=self._kernel_seconds(op))
         elif op.opcode.endswith("-done"):
@@ -69,7 +71,7 @@ class _Timeline:
                 self._communicate(op, collective, owner)
 
     def _nested(self, name: str, times: int) -> None:
-        inner = _Timeline(self._module, name, self._tpu).play() * times
+        inner = self._inner(name) * times
         # Transfers that are still under way share the links with those inside.
         self._links_free_at = [
             at + inner.traffic / 2 if at > self._total.seconds else at for at in self._links_free_at
@@ -129,6 +131,20 @@ class _Timeline:
             return [(op, owner)]
         inner = self._module.computations.get(op.callee("calls") or op.callee("to_apply"), {})
         return [found for part in inner.values() for found in self._collectives(part, inner)]
+
+    def _conditional(self, branches: list[str]) -> Price:
+        usual = [branch for branch in branches if not self._handles_overflow(branch)] or branches
+        prices = {branch: self._inner(branch) for branch in usual}
+        windowed = [
+            b for b in usual if any(WINDOWED in op.attributes for op in self._module.computations[b].values())
+        ]
+        if len(windowed) == 1 and len(usual) == 2:
+            local = prices.pop(windowed[0])
+            return local * self._local_share + prices.popitem()[1] * (1 - self._local_share)
+        return max(prices.values(), key=lambda p: p.seconds)
+
+    def _inner(self, name: str) -> Price:
+        return _Timeline(self._module, name, self._tpu, self._local_share).play()
 
     def _handles_overflow(self, branch: str) -> bool:
         """The experts' path for a load that is far from even, which the estimate leaves out."""

@@ -110,7 +110,19 @@ def _candidates(given: Settings, spec: Spec, tpu: Slice) -> Iterator[Candidate[S
                 yield Candidate(settings, layout, workload, memory(workload), timing(workload))
 
 
-_SIZES = ("vocab", "layers", "hidden", "heads", "kv_heads", "head_dim", "ffw", "window")
+_SIZES = (
+    "vocab",
+    "layers",
+    "hidden",
+    "heads",
+    "kv_heads",
+    "head_dim",
+    "ffw",
+    "gated",
+    "post_norms",
+    "window",
+    "local_blocks",
+)
 
 
 def _divisors(number: int) -> list[int]:

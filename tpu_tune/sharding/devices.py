@@ -2,11 +2,13 @@
 
 import importlib.util
 import os
-from pathlib import Path
+import sys
 
 import jax
 
+from tpu_tune.display import warn
 from tpu_tune.errors import UserError
+from tpu_tune.folders import cache_folder
 from tpu_tune.sharding import tpu_host
 
 # XLA ends the process when a CPU collective waits 40 s, which is normal with more devices than cores.
@@ -19,6 +21,7 @@ _SIMULATION_FLAGS = {
 def find_devices(device: str = "auto", simulate: int | None = None) -> list[jax.Device]:
     """The devices that the `device` and `simulate` settings ask for, and never others in their place."""
     _use_compile_cache()
+    keep_tensorflow_off_accelerators()
     if simulate:
         if device not in ("auto", "cpu"):
             raise UserError(f"--simulate runs on the CPU, but --device is {device}. Drop one of them.")
@@ -80,5 +83,17 @@ def _tpus() -> list[jax.Device]:
 def _use_compile_cache() -> None:
     """Keeps compiled programs on disk, unless the user has set up JAX's cache already."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "tpu-tune" / "xla"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
+
+
+def keep_tensorflow_off_accelerators() -> None:
+    """We never import it, but KerasHub does, and its first operation would take a GPU's whole memory."""
+    if tensorflow := sys.modules.get("tensorflow"):
+        for kind in ("GPU", "TPU"):
+            try:
+                tensorflow.config.set_visible_devices([], kind)
+            except RuntimeError:
+                warn(
+                    f"TensorFlow has taken the {kind} already. Restart Python, and call tpu_tune before it "
+                    "runs."
+                )

@@ -32,7 +32,12 @@ def layout_map(
     require_jax_backend()
     rules = read_rules(layout)
     if build is None:
-        unchecked = rules.layout_map(device_mesh)
+        unchecked = dataclasses.replace(rules, axes={**rules.axes, **rules.unchecked}).layout_map(device_mesh)
+        if rules.unchecked:
+            say(
+                f"Layout {rules.name} splits only what divides in any model. Pass build= for its faster "
+                "splits."
+            )
         if not rules.named_axes.intersection(device_mesh.axis_names):
             warn(
                 f"layout {rules.name} names none of the mesh's axes {tuple(device_mesh.axis_names)}, so "

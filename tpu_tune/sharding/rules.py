@@ -4,7 +4,7 @@ import dataclasses
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,8 @@ class Rules:
     """Whether a rule may match nothing, and an axis may leave a dimension that it does not divide."""
     shipped: bool = False
     """A shipped layout serves many models, so a rule that one of them does not need is no surprise."""
+    unchecked: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
+    """Other axes for some rules, which suit any model. They serve where there is no model to adapt to."""
 
     @property
     def named_axes(self) -> set[str]:
@@ -70,15 +72,27 @@ def read_rules(layout: LayoutSource) -> Rules:
         raise UserError(f"The layout '{name}' is neither a file nor one of: {', '.join(shipped)}.")
     content = read_yaml(path)
     for key in content:
-        if key not in ("version", "adapt", "rules"):
+        if key not in ("version", "adapt", "rules", "unchecked", "extends"):
             raise UserError(f"Layout {name} has the unknown key '{key}'. {_FORM}")
     if content.get("version", 1) not in (1, "1"):
         raise UserError(f"Layout {name} has a format version that is not 1. Upgrade tpu-tune to read it.")
-    if not isinstance(content.get("rules"), dict):
+    base = Rules(name, {})
+    if (parent := content.get("extends")) is not None:
+        if str(parent) not in shipped:
+            raise UserError(f"Layout {name} extends '{parent}', which is not one of: {', '.join(shipped)}.")
+        base = read_rules(parent)
+    own, unchecked = content.get("rules", {} if parent else None), content.get("unchecked", {})
+    if not (isinstance(own, dict) and isinstance(unchecked, dict)):
         raise UserError(f"Layout {name} has no rules. {_FORM}")
-    if not isinstance(adapt := content.get("adapt", False), bool):
+    if not isinstance(adapt := content.get("adapt", base.adapt), bool):
         raise UserError(f"Layout {name}: 'adapt' must be true or false.")
-    return dataclasses.replace(_checked(name, content["rules"], adapt), shipped=name in shipped)
+    return dataclasses.replace(
+        _checked(name, {**base.axes, **own}, adapt),
+        shipped=name in shipped,
+        unchecked=_checked(
+            name, {**{p: a for p, a in base.unchecked.items() if p not in own}, **unchecked}, adapt
+        ).axes,
+    )
 
 
 def _checked(name: str, rules: Mapping[Any, Any], adapt: bool) -> Rules:

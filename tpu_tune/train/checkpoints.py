@@ -1,20 +1,25 @@
 """Orbax checkpoints of the train state, in `DIR/checkpoints/STEP`. Weights are stored by their path."""
 
 import contextlib
-import os
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore
 
 from tpu_tune.errors import UserError
+from tpu_tune.folders import link_tree
+from tpu_tune.model.spec import Weight
 from tpu_tune.train.optimizer import TrainState
 
 _KEPT = 3
+_CHUNK_BYTES = 2**26
+"""Stacks are cut between blocks, so that an export reads a few at a time."""
 
 
 @dataclass(frozen=True)
@@ -25,44 +30,45 @@ class Checkpoint:
     def restore(self, like: TrainState) -> TrainState:
         """The state, read straight into the shards of `like`, which may be on any mesh."""
         target = like._asdict()
-        return TrainState(**self._read(target, ocp.checkpoint_utils.construct_restore_args(target)))
+        request = ocp.args.PyTreeRestore(
+            target, restore_args=ocp.checkpoint_utils.construct_restore_args(target)
+        )
+        with self._explained(), contextlib.closing(ocp.PyTreeCheckpointer()) as reader:
+            return TrainState(**reader.restore(self._folder / "state", args=request))
 
-    def read_weight(self, path: str) -> np.ndarray:
-        """One weight on the host."""
-        how = {"weights": {path: ocp.RestoreArgs(restore_type=np.ndarray)}}
-        return self._read({"weights": {path: 0}}, how)["weights"][path]
+    def read(self, weight: Weight) -> Iterator[np.ndarray]:
+        """One weight on the host, block by block. Only one chunk's blocks are held at a time."""
+        store = {
+            "driver": "ocdbt",
+            "base": {"driver": "file", "path": f"{self._folder}/state/"},
+            "path": f"weights.{weight.path}",
+        }
+        with self._explained():
+            array: Any = tensorstore.open({"driver": "zarr", "kvstore": store}, read=True).result()
+            if not weight.stacked:
+                yield array.read().result()
+                return
+            count = array.chunk_layout.read_chunk.shape[0]
+            for first in range(0, array.shape[0], count):
+                yield from array[first : min(first + count, array.shape[0])].read().result()
 
     def copy_to(self, run: Path) -> None:
-        """Makes this the one checkpoint of `run`. Hard links, where they work, take no more space."""
-
-        def link_or_copy(source: str, target: str) -> None:
-            try:
-                os.link(source, target)
-            except OSError:
-                shutil.copyfile(source, target)
-
+        """Makes this the one checkpoint of `run`."""
         shutil.rmtree(run, ignore_errors=True)
-        try:
-            shutil.copytree(self._folder, Checkpoint(run, self.step)._folder, copy_function=link_or_copy)
-        except OSError as error:
-            raise UserError(
-                f"Cannot copy {self._folder} to {run}: {str(error)[:200]}. Free some space."
-            ) from None
+        link_tree(self._folder, Checkpoint(run, self.step)._folder)
 
     @property
     def _folder(self) -> Path:
         return self.run / "checkpoints" / str(self.step)
 
-    def _read(self, target: dict[str, Any], how: dict[str, Any]) -> dict[str, Any]:
-        folder = self._folder
-        request = ocp.args.PyTreeRestore(target, restore_args=how, partial_restore=True)
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            with contextlib.closing(ocp.PyTreeCheckpointer()) as reader:
-                return reader.restore(folder / "state", args=request)
+            yield
         except Exception as error:  # Orbax wraps what it meets in bare Exceptions.
             raise UserError(
-                f"Cannot read the checkpoint {folder}: {str(error)[:200]}. Copy it again, or remove that "
-                "folder to go back to the checkpoint before it."
+                f"Cannot read the checkpoint {self._folder}: {str(error)[:200]}. Copy it again, or remove "
+                "that folder to go back to the checkpoint before it."
             ) from None
 
 
@@ -90,8 +96,12 @@ def saver(run: Path) -> Iterator[Callable[[int, TrainState], None]]:
     with ocp.CheckpointManager(run / "checkpoints", options=options) as manager:
 
         def save(step: int, state: TrainState) -> None:
+            tree = state._asdict()
+            chunks = jax.tree.map(
+                lambda a: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,)[: a.ndim]), tree
+            )
             manager.save(
-                step, args=ocp.args.Composite(state=ocp.args.PyTreeSave(state._asdict())), force=True
+                step, args=ocp.args.Composite(state=ocp.args.PyTreeSave(tree, save_args=chunks)), force=True
             )
 
         yield save

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from tpu_tune.display import warn
 from tpu_tune.errors import UserError
-from tpu_tune.model.spec import Spec, lora_targets
+from tpu_tune.model.spec import LORA_TARGETS, Spec, lora_targets
 from tpu_tune.parsing import flag, mesh_text
 from tpu_tune.settings import Dtype, MeshShape, MethodSettings
 from tpu_tune.sharding.mesh import row_shards
@@ -54,6 +54,12 @@ def _with_lora(settings: WithMethod, spec: Spec) -> WithMethod:
         if given:
             raise UserError(f"{flag(next(iter(given)))} has no effect with --method full. Drop one of them.")
         return settings
+    if (
+        not spec.gated
+        and "ffw_gating_2" in (targets := given.get("lora_targets", ()))
+        and targets != LORA_TARGETS
+    ):
+        raise UserError("The LoRA target 'ffw_gating_2' matches no kernel: this model has no gate. Drop it.")
     if spec.lora:
         held = {f"lora_{name}": value for name, value in dataclasses.asdict(spec.lora).items()}
         for name, value in given.items():
@@ -77,6 +83,7 @@ def dtype(given: Dtype | None, platform: str) -> Dtype:
 
 
 def seq_len(given: int | None, spec: Spec) -> int:
+    spec.require_positions(given or 0, "Lower --seq-len.")
     if given and given > spec.max_positions:
         warn(f"--seq-len {given} is beyond the {spec.max_positions} positions that the model was trained on.")
     return given or min(1024, spec.max_positions)

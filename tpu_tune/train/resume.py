@@ -6,13 +6,15 @@ from typing import Any
 from tpu_tune.errors import UserError
 from tpu_tune.parsing import flag, flag_value
 from tpu_tune.settings import TrainSettings
+from tpu_tune.train.run_folder import RunFolder
+from tpu_tune.train.stored import StoredModel, open_model, open_run
 
 # These change where or how long a run computes, or what it reports, but not its steps so far.
-# The data is compared by its tokens and not by its path or columns.
+# The data is compared by its tokens and the model by its weights, and not by their paths.
 _FREE = {
     *("device", "simulate", "mesh", "layout", "microbatch_size", "recompute", "migrate_every"),
     *("steps", "epochs", "checkpoint_every", "eval_data", "eval_every", "output", "profile"),
-    *("data", "text_column", "prompt_column", "response_column"),
+    *("model", "data", "text_column", "prompt_column", "response_column"),
 }
 
 
@@ -30,6 +32,17 @@ def continued(settings: TrainSettings, stored: TrainSettings) -> TrainSettings:
     if not (settings.steps or settings.epochs):
         kept["steps"] = stored.steps
     return dataclasses.replace(settings, **kept)
+
+
+def reopened(folder: RunFolder, settings: TrainSettings) -> StoredModel:
+    """The run, on the pretrained weights that `settings` name if they are the same ones in another place."""
+    before, record = folder.read()
+    if settings.model == before.model:
+        return open_run(folder)
+    named = open_model(settings.model, settings.checkpoint)
+    if named.tuned or named.adapters or named.source.fingerprint != record.source_sha256:
+        raise refusal(settings, f"--model was {before.model} and is now {settings.model}")
+    return open_run(folder, source=None if record.source == folder.OWN_SOURCE else named.source)
 
 
 def refusal(settings: TrainSettings, difference: str) -> UserError:

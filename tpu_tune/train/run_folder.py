@@ -22,20 +22,26 @@ class Record:
     """What a run was made from, beyond its settings."""
 
     source: str
-    """The pretrained model underneath: a Hub id or a folder."""
+    """The pretrained model underneath: a Hub id, a Kaggle handle, a folder, or `RunFolder.OWN_SOURCE`."""
     revision: str | None
+    source_sha256: str | None = None
     base_step: int | None
     """The step of the fully tuned checkpoint in `base/` that this run's adapters sit on, if any."""
     data_sha256: str
     chat: bool | None
     """Whether prompts are chat messages. None where the data does not say."""
+    chat_template: str | None = None
+    """In place of the source's."""
 
 
 class RunFolder:
+    OWN_SOURCE = "./source"
+    """A model that was given in memory is kept in the run."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = user_path(path).resolve()
         self._config, self._metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
-        self.base = self.path / "base"
+        self.base, self.source = self.path / "base", self.path / self.OWN_SOURCE
 
     def exists(self) -> bool:
         # Not parsed, since a model's folder may hold another tool's config.yaml that is not safe YAML.

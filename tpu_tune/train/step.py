@@ -94,7 +94,7 @@ class Job:
 def summed_loss(spec: Spec, how: Execution, params: Params, batch: Batch) -> tuple[jax.Array, Balance | None]:
     hidden, balance = forward.hidden_states(spec, how, params, batch.tokens, batch.positions, batch.segments)
     table = forward.output_table(spec, params, how.dtype)
-    return cross_entropy(hidden, table, batch.targets, mesh=how.mesh), balance
+    return cross_entropy(hidden, table, batch.targets, mesh=how.mesh, cap=spec.logit_cap), balance
 
 
 def train_step(

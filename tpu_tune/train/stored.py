@@ -1,4 +1,4 @@
-"""What `--model` names: a pretrained source, with a run's checkpoint on top if it is a run."""
+"""What `--model` names: a pretrained source, with an adapter or a run's checkpoint on top."""
 
 import dataclasses
 import functools
@@ -10,13 +10,18 @@ import numpy as np
 
 from tpu_tune.data.tokenizer import Tokenizer
 from tpu_tune.errors import UserError
+from tpu_tune.files import read_json
 from tpu_tune.model import lora
 from tpu_tune.model.spec import ROUTER_BIAS, Lora, Spec, Weight, weights
 from tpu_tune.model.variables import trained_paths
 from tpu_tune.settings import MethodSettings, TrainSettings
 from tpu_tune.train.checkpoints import Checkpoint, find_checkpoint
 from tpu_tune.train.run_folder import Record, RunFolder
+from tpu_tune.weights.hf_source import HfSource
+from tpu_tune.weights.location import Location
+from tpu_tune.weights.peft_source import PeftAdapter
 from tpu_tune.weights.placing import place
+from tpu_tune.weights.preset_source import PresetSource
 from tpu_tune.weights.source import Source
 
 
@@ -26,26 +31,28 @@ class StoredModel:
     spec: Spec
     tuned: Checkpoint | None = None
     """Holds every weight, in place of the source's."""
-    adapters: Checkpoint | None = None
+    adapters: Checkpoint | PeftAdapter | None = None
     chat: bool | None = None
+    template: str | None = None
+    """A chat template in place of the source's."""
     run_settings: TrainSettings | None = None
+    step: int | None = None
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
-        return self.source.tokenizer(self.chat)
+        return self.source.tokenizer(self.chat, self.template)
 
     def tokenizer(self) -> Tokenizer:
         return self._tokenizer
 
+    def chat_tokenizer(self) -> Tokenizer | None:
+        """The tokenizer, if an export has to carry its template and end token."""
+        return self.tokenizer() if self.chat or self.template else None
+
     def read(self, weight: Weight) -> Iterable[np.ndarray]:
         """The stored weight on the host, block by block."""
-        checkpoint = (
-            self.adapters if weight.path in trained_paths(self.spec) and self.adapters else self.tuned
-        )
-        if checkpoint is None:
-            return self.source.read(weight)
-        array = checkpoint.read_weight(weight.path)
-        return array if weight.stacked else [array]
+        on_top = self.adapters if weight.path in trained_paths(self.spec) else None
+        return (on_top or self.tuned or self.source).read(weight)
 
     def read_merged(self, weight: Weight) -> Iterator[np.ndarray]:
         """As `read`, with a kernel's adapters added to it."""
@@ -79,45 +86,68 @@ class StoredModel:
         """The record of a new run that starts from this model."""
         return Record(
             source=self.source.name,
-            revision=self.source.revision,
+            revision=self.source.location.revision,
+            source_sha256=self.source.fingerprint,
             base_step=self.tuned.step if self.tuned else None,
             data_sha256=data_sha256,
             chat=self.chat if chat is None else chat,
+            chat_template=self.template,
         )
 
 
 def open_model(name: str, step: int | None = None) -> StoredModel:
-    """Reads configs only. No weight is fetched or loaded."""
+    """Reads configs, and an adapter's own tensors. No other weight is fetched or loaded."""
     folder = RunFolder(name)
     if folder.exists():
         return open_run(folder, step)
     if step is not None:
         raise UserError(f"--checkpoint picks a step of a run, but {name} is not a run's folder. Drop it.")
-    source = Source(name)
-    return StoredModel(source, source.spec)
+    location = Location(name)
+    if not location.is_adapter:
+        source = open_source(location)
+        return StoredModel(source, source.spec)
+    adapter = PeftAdapter(location)
+    try:
+        source = open_source(Location(adapter.base, adapter.revision))
+    except UserError as error:
+        raise UserError(
+            f"The adapter {name} needs its base model. If that has moved, correct base_model_name_or_path in "
+            f"its adapter_config.json. {error}"
+        ) from None
+    spec = dataclasses.replace(source.spec, lora=adapter.attach(source))
+    return StoredModel(source, spec, adapters=adapter, template=adapter.template())
 
 
-def open_run(folder: RunFolder, step: int | None = None) -> StoredModel:
+def open_source(location: Location) -> Source:
+    config = read_json(location.folder / "config.json")
+    return (PresetSource if "class_name" in config else HfSource)(location, config)
+
+
+def open_run(folder: RunFolder, step: int | None = None, source: Source | None = None) -> StoredModel:
+    """`source` stands in for the pretrained model that the run names."""
     settings, record = folder.read()
     checkpoint = find_checkpoint(folder.path, step)
     try:
-        source = Source(record.source, record.revision)
-        model = StoredModel(
-            source,
-            tuned_spec(source.spec, settings),
-            tuned=checkpoint,
-            chat=record.chat,
-            run_settings=settings,
-        )
-        if settings.method == "full":
-            return model
+        name = str(folder.source) if record.source == RunFolder.OWN_SOURCE else record.source
+        source = source or open_source(Location(name, record.revision))
         base = find_checkpoint(folder.base, record.base_step) if record.base_step else None
     except UserError as error:
         raise UserError(
             f"The run {folder.path} needs the model that it started from. If that has moved, correct "
             f"'record' in the run's config.yaml. {error}"
         ) from None
-    return dataclasses.replace(model, tuned=base, adapters=checkpoint)
+    source.expected_fingerprint = record.source_sha256
+    is_full = settings.method == "full"
+    return StoredModel(
+        source,
+        tuned_spec(source.spec, settings),
+        tuned=checkpoint if is_full else base,
+        adapters=None if is_full else checkpoint,
+        chat=record.chat,
+        template=record.chat_template,
+        run_settings=settings,
+        step=checkpoint.step,
+    )
 
 
 def tuned_spec(spec: Spec, settings: MethodSettings) -> Spec:

@@ -1,81 +1,81 @@
-"""Turns a dense model into a mixture of experts with the same logits.
+"""Makes a larger model from another: wider by experts, or deeper by repeating blocks."""
 
-Every expert starts as a copy of the feed-forward. A token's expert weights add up to 1, so whichever
-experts the new, random router picks, the sum is what it was. Training then tells the copies apart.
-"""
-
-from collections.abc import Iterable
-from typing import Any
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tpu_tune import families
 from tpu_tune.errors import UserError
+from tpu_tune.families.config import layer_types
+from tpu_tune.families.family import Family
 from tpu_tune.model.spec import ROUTER, Spec, Weight, weights
 from tpu_tune.moe.experts import Experts
-from tpu_tune.weights.exporters import Read
+from tpu_tune.weights.hf_export import Read
+from tpu_tune.weights.source import Source
 
-_CARRIED = (
-    "rope_theta",
-    "rope_scaling",
-    "rope_parameters",
-    "bos_token_id",
-    "eos_token_id",
-    "pad_token_id",
-    "torch_dtype",
-    "dtype",
-)
+_KEPT = ("bos_token_id", "eos_token_id", "pad_token_id", "torch_dtype", "dtype")
 
 
-def grown_config(dense: dict[str, Any], spec: Spec, experts: Experts) -> dict[str, Any]:
-    """Mixtral's, which most tools load, or GraniteMoe's for what Mixtral cannot express."""
-    if spec.experts:
+class Grown(NamedTuple):
+    form: tuple[Family, dict[str, Any]]
+    spec: Spec
+    read: Read
+
+
+def with_experts(source: Source, read: Read, experts: Experts, seed: int) -> Grown:
+    """Every expert starts as a copy of the feed-forward. A token's expert weights add up to 1, so whichever
+    experts the new, random router picks, the logits are what they were. Training then tells the copies apart.
+    """
+    dense = source.spec
+    if dense.experts:
         raise UserError("This model has experts already. Give a dense model.")
-    if spec.ffw_bias:
+    if dense.ffw_bias:
         raise UserError(
             "This model's feed-forward has biases, which no family of experts can hold. Choose another."
         )
-    config = {name: dense[name] for name in _CARRIED if name in dense} | {
-        "vocab_size": spec.vocab,
-        "hidden_size": spec.hidden,
-        "intermediate_size": spec.ffw,
-        "num_hidden_layers": spec.layers,
-        "num_attention_heads": spec.heads,
-        "num_key_value_heads": spec.kv_heads,
-        "head_dim": spec.head_dim,
-        "max_position_embeddings": spec.max_positions,
-        "rms_norm_eps": spec.norm_epsilon,
-        "rope_theta": spec.rope_theta,
-        "hidden_act": spec.activation.replace("gelu_tanh", "gelu_pytorch_tanh"),
-        "tie_word_embeddings": spec.tied_head,
-        "num_local_experts": experts.count,
-        "num_experts_per_tok": experts.top_k,
-        "router_aux_loss_coef": 0.001,
-    }
-    if not spec.attention_bias and spec.embedding_scale == 1:
-        return config | {
-            "model_type": "mixtral",
-            "architectures": ["MixtralForCausalLM"],
-            "sliding_window": spec.window,
-        }
-    return config | {
-        "model_type": "granitemoe",
-        "architectures": ["GraniteMoeForCausalLM"],
-        "attention_bias": spec.attention_bias,
-        "embedding_multiplier": spec.embedding_scale,
-        "attention_multiplier": spec.head_dim**-0.5,
-    }
-
-
-def grown_weights(spec: Spec, read: Read, seed: int) -> Read:
-    """Reads the grown model's weights, given the dense model's."""
-    dense = weights(spec)
+    spec = dataclasses.replace(dense, experts=experts, norm_offset=0.0)
+    family, config = families.describe(spec, ("mixtral", "granitemoe", "qwen3_moe"))
+    config |= {name: value for name, value in source.as_hf()[1].items() if name in _KEPT}
 
     def read_grown(weight: Weight) -> Iterable[np.ndarray]:
         if weight.path == ROUTER:
             return np.random.default_rng(seed).normal(0, 0.02, (spec.layers, *weight.shape))
-        blocks = read(dense[weight.path.replace("/experts/", "/")])
+        blocks = read(weights(dense)[weight.path.replace("/experts/", "/")])
         if weight.name == "scale":
-            return (np.asarray(block, np.float32) + spec.norm_offset for block in blocks)
+            return (np.asarray(block, np.float32) + dense.norm_offset for block in blocks)
         return (np.broadcast_to(block, weight.shape) for block in blocks)
 
-    return read_grown
+    return Grown((family, config), spec, read_grown)
+
+
+def deepened(source: Source, read: Read, dropped: int) -> Grown:
+    """The model without its last `dropped` blocks, and then the model without its first."""
+    old = source.spec
+    if 2 * dropped >= old.layers:
+        raise UserError(
+            f"--drop-layers {dropped} would not make the model's {old.layers} layers more. "
+            f"Give at most {(old.layers - 1) // 2}."
+        )
+    kept = old.layers - dropped
+    spec = dataclasses.replace(
+        old, layers=2 * kept, local=old.local and old.local[:kept] + old.local[dropped:]
+    )
+    family, config = source.as_hf()
+    text = dict(config.get("text_config", config))
+    text["n_layer" if "n_layer" in text else "num_hidden_layers"] = spec.layers
+    if "layer_types" in family.write_config(spec).get("text_config", family.write_config(spec)):
+        text["layer_types"] = layer_types(
+            spec.local_blocks
+        )  # The join breaks the family's pattern of windows.
+
+    def read_grown(weight: Weight) -> Iterator[np.ndarray]:
+        yield from itertools.islice(read(weight), kept)
+        if weight.stacked:
+            yield from itertools.islice(read(weight), dropped, None)
+
+    return Grown(
+        (family, config | {"text_config": text} if "text_config" in config else text), spec, read_grown
+    )

@@ -12,9 +12,15 @@ from tpu_tune.errors import UserError
 
 
 def fetch_config(model: str, revision: str | None) -> Path:
-    """The cached config.json. Its folder is named after the commit that it belongs to."""
+    """The cached config.json, or else an adapter's.
+
+    Its folder is named after the commit that it belongs to.
+    """
     with _explained(model):
-        return Path(huggingface_hub.hf_hub_download(model, "config.json", revision=revision))
+        try:
+            return Path(huggingface_hub.hf_hub_download(model, "config.json", revision=revision))
+        except errors.EntryNotFoundError:
+            return Path(huggingface_hub.hf_hub_download(model, "adapter_config.json", revision=revision))
 
 
 def fetch(model: str, revision: str, names: Sequence[str]) -> None:

@@ -1,70 +1,84 @@
-"""A pretrained model in Hugging Face's format, in a folder or on the Hub.
+"""A pretrained model in any format.
 
 Opening one reads only its config. The tokenizer and the weights are fetched when first used.
 """
 
+import abc
 import functools
-from collections.abc import Iterator, Sequence
+import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tpu_tune import families
 from tpu_tune.data.tokenizer import Tokenizer
 from tpu_tune.errors import UserError
-from tpu_tune.families.family import from_hf
-from tpu_tune.files import read_json, user_path
-from tpu_tune.model.spec import EMBEDDINGS, Weight, weights
-from tpu_tune.weights import hub
+from tpu_tune.families.family import Family
+from tpu_tune.families.storage import Stored, blocks
+from tpu_tune.files import read_json
+from tpu_tune.model.spec import Spec, Weight
 from tpu_tune.weights.banks import ScatteredBank
-from tpu_tune.weights.tensor_files import INDEX, SINGLE, Tensor, list_tensors
+from tpu_tune.weights.location import Location
+from tpu_tune.weights.tensor_files import Tensor
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-_COMPANIONS = (
-    *_VOCABULARIES,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "generation_config.json",
-)
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
-class Source:
-    def __init__(self, name: str, revision: str | None = None) -> None:
-        path = user_path(name)
-        if path.is_dir():
-            self.folder, self.revision = path.resolve(), None
-            self.name = str(self.folder)
-            if not (path / "config.json").is_file():
-                raise UserError(f"{name} has no config.json. Give a model's folder or a run's folder.")
-        elif path.exists() or name.startswith(("/", ".", "~")):
-            raise UserError(
-                f"The model folder {name} does not exist. Give the folder that holds config.json."
-            )
-        else:
-            self.folder = hub.fetch_config(name, revision).parent
-            self.name, self.revision = name, self.folder.name
-        self.config = read_json(self.folder / "config.json")
-        self.family, self.spec = families.recognize(self.config, self.name)
+class Source(abc.ABC):
+    spec: Spec
+    storage: list[Stored]
+    dropouts: list[str]
+    """The config's dropout rates, which training does not apply."""
+    chat: bool | None = None
+    """Whether prompts are chat messages. None leaves that to whether there is a template."""
+    expected_fingerprint: str | None = None
 
-    @functools.cached_property
+    def __init__(self, location: Location, config: dict[str, Any]) -> None:
+        self.location, self.config, self.name = location, config, location.name
+
+    @abc.abstractmethod
+    def as_hf(self) -> tuple[Family, dict[str, Any]]:
+        """The family that holds this model for transformers, and its config.json."""
+
+    @property
+    @abc.abstractmethod
     def companions(self) -> list[Path]:
-        """The tokenizer's files and the generation config."""
-        self._fetch(_COMPANIONS)
-        return [self.folder / name for name in _COMPANIONS if (self.folder / name).is_file()]
+        """The tokenizer's files and the generation config, in Hugging Face's form and in one folder."""
 
-    def tokenizer(self, chat: bool | None) -> Tokenizer:
-        if not any(file.name in _VOCABULARIES for file in self.companions):
-            raise UserError(f"{self.name} has no tokenizer.json. Add its tokenizer, or give input_ids.")
-        return Tokenizer(self.folder, self.end_ids, self.spec.vocab, chat)
+    @abc.abstractmethod
+    def carried(self) -> Iterator[tuple[str, np.ndarray]]:
+        """The tensors that are not tuned, such as a vision tower's, in Hugging Face's form."""
+
+    @abc.abstractmethod
+    def _list_tensors(self) -> dict[str, Tensor]: ...
+
+    @abc.abstractmethod
+    def _may_be_unused(self, name: str, found: dict[str, Tensor]) -> bool: ...
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(file.name in VOCABULARIES for file in self.companions)
+
+    def tokenizer(self, chat: bool | None, template: str | None = None) -> Tokenizer:
+        if not self.has_tokenizer:
+            raise self.location.missing(
+                f"{self.name} has no tokenizer.json. Add its tokenizer, or give input_ids."
+            )
+        chat = self.chat if chat is None else chat
+        return Tokenizer(self.companions[0].parent, self.end_ids, self.spec.vocab, chat, template)
 
     @property
     def generation_config(self) -> dict[str, Any]:
-        path = self.folder / "generation_config.json"
-        return read_json(path) if path in self.companions else {}
+        """The model's own, or else the token ids in its config."""
+        for file in self.companions:
+            if file.name == "generation_config.json":
+                return read_json(file)
+        return {
+            name: self.config[name]
+            for name in ("bos_token_id", "eos_token_id", "pad_token_id")
+            if name in self.config
+        }
 
     @property
     def end_ids(self) -> list[int]:
@@ -73,71 +87,54 @@ class Source:
 
     @property
     def dtype(self) -> str:
-        """The type that the weights are stored in."""
-        return self.tensors[self._embeddings].dtype.name
+        """The type that the embeddings are stored in."""
+        return self.tensors[self.storage[0].names(0)[0]].dtype.name
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the weights wherever they lie, from a few samples of every tensor."""
+        return _fingerprint(self.tensors)
 
     def read(self, weight: Weight) -> Iterator[Any]:
         """The weight of each block in turn, or the one array of a weight that is not stacked."""
-        for block in self._blocks(weight):
-            tensors = [self.tensors[name] for name in self.family.tensor_names(weight, block)]
-            if self.family.stores_apart(weight):
-                yield ScatteredBank(tensors)
-                continue
-            array, sharers = tensors[0].map(), self.family.sharers(weight)
-            if len(sharers) > 1:
-                array = np.split(array, len(sharers), axis=1)[sharers.index(weight.path)]
-            yield from_hf(weight, array)
+        stored = next(stored for stored in self.storage if weight in stored.parts)
+        for block in blocks(self.spec, weight):
+            tensors = [self.tensors[name] for name in stored.names(block)]
+            yield ScatteredBank(tensors) if stored.apart else stored.part(tensors[0].map(), weight)
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
         """The stored tensors, checked against the config."""
-        found = {name: tensor for file in self._weight_files() for name, tensor in list_tensors(file).items()}
-        table = weights(self.spec)
+        found = self._list_tensors()
         wanted = {
-            name: self.family.tensor_shape(w)
-            for w in table.values()
-            for block in self._blocks(w)
-            for name in self.family.tensor_names(w, block)
+            name: stored.shape
+            for stored in self.storage
+            for block in blocks(self.spec, stored.parts[0])
+            for name in stored.names(block)
         }
         fix = "The weights and config.json do not belong together; get both from one source."
         for name, shape in wanted.items():
             if name not in found:
-                raise UserError(f"{self.name} lacks the tensor {name}. {fix}")
+                files = sorted({tensor.file for tensor in found.values()})
+                raise UserError(
+                    f"{files[0] if len(files) == 1 else self.name} lacks the tensor {name}. {fix}"
+                )
             if found[name].shape != shape:
                 raise UserError(
                     f"{found[name].file}: {name} has shape {found[name].shape}, not {shape}. {fix}"
                 )
         for name in found.keys() - wanted.keys():
-            # Old files store the rotary frequencies, and some store a tied head a second time.
-            if not name.endswith("rotary_emb.inv_freq") and not (
-                name == "lm_head.weight" and np.array_equal(found[name].map(), found[self._embeddings].map())
-            ):
+            if not self._may_be_unused(name, found):
                 raise UserError(f"{found[name].file} holds {name}, which the model would not use. {fix}")
+        if self.expected_fingerprint and _fingerprint(found) != self.expected_fingerprint:
+            raise UserError(
+                f"{self.name} does not hold the weights that the run started from. Restore that model."
+            )
         return found
 
-    def _weight_files(self) -> list[Path]:
-        self._fetch([SINGLE, INDEX])
-        if (self.folder / SINGLE).is_file():
-            return [self.folder / SINGLE]
-        if not (self.folder / INDEX).is_file():
-            raise UserError(
-                f"{self.name} has no {SINGLE}. tpu-tune never opens pickles such as pytorch_model.bin: if "
-                "you trust one, load it in transformers and write it again with save_pretrained."
-            )
-        weight_map = read_json(self.folder / INDEX).get("weight_map")
-        names = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
-        if not names or any(Path(name).name != name or not name.endswith(".safetensors") for name in names):
-            raise UserError(f"{self.folder / INDEX} must map tensors to safetensors files in its own folder.")
-        self._fetch(names)
-        return [self.folder / name for name in names]
 
-    def _fetch(self, names: Sequence[str]) -> None:
-        if self.revision:
-            hub.fetch(self.name, self.revision, names)
-
-    def _blocks(self, weight: Weight) -> range:
-        return range(self.spec.layers if weight.stacked else 1)
-
-    @property
-    def _embeddings(self) -> str:
-        return self.family.tensor_names(weights(self.spec)[EMBEDDINGS], 0)[0]
+def _fingerprint(tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(name.encode() + tensors[name].samples())
+    return digest.hexdigest()

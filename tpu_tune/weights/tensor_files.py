@@ -1,6 +1,8 @@
 """Safetensors files: read as mapped arrays, and written in bounded pieces."""
 
 import json
+import math
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +20,7 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 _DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-_FILE_BYTES = 2**30
+_FILE_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,20 @@ class Tensor:
         """The tensor, mapped and unread, so that any slice of any view of it reads only its own pages."""
         return np.memmap(self.file, self.dtype, "r", self.offset, self.shape)
 
+    def samples(self) -> bytes:
+        """The shape, and some bytes from the start, the middle and the end."""
+        size = math.prod(self.shape) * (
+            np.dtype(_DTYPES[self.stored_type]).itemsize if self.stored_type in _DTYPES else 0
+        )
+        length = min(size, 1024)
+        with self.file.open("rb", buffering=0) as stream:
+            starts = (self.offset + (size - length) * part // 2 for part in range(3))
+            return repr(self.shape).encode() + b"".join(
+                os.pread(stream.fileno(), length, start) for start in starts
+            )
+
 
 def list_tensors(file: Path) -> dict[str, Tensor]:
-    if not file.is_file():
-        raise UserError(f"The weight file {file} is missing. Download or copy the model again.")
     try:
         safetensors.safe_open(file, framework="numpy")  # Checks the header against the file's length.
     except (safetensors.SafetensorError, OSError) as error:
@@ -61,7 +73,10 @@ def list_tensors(file: Path) -> dict[str, Tensor]:
 
 
 def write_file(path: Path, tensors: dict[str, np.ndarray]) -> None:
-    safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    try:
+        safetensors.numpy.save_file(tensors, path, metadata={"format": "pt"})
+    except safetensors.SafetensorError as error:
+        raise OSError(str(error)) from None
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it readable by its owner alone.
 
 

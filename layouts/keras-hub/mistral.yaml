@@ -1,0 +1,3 @@
+# For KerasHub's MistralBackbone, whose variables are named as Llama's are.
+version: 1
+extends: keras-hub/llama

@@ -1,0 +1,159 @@
+"""Every family, from each source, through training on a mesh, to each format and the library that loads
+it."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import tpu_tune
+from tests.peers import saved
+from tests.peers.saved import IDS, assert_close
+from tests.support import presets, runs
+from tpu_tune import UserError
+from tpu_tune.train.stored import open_model
+
+SOURCES = [
+    *(f"hf-{case}" for case in saved.CASES),
+    *(f"preset-{case}" for case in (*presets.CASES, "gemma3-vision")),
+]
+FULLY_TUNED = ("hf-gemma2-odd", "hf-bigcode-heads", "hf-granitemoe", "hf-linear-rope", "preset-llama2")
+
+
+def formats(source):
+    kind, case = source.split("-", 1)
+    in_keras_hub = kind == "preset" or saved.CASES[case][2]
+    return ["hf", *["peft"] * (source not in FULLY_TUNED), *["keras-hub"] * in_keras_hub]
+
+
+def save(folder, source):
+    """Gives the logits of the library that saved it."""
+    kind, case = source.split("-", 1)
+    if kind == "hf":
+        return saved.logits(saved.loaded(saved.save(folder, case)))
+    if case == "gemma3-vision":
+        vision = {"vision_encoder": presets.vision_encoder(), "image_size": 16, "final_logit_soft_cap": None}
+        return presets.logits(presets.save(folder, "gemma3", **vision), IDS)
+    return presets.logits(presets.save(folder, case), IDS)
+
+
+@pytest.fixture(scope="module")
+def journeys(tmp_path_factory, id_rows, request):
+    """For each source, its folder and its logits: the peer's, ours, and ours after training."""
+    chosen = {
+        item.callspec.params.get("source") for item in request.session.items if hasattr(item, "callspec")
+    }
+    root, found, exports = tmp_path_factory.mktemp("families"), {}, []
+    for source in (source for source in SOURCES if source in chosen):
+        folder = root / source
+        theirs = save(folder / "base", source)
+        mesh = "expert=2,model=2" if source.endswith(("moe", "mixtral")) else "fsdp=2,model=2"
+        method = "full" if source in FULLY_TUNED else "lora"
+        run = runs.train(
+            folder / "base", id_rows, folder / "run", method=method, steps=2, mesh=mesh, simulate=4
+        )
+        found[source] = (
+            folder,
+            theirs,
+            tpu_tune.load(folder / "base", mesh=mesh, simulate=4)(IDS),
+            run.model(IDS),
+        )
+        exports += [
+            f"{kind}={run.export(folder / kind, format=kind, dtype='float32')}" for kind in formats(source)
+        ]
+    np.save(root / "ids.npy", IDS)
+    subprocess.run([sys.executable, "-m", "tests.peers.consumers", root / "ids.npy", *exports], check=True)
+    return found
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_logits_before_and_after(journeys, source):
+    folder, theirs, ours, tuned = journeys[source]
+    assert_close(ours, theirs)
+    assert np.abs(tuned - ours).max() > 0.05
+    tokenizer = open_model(str(folder / "base")).tokenizer()
+    ids = [tokenizer.encode_prompt(text, chat=False)[tokenizer.adds_start :] for text in presets.TEXT[:2]]
+    for kind in formats(source):
+        assert_close(tuned, np.load(folder / f"{kind}.npy"))
+        assert json.loads((folder / f"{kind}.json").read_text()) == ids, kind
+    if "keras-hub" not in formats(source):
+        with pytest.raises(UserError, match="KerasHub cannot hold"):
+            tpu_tune.export(folder / "run", folder / "preset", format="keras-hub")
+
+
+@pytest.mark.parametrize("source", ["hf-bigcode", "hf-mixtral", "hf-gemma3-vision", "preset-gemma2"])
+def test_our_own_exports_load_again(journeys, source):
+    folder, *_, tuned = journeys[source]
+    for kind in formats(source):
+        assert_close(tpu_tune.load(folder / kind, simulate=1)(IDS), tuned)
+
+
+@pytest.mark.parametrize("source", ["hf-gemma3-vision", "preset-gemma3-vision"])
+def test_the_vision_tower_is_carried_to_both_formats(journeys, source):
+    import keras_hub
+
+    folder = journeys[source][0]
+    pixels = np.random.default_rng(0).normal(size=(1, 16, 16, 3)).astype("f")
+
+    def features(path):
+        if (path / "metadata.json").is_file():
+            return np.asarray(keras_hub.models.Backbone.from_preset(str(path)).vision_encoder(pixels[None]))
+        with torch.no_grad():
+            return (
+                saved.loaded(path)
+                .model.get_image_features(torch.tensor(pixels).permute(0, 3, 1, 2))
+                .pooler_output.numpy()
+            )
+
+    for kind in ("hf", "keras-hub"):
+        np.testing.assert_allclose(features(folder / kind), features(folder / "base"), atol=1e-4)
+
+
+@pytest.mark.parametrize("case", ["gemma2", "gemma3-vision", "qwen3-windows", "bigcode"])
+def test_cached_decoding_and_the_loss_follow_transformers(tmp_path, case):
+    from tpu_tune.model import decoding
+    from tpu_tune.settings import SamplingSettings
+
+    theirs, ours = saved.loaded(saved.save(tmp_path, case)), tpu_tune.load(tmp_path, simulate=2)
+    prompts = [IDS[0, :9].tolist(), IDS[1, :14].tolist()]
+    new = decoding.complete(
+        ours._spec, ours._how, ours._params(), prompts, [-1], SamplingSettings(max_new_tokens=12)
+    )
+    for prompt, tokens in zip(prompts, new, strict=True):
+        assert saved.logits(theirs, [prompt + tokens])[0, len(prompt) - 1 : -1].argmax(-1).tolist() == tokens
+    data = tmp_path / "ids.jsonl"
+    data.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in IDS[:, :30].tolist()))
+    batch = torch.tensor(IDS[:, :30])
+    loss = tpu_tune.evaluate(tmp_path, data, seq_len=64, simulate=2)["loss"]
+    assert loss == pytest.approx(theirs(input_ids=batch, labels=batch).loss.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("case", ["bigcode", "gemma2", "gemma3-vision", "qwen2"])
+def test_depth_up_scaling(tmp_path, case):
+    small = saved.loaded(saved.save(tmp_path / "small", case))
+    grown = tpu_tune.grow(tmp_path / "small", tmp_path / "grown", drop_layers=1)
+    count = small.config.get_text_config().num_hidden_layers
+    order = [*range(count - 1), *range(1, count)]
+    config = saved.loaded(grown).config.get_text_config()
+    assert config.num_hidden_layers == len(order)
+    if kinds := getattr(small.config.get_text_config(), "layer_types", None):
+        assert config.layer_types == [kinds[block] for block in order]
+    before, after = (
+        {n: t for f in path.glob("*.safetensors") for n, t in safetensors.numpy.load_file(f).items()}
+        for path in (tmp_path / "small", grown)
+    )
+    for name, tensor in after.items():
+        parts = [str(order[int(p)]) if p.isdecimal() and "vision" not in name else p for p in name.split(".")]
+        np.testing.assert_array_equal(tensor, before[".".join(parts)])
+    assert_close(tpu_tune.load(grown, simulate=1)(IDS), saved.logits(saved.loaded(grown)))
+
+
+@pytest.mark.parametrize("case", ["llama3", "gemma", "qwen3"])
+def test_growing_experts_keeps_the_logits(tmp_path, case):
+    dense = saved.save(tmp_path / "dense", case)
+    grown = tpu_tune.grow(dense, tmp_path / "grown", experts=4)
+    assert_close(saved.logits(saved.loaded(grown)), saved.logits(saved.loaded(dense)))

@@ -1,0 +1,35 @@
+"""Granite 3 and later: Llama's form with four multipliers."""
+
+from typing import Any
+
+from tpu_tune.families import llama
+from tpu_tune.families.config import Config
+from tpu_tune.families.family import Family
+from tpu_tune.model.spec import Spec
+
+
+def common_fields(config: Config) -> dict[str, Any]:
+    return {
+        **llama.common_fields(config, max_positions=2048),
+        **llama.attention_biases(config),
+        "embedding_scale": config.number("embedding_multiplier", 1.0),
+        "attention_scale": config.number("attention_multiplier", 1.0),
+        "residual_scale": config.number("residual_multiplier", 1.0),
+        "logit_scale": 1 / config.number("logits_scaling", 1.0),
+    }
+
+
+def _read_spec(config: Config) -> Spec:
+    return Spec(**common_fields(config), ffw_bias=config.switch("mlp_bias", False))
+
+
+def write_config(spec: Spec) -> dict[str, Any]:
+    return llama.write_config(spec) | {
+        "embedding_multiplier": spec.embedding_scale,
+        "attention_multiplier": spec.attention_scale or spec.head_dim**-0.5,
+        "residual_multiplier": spec.residual_scale,
+        "logits_scaling": 1 / spec.logit_scale,
+    }
+
+
+FAMILY = Family("GraniteForCausalLM", _read_spec, write_config, llama.MODULES)

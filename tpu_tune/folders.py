@@ -1,0 +1,66 @@
+"""Writes folders so that they appear whole or not at all: outputs, copies and the cache."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import filelock
+
+from tpu_tune.errors import UserError
+
+
+def cache_folder(name: str) -> Path:
+    """Where things are kept that can be made again. It need not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tpu-tune" / name
+
+
+@contextlib.contextmanager
+def whole_or_nothing(output: Path) -> Iterator[Path]:
+    """A scratch folder that becomes `output` once everything is written."""
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UserError(f"{output} exists and is not an empty folder. Remove it, or choose another --output.")
+    scratch = output.with_name(f".{output.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        scratch.mkdir(parents=True)
+        yield scratch
+        scratch.rename(output)
+    except OSError as error:
+        raise UserError(f"Could not write {output}: {error}. Check its permissions and free space.") from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def cached(kind: str, key: str, make: Callable[[Path], None]) -> Path:
+    """The cache's folder for `key`, which `make` fills the first time. Processes take turns."""
+    folder = cache_folder(kind) / key
+    if not folder.is_dir():
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            lock = filelock.FileLock(folder.with_suffix(".lock")).acquire()
+        except OSError as error:
+            raise UserError(
+                f"Cannot write the cache {folder.parent}: {error.strerror}. Set XDG_CACHE_HOME to another "
+                "folder."
+            ) from None
+        with lock:
+            if not folder.is_dir():
+                with whole_or_nothing(folder) as scratch:
+                    make(scratch)
+    return folder
+
+
+def link_tree(source: Path, target: Path) -> None:
+    """Copies a folder over `target`. Hard links, where they work, take no more space."""
+
+    def link_or_copy(source: str, target: str) -> None:
+        try:
+            os.link(source, target)
+        except OSError:
+            shutil.copyfile(source, target)
+
+    shutil.rmtree(target, ignore_errors=True)
+    with whole_or_nothing(target) as scratch:
+        shutil.copytree(source, scratch, copy_function=link_or_copy, dirs_exist_ok=True)

@@ -1,0 +1,108 @@
+"""KerasHub's Gemma backbones. One serves Gemma 1 and 2, and the other Gemma 3."""
+
+from typing import Any
+
+from tpu_tune.families import gemma, gemma2
+from tpu_tune.families.config import Config, linear_rope
+from tpu_tune.model.spec import Rope, Spec
+from tpu_tune.presets.form import Form, sizes, sizes_config
+
+_LAYERS = {
+    **{name: name for name in ("pre_attention_norm", "post_attention_norm", "pre_ffw_norm", "post_ffw_norm")},
+    **{name: name for name in ("attention/query_norm", "attention/key_norm", "ffw_linear")},
+    **{f"attention/{name}": f"attention/{name}_dense" for name in ("query", "key", "value")},
+    "attention/attention_output": "attention/output_dense",
+    "ffw_gating": "gating_ffw",
+    "ffw_gating_2": "gating_ffw_2",
+}
+
+
+def _fields(config: Config, period: int, window: int, max_positions: int) -> dict[str, Any]:
+    fields = sizes(config, max_positions)
+    if fields["norm_epsilon"] != 1e-6:
+        config.refuse(
+            "layer_norm_epsilon", "KerasHub uses it in the last norm alone, and 1e-06 in the others"
+        )
+    by_head = config.switch("query_head_dim_normalize", True)
+    window = config.count("sliding_window_size", window)
+    return {
+        **fields,
+        **gemma.form(fields["hidden"]),
+        "post_norms": tuple(
+            name for name in ("attention", "ffw") if config.switch(f"use_post_{name}_norm", False)
+        ),
+        "attention_scale": None if by_head else (fields["hidden"] // fields["heads"]) ** -0.5,
+        "attention_cap": config.optional_number("attention_logit_soft_cap"),
+        "logit_cap": config.optional_number("final_logit_soft_cap"),
+        "window": window if config.switch("use_sliding_window_attention", False) else None,
+        "local": gemma2.local_blocks(fields["layers"], period),
+    }
+
+
+def _config(spec: Spec) -> dict[str, Any]:
+    return sizes_config(spec) | {
+        "head_dim": spec.head_dim,
+        "layer_norm_epsilon": 1e-6,
+        "query_head_dim_normalize": spec.attention_scale is None,
+        **{f"use_post_{name}_norm": name in spec.post_norms for name in ("attention", "ffw")},
+        "attention_logit_soft_cap": spec.attention_cap,
+        "final_logit_soft_cap": spec.logit_cap,
+        "use_sliding_window_attention": bool(spec.window),
+        "sliding_window_size": spec.window or spec.max_positions,
+    }
+
+
+def _read_gemma(config: Config) -> Spec:
+    fields = _fields(config, period=2, window=4096, max_positions=8192)
+    return Spec(**fields | {"ffw": fields["ffw"] // 2})  # It counts the gate's width as well.
+
+
+def _read_gemma3(config: Config) -> Spec:
+    config.allow("image_size|vision_encoder")
+    return Spec(
+        **_fields(config, period=6, window=1024, max_positions=131_072),
+        query_key_norm=config.switch("use_query_key_norm", True),
+        rope=linear_rope(1e6, config.number("global_rope_scaling_factor", 1.0)),
+        local_rope=linear_rope(10_000.0, config.number("local_rope_scaling_factor", 1.0)),
+    )
+
+
+def _write_gemma3(spec: Spec) -> dict[str, Any]:
+    def factor(rope: Rope | None) -> float:
+        return rope.scaling.factor if rope and rope.scaling else 1.0
+
+    return _config(spec) | {
+        "use_query_key_norm": spec.query_key_norm,
+        "global_rope_scaling_factor": factor(spec.rope),
+        "local_rope_scaling_factor": factor(spec.local_rope or spec.rope),
+        "image_size": None,
+        "vision_encoder": None,
+    }
+
+
+def _caveat(spec: Spec) -> str | None:
+    return "ignores query_head_dim_normalize, which this model turns off" if spec.attention_scale else None
+
+
+_SHARED: dict[str, Any] = {
+    "final_norm": "rms_normalization",
+    "layers": _LAYERS,
+    "heads_first": True,
+    "caveat": _caveat,
+}
+GEMMA = Form(
+    model_types=("gemma", "gemma2"),
+    read_spec=_read_gemma,
+    write_config=lambda spec: _config(spec) | {"intermediate_dim": 2 * spec.ffw},
+    block="gemma_decoder_block",
+    tokenizers=("GemmaTokenizer",),
+    **_SHARED,
+)
+GEMMA3 = Form(
+    model_types=("gemma3_text", "gemma3"),
+    read_spec=_read_gemma3,
+    write_config=_write_gemma3,
+    block="gemma3_decoder_block",
+    tokenizers=("Gemma3Tokenizer",),
+    **_SHARED,
+)

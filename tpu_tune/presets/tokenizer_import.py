@@ -1,0 +1,99 @@
+"""Turns a preset's tokenizer into Hugging Face's files, which give the same ids as KerasHub."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import pre_tokenizers
+
+from tpu_tune.data import templates
+from tpu_tune.display import warn
+from tpu_tune.errors import UserError
+from tpu_tune.families.config import Config
+from tpu_tune.files import read_json, read_text, write_json
+from tpu_tune.presets import sentencepieces
+from tpu_tune.presets.tokenizer_classes import CLASSES, MERGES, PROTO, VOCABULARY, TokenizerClass
+
+
+def read_class(preset: Path) -> tuple[TokenizerClass, Config]:
+    file = preset / "tokenizer.json"
+    stored = Config(read_json(file), str(file))
+    if (name := str(stored.get("class_name"))) not in CLASSES:
+        stored.refuse("class_name", f"tpu-tune knows {', '.join(CLASSES)}")
+    config, usual = stored.part("config"), CLASSES[name]
+    return usual._replace(
+        start=config.get("bos_token", usual.start), end=config.get("eos_token", usual.end)
+    ), config
+
+
+def convert(preset: Path, folder: Path, with_template: bool) -> None:
+    """`with_template` adds the family's chat format, if the vocabulary has its markers."""
+    kind, config = read_class(preset)
+    markers = templates.markers(kind.template)
+    if kind.is_bpe:
+        tokenizer, can_register = _bpe(preset, config), True
+    else:
+        proto = sentencepieces.read_proto(preset / PROTO)
+        tokenizer = sentencepieces.to_tokenizer(proto)
+        if not sentencepieces.agree(proto, tokenizer):
+            warn(
+                f"{preset / PROTO} has options that transformers lacks, so some text gets other ids than in "
+                "KerasHub."
+            )
+        shutil.copyfile(preset / PROTO, folder / "tokenizer.model")
+        can_register = (
+            not proto.normalizer_spec.add_dummy_prefix
+        )  # Or the text after a marker would gain a space.
+    for token in filter(None, (kind.start, kind.end)):
+        if tokenizer.token_to_id(token) is None:
+            raise UserError(f"The vocabulary in {preset} lacks {token}, which its tokenizer's class needs.")
+    known = [marker for marker in markers if tokenizer.token_to_id(marker) is not None]
+    tokenizer.add_special_tokens([*filter(None, (kind.start, kind.end)), *(known if can_register else ())])
+    if kind.start and _adds_start(preset):
+        start = [(kind.start, tokenizer.token_to_id(kind.start))]
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            [kind.start, "$A"], special_tokens=start
+        )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    pad = next((token for token in ("<pad>", "<|endoftext|>") if token in kind.needs), kind.end)
+    names = {"bos_token": kind.start, "eos_token": kind.end, "pad_token": pad}
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **names})
+    ids: dict[str, Any] = {
+        f"{name}_id": tokenizer.token_to_id(token) for name, token in names.items() if token
+    }
+    if (preset / templates.FILE).is_file():
+        shutil.copyfile(preset / templates.FILE, folder / templates.FILE)
+    elif with_template and (known == markers or kind.template in templates.PLAIN_MARKERS):
+        (folder / templates.FILE).write_text(templates.shipped(kind.template), encoding="utf-8")
+        if ends := [tokenizer.token_to_id(marker) for marker in known if marker in templates.TURN_ENDS]:
+            ids["eos_token_id"] = list(dict.fromkeys([ids["eos_token_id"], *ends]))
+    write_json(folder / "generation_config.json", ids)
+
+
+def _adds_start(preset: Path) -> bool:
+    file = preset / "preprocessor.json"
+    return not file.is_file() or Config(read_json(file), str(file)).part("config").switch(
+        "add_start_token", True
+    )
+
+
+def _bpe(preset: Path, config: Config) -> tokenizers.Tokenizer:
+    vocabulary, lines = read_json(preset / VOCABULARY), read_text(preset / MERGES).split("\n")
+    merges: Any = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version:")]
+    try:
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+        pattern = config.get("split_pattern")  # Only Tekken's class splits: see UNSPLIT.
+        split = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")] if pattern else []
+        tokenizer.add_special_tokens([t for t in config.get("unsplittable_tokens") or () if t in vocabulary])
+    except Exception as error:  # tokenizers raises bare Exceptions.
+        raise UserError(
+            f"{preset / VOCABULARY} and {preset / MERGES} make no tokenizer: {error}. Download or copy them "
+            "again."
+        ) from None
+    as_bytes = pre_tokenizers.ByteLevel(
+        add_prefix_space=config.switch("add_prefix_space", False), use_regex=False
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*split, as_bytes])
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return tokenizer

@@ -1,0 +1,65 @@
+"""Writes a model in Hugging Face's format."""
+
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from tpu_tune.data import templates
+from tpu_tune.data.tokenizer import Tokenizer
+from tpu_tune.families.family import Family
+from tpu_tune.families.storage import Stored
+from tpu_tune.files import write_json
+from tpu_tune.model.spec import Spec, Weight
+from tpu_tune.presets import vision
+from tpu_tune.weights import tensor_files
+from tpu_tune.weights.preset_source import PresetSource
+from tpu_tune.weights.source import Source
+
+Read = Callable[[Weight], Iterable[np.ndarray]]
+"""Gives a weight's array for each block."""
+
+
+def tensors(
+    storage: list[Stored], read: Read, carried: Iterable[tuple[str, np.ndarray]], dtype: str
+) -> Iterator[tuple[str, np.ndarray]]:
+    for stored in storage:
+        for block, arrays in enumerate(zip(*map(read, stored.parts), strict=True)):
+            narrow = [np.asarray(array, jnp.dtype(dtype)) for array in arrays]
+            yield from zip(stored.names(block), stored.tensors(narrow), strict=True)
+    yield from ((name, np.ascontiguousarray(array, jnp.dtype(dtype))) for name, array in carried)
+
+
+def write_model(
+    folder: Path, source: Source, form: tuple[Family, dict[str, Any]], spec: Spec, read: Read, dtype: str
+) -> None:
+    """The weights and config of a model made from `source`."""
+    family, config = form
+    tensor_files.write_model(folder, tensors(family.storage(spec), read, source.carried(), dtype))
+    write_json(folder / "config.json", _with_dtype(config, dtype))
+    if isinstance(source, PresetSource) and source.vision_encoder:
+        write_json(folder / "preprocessor_config.json", vision.image_processor(source.vision_encoder))
+
+
+def write_tokenizer(folder: Path, source: Source, chat: Tokenizer | None) -> None:
+    """Copies the source's tokenizer. After training on chats, adds the template and end token they used."""
+    for file in source.companions:
+        shutil.copyfile(file, folder / file.name)
+    if chat and not chat.has_own_template:
+        (folder / templates.FILE).write_text(chat.template, encoding="utf-8")
+    ends = {"eos_token_id": chat.stop_ids} if chat and set(chat.stop_ids) != set(source.end_ids) else {}
+    write_json(folder / "generation_config.json", source.generation_config | ends)
+
+
+def _with_dtype(config: dict[str, Any], dtype: str, add: bool = True) -> dict[str, Any]:
+    """In the config's own spelling, and in its towers' configs too."""
+    spellings = [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"] * add
+    towers = {
+        key: _with_dtype(config[key], dtype, False)
+        for key in ("text_config", "vision_config")
+        if config.get(key)
+    }
+    return config | towers | dict.fromkeys(spellings, dtype)

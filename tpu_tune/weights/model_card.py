@@ -1,0 +1,33 @@
+"""The README.md of an export."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+_LOADS = {
+    "hf": ("transformers", 'transformers.AutoModelForCausalLM.from_pretrained("FOLDER")'),
+    "peft": ("peft", 'peft.AutoPeftModelForCausalLM.from_pretrained("FOLDER")'),
+    "keras-hub": ("keras-hub", 'keras_hub.models.CausalLM.from_preset("FOLDER")'),
+}
+
+
+def write_card(folder: Path, kind: str, base: str, hub_id: str | None, facts: Mapping[str, Any]) -> None:
+    """A card is meant to be published, so of a local `base` it gives the folder's name alone."""
+    library, call = _LOADS[kind]
+    header: dict[str, Any] = {
+        "library_name": library,
+        "pipeline_tag": "text-generation",
+        "tags": ["tpu-tune"],
+    }
+    header |= {"base_model": hub_id} if hub_id else {}
+    shown = Path(base).name if Path(base).is_absolute() else base
+    details = yaml.safe_dump({"base": shown, **facts}, sort_keys=False, allow_unicode=True)
+    indented = "".join(f"    {line}\n" for line in details.splitlines())
+    (folder / "README.md").write_text(
+        f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n# A model tuned with tpu-tune\n\n"
+        f"The licence and the terms of use of its base model apply.\n\n{indented}\nTo load it:\n\n    "
+        f"{call}\n",
+        encoding="utf-8",
+    )

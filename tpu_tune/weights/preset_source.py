@@ -1,0 +1,93 @@
+"""A model that is a KerasHub preset."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tpu_tune import families, presets
+from tpu_tune.data import templates
+from tpu_tune.display import warn
+from tpu_tune.errors import UserError
+from tpu_tune.families.family import Family
+from tpu_tune.folders import cached
+from tpu_tune.presets import tokenizer_import, twins, vision
+from tpu_tune.presets.tokenizer_classes import UNSPLIT
+from tpu_tune.weights import h5_files
+from tpu_tune.weights.location import Location
+from tpu_tune.weights.source import Source
+from tpu_tune.weights.tensor_files import Tensor
+
+_INSTRUCTION_TUNED = re.compile(r"instruct|[_-](it|chat)\b|^qwen3_|magistral", re.I)
+
+
+class PresetSource(Source):
+    def __init__(self, location: Location, config: dict[str, Any]) -> None:
+        super().__init__(location, config)
+        self.form, self.spec, self.dropouts = presets.recognize(config, self.name)
+        self.storage = self.form.storage(self.spec)
+        self.vision_encoder = vision.encoder_of(config, self.name)
+        # A preset holds no chat template, and only its name tells whether it was tuned for chats.
+        label = next(part for part in reversed(self.name.split("/")) if not part.isdecimal())
+        self._is_instruct = bool(_INSTRUCTION_TUNED.search(label))
+        if caveat := self.form.caveat(self.spec):
+            warn(
+                f"KerasHub 0.32 {caveat}. tpu-tune follows the config, so its logits differ from KerasHub's."
+            )
+
+    def as_hf(self) -> tuple[Family, dict[str, Any]]:
+        kinds = ("gemma3",) if self.vision_encoder else self.form.model_types
+        try:
+            family, config = families.describe(self.spec, kinds)
+        except UserError as error:
+            raise UserError(f"{error} Use --format keras-hub.") from None
+        config |= {
+            f"{name}_token_id": self.generation_config.get(f"{name}_token_id")
+            for name in ("bos", "eos", "pad")
+        }
+        return family, config | (vision.hf_fields(self.vision_encoder) if self.vision_encoder else {})
+
+    @functools.cached_property
+    def tokenizer_files(self) -> list[Path]:
+        """As the preset has them, with those of its preprocessor."""
+        if not (files := self.location.files(["tokenizer.json"])):
+            return []
+        files += self.location.required(tokenizer_import.read_class(self.location.folder)[0].assets)
+        return files + self.location.files(["preprocessor.json", "image_converter.json", templates.FILE])
+
+    @functools.cached_property
+    def companions(self) -> list[Path]:
+        if not self.tokenizer_files:
+            return []
+        folder = self.location.folder
+        if not (self._is_instruct or folder / templates.FILE in self.tokenizer_files):
+            self.chat = False
+        kind, config = tokenizer_import.read_class(folder)
+        if kind.is_bpe and not config.get("split_pattern"):
+            warn(
+                f"{UNSPLIT}. A preset gets KerasHub's tokens; for code or numbers, prefer the Hugging Face "
+                "id."
+            )
+        # A model that is known to be a base never learnt its family's markers, and gets the plain template.
+        with_template = self._is_instruct or not twins.official_name(self.name)
+        digest = hashlib.sha256(b"".join(file.read_bytes() for file in self.tokenizer_files)).hexdigest()
+        convert = functools.partial(tokenizer_import.convert, folder, with_template=with_template)
+        return sorted(cached("tokenizers", f"1-{digest}-{with_template:d}", convert).iterdir())
+
+    def carried(self) -> Iterator[tuple[str, np.ndarray]]:
+        for keras, hf, axes in vision.pairs(self.vision_encoder) if self.vision_encoder else ():
+            if keras not in self.tensors:
+                raise UserError(f"{self.name} lacks the tensor {keras}. Download or copy the preset again.")
+            tensor = self.tensors[keras].map()
+            yield hf, tensor.transpose(axes) if axes else tensor
+
+    def _list_tensors(self) -> dict[str, Tensor]:
+        files = self.location.weight_files(h5_files.SINGLE, h5_files.INDEX)
+        return {name: tensor for file in files for name, tensor in h5_files.list_tensors(file).items()}
+
+    def _may_be_unused(self, name: str, found: dict[str, Tensor]) -> bool:
+        return "seed_generator" in name or bool(self.vision_encoder and name.startswith(vision.GROUP))
