@@ -49,7 +49,7 @@ def test_a_whole_job(cli, llama, id_rows, tmp_path):
         (["--data", "~nobody-here/a.jsonl"], "does not exist"),
         (["--data", "a" * 300], "cannot be the name of a file"),
         (["--model", "./nowhere"], "model folder ./nowhere does not exist"),
-        (["--model", "not a model"], "neither a folder here nor a model"),
+        (["--model", "not a model"], "is not a folder here, nor a Hugging Face id"),
         (["--lora-rnak", "4"], "Did you mean --lora-rank"),
         (["--steps", "many"], "--steps"),
         (["--mesh", "fsdp=3"], "takes 3 device(s), but there are 8"),

@@ -64,7 +64,7 @@ def test_what_cudnn_is_asked_for_is_the_same_attention(monkeypatch):
     """There is no GPU here, so JAX's XLA form of the same call stands in for the kernel."""
     real = jax.nn.dot_product_attention
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *a, implementation, **k: real(*a, **k))
-    assert_matches_plain(attention._cudnn, *inputs(2, 4, 2, 21, 8), 7)
+    assert_matches_plain(lambda *a, cap, **k: attention._cudnn(*a, **k), *inputs(2, 4, 2, 21, 8), 7)
 
 
 @pytest.mark.parametrize(

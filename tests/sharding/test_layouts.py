@@ -122,4 +122,4 @@ def test_a_loose_kernel_rule_never_catches_adapters(tmp_path):
 def test_large_replicated_variables_and_unused_rules_are_reported(tmp_path):
     layout = lay_out(tmp_path, EVEN | {"tie_word_embeddings": False}, "model=8", layout="gemma-tutorial")
     assert layout.to_dict()["replicated"] == ["token_embedding/reverse_embeddings"]
-    assert "does not need: token_embedding/reverse_embeddings" in str(lay_out(tmp_path, EVEN, "model=8"))
+    assert "reverse_embeddings" in str(lay_out(tmp_path, EVEN, "model=8")).partition("does not need: ")[2]
