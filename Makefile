@@ -53,5 +53,5 @@ lint: .venv/installed
 # The extras as a user installs them, with TensorFlow.
 .venv-tensorflow/installed: pyproject.toml requirements/pins.txt
 	$(PYTHON) -m venv .venv-tensorflow
-	$(TENSORFLOW)/pip install -q -c requirements/pins.txt -e ".[keras-hub]" pytest
+	$(TENSORFLOW)/pip install -q -c requirements/pins.txt -e ".[keras-hub,tfds,datasets]" pytest
 	touch $@

@@ -11,8 +11,7 @@ import numpy as np
 
 import tpu_tune
 from benchmarks.cases import QV
-from tpu_tune.data.batches import Batches
-from tpu_tune.data.examples import read_examples
+from tpu_tune.data.corpus import Corpus, look_at
 from tpu_tune.model import forward
 from tpu_tune.moe import placement
 from tpu_tune.settings import BatchSettings
@@ -49,11 +48,11 @@ def layer(_):
 def routing(gsm8k, planned_from=4, tried_on=3, devices=8):
     """Granite's own routing over GSM8K, in batches of 4 packed rows of 512 tokens."""
     model = tpu_tune.load(GRANITE)
-    columns = BatchSettings(prompt_column="question", response_column="answer")
-    examples = read_examples(str(gsm8k), columns, model._spec.vocab, model._tokenizer).fitted(512)
-    batches = Batches(examples.items, 512, 4, packing=True, seed=0)
+    settings = BatchSettings(seq_len=512)
+    corpus = Corpus.tokenized(look_at([str(gsm8k)], settings), settings, model._spec.vocab, model._tokenizer)
+    batches = corpus.fitted(512).batches(512, 4, packing=True)
     run = jax.jit(functools.partial(forward.hidden_states, model._spec, model._how))
-    chosen = (batches[index] for index in range(planned_from + tried_on))
+    chosen = (batches.batch(index) for index in range(planned_from + tried_on))
     loads = [np.asarray(run(model._params(), b.tokens, b.positions, b.segments)[1].load) for b in chosen]
     placed = np.stack(
         [placement.place(load, [0] * devices) for load in np.mean(loads[:planned_from], axis=0)]

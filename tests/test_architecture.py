@@ -18,6 +18,7 @@ TOP_DOWN = [
     "ops",
     "cost",
     "sharding",
+    "cleaning",
     "data",
 ]
 

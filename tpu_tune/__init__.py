@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Any
 from tpu_tune.errors import UserError
 
 if TYPE_CHECKING:
+    from tpu_tune.api.cleaning import clean_data
     from tpu_tune.api.exporting import export
     from tpu_tune.api.growing import grow
     from tpu_tune.api.inference import evaluate, load
+    from tpu_tune.api.inspecting import inspect_data
     from tpu_tune.api.planning import plan
     from tpu_tune.api.training import finetune
     from tpu_tune.moe.keras_layer import MixtureOfExperts
@@ -23,10 +25,12 @@ __all__ = [
     "MixtureOfExperts",
     "UserError",
     "check_layout",
+    "clean_data",
     "evaluate",
     "export",
     "finetune",
     "grow",
+    "inspect_data",
     "layout_map",
     "load",
     "plan",
@@ -37,6 +41,8 @@ _HOMES = {
     "MixtureOfExperts": "moe.keras_layer",
     "grow": "api.growing",
     "check_layout": "sharding.keras_models",
+    "clean_data": "api.cleaning",
+    "inspect_data": "api.inspecting",
     "evaluate": "api.inference",
     "export": "api.exporting",
     "finetune": "api.training",

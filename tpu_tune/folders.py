@@ -1,6 +1,8 @@
 """Writes folders so that they appear whole or not at all: outputs, copies and the cache."""
 
 import contextlib
+import hashlib
+import json
 import os
 import shutil
 import uuid
@@ -50,6 +52,19 @@ def cached(kind: str, key: str, make: Callable[[Path], None]) -> Path:
                 with whole_or_nothing(folder) as scratch:
                     make(scratch)
     return folder
+
+
+def key_of(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+
+def remembered(facts: object, work_out: Callable[[], str]) -> str:
+    """What `work_out` gave the first time that it was asked about `facts`."""
+
+    def make(folder: Path) -> None:
+        (folder / "answer").write_text(work_out(), encoding="utf-8")
+
+    return (cached("answers", key_of(facts), make) / "answer").read_text(encoding="utf-8")
 
 
 def link_tree(source: Path, target: Path) -> None:

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 
 from tpu_tune.errors import UserError, suggest
 from tpu_tune.files import read_yaml, user_path
-from tpu_tune.settings import MeshShape
+from tpu_tune.settings import MeshShape, Sources
 
 Settings = TypeVar("Settings")
 PathLike = str | os.PathLike[str]
@@ -81,6 +81,15 @@ def _convert(value: Any, kind: Any) -> Any:
         return value
     if kind == MeshShape:
         return _mesh(value)
+    if kind is Sources:
+        if not (sources := value if isinstance(value, list | tuple) else [value]):
+            raise ValueError("It must name some data.")
+        return Sources(_convert(source, str) for source in sources)
+    if kind == tuple[float, ...]:
+        shares = value.split(",") if isinstance(value, str) else value
+        if not isinstance(shares, list | tuple) or not all(_number(share, float) > 0 for share in shares):
+            raise ValueError("It must be a list of numbers above 0, such as 0.8,0.2.")
+        return tuple(_number(share, float) for share in shares)
     if kind == tuple[str, ...]:
         names = value.split(",") if isinstance(value, str) else value
         if not isinstance(names, list | tuple) or not names or not all(isinstance(n, str) for n in names):
@@ -139,4 +148,24 @@ def flag_value(value: Any) -> str:
     """A setting's value as its flag takes it."""
     if isinstance(value, Mapping):
         return mesh_text(value)
-    return ",".join(value) if isinstance(value, tuple) else str(value)
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+
+def as_flags(values: Mapping[str, Any]) -> list[str]:
+    """The words of a command line that gives these settings."""
+    words = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        else:
+            for one in value if isinstance(value, Sources) else [value]:
+                words += [flag(name), flag_value(one)]
+    return words
+
+
+def as_config(settings: Any) -> dict[str, Any]:
+    """The settings as a YAML file holds them."""
+    return {
+        name: (value[0] if len(value) == 1 else list(value)) if isinstance(value, Sources) else value
+        for name, value in dataclasses.asdict(settings).items()
+    }

@@ -13,6 +13,15 @@ Recompute = Literal["none", "projections", "ffw", "matmuls", "full"]
 MeshShape = dict[str, int]
 
 
+class Sources(tuple[str, ...]):
+    """Names of data. Its flag is repeated for several, since a path may hold any separator."""
+
+
+_DATA = (
+    "A file (JSON Lines, JSON, CSV, TSV, Parquet, text or code, also gzipped), a folder, a glob, gs://..., "
+    "tfds:NAME:SPLIT or hf:NAME:SPLIT. Repeat it to mix several."
+)
+_WEIGHTS = "Each source's share of the tokens, such as 0.8,0.2. Default: each once an epoch."
 _MODEL = (
     "A Hugging Face id, a KerasHub preset, a kaggle:// handle, or the folder of a model, an adapter or a run."
 )
@@ -69,17 +78,101 @@ class MethodSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchSettings:
-    seq_len: int | None = _setting(
-        None, "Tokens in a row. Default: 1024, or the model's limit if that is less.", at_least=2
-    )
-    batch_size: int | None = _setting(
-        None, "Rows per step, over all devices. Default: 8, or one for each device.", at_least=1
-    )
-    packing: bool = _setting(True, "Put several examples in a row. They never attend to each other.")
+class ColumnSettings:
     text_column: str | None = _setting(None, "The column with text to train on whole.")
     prompt_column: str | None = _setting(None, "The column with prompts, which are not trained.")
     response_column: str | None = _setting(None, "The column with the answers to train.")
+    prompt_template: str | None = _setting(None, "Makes the prompt from columns, such as '{title}: {body}'.")
+
+    def __post_init__(self) -> None:
+        if self.text_column and (self.prompt_column or self.response_column or self.prompt_template):
+            raise UserError("Give --text-column, or a prompt and --response-column, but not both.")
+        if self.prompt_column and self.prompt_template:
+            raise UserError("Both --prompt-column and --prompt-template are set. Keep one of them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadSettings(ColumnSettings):
+    encoding: str | None = _setting(
+        None, "Of files without a byte-order mark, such as cp1252. Default: UTF-8."
+    )
+    skip_bad_rows: bool = _setting(
+        False, "Count and leave out rows that cannot be read, instead of stopping."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatSettings:
+    system: str | None = _setting(None, "The system message of chats that have none. Default: the run's.")
+    chat_template: str | None = _setting(
+        None, "A Jinja file, or plain, chatml, gemma, llama2, llama3 or mistral. Default: the model's."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSettings(ChatSettings, ReadSettings):
+    seq_len: int | None = _setting(
+        None, "Tokens in a row. Default: 1024, or the model's limit if that is less.", at_least=2
+    )
+    packing: bool = _setting(True, "Put several examples in a row. They never attend to each other.")
+    fim_rate: float | None = _setting(
+        None, "Share of the texts to train as fill-in-the-middle, such as 0.5.", at_least=0, at_most=1
+    )
+    fim_spm_rate: float | None = _setting(
+        None, "Share of those that have the suffix first. Default: 0.5.", at_least=0, at_most=1
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.fim_spm_rate is not None and not self.fim_rate:
+            raise UserError("--fim-spm-rate is a share of --fim-rate. Give that too.")
+        weights, data = getattr(self, "data_weights", None), getattr(self, "data", None) or ()
+        if weights and not (len(weights) == len(data) > 1):
+            raise UserError(
+                f"There are {len(weights)} --data-weights for {len(data)} --data. Give two or more sources, "
+                "and a weight for each."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepSettings(BatchSettings):
+    batch_size: int | None = _setting(
+        None, "Rows per step, over all devices. Default: 8, or one for each device.", at_least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectSettings(BatchSettings):
+    model: str = _setting(MISSING, _MODEL)
+    data: Sources = _setting(MISSING, _DATA)
+    data_weights: tuple[float, ...] | None = _setting(None, _WEIGHTS)
+    show: int = _setting(2, "Examples of each source to print.", at_least=0)
+    seed: int = _setting(0, "Seeds fill-in-the-middle.", at_least=0, below=2**32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CleanSettings(ReadSettings):
+    data: Sources = _setting(MISSING, _DATA)
+    output: str = _setting(MISSING, "A new .jsonl file for the rows that are kept.")
+    near_duplicates: bool = _setting(True, "Remove rows with a Jaccard similarity of 0.7 to an earlier one.")
+    eval_data: Sources | None = _setting(None, "Remove rows that overlap with this data.")
+    code: bool | None = _setting(None, "Apply the filters for code. Default: to rows that have a path.")
+    path_column: str | None = _setting(None, "The column with file names. Default: path, or the like.")
+    languages: tuple[str, ...] | None = _setting(None, "Keep only code in these, such as python,go.")
+    licenses: tuple[str, ...] | None = _setting(None, "Keep only rows under these, such as mit,apache-2.0.")
+    license_column: str | None = _setting(None, "The column with licences. Default: license, or the like.")
+    keywords: str | None = _setting(None, "A file with an unwanted word or phrase on each line.")
+    keyword_threshold: int | None = _setting(None, "Remove rows with this many. Default: 1.", at_least=1)
+    redact: bool = _setting(True, "Replace e-mail addresses, IP addresses, keys and passwords.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.license_column and not self.licenses:
+            raise UserError("--license-column needs --licenses, the ones to keep.")
+        if self.keyword_threshold and not self.keywords:
+            raise UserError("--keyword-threshold needs --keywords, a file of them.")
+        if self.code is False and (self.languages or self.path_column):
+            raise UserError("--languages and --path-column are for code, which --no-code turns off.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,12 +181,12 @@ class LayoutSettings(MethodSettings, LoadSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalSettings(BatchSettings, LoadSettings):
-    data: str = _setting(MISSING, "A JSON Lines or CSV file.")
+class EvalSettings(StepSettings, LoadSettings):
+    data: Sources = _setting(MISSING, _DATA)
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobSettings(BatchSettings, MethodSettings, LoadSettings):
+class JobSettings(StepSettings, MethodSettings, LoadSettings):
     """How to train, apart from on what and into which folder."""
 
     steps: int | None = _setting(None, "Optimizer steps. Give this or --epochs.", at_least=1)
@@ -125,7 +218,7 @@ class JobSettings(BatchSettings, MethodSettings, LoadSettings):
     checkpoint_every: int = _setting(
         200, "Steps between checkpoints. The last step is always saved.", at_least=1
     )
-    eval_data: str | None = _setting(None, "A held-out file, in the form of --data.")
+    eval_data: Sources | None = _setting(None, "Held-out data, in any form of --data.")
     eval_split: float | None = _setting(
         None, "Hold out this share of the examples in --data, such as 0.05.", above=0, below=1
     )
@@ -134,6 +227,7 @@ class JobSettings(BatchSettings, MethodSettings, LoadSettings):
     )
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.steps and self.epochs:
             raise UserError("Both --steps and --epochs are set. Keep one of them.")
         if self.eval_data and self.eval_split:
@@ -144,7 +238,8 @@ class JobSettings(BatchSettings, MethodSettings, LoadSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainSettings(JobSettings):
-    data: str = _setting(MISSING, "A JSON Lines or CSV file.")
+    data: Sources = _setting(MISSING, _DATA)
+    data_weights: tuple[float, ...] | None = _setting(None, _WEIGHTS)
     output: str = _setting(MISSING, "The run's folder. The same command again resumes there.")
     profile: bool = _setting(False, "Write a trace of a few steps into the run's folder, for XProf.")
 
@@ -152,7 +247,8 @@ class TrainSettings(JobSettings):
 @dataclass(frozen=True, kw_only=True)
 class PlanSettings(JobSettings):
     tpu: str = _setting(MISSING, "The slice to plan for, such as v5e-8. It need not be here.")
-    data: str | None = _setting(None, "A JSON Lines or CSV file, to get the time of a whole run.")
+    data: Sources | None = _setting(None, "As for train, to get the time of a whole run.")
+    data_weights: tuple[float, ...] | None = _setting(None, _WEIGHTS)
     output: str | None = _setting(None, "The run's folder, for the command that is printed.")
     profile: bool = _setting(False, "Add --profile to the command that is printed.")
     compile: bool = _setting(True, "Check the best candidates with the TPU compiler.")
@@ -181,15 +277,22 @@ class SamplingSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateSettings(SamplingSettings, LoadSettings):
+class GenerateSettings(ChatSettings, SamplingSettings, LoadSettings):
     prompt: str | None = _setting(None, "The text to complete or answer.")
-    prompts: str | None = _setting(None, "A file of prompts: JSON Lines, CSV, or .txt with one on each line.")
-    prompt_column: str | None = _setting(None, "The column of --prompts to read. Default: prompt.")
+    prompts: str | None = _setting(
+        None, "A file of prompts: rows as for --data, or .txt with one on each line."
+    )
+    prompt_column: str | None = _setting(
+        None, "The column of --prompts to read. Default: the run's, or prompt."
+    )
+    prompt_template: str | None = _setting(None, "Makes prompts from columns. Default: the run's.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if (self.prompt is None) == (self.prompts is None):
             raise UserError("Give either --prompt TEXT or --prompts FILE.")
+        if self.chat is False and (self.system or self.chat_template):
+            raise UserError("--system and --chat-template have no effect with --no-chat. Drop them.")
         if self.prompt_column and not self.prompts:
             raise UserError("--prompt-column names a column of --prompts FILE. Give that file too.")
 

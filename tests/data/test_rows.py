@@ -1,70 +1,133 @@
+import gzip
+import json
+
 import pytest
 
+from tests.support import data
 from tpu_tune import UserError
-from tpu_tune.data.rows import read_prompts, read_rows
+from tpu_tune.data import prompts
+from tpu_tune.data.opening import ROW_LIMIT
+from tpu_tune.data.preparing import reading_for
+from tpu_tune.data.rows import BadRow
+from tpu_tune.data.sources import open_data
+from tpu_tune.settings import ReadSettings
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def read(path, content, **settings):
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return list(open_data(str(path)).rows(reading_for(ReadSettings(**settings))))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
 def test_csv_cells_are_text(tmp_path, encoding, delimiter):
     text = 'Prompt |response\r\nNA|007\r\n\r\n"two\r\nlines"|null\r\né|\r\n'.replace("|", delimiter)
-    (tmp_path / "a.csv").write_bytes(text.encode(encoding))
-    assert [
-        (row.line, row.text("prompt"), row.text("response")) for row in read_rows(tmp_path / "a.csv")
-    ] == [
+    rows = read(
+        tmp_path / "a.csv", text.encode(encoding), encoding="cp1252" if encoding == "cp1252" else None
+    )
+    assert [(row.line, row.text("prompt"), row.text("response")) for row in rows] == [
         (2, "NA", "007"),
         (4, "two\nlines", "null"),
         (6, "é", ""),
     ]
 
 
-def test_json_lines_split_only_at_line_ends(tmp_path):
-    (tmp_path / "a.jsonl").write_text('{"text": "a\u2028b"}\n\n{"text": "c"}', encoding="utf-8")
-    assert [(row.line, row.text("text")) for row in read_rows(tmp_path / "a.jsonl")] == [
-        (1, "a\u2028b"),
-        (3, "c"),
-    ]
-
-
 @pytest.mark.parametrize(
-    ("name", "content", "message"),
+    "text",
     [
-        ("a.jsonl", b'{"text": "a"}\n{"text": \n', "line 2: bad JSON"),
-        ("a.jsonl", b"[1]\n", "line 1: this is a list"),
-        ("a.jsonl", b"[" * 100_000, "line 1: bad JSON"),
-        ("a.jsonl", b"\n", "has no rows"),
-        ("a.csv", b"a,b\n1,2\n1,2,3\n", "line 3: 3 cells under a header of 2"),
-        ("a.csv", b'a,b\n1,"2\n3,4\n', "line 2: bad CSV"),
-        ("a.csv", b"a,A\n1,2\n", "same name"),
-        ("a.csv", b"a\ncaf\xe9\n", "line 2: this is not UTF-8"),
-        ("a.xlsx", b"", "JSON Lines"),
+        'prompt, response\nhi, "a, b"\n',
+        "sep=|\r\nprompt|response\r\nhi|a, b\r\n",
+        "Questions, 2026\n\nprompt;response\nhi;a, b\n",
+        'Report,\nprompt,response\nhi,"a, b"\n',
     ],
-    ids=range(9),
 )
-def test_bad_files_are_named_by_line(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(UserError, match=message):
-        read_rows(tmp_path / name)
+def test_what_may_stand_around_a_header(tmp_path, text):
+    assert [row.cells for row in read(tmp_path / "a.csv", text)] == [{"prompt": "hi", "response": "a, b"}]
 
 
-def test_prompts_come_from_lines_or_a_column(tmp_path):
-    (tmp_path / "p.txt").write_text("one \n\ntwo\n")
-    (tmp_path / "p.csv").write_text("question,answer\nthree,3\n")
-    assert read_prompts(tmp_path / "p.txt", None) == ["one ", "two"]
-    assert read_prompts(tmp_path / "p.csv", "question") == ["three"]
-    with pytest.raises(UserError, match="--prompt-column"):
-        read_prompts(tmp_path / "p.csv", None)
+def test_a_row_is_not_taken_for_the_header(tmp_path):
+    assert len(read(tmp_path / "a.csv", "kind,body\nimage,a\ntext,b\nimage,c\n")) == 3
 
 
 @pytest.mark.parametrize(
-    "text", ['prompt, response\nhi, "a, b"\n', "sep=|\r\nprompt|response\r\nhi|a, b\r\n"]
+    ("form", "lines"),
+    [
+        (lambda rows: "\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows), [1, 3, 5]),
+        (json.dumps, [1, 1, 1]),
+        (lambda rows: json.dumps(rows, indent=1), [2, 5, 8]),
+        (lambda rows: "".join(json.dumps(row, indent=1) + "\n" for row in rows), [1, 4, 7]),
+    ],
 )
-def test_padded_cells_and_a_declared_delimiter(tmp_path, text):
-    (tmp_path / "a.csv").write_bytes(text.encode())
-    assert [row.cells for row in read_rows(tmp_path / "a.csv")] == [{"prompt": "hi", "response": "a, b"}]
+@pytest.mark.parametrize("name", ["a.json", "a.JSONL.gz"])
+def test_each_form_of_json(tmp_path, form, lines, name):
+    rows = [{"text": "a\u2028b"}, {"text": "é\\" * 200_000}, {"text": "]"}]
+    content = form(rows).encode()
+    found = read(tmp_path / name, gzip.compress(content) if name.endswith("gz") else content)
+    assert ([row.cells for row in found], [row.line for row in found]) == (rows, lines)
 
 
-def test_a_quote_that_joins_rows_of_a_tsv_is_reported(tmp_path, capsys):
-    (tmp_path / "a.tsv").write_text('a\tb\n1\t"x\n2\ty\n3\tz"\n')
-    read_rows(tmp_path / "a.tsv")
-    assert "join lines 2 to 4" in capsys.readouterr().err
+DEEP = b'{"text": ' + b"[" * 64 + b"]" * 64 + b"}"
+BAD = [
+    ("a.jsonl", b'{"text": "a"}\n{"text": \n', "line 2: bad JSON"),
+    ("a.jsonl", b"[1]\n", "line 1: this is a list"),
+    ("a.jsonl", b"[" * 100_000, "line 1: .*limit of 64 levels"),
+    ("a.jsonl", DEEP, "line 1: .*limit of 64 levels"),
+    ("a.json", b"[" + DEEP + b"]", "line 1: .*limit of 64 levels"),
+    ("a.jsonl", b'{"text": "a", "text": "b"}', "'text' appears twice"),
+    ("a.jsonl", b"\n", "has no rows"),
+    ("a.jsonl", '{"text": "a"}'.encode("utf-16-le"), "--encoding utf-16-le"),
+    ("a.json", b'[{"text": "a"},\n{"text": "b"}', "line 2: .*cut short"),
+    ("a.json", b'[{"text": "a"},\n\n{text: "b"}]', "line 3: bad JSON"),
+    ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "line 2: more follows"),
+    ("a.csv", b"text,b\n1,2\n1,2,3\n", "line 3: 3 cells under a header of 2"),
+    ("a.csv", b'text,b\n1,"2\n3,4\n', "line 2: bad CSV"),
+    ("a.csv", b"a,A\n1,2\n", "same name"),
+    ("a.csv", b"", "has no rows"),
+    ("a.csv", b"text\ncaf\xe9\n", "line 2: this is not UTF-8.*--encoding cp1252"),
+    ("a.txt", b"one\ntwo\ncaf\xe9\n", "line 3: this is not UTF-8"),
+    ("a.csv.gz", gzip.compress(b"text\n" + b"a\n" * 99)[:-9], "damaged gzip"),
+    ("a.parquet", b"PAR1", "not a whole Parquet file"),
+    ("a.xlsx", b"", "Save a spreadsheet as CSV"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BAD, ids=range(len(BAD)))
+def test_bad_files_are_named_by_line(tmp_path, llama, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        data.corpus(tmp_path / name, data.tokenizer_in(llama))
+
+
+def test_a_row_over_the_size_limit(tmp_path):
+    huge = json.dumps({"text": "a" * 2 * ROW_LIMIT})
+    bad, good = read(tmp_path / "a.jsonl", f'{huge}\n{{"text": "b"}}\n')
+    assert isinstance(bad, BadRow)
+    assert ("limit of 16,777,216" in bad.problem, good.line) == (True, 2)
+    for name, content in (("a.json", f"[{huge}]"), ("a.csv", f"text\n{'a' * 2 * ROW_LIMIT}")):
+        with pytest.raises(UserError, match="limit of 16,777,216"):
+            read(tmp_path / name, content)
+
+
+def test_a_quote_that_joins_rows_of_a_tsv_is_reported(tmp_path, llama):
+    (tmp_path / "a.tsv").write_text('a\ttext\n1\t"x\n2\ty\n3\tz"\n')
+    (source,) = data.corpus(tmp_path / "a.tsv", data.tokenizer_in(llama)).sources
+    assert "double quotes join several lines and their tabs (line 2)" in source.notes[0]
+
+
+def test_prompts_come_from_lines_a_column_or_a_template(tmp_path):
+    (tmp_path / "p.txt").write_text("one \n\ntwo\n")
+    (table := tmp_path / "p.csv").write_text("q,a\nthree,3\n")
+    assert prompts.from_file(str(tmp_path / "p.txt"), None, None, None) == ["one ", "two"]
+    assert (
+        prompts.from_file(str(table), "q", None, "a")
+        == prompts.from_file(str(table), None, None, "q")
+        == ["three"]
+    )
+    (cells,) = prompts.from_file(str(table), None, "{q}={a}", None)
+    assert [prompts.from_value(*pair) for pair in ((cells, "{q}={a}"), ("x", "{q}?"), ("x", "{q}={a}"))] == [
+        "three=3",
+        "x?",
+        "x",
+    ]
+    with pytest.raises(UserError, match="--prompt-column"):
+        prompts.from_file(str(table), None, None, None)

@@ -16,6 +16,7 @@ SIZES = {"vocab_size": presets.VOCAB + 1, "hidden_size": 48, "intermediate_size"
 SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 8, "rms_norm_eps": 1e-3}
 WIDE = SIZES | {"head_dim": 16}
 GEMMA = WIDE | {"rms_norm_eps": 1e-6}
+QWEN3 = WIDE | {"rms_norm_eps": 1e-5}  # The only epsilon that KerasHub gets right.
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
 LINEAR = {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}
 GRANITE = {
@@ -79,7 +80,7 @@ CASES = {
     "mistral": ("mistral", WIDE | {"sliding_window": 7, "tie_word_embeddings": True}, True),
     "qwen2": ("qwen2", SIZES | {"rope_parameters": LINEAR}, True),
     "qwen2-windows": ("qwen2", SIZES | QWEN_WINDOW, False),
-    "qwen3": ("qwen3", WIDE | {"tie_word_embeddings": True}, True),
+    "qwen3": ("qwen3", QWEN3 | {"tie_word_embeddings": True}, True),
     "qwen3-windows": ("qwen3", WIDE | QWEN_WINDOW | {"attention_bias": True}, False),
     "granite": ("granite", SIZES | GRANITE | {"mlp_bias": True}, False),
     "bigcode": ("gpt_bigcode", BIGCODE | {"activation_function": "gelu", "n_inner": 80}, False),
@@ -87,7 +88,7 @@ CASES = {
     "mixtral": ("mixtral", SIZES | {"sliding_window": 7, "num_local_experts": 4}, True),
     "qwen3-moe": (
         "qwen3_moe",
-        WIDE | {"moe_intermediate_size": 24, "num_experts": 8, "num_experts_per_tok": 3},
+        QWEN3 | {"moe_intermediate_size": 24, "num_experts": 8, "num_experts_per_tok": 3},
         True,
     ),
     "granitemoe": ("granitemoe", WIDE | GRANITE | {"attention_bias": True}, False),
@@ -135,6 +136,6 @@ def logits(model, ids=IDS):
 
 
 def assert_close(ours, theirs, within=1e-4):
-    difference = np.abs(ours - theirs).max()
+    difference = np.abs(np.asarray(ours) - np.asarray(theirs)).max()
     print(f"largest difference in logits: {difference:.1e}")
     assert difference < within

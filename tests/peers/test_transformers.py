@@ -12,6 +12,7 @@ import tpu_tune
 from tests.peers import saved
 from tests.peers.saved import IDS, assert_close, loaded
 from tests.support import models, presets, reference, runs
+from tests.support.data import encode_chat
 from tests.support.processes import SMOLLM
 from tpu_tune.train.stored import open_model
 
@@ -50,7 +51,7 @@ def test_smollm2_before_and_after_training(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     chat = [{"role": "user", "content": "What is 12 times 7?"}, {"role": "assistant", "content": "It is 84."}]
     ids = tokenizer.apply_chat_template(chat)["input_ids"]
-    our_ids, labels = open_model(SMOLLM).tokenizer().encode_chat(chat)
+    our_ids, labels = encode_chat(open_model(SMOLLM).tokenizer(), chat)
     assert our_ids == ids
     assert tokenizer.decode([label for label in labels if label != -100]) == "It is 84.<|im_end|>"
     rows = np.array([ids])
@@ -69,7 +70,7 @@ def test_smollm2_before_and_after_training(tmp_path):
     )
     assert_close(run.model(rows), presets.logits(preset.backbone, rows), 1e-3)
     assert preset.preprocessor.tokenizer(tokenizer.decode(ids)).tolist() == ids
-    assert open_model(str(tmp_path / "preset")).tokenizer().encode_chat(chat)[0] == ids
+    assert encode_chat(open_model(str(tmp_path / "preset")).tokenizer(), chat)[0] == ids
     assert (
         json.loads((tmp_path / "peft/adapter_config.json").read_text())["base_model_name_or_path"] == SMOLLM
     )

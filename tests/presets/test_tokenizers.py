@@ -1,7 +1,7 @@
 import keras_hub
 import pytest
 
-from tests.support import models, presets, runs
+from tests.support import data, models, presets, runs
 from tpu_tune import UserError
 from tpu_tune.data.shapes import NO_LOSS
 from tpu_tune.train.stored import open_model
@@ -46,10 +46,28 @@ def test_ids_are_kerashubs_and_chats_have_the_familys_format(tmp_path, case, pro
     ours = opened(tmp_path / "small_instruct", case, theirs)
     assert_same_ids(ours, theirs)
     assert ours.decode(ours.encode_prompt("Who?")) == prompt
-    ids, labels = ours.encode_chat(CHAT[:2])
+    ids, labels = data.encode_chat(ours, CHAT[:2])
     assert ours.decode([label for label in labels if label != NO_LOSS]) == answer
     assert [label for label in labels if label != NO_LOSS][-1] in ours.stop_ids
-    assert ours.encode_chat(CHAT)[0][: len(ids)] == ids
+    assert data.encode_chat(ours, CHAT)[0][: len(ids)] == ids
+
+
+@pytest.mark.parametrize("case", ["gemma", "llama2"])
+def test_a_long_text_and_a_spelled_token_get_no_stray_spaces(tmp_path, case):
+    theirs = presets.tokenizer(presets.CASES[case][0])
+    ours, text = opened(tmp_path / "small_instruct", case, theirs), " ".join(presets.TEXT[:2] * 2000)
+    assert len(text) > 2**17
+    assert data.items([text], ours)[0][0][1:-1] == [int(i) for i in theirs(text)]
+    labels = data.encode_chat(ours, data.turns("Who?", f"a{ours.end_token}b"))[1]
+    assert labels.count(ours.end) == (case == "llama2")
+    assert data.trained_runs(ours, labels)[0].startswith(f"a{ours.end_token}b")
+
+
+def test_a_base_stays_one_in_its_export_and_ollama_learns_of_its_start_token(id_rows, tmp_path):
+    presets.save(tmp_path / "base", "gemma")
+    out = runs.train(tmp_path / "base", id_rows, tmp_path / "run", steps=1).export(tmp_path / "out")
+    assert not (out / "chat_template.jinja").exists()
+    assert '"add_bos_token": true' in (out / "tokenizer_config.json").read_text()
 
 
 @pytest.mark.parametrize(

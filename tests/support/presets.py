@@ -24,6 +24,7 @@ SIZES |= {"num_query_heads": 8, "num_key_value_heads": 2}
 LATER_GEMMA = {"head_dim": 16, "use_post_ffw_norm": True, "use_post_attention_norm": True}
 LATER_GEMMA |= {"use_sliding_window_attention": True, "sliding_window_size": 7, "final_logit_soft_cap": 3.0}
 ROPE = {"rope_max_wavelength": 300, "rope_scaling_factor": 2.0, "layer_norm_epsilon": 1e-3}
+QWEN3 = ROPE | {"head_dim": 16, "layer_norm_epsilon": 1e-5}  # The only epsilon that KerasHub gets right.
 BAND = {"rope_frequency_adjustment_factor": 8, "rope_low_freq_factor": 1, "rope_high_freq_factor": 4}
 # Our name for each case: KerasHub's for its classes, and the backbone's settings beside SIZES.
 CASES = {
@@ -38,10 +39,10 @@ CASES = {
     "mistral": ("Mistral", ROPE | {"sliding_window": 7, "head_dim": 16}),
     "mixtral": ("Mixtral", ROPE | {"sliding_window": 7, "num_experts": 4}),
     "qwen2": ("Qwen", ROPE | {"tie_word_embeddings": False}),
-    "qwen3": ("Qwen3", ROPE | {"head_dim": 16}),
+    "qwen3": ("Qwen3", QWEN3),
     "qwen3-moe": (
         "Qwen3Moe",
-        ROPE | {"head_dim": 16, "num_experts": 8, "top_k": 3, "moe_intermediate_dim": 24},
+        QWEN3 | {"num_experts": 8, "top_k": 3, "moe_intermediate_dim": 24},
     ),
 }
 

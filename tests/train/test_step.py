@@ -2,10 +2,9 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support import models, reference
+from tests.support import data, models, reference
 from tpu_tune.api.fitting import Fitting
-from tpu_tune.data.batches import Batch, Batches
-from tpu_tune.data.examples import Example
+from tpu_tune.data.batches import Batch
 from tpu_tune.parsing import parse
 from tpu_tune.settings import JobSettings
 from tpu_tune.train.stored import open_model
@@ -18,9 +17,8 @@ def one_step(model, devices, batch=None, **settings):
     stored = open_model(str(model))
     given = parse(JobSettings, {"model": model, "seq_len": 32, "batch_size": 8, **settings})
     job = Fitting(given, stored.spec, jax.devices()[:devices]).job
-    examples = [Example(np.array(row["input_ids"]), np.array(row["labels"]), 0) for row in ROWS]
     before = job.initial_state(stored.load(job.spec, job.state.weights))
-    batch = job.put(batch or Batches(examples, 32, 8, packing=True, seed=0)[0])
+    batch = job.put(batch or data.corpus(ROWS).batches(32, 8, packing=True).batch(0))
     return before, *job.lower().compile()(before, stored.load(job.spec, job.frozen), batch, np.float32(0.01))
 
 

@@ -92,7 +92,9 @@ def _facts(stored: StoredModel, run: RunFolder) -> dict[str, Any]:
     assert settings
     names = ("method", "lora_rank", "lora_alpha", "lora_targets", "seq_len", "batch_size", "learning_rate")
     facts = {
-        "data": Path(settings.data).name,
+        "data": ", ".join(Path(name).name for name in settings.data),
+        "system": stored.prompting.system,
+        "prompt_template": stored.prompting.prompt_template,
         **{name: getattr(settings, name) for name in names},
         "step": step,
     }

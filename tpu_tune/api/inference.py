@@ -4,15 +4,14 @@ import dataclasses
 from typing import Any
 
 from tpu_tune.api.fitting import slice_of
-from tpu_tune.data.batches import Batches
-from tpu_tune.data.examples import read_examples
-from tpu_tune.data.rows import read_prompts
+from tpu_tune.api.reading import read_corpus
+from tpu_tune.data import objects, prompts
+from tpu_tune.data.sources import require_data
 from tpu_tune.display import say
-from tpu_tune.files import require_file, user_path
 from tpu_tune.model.decoder import Decoder
 from tpu_tune.model.forward import Execution
 from tpu_tune.model.variables import lay_out
-from tpu_tune.parsing import PathLike, mesh_text, parse
+from tpu_tune.parsing import mesh_text, parse
 from tpu_tune.planning.search import ranked
 from tpu_tune.planning.sizes import spec_of
 from tpu_tune.settings import (
@@ -41,40 +40,52 @@ def load(model: Any, **settings: Any) -> Decoder:
     """
     with live.named(model) as name:
         needs_tokenizer = live.is_live(model) and getattr(model, "preprocessor", None) is not None
-        return _load(parse(LoadSettings, {"model": name, **settings}), needs_tokenizer)
+        given = parse(LoadSettings, {"model": name, **settings})
+        return _load(given, open_model(given.model, given.checkpoint), needs_tokenizer)
 
 
-def evaluate(model: Any, data: PathLike, **settings: Any) -> dict[str, Any]:
+def evaluate(model: Any, data: Any, **settings: Any) -> dict[str, Any]:
     """The mean `loss` per target token of `data`, the count of those `tokens`, and the examples `skipped`.
 
     Takes the settings of `tpu-tune eval` as keywords.
     """
     with live.named(model) as name:
-        return _evaluate(parse(EvalSettings, {"model": name, "data": data, **settings}))
+        return _evaluate(parse(EvalSettings, objects.with_names({"model": name, "data": data, **settings})))
 
 
 def _evaluate(given: EvalSettings) -> dict[str, Any]:
-    require_file(user_path(given.data))
-    stored = open_model(given.model, given.checkpoint)
+    require_data(given.data)
+    stored = open_model(given.model, given.checkpoint).with_chats(given)
     how, layout = _arrange(given, stored, given.batch_size)
     rows = defaults.batch_size(given.batch_size, layout.mesh_shape)
     trained_at = stored.run_settings.seq_len if stored.run_settings else None
     seq_len = defaults.seq_len(given.seq_len or trained_at, stored.spec)
-    examples = read_examples(given.data, given, stored.spec.vocab, stored.tokenizer).fitted(seq_len)
-    batches = Batches(examples.items, seq_len, rows, given.packing, seed=0)
-    say(f"Evaluating {len(examples.items):,} examples in {batches.per_epoch:,} batches.")
+    corpus = read_corpus(given.data, dataclasses.replace(given, seq_len=seq_len), stored).fitted(seq_len)
+    batches = corpus.batches(seq_len, rows, given.packing)
+    say(f"Evaluating {sum(map(len, corpus.sources)):,} examples in {batches.per_epoch:,} batches.")
     loss, tokens = mean_loss(stored.spec, how, stored.load(stored.spec, layout.arrays), batches)
-    return {"loss": loss, "tokens": tokens, "skipped": examples.skipped}
+    return {"loss": loss, "tokens": tokens, "skipped": corpus.skipped}
 
 
 def generate(**settings: Any) -> list[tuple[str, str]]:
-    """Each prompt with its completion."""
+    """Each prompt, as the model gets it, with its completion."""
     given = parse(GenerateSettings, settings)
-    prompts = (
-        read_prompts(user_path(given.prompts), given.prompt_column) if given.prompts else [str(given.prompt)]
+    stored = open_model(given.model, given.checkpoint).with_chats(given)
+    template = given.prompt_template or stored.prompting.prompt_template
+    usual = stored.run_settings.prompt_column if stored.run_settings else None
+    asked = (
+        prompts.from_file(given.prompts, given.prompt_column, template, usual)
+        if given.prompts
+        else [given.prompt]
+    )
+    texts = [prompts.from_value(prompt, template) for prompt in asked]
+    stored = dataclasses.replace(
+        stored, prompting=dataclasses.replace(stored.prompting, prompt_template=None)
     )
     sampling = {name: getattr(given, name) for name in SamplingSettings.__dataclass_fields__}
-    return list(zip(prompts, _load(given, needs_tokenizer=True).generate(prompts, **sampling), strict=True))
+    return list(
+        zip(texts, _load(given, stored, needs_tokenizer=True).generate(texts, **sampling), strict=True)
+    )
 
 
 def describe_layout(**settings: Any) -> Layout:
@@ -94,11 +105,10 @@ def describe_layout(**settings: Any) -> Layout:
     )
 
 
-def _load(settings: LoadSettings, needs_tokenizer: bool = False) -> Decoder:
-    stored = open_model(settings.model, settings.checkpoint)
+def _load(settings: LoadSettings, stored: StoredModel, needs_tokenizer: bool) -> Decoder:
     how, layout = _arrange(settings, stored, rows=None)
     if needs_tokenizer:
-        stored.tokenizer()  # A missing one is reported before the weights are fetched.
+        stored.tokenizer().encode("a")  # A missing or damaged one is reported before the weights are fetched.
     return Decoder(stored.spec, how, stored.load(stored.spec, layout.arrays), stored.tokenizer)
 
 

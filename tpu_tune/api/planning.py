@@ -4,16 +4,16 @@ import dataclasses
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tpu_tune.cost.hardware import parse_slice
-from tpu_tune.data.batches import Batches
-from tpu_tune.data.examples import read_examples
-from tpu_tune.data.rows import read_rows
-from tpu_tune.data.tokenizer import Tokenizer
+from tpu_tune.data import objects
+from tpu_tune.data.corpus import Corpus, look_at
+from tpu_tune.data.preparing import reading_for
+from tpu_tune.data.sources import require_data
 from tpu_tune.display import warn
 from tpu_tune.errors import UserError
-from tpu_tune.files import require_file, user_path
+from tpu_tune.files import user_path
 from tpu_tune.model.spec import Spec
 from tpu_tune.parsing import PathLike, mesh_text, parse
 from tpu_tune.planning import checking, worker
@@ -23,7 +23,7 @@ from tpu_tune.planning.search import Candidate, ranked
 from tpu_tune.planning.sizes import spec_of
 from tpu_tune.settings import PlanSettings
 from tpu_tune.train import defaults
-from tpu_tune.train.stored import open_model
+from tpu_tune.train.stored import StoredModel, open_model
 from tpu_tune.weights import live
 
 _BYTES_PER_TOKEN = 4
@@ -36,7 +36,7 @@ def plan(config: PathLike | None = None, **settings: Any) -> Plan:
     Takes every setting of `tpu-tune plan` as a keyword. Those that are given stay fixed.
     """
     with live.named(settings.get("model"), config_only=True) as name:
-        return _plan(parse(PlanSettings, settings | {"model": name}, config))
+        return _plan(parse(PlanSettings, objects.with_names(settings | {"model": name}), config))
 
 
 def _plan(given: PlanSettings) -> Plan:
@@ -105,35 +105,30 @@ def _options(
     return [checking.estimated(candidate) for candidate in candidates]
 
 
-class _NoTokenizer(Exception):
-    pass
-
-
 def _steps(candidate: Candidate[PlanSettings], spec: Spec, notes: list[str]) -> int | None:
     """The run's length, if the settings or the data tell it."""
     s, seq_len, rows = candidate.settings, candidate.workload.seq_len, candidate.workload.batch_size
-    for name in filter(None, (s.data, s.eval_data)):
-        require_file(user_path(name))
+    require_data([*(s.data or ()), *(s.eval_data or ())])
     if s.steps or not s.data:
         return s.steps
-
-    def tokenizer() -> Tokenizer:
-        try:
-            return open_model(s.model, s.checkpoint).tokenizer()
-        except UserError:
-            raise _NoTokenizer from None
-
     try:
-        examples = read_examples(s.data, s, spec.vocab, tokenizer)
-    except _NoTokenizer:
+        stored = open_model(s.model, s.checkpoint)
+        has_tokenizer = stored.source.has_tokenizer
+    except UserError:
+        stored, has_tokenizer = None, False
+    stored = stored and stored.with_chats(s)
+    shaped = look_at(s.data, s, stored.run_settings if stored else None)
+    if not has_tokenizer and any(one.shape.kind != "input_ids" for one in shaped):
         notes.append(f"The tokenizer is not at hand, so the data counts as {_BYTES_PER_TOKEN} bytes a token.")
-        path = user_path(s.data)
-        filled = max(
-            path.stat().st_size / _BYTES_PER_TOKEN / seq_len, 0 if s.packing else len(read_rows(path))
-        )
+        filled = sum(one.source.size for one in shaped) / _BYTES_PER_TOKEN / seq_len
+        if not s.packing:
+            filled = max(filled, sum(1 for one in shaped for _ in one.source.rows(reading_for(one.settings))))
         return defaults.steps(s.epochs, math.ceil(filled * (1 - (s.eval_split or 0)) / rows))
+    corpus = Corpus.tokenized(
+        shaped, s, spec.vocab, lambda: cast(StoredModel, stored).tokenizer(), s.data_weights
+    )
     if s.eval_split:
-        examples, _ = examples.split(s.eval_split, s.seed)
-    batches = Batches(examples.fitted(seq_len).items, seq_len, rows, s.packing, s.seed)
+        corpus, _ = corpus.split(s.eval_split, s.seed)
+    batches = corpus.fitted(seq_len).batches(seq_len, rows, s.packing, s.seed)
     notes.append(f"The data has {batches.tokens:,} tokens, and fills its rows to {batches.fill:.0%}.")
     return defaults.steps(s.epochs, batches.per_epoch)

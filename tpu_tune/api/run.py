@@ -1,6 +1,6 @@
 """The result of `finetune`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ class Run:
         """The lines of metrics.jsonl, one for each step."""
         return RunFolder(self.path).metrics()
 
-    def generate(self, prompts: str | Sequence[str], **settings: Any) -> Any:
+    def generate(self, prompts: Any, **settings: Any) -> Any:
         """The completion of a prompt, or a list of them for a list. See `model.generate`."""
         return self.model.generate(prompts, **settings)
 

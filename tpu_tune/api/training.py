@@ -8,19 +8,21 @@ from tpu_tune.api.fitting import Fitting
 from tpu_tune.api.run import Run
 from tpu_tune.cost.experts import choose_exchange
 from tpu_tune.cost.timing import move_cost
+from tpu_tune.data import objects
 from tpu_tune.data.batches import Batches
-from tpu_tune.data.examples import Examples, read_examples
+from tpu_tune.data.corpus import COLUMN_SETTINGS, Corpus, check_settings, columns_used, look_at
+from tpu_tune.data.sources import full_name, require_data
 from tpu_tune.display import say, warn
 from tpu_tune.errors import UserError
-from tpu_tune.files import require_file, user_path
+from tpu_tune.files import user_path
 from tpu_tune.folders import link_tree
 from tpu_tune.model.block import Params
 from tpu_tune.model.decoder import Decoder
 from tpu_tune.model.spec import lora_targets
 from tpu_tune.ops.attention import choose_kernel
 from tpu_tune.ops.grouped import Grouping
-from tpu_tune.parsing import PathLike, parse
-from tpu_tune.settings import TrainSettings
+from tpu_tune.parsing import PathLike, flag_value, parse
+from tpu_tune.settings import Sources, TrainSettings
 from tpu_tune.sharding.devices import find_devices
 from tpu_tune.train import defaults, loop, resume
 from tpu_tune.train.checkpoints import find_checkpoint, saved_steps
@@ -38,10 +40,11 @@ def finetune(config: PathLike | None = None, **settings: Any) -> Run:
     """Fine-tunes `model` on `data` into the folder `output`. The same call again resumes.
 
     Takes every setting of `tpu-tune train` as a keyword. They win over those in the YAML file `config`.
-    `model` may also be a KerasHub `CausalLM`, which is then kept in the run's folder.
+    `model` may also be a KerasHub `CausalLM`, which is then kept in the run's folder. `data` may also be a
+    list of texts or of rows, a DataFrame, a data set, or a list of sources.
     """
     with live.named(settings.get("model")) as name:
-        given = _absolute(parse(TrainSettings, settings | {"model": name}, config))
+        given = _absolute(parse(TrainSettings, objects.with_names(settings | {"model": name}), config))
         return _finetune(given, keep_source=live.is_live(settings.get("model")))
 
 
@@ -55,18 +58,21 @@ def _finetune(given: TrainSettings, keep_source: bool) -> Run:
     else:
         stored = open_model(given.model, given.checkpoint)
 
+    stored = stored.with_chats(given)
     given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, stored.spec))
     fitting = Fitting(given, stored.spec, find_devices(given.device, given.simulate))
     job = fitting.job
     _announce(job)
-    if stored.source.dropouts:
-        warn(f"tpu-tune trains without dropout, although the model has {', '.join(stored.source.dropouts)}.")
-    examples, held_out = _examples(given, stored, job)
-    batches = Batches(examples.items, job.seq_len, job.batch_size, given.packing, given.seed)
-    steps = _steps(given, examples, batches)
+    if stored.dropouts:
+        warn(f"tpu-tune trains without dropout, although the model has {', '.join(stored.dropouts)}.")
+    given, corpus, held_out = _corpora(given, stored)
+    batches = corpus.batches(job.seq_len, job.batch_size, given.packing, given.seed)
+    steps = _steps(given, batches)
     if done:
-        if examples.fingerprint() != record_before.data_sha256:
-            raise resume.refusal(given, f"{given.data} does not give the tokens that it was trained on")
+        if corpus.fingerprint() != record_before.data_sha256:
+            raise resume.refusal(
+                given, f"{flag_value(given.data)} does not give the tokens that it was trained on"
+            )
         if steps < done:
             raise UserError(f"{given.output} is at step {done} already. Ask for at least {done} steps.")
         if steps == done:
@@ -78,8 +84,9 @@ def _finetune(given: TrainSettings, keep_source: bool) -> Run:
 
     step_fn = fitting.compile()
     job = fitting.job
-    given, course = _course(fitting, batches, steps, held_out)
-    record = _record(given, stored, examples)
+    chosen, course = _course(fitting, batches, steps, held_out)
+    given = dataclasses.replace(chosen, **{name: getattr(given, name) for name in COLUMN_SETTINGS})
+    record = _record(given, stored, corpus)
     if keep_source or stored.source.location.folder == folder.source:
         given = dataclasses.replace(given, model=str(folder.source))
         record = dataclasses.replace(record, source=folder.OWN_SOURCE)
@@ -104,11 +111,13 @@ def _finetune(given: TrainSettings, keep_source: bool) -> Run:
 def _absolute(settings: TrainSettings) -> TrainSettings:
     """Checks the files, and spells paths and targets in one way, so that a later command compares equal."""
     changed: dict[str, Any] = {}
-    for name in ("model", "data", "eval_data", "layout", "output"):
+    for name in ("data", "eval_data"):
+        if names := getattr(settings, name):
+            require_data(names)
+            changed[name] = Sources(map(full_name, names))
+    for name in ("model", "layout", "chat_template", "output"):
         if value := getattr(settings, name):
             path = user_path(value)
-            if name.endswith("data"):
-                require_file(path)
             if name == "output" or (path.is_dir() if name == "model" else path.is_file()):
                 changed[name] = str(path.resolve())
     if changed.get("model") == changed["output"]:
@@ -140,27 +149,39 @@ def _announce(job: Job) -> None:
             warn("eval and generate use the routers' bias, but exports cannot hold it.")
 
 
-def _examples(settings: TrainSettings, stored: StoredModel, job: Job) -> tuple[Examples, Examples | None]:
-    examples = read_examples(settings.data, settings, job.spec.vocab, stored.tokenizer)
-    held_out = None
-    if settings.eval_split:
-        examples, held_out = examples.split(settings.eval_split, settings.seed)
-    elif settings.eval_data:
-        held_out = read_examples(settings.eval_data, settings, job.spec.vocab, stored.tokenizer)
-    return examples.fitted(job.seq_len), held_out and held_out.fitted(job.seq_len)
+def _corpora(settings: TrainSettings, stored: StoredModel) -> tuple[TrainSettings, Corpus, Corpus | None]:
+    """`settings` with the columns that were used, the data to train on, and the data held out."""
+    assert settings.seq_len
+    shaped = look_at(settings.data, settings, stored.run_settings)
+    check_settings(shaped, settings)
+    s = dataclasses.replace(settings, **columns_used(shaped))
+    held_shaped = look_at(s.eval_data, s) if s.eval_data else []  # Its mistakes show before the long work.
+    corpus = Corpus.tokenized(shaped, s, stored.spec.vocab, stored.tokenizer, s.data_weights)
+    held_out = Corpus.tokenized(held_shaped, s, stored.spec.vocab, stored.tokenizer) if held_shaped else None
+    if s.eval_split:
+        corpus, held_out = corpus.split(s.eval_split, s.seed)
+    return s, corpus.fitted(settings.seq_len), held_out and held_out.fitted(settings.seq_len)
 
 
-def _steps(settings: TrainSettings, examples: Examples, batches: Batches) -> int:
+def _steps(settings: TrainSettings, batches: Batches) -> int:
     """The run's length, which is announced with the data."""
     steps = settings.steps or defaults.steps(settings.epochs, batches.per_epoch)
-    rows, seq_len = batches.shape
-    say(
-        f"Data: {len(examples.items):,} examples as {examples.shape.kind} "
-        f"({', '.join(examples.shape.columns)}), {batches.tokens:,} tokens, in {len(batches.rows):,} rows of "
-        f"{seq_len} that are {batches.fill:.0%} full. {steps:,} steps of {rows} rows make "
-        f"{steps / batches.per_epoch:.2f} epochs."
+    (rows, seq_len), examples, epochs = (
+        batches.shape,
+        sum(map(len, batches.sources)),
+        steps / batches.per_epoch,
     )
-    if not settings.steps and steps < _FEW_STEPS and len(batches.rows) < len(examples.items):
+    say(
+        f"Data: {examples:,} examples, {batches.tokens:,} tokens, in {batches.rows:,} rows of {seq_len} that "
+        f"are {batches.fill:.0%} full. {steps:,} steps of {rows} rows make {epochs:.2f} epochs."
+    )
+    if len(batches.sources) > 1:
+        for source, share, rounds in zip(batches.sources, batches.shares, batches.rounds, strict=True):
+            say(
+                f"  {source.name}: {share:.0%} of the tokens, and the run reads it {rounds * epochs:.2f} "
+                "times."
+            )
+    if not settings.steps and steps < _FEW_STEPS and batches.rows < examples:
         warn(
             f"packing leaves only {steps} step(s), which may be too few to learn from. Raise --epochs, "
             "lower --seq-len or --batch-size, or pass --no-packing."
@@ -169,7 +190,7 @@ def _steps(settings: TrainSettings, examples: Examples, batches: Batches) -> int
 
 
 def _course(
-    fitting: Fitting, batches: Batches, steps: int, held_out: Examples | None
+    fitting: Fitting, batches: Batches, steps: int, held_out: Corpus | None
 ) -> tuple[TrainSettings, loop.Course]:
     """The course, and `settings` with the length and rates that it took."""
     settings, job = fitting.settings, fitting.job
@@ -180,9 +201,7 @@ def _course(
     course = loop.Course(
         batches,
         learning_rates(settings.schedule, peak, warmup, steps),
-        Batches(held_out.items, job.seq_len, job.microbatch_size, settings.packing, seed=0)
-        if held_out
-        else None,
+        held_out.batches(job.seq_len, job.microbatch_size, settings.packing) if held_out else None,
         settings.eval_every,
         settings.checkpoint_every,
         settings.profile,
@@ -193,9 +212,8 @@ def _course(
     ), course
 
 
-def _record(settings: TrainSettings, stored: StoredModel, examples: Examples) -> Record:
-    chat = None if examples.shape.kind == "input_ids" else examples.shape.is_chat
-    record = stored.record(examples.fingerprint(), chat)
+def _record(settings: TrainSettings, stored: StoredModel, corpus: Corpus) -> Record:
+    record = stored.record(corpus)
     # A fully tuned run holds every weight itself.
     return record if settings.method == "lora" else dataclasses.replace(record, base_step=None)
 

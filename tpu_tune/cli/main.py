@@ -1,5 +1,6 @@
 """The `tpu-tune` command. Each command imports its part of the API itself, to keep `--help` quick."""
 
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ from tpu_tune.parsing import parse
 Config = Annotated[str | None, Parameter(help="A YAML file of settings, such as 'lora_rank: 4'. Flags win.")]
 
 app = App(name="tpu-tune", help="Fine-tune language models on TPUs.", help_format="plaintext")
+data = App(name="data", help="Look at training data, or clean it.")
+app.command(data)
 
 
 @app.command
@@ -108,14 +111,43 @@ def layout(*, as_json: Json = False, **given: Any) -> None:
     print(json.dumps(result.to_dict()) if as_json else result)
 
 
+@data.command
+@flags_from(settings.InspectSettings)
+def inspect(*, as_json: Json = False, **given: Any) -> None:
+    """Show what would be trained: shape, counts, lengths, packing, and examples with their targets marked."""
+    parse(settings.InspectSettings, given)
+    result = tpu_tune.inspect_data(**given)
+    print(json.dumps(result.to_dict()) if as_json else result)
+
+
+@data.command
+@flags_from(settings.CleanSettings, positional="data")
+def clean(
+    sources: Annotated[list[str], Parameter(name="IN", help="Data, in any form that train takes.")],
+    /,
+    *,
+    as_json: Json = False,
+    **given: Any,
+) -> None:
+    """Remove duplicates, overlap with eval data and poor code, redact secrets, and report all of it."""
+    parse(settings.CleanSettings, {"data": sources, **given})
+    result = tpu_tune.clean_data(settings.Sources(sources), **given)
+    print(json.dumps(result.to_dict()) if as_json else result)
+
+
 def _print_json(result: dict[str, Any]) -> None:
     print(json.dumps(result))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
     try:
         command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
-        command(*bound.args, **bound.kwargs)
+        command(
+            *bound.args,
+            **{k: settings.Sources(v) if isinstance(v, list) else v for k, v in bound.kwargs.items()},
+        )
     except (CycloptsError, UserError) as error:
         say(f"Error: {error}")
         return 2

@@ -1,14 +1,18 @@
-"""Packs examples into rows, and addresses batches by seed and step."""
+"""Addresses batches by seed and step, over one source or a mix."""
 
-import bisect
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tpu_tune.data.examples import Example
+from tpu_tune.data.examples import Examples
+from tpu_tune.data.packing import one_each, pack
 from tpu_tune.data.shapes import NO_LOSS
+from tpu_tune.errors import UserError
+
+_MOST_ROWS = 2**26
 
 
 class Batch(NamedTuple):
@@ -23,55 +27,61 @@ class Batch(NamedTuple):
     """Numbers a row's examples from 1. Padding is 0."""
 
 
-def pack(lengths: Sequence[int], seq_len: int, order: Sequence[int]) -> list[list[int]]:
-    """The examples of each row: longest first, each into the fullest row with room. `order` breaks ties."""
-    rows: list[list[int]] = []
-    rows_by_room: dict[int, list[int]] = {}
-    rooms: list[int] = []  # The sorted keys of rows_by_room.
-    for example in sorted(order, key=lambda index: -lengths[index]):
-        at = bisect.bisect_left(rooms, lengths[example])
-        if at == len(rooms):
-            row, room = len(rows), seq_len
-            rows.append([])
-        else:
-            room = rooms[at]
-            row = rows_by_room[room].pop()
-            if not rows_by_room[room]:
-                del rows_by_room[room], rooms[at]
-        rows[row].append(example)
-        room -= lengths[example]
-        if room not in rows_by_room:
-            bisect.insort(rooms, room)
-        rows_by_room.setdefault(room, []).append(row)
-    return rows
-
-
 class Batches:
-    """Every example once an epoch, in an order that depends only on the seed and the epoch."""
+    """Every example once an epoch, in an order that depends only on the seed and the epoch.
+
+    With `weights`, each source has that share of the tokens. An epoch then lasts until the last source has
+    been through once, and the others go round again.
+    """
 
     def __init__(
-        self, examples: Sequence[Example], seq_len: int, batch_size: int, packing: bool, seed: int
+        self,
+        sources: Sequence[Examples],
+        seq_len: int,
+        batch_size: int,
+        packing: bool,
+        seed: int,
+        weights: Sequence[float] | None = None,
     ) -> None:
-        self._examples, self.shape, self._seed = examples, (batch_size, seq_len), seed
-        order = np.random.default_rng(seed).permutation(len(examples)).tolist()
-        lengths = [len(example.ids) for example in examples]
-        self.rows = pack(lengths, seq_len, order) if packing else [[index] for index in order]
-        self.tokens = sum(lengths)
-        self.fill = self.tokens / (len(self.rows) * seq_len)
-        self.per_epoch = math.ceil(len(self.rows) / batch_size)
-        self._shuffled: tuple[int, Any] = (-1, None)
+        self.sources, self.shape = sources, (batch_size, seq_len)
+        orders = [np.random.default_rng(seed).permutation(len(source)) for source in sources]
+        self._rows = [
+            pack(source.lengths, seq_len, order) if packing else one_each(order)
+            for source, order in zip(sources, orders, strict=True)
+        ]
+        tokens = np.array([source.lengths.sum() for source in sources])
+        rows = np.array([packed.total for packed in self._rows])
+        rounds = np.array(weights) / tokens if weights else np.ones(len(sources))
+        self._counts = np.round(rows * rounds / rounds.min()).astype(int)
+        self.rows, self.rounds = int(self._counts.sum()), self._counts / rows
+        if weights and self.rows > _MOST_ROWS:
+            raise UserError(
+                f"These --data-weights repeat a source {self.rounds.max():,.0f} times an epoch. Bring them "
+                "closer to the sources' sizes."
+            )
+        self.tokens = round(float(tokens @ self.rounds))
+        self.shares = tokens * self.rounds / self.tokens
+        self.fill = self.tokens / (self.rows * seq_len)
+        self.per_epoch = math.ceil(self.rows / batch_size)
+        # Each source's rows are spread evenly over the epoch, so any stretch has the right shares.
+        self._slots = np.argsort(
+            np.concatenate([(np.arange(n) + 0.5) / n for n in self._counts]), kind="stable"
+        )
+        self._shuffled = functools.lru_cache(2 * len(sources))(
+            lambda source, lap: np.random.default_rng([seed, lap + 1, source]).permutation(rows[source])
+        )
 
-    def __getitem__(self, index: int) -> Batch:
-        """Batch number `index`, from 0. An epoch's last batch is filled up with rows of padding."""
-        epoch, within = divmod(index, self.per_epoch)
-        if self._shuffled[0] != epoch:
-            self._shuffled = epoch, np.random.default_rng([self._seed, epoch + 1]).permutation(len(self.rows))
+    def batch(self, index: int, only: Iterable[int] | None = None) -> Batch:
+        """Batch number `index`, from 0. An epoch's last batch is filled up with rows of padding.
+
+        Rows other than `only` are not read, and look like padding.
+        """
         batch = Batch(*(np.full(self.shape, fill, np.int32) for fill in (0, NO_LOSS, 0, 0)))
-        size = self.shape[0]
-        for row, chosen in enumerate(self._shuffled[1][within * size : (within + 1) * size]):
+        wanted = range(self.shape[0]) if only is None else set(only)
+        for row, (source, examples) in enumerate(self._contents(index)):
             start = 0
-            for segment, number in enumerate(self.rows[chosen], start=1):
-                ids, labels, _ = self._examples[number]
+            for segment, number in enumerate(examples if row in wanted else (), start=1):
+                ids, labels = source[number]
                 end = start + len(ids)
                 batch.tokens[row, start:end] = ids
                 batch.targets[row, start : end - 1] = labels[1:]
@@ -79,3 +89,17 @@ class Batches:
                 batch.segments[row, start:end] = segment
                 start = end
         return batch
+
+    def counts(self, index: int) -> tuple[int, int]:
+        """The tokens of a batch, and those that are trained, without reading any."""
+        sums = [(s.lengths[chosen].sum(), s.targets[chosen].sum()) for s, chosen in self._contents(index)]
+        return sum(int(tokens) for tokens, _ in sums), sum(int(targets) for _, targets in sums)
+
+    def _contents(self, index: int) -> Iterator[tuple[Examples, np.ndarray]]:
+        epoch, within = divmod(index, self.per_epoch)
+        ends = np.cumsum(self._counts)
+        for slot in self._slots[within * self.shape[0] : (within + 1) * self.shape[0]]:
+            source = int(np.searchsorted(ends, slot, side="right"))
+            rows, count = self._rows[source], int(self._counts[source])
+            lap, place = divmod((epoch + 1) * count + int(slot - ends[source]), rows.total)
+            yield self.sources[source], rows.row(self._shuffled(source, lap)[place])

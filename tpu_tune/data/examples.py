@@ -1,129 +1,133 @@
-"""Tokenized examples: from a file, split for evaluation, and fitted to a row's length."""
+"""A choice of a store's examples: split for evaluation, and fitted to a row's length. It holds no tokens."""
 
+import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from tpu_tune.data.rows import Row, read_rows
-from tpu_tune.data.shapes import NO_LOSS, Shape, detect_shape, read_chat, read_ids
-from tpu_tune.data.tokenizer import Tokenizer
-from tpu_tune.display import warn
+from tpu_tune.data.notes import Notes, places
+from tpu_tune.data.shapes import Shape
+from tpu_tune.data.sources import DataSource
+from tpu_tune.data.store import Store
 from tpu_tune.errors import UserError
-from tpu_tune.files import user_path
-from tpu_tune.settings import BatchSettings
-
-
-class Example(NamedTuple):
-    ids: np.ndarray
-    labels: np.ndarray
-    """Unshifted, with NO_LOSS where nothing is trained."""
-    line: int
-
-    @property
-    def target_tokens(self) -> int:
-        return int(np.count_nonzero(self.labels[1:] != NO_LOSS))
+from tpu_tune.folders import remembered
 
 
 @dataclass(frozen=True)
 class Examples:
     name: str
+    source: DataSource
     shape: Shape
-    items: Sequence[Example]
+    store: Store
+    numbers: np.ndarray
+    """Which of the store's examples each is, or is a piece of."""
+    starts: np.ndarray
+    lengths: np.ndarray
+    targets: np.ndarray
     skipped: int = 0
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def all_of(cls, source: DataSource, shape: Shape, store: Store) -> "Examples":
+        notes = Notes(source, store.about["notes"])
+        with store.passing_through():
+            ends, targets = store.index["end"].copy(), store.index["targets"].copy()
+        lengths = np.diff(ends, prepend=0)
+        arrays = np.arange(len(ends)), ends - lengths, lengths, targets
+        return cls(source.name, source, shape, store, *arrays, notes.bad_rows, tuple(notes))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Ids and unshifted labels."""
+        span = slice(self.starts[index], self.starts[index] + self.lengths[index])
+        return self.store.ids[span], self.store.labels[span]
+
+    def place(self, index: int) -> str:
+        entry = self.store.index[self.numbers[index]]
+        return self.source.files[entry["file"]].place(entry["line"])
 
     def split(self, share: float, seed: int) -> tuple["Examples", "Examples"]:
-        """The examples to train on, and those held out. Whole examples move, so none is in both."""
-        count = max(1, round(share * len(self.items)))
-        if count >= len(self.items):
+        """The examples to train on, and those held out. Whole examples move, or the end of a lone text."""
+        count = max(1, round(share * len(self)))
+        if len(self) == 1 and self.shape.kind == "text":
+            tail = max(2, round(share * self.lengths[0]))
+            lengths = np.array([max(self.lengths[0] - tail, 0), min(tail, self.lengths[0])])
+            starts = np.array([0, lengths[0]])
+            both = dataclasses.replace(
+                self, numbers=np.zeros(2, int), starts=starts, lengths=lengths, targets=(lengths - 1).clip(0)
+            )
+            held = np.array([False, True])
+        elif count >= len(self):
             raise UserError(
                 f"--eval-split {share} leaves none of {self.name} to train on. Lower it, or add data."
             )
-        held = set(np.random.default_rng(seed).permutation(len(self.items))[:count].tolist())
-        kept, held_out = (
-            [e for i, e in enumerate(self.items) if (i in held) == side] for side in (False, True)
+        else:
+            both, held = self, np.zeros(len(self), bool)
+            held[np.random.default_rng(seed).permutation(len(self))[:count]] = True
+        return both._only(~held), dataclasses.replace(
+            both._only(held), name=f"{self.name} (held out)", skipped=0, notes=()
         )
-        return Examples(self.name, self.shape, kept), Examples(
-            f"{self.name} (held out)", self.shape, held_out
-        )
+
+    @property
+    def can_split(self) -> np.ndarray:
+        """Pieces of a chat, or of labelled ids, would lose the prompt that their answer depends on."""
+        is_plain = not self.shape.is_chat and "labels" not in self.shape.columns[1:]
+        return (self.targets == self.lengths - 1) & is_plain
 
     def fitted(self, seq_len: int) -> "Examples":
-        """Splits long text. Skips, with a warning, long chats and examples with nothing to train."""
-        # Pieces of a chat, or of labelled ids, would lose the prompt that their answer depends on.
-        can_split = not self.shape.is_chat and "labels" not in self.shape.columns[1:]
-        kept: list[Example] = []
-        empty, long = [], []
-        for example in self.items:
-            if not example.target_tokens:
-                empty.append(example)
-            elif len(example.ids) <= seq_len or can_split:
-                kept += _pieces(example, seq_len)
-            else:
-                long.append(example)
-        notes = []
-        if long:
-            longest = max(len(example.ids) for example in long)
-            notes.append(f"{self._some(long)} longer than --seq-len {seq_len}; --seq-len {longest} keeps all")
-        if empty:
-            notes.append(f"{self._some(empty)} without a token to train; give each an answer or some text")
-        if not kept:
-            raise UserError(f"Nothing is left of {self.name}: {'. '.join(notes)}.")
-        for note in notes:
-            warn(f"{self.name}: skipped {note}.")
-        return Examples(self.name, self.shape, kept, len(long) + len(empty))
+        """Splits long text. Skips, with a note, long chats and examples with nothing to train."""
+        empty = self.targets == 0
+        long = (self.lengths > seq_len) & ~self.can_split & ~empty
+        notes = list(self.notes)
+        if long.any():
+            keeps = self.lengths[long].max()
+            notes.append(
+                f"skipped {self._some(long)} longer than --seq-len {seq_len}; --seq-len {keeps} keeps all."
+            )
+        if empty.any():
+            notes.append(
+                f"skipped {self._some(empty)} without a token to train; give each an answer or some text."
+            )
+        kept = self._only(~(long | empty))
+        if not len(kept):
+            raise UserError(f"Nothing is left of {self.name}: {' '.join(notes)}")
+        kept = dataclasses.replace(kept, skipped=self.skipped + len(self) - len(kept), notes=tuple(notes))
+        return kept._in_pieces(seq_len) if kept.lengths.max() > seq_len else kept
 
     def fingerprint(self) -> str:
-        """Names the tokens themselves, wherever their file lies."""
-        digest = hashlib.sha256()
-        for example in self.items:
-            digest.update(
-                len(example.ids).to_bytes(8, "little") + example.ids.tobytes() + example.labels.tobytes()
-            )
-        return digest.hexdigest()
+        """Names the tokens themselves, wherever their file lies and whatever tokenized them."""
 
-    def _some(self, examples: Sequence[Example]) -> str:
-        lines = ", ".join(str(example.line) for example in examples[:3]) + (
-            ", ..." if len(examples) > 3 else ""
-        )
-        return f"{len(examples)} of {len(self.items)} examples (line {lines})"
+        def from_tokens() -> str:
+            digest = hashlib.sha256()
+            for first in range(0, len(self), 4096):
+                with self.store.passing_through():
+                    for index in range(first, min(first + 4096, len(self))):
+                        ids, labels = self[index]
+                        digest.update(len(ids).to_bytes(8, "little") + ids.tobytes() + labels.tobytes())
+            return digest.hexdigest()
 
+        spans = [hashlib.sha256(array.data).hexdigest() for array in (self.starts, self.lengths)]
+        return remembered([self.store.key, spans], from_tokens)
 
-def read_examples(
-    name: str, settings: BatchSettings, vocab: int, tokenizer: Callable[[], Tokenizer]
-) -> Examples:
-    rows = read_rows(user_path(name))
-    shape = detect_shape(rows[0], settings)
-    items = [
-        Example(np.array(ids, np.int32), np.array(labels, np.int32), row.line)
-        for row, (ids, labels) in zip(rows, _tokens(rows, shape, vocab, tokenizer), strict=True)
-    ]
-    return Examples(name, shape, items)
+    def _only(self, chosen: np.ndarray) -> "Examples":
+        if chosen.dtype == bool and chosen.all():
+            return self
+        arrays = {name: getattr(self, name)[chosen] for name in ("numbers", "starts", "lengths", "targets")}
+        return dataclasses.replace(self, **arrays)
 
+    def _in_pieces(self, seq_len: int) -> "Examples":
+        """Pieces overlap by one token, because a piece's first token is never a target."""
+        counts = (self.lengths - 2) // (seq_len - 1) + 1
+        whole = self._only(np.repeat(np.arange(len(self)), counts))
+        before = (np.arange(len(whole)) - np.repeat(np.cumsum(counts) - counts, counts)) * (seq_len - 1)
+        lengths = np.minimum(whole.lengths - before, seq_len)
+        targets = np.where(whole.lengths > seq_len, lengths - 1, whole.targets)
+        return dataclasses.replace(whole, starts=whole.starts + before, lengths=lengths, targets=targets)
 
-def _tokens(
-    rows: Sequence[Row], shape: Shape, vocab: int, tokenizer: Callable[[], Tokenizer]
-) -> Iterator[tuple[list[int], list[int]]]:
-    if shape.kind == "input_ids":
-        yield from (read_ids(row, shape, vocab) for row in rows)
-    elif shape.kind == "text":
-        texts = [row.text(shape.columns[0]) for row in rows]
-        for first in range(0, len(texts), 1024):
-            yield from ((ids, ids) for ids in tokenizer().encode_texts(texts[first : first + 1024]))
-    else:
-        chats = [read_chat(row, shape) for row in rows]
-        encode = tokenizer().encode_chat
-        for row, chat in zip(rows, chats, strict=True):
-            try:
-                yield encode(chat)
-            except UserError as error:
-                raise row.error(str(error)) from None
-
-
-def _pieces(example: Example, seq_len: int) -> Iterator[Example]:
-    """Pieces overlap by one token, because a piece's first token is never a target."""
-    for start in range(0, len(example.ids) - 1, seq_len - 1):
-        yield Example(
-            example.ids[start : start + seq_len], example.labels[start : start + seq_len], example.line
-        )
+    def _some(self, chosen: np.ndarray) -> str:
+        first, count = self.store.index[self.numbers[chosen][:3]], int(chosen.sum())
+        where = places(self.source, zip(first["file"], first["line"], strict=True), count)
+        return f"{count:,} of {len(self):,} examples ({where})"

@@ -1,47 +1,85 @@
-"""Reads JSON Lines and CSV files into rows that know their line."""
+"""A row of data that knows where it came from, and what is wrong with one that cannot be used."""
 
-import csv
-import io
-import json
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+import math
+import reprlib
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
-from tpu_tune.display import warn
+from tpu_tune.data.opening import ROW_LIMIT, TOO_LONG, File
 from tpu_tune.errors import UserError
-from tpu_tune.files import read_text, require_file
+
+NESTING_LIMIT = 64
+TOO_DEEP = f"the row is nested over the limit of {NESTING_LIMIT} levels. Flatten it."
+
+
+class BadRow(UserError):
+    """Readers yield it, and do not raise it, where the rows after it can still be read."""
+
+    def __init__(self, file: File, line: int, problem: str) -> None:
+        super().__init__(f"{file.place(line)}: {problem}")
+        self.file, self.line, self.problem = file, line, problem
 
 
 @dataclass(frozen=True)
+class Reading:
+    """How to read a source's files."""
+
+    encoding: str | None = None
+    is_header: Callable[[Collection[str]], bool] = lambda names: True
+    """Whether a table's line names columns that could be used."""
+    block: int = 2**16
+    """A longer text file comes in parts of about this many characters."""
+    note: Callable[[File, int, str], None] = field(default=lambda file, line, what: None)
+    """Hears of what was passed over."""
+
+
+def plain_name(name: str) -> str:
+    return name.strip().casefold()
+
+
+def own_spelling(name: str, names: Iterable[str]) -> str | None:
+    """The one of `names` that is `name`, whatever its letter case or outer spaces."""
+    wanted = plain_name(name)
+    return next((other for other in names if plain_name(other) == wanted), None)
+
+
+@dataclass(slots=True)
 class Row:
-    path: Path
+    file: File
     line: int
     cells: dict[str, Any]
+    first: bool = True
+    last: bool = True
+    """These two are false inside a text that comes in parts."""
 
-    def error(self, problem: str) -> UserError:
-        return UserError(f"{self.path}, line {self.line}: {problem}")
+    def error(self, problem: str) -> BadRow:
+        return BadRow(self.file, self.line, problem)
 
     def column(self, name: str) -> str | None:
-        """The row's own spelling of a column's name, whatever its letter case or outer spaces."""
-        if name in self.cells:
-            return name
-        return next((c for c in self.cells if c.strip().casefold() == name.strip().casefold()), None)
+        return name if name in self.cells else own_spelling(name, self.cells)
 
     def cell(self, name: str) -> Any:
         if (column := self.column(name)) is None:
-            raise self.error(f"there is no column '{name}'. The columns are: {', '.join(self.cells)}.")
+            raise self.error(f"there is no column '{name}'. The columns are: {listed(self.cells)}.")
         return self.cells[column]
+
+    def optional(self, name: str) -> Any:
+        return None if (column := self.column(name)) is None else self.cells[column]
 
     def text(self, name: str) -> str:
         return self.as_text(self.cell(name), f"'{name}'")
 
     def as_text(self, value: Any, what: str) -> str:
+        if type(value) is int or (type(value) is float and math.isfinite(value)):
+            return str(value)
         if not isinstance(value, str):
-            raise self.error(f"{what} must be text in quotes, but it is {json.dumps(value)[:40]}.")
+            shown = "null" if value is None else reprlib.repr(value)
+            raise self.error(f"{what} must be text in quotes, but it is {shown}.")
+        if len(value) > ROW_LIMIT:
+            raise self.error(TOO_LONG)
         try:
-            value.encode()
+            value.isascii() or value.encode()
         except UnicodeEncodeError:
             raise self.error(
                 f"{what} holds half of a \\u surrogate pair. Remove it or complete it."
@@ -49,88 +87,15 @@ class Row:
         return value
 
 
-def read_rows(path: Path) -> list[Row]:
-    require_file(path)
-    readers = {
-        ".jsonl": _json_lines,
-        ".ndjson": _json_lines,
-        ".json": _json_lines,
-        ".csv": _csv,
-        ".tsv": _csv,
-    }
-    if path.suffix.lower() not in readers:
-        raise UserError(f"Cannot tell the format of {path}. Give JSON Lines (.jsonl) or CSV (.csv).")
-    rows = list(readers[path.suffix.lower()](path, read_text(path)))
-    if not rows:
-        raise UserError(f"{path} has no rows. Add examples to it, or check the path.")
-    return rows
+def listed(names: Collection[str]) -> str:
+    shown = [name if len(name) <= 40 else f"{name[:40]}..." for name in list(names)[:30]]
+    return ", ".join(shown + ["..."] * (len(names) > 30))
 
 
-def read_prompts(path: Path, column: str | None) -> list[str]:
-    if path.suffix.lower() == ".txt" and column is None:
-        prompts = [line.rstrip("\n") for line in _lines(read_text(path)) if line.strip()]
-        if not prompts:
-            raise UserError(f"{path} has no prompts. Put one on each line.")
-        return prompts
-    rows = read_rows(path)
-    if column is None and not rows[0].column("prompt"):
-        raise UserError(f"{path} has the columns {', '.join(rows[0].cells)}. Name one with --prompt-column.")
-    return [row.text(column or "prompt") for row in rows]
-
-
-def _lines(text: str) -> io.StringIO:
-    """Splits at line ends only; `str.splitlines` would also split at U+2028 and form feeds."""
-    return io.StringIO(text, newline=None)
-
-
-def _json_lines(path: Path, text: str) -> Iterator[Row]:
-    fix = "Each line must be one whole JSON object."
-    for number, line in enumerate(_lines(text), start=1):
-        if not line.strip():
-            continue
-        try:
-            cells = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "too deeply nested or too long")
-            raise UserError(f"{path}, line {number}: bad JSON ({reason}). {fix}") from None
-        if not isinstance(cells, dict):
-            raise UserError(f"{path}, line {number}: this is a {type(cells).__name__}. {fix}")
-        yield Row(path, number, cells)
-
-
-def _csv(path: Path, text: str) -> Iterator[Row]:
-    """Every cell stays text. The header line decides between commas, semicolons and tabs."""
-    first_line = next((line for line in _lines(text) if line.strip()), "")
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t", key=first_line.count)
-    if declared := re.fullmatch(r"sep=(.)\n", first_line):  # Excel's way to name the delimiter.
-        delimiter, first_line = declared[1], ""
-        text = text.replace(declared[0].rstrip("\n"), "", 1)
-    padded = delimiter != "\t" and f"{delimiter} " in first_line
-    reader = csv.reader(_lines(text), delimiter=delimiter, strict=True, skipinitialspace=padded)
-    header: list[str] = []
-    line = 1
-    try:
-        for cells in reader:
-            if not any(cell.strip() for cell in cells):
-                pass
-            elif not header:
-                header = cells
-                named = [name.strip().casefold() for name in header if name.strip()]
-                if len(set(named)) < len(named):
-                    raise UserError(f"{path}, line {line}: two columns have the same name. Rename one.")
-            elif len(cells) != len(header):
-                raise UserError(
-                    f"{path}, line {line}: {len(cells)} cells under a header of {len(header)}. The first "
-                    f"line must name the columns, and a cell that holds {delimiter!r} needs double quotes."
-                )
-            else:
-                if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-                    warn(
-                        f"{path}: double quotes join lines {line} to {reader.line_num} into one row. If "
-                        "they are separate rows, put that cell in quotes and double the quotes inside it."
-                    )
-                yield Row(path, line, dict(zip(header, cells, strict=True)))
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"{path}, line {line}: bad CSV ({error}). Check the double quotes there.") from None
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(NESTING_LIMIT):
+        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            return False
+    return True

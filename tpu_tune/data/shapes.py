@@ -1,114 +1,142 @@
-"""Recognizes what a file's rows are, and reads each as text, a chat or token ids."""
+"""Recognizes what a source's rows are: text, a prompt and its response, a chat, or token ids."""
 
+import functools
+import string
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from tpu_tune.data.rows import Row
+from tpu_tune.data.rows import Row, listed, own_spelling, plain_name
 from tpu_tune.errors import UserError
-from tpu_tune.settings import BatchSettings
+from tpu_tune.settings import ColumnSettings
 
 NO_LOSS = -100
-Message = dict[str, str]
 
-_PAIRS = (("prompt", "response"), ("prompt", "completion"))
-_ROLES = ("system", "user", "assistant")
+_TEXTS = ("text", "content", "code")
+PROMPTS = ("prompt", "prompts", "question", "query", "problem", "input", "inputs", "user")
+_RESPONSES = (
+    *(
+        "response",
+        "responses",
+        "completion",
+        "answer",
+        "output",
+        "solution",
+        "target",
+        "targets",
+        "assistant",
+    ),
+)
+_CHATS = ("messages", "conversations", "conversation")
+ALPACA_EXTRAS = ("input", "context")
 
 
 @dataclass(frozen=True)
 class Shape:
-    kind: Literal["text", "prompt and response", "messages", "input_ids"]
+    kind: Literal["text", "prompt and response", "Alpaca", "messages", "ShareGPT", "input_ids"]
     columns: tuple[str, ...]
+    """With a prompt, the response's comes last."""
+    prompt_template: str | None = None
 
     @property
     def is_chat(self) -> bool:
-        return self.kind in ("prompt and response", "messages")
+        return self.kind not in ("text", "input_ids")
+
+    def unused(self, row: Row) -> list[str]:
+        optional = {
+            "text": ("path",),
+            "input_ids": ("labels", "attention_mask"),
+            "Alpaca": ("system", "tools", "history", *ALPACA_EXTRAS),
+        }.get(self.kind, ("system", "tools", "functions", "history"))
+        used = {*map(plain_name, self.columns), *optional, ""}
+        return [name for name in row.cells if plain_name(name) not in used]
+
+    def __str__(self) -> str:
+        return f"{self.kind} ({', '.join(self.columns)})"
 
 
-def detect_shape(row: Row, settings: BatchSettings) -> Shape:
+def named_columns(settings: ColumnSettings) -> list[str]:
+    """The columns that the settings ask for."""
+    s = settings
+    fields = template_fields(s.prompt_template) if s.prompt_template else []
+    return [*fields, *filter(None, (s.text_column, s.prompt_column, s.response_column))]
+
+
+def has_columns(names: Collection[str], settings: ColumnSettings) -> bool:
+    return all(own_spelling(column, names) for column in named_columns(settings))
+
+
+def is_header(settings: ColumnSettings, names: Collection[str]) -> bool:
+    return has_columns(names, settings) if named_columns(settings) else bool(_usual_shapes(names))
+
+
+def detect_shape(row: Row, settings: ColumnSettings) -> Shape:
     """The shape that the column settings name, or else the only one that `row` has."""
-    pair = (settings.prompt_column, settings.response_column)
-    if settings.text_column and any(pair):
-        raise UserError("Give --text-column, or --prompt-column with --response-column, but not both.")
-    if settings.text_column:
-        return Shape("text", (settings.text_column,))
-    if pair[0] and pair[1]:
-        return Shape("prompt and response", (pair[0], pair[1]))
-    if any(pair):
-        raise UserError("--prompt-column and --response-column go together. Give both.")
-    if row.column("input_ids"):
-        return Shape("input_ids", ("input_ids", "labels") if row.column("labels") else ("input_ids",))
-    if row.column("messages"):
-        return Shape("messages", ("messages",))
-    known = [Shape("text", ("text",)), *(Shape("prompt and response", names) for names in _PAIRS)]
-    found = [shape for shape in known if all(map(row.column, shape.columns))]
+    s = settings
+    for column in named_columns(s):
+        row.cell(column)
+    if s.text_column:
+        return Shape("text", (s.text_column,))
+    if named_columns(s):
+        others = [name for name in row.cells if not own_spelling(name, named_columns(s))]
+        prompts = template_fields(s.prompt_template) if s.prompt_template else None
+        prompts = prompts or [s.prompt_column or _the_one(row, others, PROMPTS, "--prompt-column")]
+        response = s.response_column or _the_one(row, others, _RESPONSES, "--response-column")
+        return Shape("prompt and response", (*prompts, response), s.prompt_template)
+    found = _usual_shapes(row.cells)
     if len(found) != 1:
         raise UserError(
-            f"Cannot tell what to train on in {row.path}, whose columns are: {', '.join(row.cells)}. "
+            f"Cannot tell what to train on in {row.file.label}, whose columns are: {listed(row.cells)}. "
             "Name them with --prompt-column and --response-column, or with --text-column."
         )
+    turns = row.cell(found[0].columns[0]) if found[0].kind == "messages" else None
+    if isinstance(turns, list) and turns and isinstance(turns[0], dict) and own_spelling("from", turns[0]):
+        return Shape("ShareGPT", found[0].columns)
     return found[0]
 
 
-def read_chat(row: Row, shape: Shape) -> list[Message]:
-    """The row's turns, after the one in its `system` column if it has any."""
-    has_system = (
-        row.column("system")
-        and row.cell("system")
-        and row.column("system") not in map(row.column, shape.columns)
-    )
-    return ([{"role": "system", "content": row.text("system")}] if has_system else []) + _turns(row, shape)
+def _usual_shapes(names: Collection[str]) -> list[Shape]:
+    def among(usual: tuple[str, ...]) -> list[str]:
+        return [name for name in usual if own_spelling(name, names)]
+
+    if ids := among(("input_ids",)):
+        return [Shape("input_ids", (*ids, *among(("labels",))))]
+    if chats := among(_CHATS):
+        return [Shape("messages", (name,)) for name in chats]
+    if among(("instruction",)) and among(_RESPONSES):  # Alpaca's own files also have these joined as `text`.
+        return [Shape("Alpaca", ("instruction", *among(ALPACA_EXTRAS), r)) for r in among(_RESPONSES)]
+    pairs = [Shape("prompt and response", (p, r)) for p in among(PROMPTS) for r in among(_RESPONSES)]
+    return pairs + [Shape("text", (name,)) for name in among(_TEXTS)]
 
 
-def _turns(row: Row, shape: Shape) -> list[Message]:
-    if shape.kind == "prompt and response":
-        prompt, response = map(row.text, shape.columns)
-        return [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
-    messages = row.cell("messages")
-    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise row.error('\'messages\' must be a JSON list of {"role": ..., "content": ...} objects.')
-    if row.cells.get("tools"):
-        raise row.error("tpu-tune cannot train on 'tools'. Remove them, or give the row as input_ids.")
-    return [_message(row, message) for message in messages]
+def _the_one(row: Row, names: Collection[str], usual: tuple[str, ...], flag: str) -> str:
+    found = [name for name in usual if own_spelling(name, names)]
+    if len(found) != 1:
+        raise UserError(f"{row.file.label} has the columns {listed(row.cells)}. Add {flag} to name one.")
+    return found[0]
 
 
-def _message(row: Row, message: dict[str, Any]) -> Message:
-    for key, value in message.items():
-        if key not in ("role", "content") and value is not None:
-            raise row.error(
-                f"a message has '{key}', which would be left out. Keep only role and content, or give the "
-                "row as input_ids."
-            )
-    role = row.as_text(message.get("role"), "a message's role").strip().lower()
-    if role not in _ROLES:
-        raise row.error(f"the role '{role}' is not one of: {', '.join(_ROLES)}.")
-    return {"role": role, "content": row.as_text(message.get("content"), "a message's content")}
+def template_fields(template: str) -> list[str]:
+    if not (fields := list(dict.fromkeys(field for _, field in _pieces(template) if field))):
+        raise UserError("--prompt-template names no column. Write it like '{title}: {body}'.")
+    return fields
 
 
-def read_ids(row: Row, shape: Shape, vocab: int) -> tuple[list[int], list[int]]:
-    """Ids and unshifted labels. Positions that an `attention_mask` marks as padding are left out."""
-    for name in ("completion_mask", "assistant_masks"):
-        if row.column(name) and not row.column("labels"):
-            raise row.error(f"'{name}' would be ignored. Give 'labels' instead, with -100 for no loss.")
-    ids = _integers(row, "input_ids")
-    labelled = "labels" in shape.columns or row.column("labels")
-    labels = _integers(row, "labels") if labelled else ids
-    mask = _integers(row, "attention_mask") if row.column("attention_mask") else [1] * len(ids)
-    for name, values in (("labels", labels), ("attention_mask", mask)):
-        if len(values) != len(ids):
-            raise row.error(
-                f"{len(ids)} input_ids but {len(values)} {name}. Give one for each id, unshifted."
-            )
-    for value in (*ids, *(label for label in labels if label != NO_LOSS)):
-        if not 0 <= value < vocab:
-            raise row.error(
-                f"the id {value} is outside the model's vocabulary of {vocab}. Use its tokenizer."
-            )
-    real = [index for index, is_real in enumerate(mask) if is_real]
-    return [ids[index] for index in real], [labels[index] for index in real]
+def filled(template: str, cells: dict[str, str]) -> str:
+    return "".join(text + (cells[field] if field else "") for text, field in _pieces(template))
 
 
-def _integers(row: Row, name: str) -> list[int]:
-    values = row.cell(name)
-    if not isinstance(values, list) or not all(type(value) is int for value in values):
-        raise row.error(f"'{name}' must be a JSON list of whole numbers.")
-    return values
+@functools.cache
+def _pieces(template: str) -> list[tuple[str, str | None]]:
+    """All that stands between braces is a column's name, and never Python's attribute or format syntax."""
+
+    def pieces() -> Iterator[tuple[str, str | None]]:
+        for text, field, spec, conversion in string.Formatter().parse(template):
+            if field == "" or spec or conversion:
+                raise ValueError("braces must hold a column's name and nothing else")
+            yield text, field
+
+    try:
+        return list(pieces())
+    except ValueError as error:
+        raise UserError(f"Bad --prompt-template: {error}. Write {{{{ and }}}} for plain braces.") from None

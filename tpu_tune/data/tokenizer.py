@@ -1,7 +1,9 @@
-"""A model's tokenizer and chat template, and which of a chat's tokens are trained."""
+"""A model's tokenizer and chat template. It loads when first used, which cached data never does."""
 
 import functools
+import hashlib
 import importlib
+import importlib.metadata
 import itertools
 import os
 import re
@@ -9,13 +11,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from tpu_tune.data import templates
-from tpu_tune.data.shapes import NO_LOSS, Message
+from tpu_tune.data.chats import Chat
+from tpu_tune.data.prompts import from_value
+from tpu_tune.data.rendering import GUARD, Renderer
+from tpu_tune.data.templates import Prompting
 from tpu_tune.errors import UserError
 
-_PROBE = "Probe"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+FILES = (
+    *VOCABULARIES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    templates.FILE,
+)
 
 
 def import_transformers() -> Any:
@@ -25,145 +36,154 @@ def import_transformers() -> Any:
 
 
 class Tokenizer:
-    """`chat` says whether prompts are chat messages by default; None leaves it to the model's template."""
+    def __init__(self, folder: Path, end_ids: Sequence[int], vocab: int, prompting: Prompting) -> None:
+        self._folder, self._model_ends, self._vocab, self.prompting = folder, list(end_ids), vocab, prompting
 
-    def __init__(
-        self,
-        folder: Path,
-        end_ids: Sequence[int],
-        vocab: int,
-        chat: bool | None = None,
-        template: str | None = None,
-    ) -> None:
-        transformers = import_transformers()
-        try:
-            self._inner = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # tokenizers raises bare Exceptions.
-            raise UserError(f"Cannot load the tokenizer in {folder}: {error}. Restore its files.") from None
-        self._inner.model_max_length = int(1e30)  # Lengths are checked against --seq-len instead.
-        ends = [i for i in (self._inner.eos_token_id, *end_ids) if i is not None]
-        if not ends:
-            raise UserError(f"The tokenizer in {folder} has no end token. Set eos_token in its config.")
-        self._ends, self._vocab = ends, vocab
-        self._inner.eos_token = self._inner.convert_ids_to_tokens(ends[0])
-        self.adds_start = self._inner("a").input_ids[0] == self._inner.bos_token_id
-        self.has_own_template = bool(self._inner.chat_template) and not template
-        self._given_template = template
-        self._chat = bool(template or self.has_own_template) if chat is None else chat
-        self.backend = self._inner.backend_tokenizer
-        self.start_token, self.end_token = self._inner.bos_token, self._inner.eos_token
+    def identity(self, for_chats: bool) -> list[Any]:
+        """All that decides the tokens of text, or of chats."""
+        files = {name: path.read_bytes() for name in FILES if (path := self._folder / name).is_file()}
+        digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+        versions = [importlib.metadata.version(name) for name in ("tokenizers", "transformers")]
+        p = self.prompting
+        tells_time = any(
+            templates.CLOCK.encode() in t for t in (*files.values(), (p.chat_template or "").encode())
+        )
+        chats = [p.chat_template, p.system, tells_time and p.template_date] if for_chats else []
+        return [digests, versions, self._model_ends, self._vocab, *chats]
 
     @functools.cached_property
+    def _inner(self) -> Any:
+        try:
+            inner = import_transformers().AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+            inner.backend_tokenizer.no_truncation()  # Lengths are checked against --seq-len instead.
+            inner.backend_tokenizer.no_padding()
+        except Exception as error:  # tokenizers raises bare Exceptions.
+            raise UserError(
+                f"Cannot load the tokenizer in {self._folder}: {error}. Restore its files."
+            ) from None
+        if inner.eos_token_id is None:
+            if not self._model_ends:
+                raise UserError(
+                    f"The tokenizer in {self._folder} has no end token. Set eos_token in its config."
+                )
+            inner.eos_token = inner.convert_ids_to_tokens(self._model_ends[0])
+        return inner
+
+    @functools.cached_property
+    def backend(self) -> Any:
+        return self._inner.backend_tokenizer
+
+    @property
+    def start_token(self) -> str | None:
+        return self._inner.bos_token
+
+    @property
+    def end_token(self) -> str:
+        return self._inner.eos_token
+
+    @functools.cached_property
+    def adds_start(self) -> bool:
+        return self.backend.encode("a").ids[0] == self._inner.bos_token_id
+
+    @functools.cached_property
+    def start(self) -> list[int]:
+        """The token that a text starts with, if the model uses any."""
+        return [self._inner.bos_token_id] * self.adds_start
+
+    @functools.cached_property
+    def end(self) -> int:
+        return self._inner.eos_token_id
+
+    @functools.cached_property
+    def renderer(self) -> Renderer:
+        """Prompts have the `answer_opening` after what it renders."""
+        own = self._inner.get_chat_template() if self._inner.chat_template else None
+        template = self.prompting.chat_template or own or templates.shipped("plain")
+        if template is not own and template in map(templates.shipped, ("plain", "chatml")):
+            template = "{{ bos_token }}" * self.adds_start + template
+        renderer = Renderer(
+            templates.with_system_and_date(template, self.prompting),
+            self._inner.special_tokens_map,
+            {token.content: token.special for token in self.backend.get_added_tokens_decoder().values()},
+            [token for i in (self.end, *self._model_ends) if (token := self.backend.id_to_token(i))],
+        )
+        system = Chat([{"role": "system", "content": self.prompting.system}])
+        if self.prompting.system and renderer.guarded(system) != system:
+            raise UserError("--system spells one of the model's special tokens. Give the message alone.")
+        return renderer
+
+    @property
     def template(self) -> str:
-        if self.has_own_template:
-            return self._inner.get_chat_template()
-        return self._given_template or "{{ bos_token }}" * self.adds_start + templates.shipped("plain")
+        """For other tools: it writes prompts as `encode_prompt` does."""
+        return templates.with_opening(self.renderer.template, self.prompting.answer_opening)
+
+    @property
+    def has_own_template(self) -> bool:
+        return bool(self._inner.chat_template) and self.template == self._inner.get_chat_template()
 
     @property
     def stop_ids(self) -> list[int]:
         """The model's end tokens, and the one with which its template ends an answer."""
-        turn_end = [self._inner.convert_tokens_to_ids(self._turn_end)] if self._turn_end else []
-        return list(dict.fromkeys([*self._ends, *turn_end]))
+        turn_end = [self.backend.token_to_id(self.renderer.turn_end)] if self.renderer.turn_end else []
+        return list(dict.fromkeys([self.end, *self._model_ends, *turn_end]))
 
-    def encode_texts(self, texts: Sequence[str]) -> list[list[int]]:
-        """Each text with one start token, if the model uses any, and one end token. Blanks stay empty."""
-        end = self._ends[0]
-        return [
-            [] if not text.strip() else ids if ids[-1:] == [end] else [*ids, end]
-            for text, ids in zip(texts, self._started(texts), strict=True)
-        ]
-
-    def encode_prompt(self, text: str, chat: bool | None = None) -> list[int]:
+    def encode_prompt(self, text: Any, chat: bool | None = None) -> list[int]:
+        text = from_value(text, self.prompting.prompt_template)
         if not isinstance(text, str):
             raise UserError(f"A prompt must be text, not {type(text).__name__}.")
         if re.search("[\ud800-\udfff]", text):
             raise UserError("A prompt holds bytes that are not UTF-8. Set the terminal or the file to UTF-8.")
-        if self._chat if chat is None else chat:
-            return self._encode([self._render([{"role": "user", "content": text}], open_answer=True)])[0]
-        if not (ids := self._started([text])[0]):
+        p = self.prompting
+        chat = p.chat if chat is None else chat
+        if bool(p.chat_template or p.system or self._inner.chat_template) if chat is None else chat:
+            messages = self.renderer.guarded(Chat([{"role": "user", "content": text}])).messages
+            prompt = self.renderer.render(messages, open_answer=True) + (p.answer_opening or "")
+            return self.with_offsets(prompt, [])[0]
+        if not (ids := self.started(self.encode(text))):
             raise UserError("A prompt is empty, and this model has no start token. Give it some text.")
         return ids
-
-    def encode_chat(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
-        """Ids and unshifted labels. Only the answers and their end tokens have labels."""
-        if not any(message["role"] == "assistant" and message["content"].strip() for message in messages):
-            return [], []
-        text, answers = self._answer_spans(messages)
-        ids, spans = self._with_spans(text, [])
-        # A token that straddled the start of an answer could never follow the prompt at inference.
-        if cuts := [start for start, _ in answers if any(a < start < b for a, b in spans)]:
-            ids, spans = self._with_spans(text, cuts)
-        trained = (any(start < b and a < end for start, end in answers) for a, b in spans)
-        return ids, [i if is_trained else NO_LOSS for i, is_trained in zip(ids, trained, strict=True)]
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """The text that `ids` add to `after`. Alone, some tokenizers would drop their leading space."""
         before, whole = (self._inner.decode(list(part)) for part in (after, [*after, *ids]))
         return whole[len(before) :] if whole.startswith(before) else self._inner.decode(list(ids))
 
-    def _answer_spans(self, messages: Sequence[Message]) -> tuple[str, list[tuple[int, int]]]:
-        """The rendered chat, and the characters of each answer up to and including its end token."""
-        text = self._render(messages)
-        spans = []
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            if index == 0:
-                raise UserError("The chat starts with an answer. Put a user message before it.")
-            prompt, answered = (
-                self._render(messages[:index], open_answer=True),
-                self._render(messages[: index + 1]),
-            )
-            if not (answered.startswith(prompt) and text.startswith(answered)):
-                raise UserError(
-                    "The model's chat template changes earlier turns as a chat grows, so the answers "
-                    "cannot be found in it. Give the rows as input_ids and labels."
-                )
-            end = answered.rfind(self._turn_end, len(prompt)) if self._turn_end else -1
-            spans.append((len(prompt), len(answered) if end < 0 else end + len(self._turn_end or "")))
-        if not self._turn_end:  # The template has no end token, and the model must still learn to stop.
-            text = text[: spans[-1][1]] + self._inner.eos_token
-            spans[-1] = (spans[-1][0], len(text))
-        return text, spans
+    def encode(self, text: str, is_continued: bool = False) -> list[int]:
+        lead, count = self.lead if is_continued else ("", 0)
+        return self.known(self.backend.encode(lead + text, add_special_tokens=False).ids[count:])
+
+    def started(self, ids: list[int]) -> list[int]:
+        return ids if ids[:1] == self.start else self.start + ids
 
     @functools.cached_property
-    def _turn_end(self) -> str | None:
-        """The first marker token that the template writes after an answer."""
-        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE}]
-        tail = self._render(chat).rpartition(_PROBE)[2]
-        tokens = [*self._inner.get_added_vocab(), *self._inner.convert_ids_to_tokens(self._ends)]
-        markers = sorted((token for token in tokens if token and token.strip()), key=len, reverse=True)
-        found = re.search("|".join(map(re.escape, markers)), tail) if markers else None
-        return found[0] if found else None
+    def lead(self) -> tuple[str, int]:
+        """SentencePiece puts a space before every text. To go on with one without that, encode this
+        text in front of it and drop this many tokens."""
+        adds_space = self.encode("a") + self.encode("\nb") != self.encode("a\nb")
+        return ("\n", len(self.encode("\n"))) if adds_space else ("", 0)
 
-    def _render(self, messages: Sequence[Message], open_answer: bool = False) -> str:
-        try:  # transformers renders in Jinja's sandbox.
-            return self._inner.apply_chat_template(
-                list(messages), chat_template=self.template, add_generation_prompt=open_answer, tokenize=False
-            )
-        except jinja2.TemplateError as error:
-            raise UserError(f"The model's chat template refuses this chat: {error}") from None
-
-    def _with_spans(self, text: str, cuts: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
-        ids, spans = [], []
-        for start, end in itertools.pairwise([0, *cuts, len(text)]):
-            piece = self._inner(text[start:end], add_special_tokens=False, return_offsets_mapping=True)
-            ids += self._known(piece.input_ids)
+    def with_offsets(self, text: str, cuts: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
+        """Ids and their characters. No token spans a cut or a GUARD."""
+        ids, offsets = [], []
+        guards = [found.start() for found in re.finditer(GUARD, text)]
+        for start, end in itertools.pairwise(sorted({0, *cuts, *guards, len(text)})):
+            lead, count = self.lead if start else ("", 0)
+            start += text[start] == GUARD
+            piece = self.backend.encode(lead + text[start:end], add_special_tokens=False)
+            ids += piece.ids[count:]
+            shift = start - len(lead)
             # Some tokenizers give a token of spaces no width.
-            spans += [(start + min(a, b - 1), start + b) for a, b in piece.offset_mapping]
-        return ids, spans
+            offsets += [(shift + min(a, b - 1), shift + b) for a, b in piece.offsets[count:]]
+        return self.known(ids), offsets
 
-    def _started(self, texts: Sequence[str]) -> list[list[int]]:
-        start = [self._inner.bos_token_id] if self.adds_start else []
-        return [ids if ids[:1] == start else start + ids for ids in self._encode(texts)]
-
-    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [self._known(ids) for ids in self._inner(list(texts), add_special_tokens=False).input_ids]
-
-    def _known(self, ids: list[int]) -> list[int]:
-        if ids and max(ids) >= self._vocab:
-            token = self._inner.convert_ids_to_tokens(max(ids))
+    def known(self, ids: list[int]) -> list[int]:
+        if self._has_extra_tokens and ids and max(ids) >= self._vocab:
+            token = self.backend.id_to_token(max(ids))
             raise UserError(
                 f"The tokenizer has the token {token!r}, but the model lacks it. Remove it from the text."
             )
         return ids
+
+    @functools.cached_property
+    def _has_extra_tokens(self) -> bool:
+        return max(self.backend.get_vocab().values()) >= self._vocab

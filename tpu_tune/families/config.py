@@ -159,6 +159,12 @@ class Config:
 
     def refuse_unread(self) -> None:
         """Refuses any field that is switched on and that nothing has read."""
+        if self._fields.get("quantization_config"):
+            self.refuse(
+                "quantization_config",
+                "the weights are quantized. Name the model that they were made from, in --model or in an "
+                "adapter's base_model_name_or_path",
+            )
         for name, value in self._fields.items():
             if (
                 value

@@ -1,6 +1,6 @@
 """The decoder as a `keras.Model`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -64,14 +64,16 @@ class Decoder(keras.Model):
         segments = given.get("segment_ids", jnp.zeros_like(tokens)) + 1  # Inside, 0 would mean padding.
         return _logits(self._spec, self._how, self._params(), tokens, positions, segments)
 
-    def generate(self, prompts: str | Sequence[str], **settings: Any) -> Any:
+    def generate(self, prompts: str | Mapping[str, Any] | Sequence[Any], **settings: Any) -> Any:
         """The completion of a prompt, or a list of them for a list.
 
+        After training with a `prompt_template`, a prompt may be a dict of its fields.
         Takes `max_new_tokens`, `temperature`, `top_p`, `seed`, `batch_size` and `chat`.
         """
         sampling = parse(SamplingSettings, settings)
         tokenizer = self._tokenizer()
-        texts = [prompts] if isinstance(prompts, str) else list(prompts)
+        is_single = isinstance(prompts, str | Mapping)
+        texts = [prompts] if is_single else list(prompts)
         ids = [tokenizer.encode_prompt(text, sampling.chat) for text in texts]
         longest = max(map(len, ids), default=0)
         self._spec.require_positions(
@@ -81,7 +83,7 @@ class Decoder(keras.Model):
             warn(f"a prompt has {longest} tokens, but the model was trained on {self._spec.max_positions}.")
         new = decoding.complete(self._spec, self._how, self._params(), ids, tokenizer.stop_ids, sampling)
         completions = [tokenizer.decode(tokens, after) for tokens, after in zip(new, ids, strict=True)]
-        return completions[0] if isinstance(prompts, str) else completions
+        return completions[0] if is_single else completions
 
     def _params(self) -> Params:
         # On one device, Keras's `assign` leaves an array off the mesh, which would compile everything again.

@@ -9,7 +9,7 @@ from typing import Any
 from tpu_tune.cost.hardware import GIB
 from tpu_tune.cost.timing import matmul_seconds
 from tpu_tune.display import ShownAsTable, Table, duration
-from tpu_tune.parsing import flag, flag_value
+from tpu_tune.parsing import as_flags, flag_value
 from tpu_tune.planning.checking import Option
 from tpu_tune.settings import MeshShape, PlanSettings, TrainSettings
 
@@ -145,11 +145,4 @@ def _command(given: PlanSettings, taken: PlanSettings) -> str:
     values |= {name: getattr(taken, name) for name in chosen}
     values |= {"data": given.data or "DATA", "output": given.output or "runs/tuned", "device": "tpu"}
     values.pop("simulate", None)
-    words = ["tpu-tune", "train"]
-    for name, value in values.items():
-        words += (
-            [flag(name if value else f"no_{name}")]
-            if isinstance(value, bool)
-            else [flag(name), flag_value(value)]
-        )
-    return shlex.join(words)
+    return shlex.join(["tpu-tune", "train", *as_flags(values)])

@@ -59,10 +59,11 @@ def _read_gemma(config: Config) -> Spec:
 
 def _read_gemma3(config: Config) -> Spec:
     config.allow("image_size|vision_encoder")
+    stretch = config.number("global_rope_scaling_factor", 1.0)
     return Spec(
-        **_fields(config, period=6, window=1024, max_positions=131_072),
+        **_fields(config, period=6, window=1024, max_positions=32_768 if stretch == 1 else 131_072),
         query_key_norm=config.switch("use_query_key_norm", True),
-        rope=linear_rope(1e6, config.number("global_rope_scaling_factor", 1.0)),
+        rope=linear_rope(1e6, stretch),
         local_rope=linear_rope(10_000.0, config.number("local_rope_scaling_factor", 1.0)),
     )
 

@@ -70,12 +70,20 @@ def _write_experts(spec: Spec) -> dict[str, Any]:
     }
 
 
+def _caveat(spec: Spec) -> str | None:
+    if spec.window:
+        return "ignores a Qwen's sliding window on JAX"
+    if spec.query_key_norm and spec.norm_epsilon != 1e-5:
+        return "takes 1e-05 as the epsilon of Qwen3's query and key norms, whatever the config says"
+    return None
+
+
 def _form(name: str, **given: Any) -> Form:
     return Form(
         block=f"{name}_transformer_decoder",
         final_norm=f"{name}_layer_norm",
         layers=_LAYERS,
-        caveat=lambda spec: "ignores a Qwen's sliding window on JAX" if spec.window else None,
+        caveat=_caveat,
         **given,
     )
 

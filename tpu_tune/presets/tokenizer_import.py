@@ -15,6 +15,8 @@ from tpu_tune.files import read_json, read_text, write_json
 from tpu_tune.presets import sentencepieces
 from tpu_tune.presets.tokenizer_classes import CLASSES, MERGES, PROTO, VOCABULARY, TokenizerClass
 
+_IMAGE_TOKENS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<img>"}
+
 
 def read_class(preset: Path) -> tuple[TokenizerClass, Config]:
     file = preset / "tokenizer.json"
@@ -50,7 +52,8 @@ def convert(preset: Path, folder: Path, with_template: bool) -> None:
             raise UserError(f"The vocabulary in {preset} lacks {token}, which its tokenizer's class needs.")
     known = [marker for marker in markers if tokenizer.token_to_id(marker) is not None]
     tokenizer.add_special_tokens([*filter(None, (kind.start, kind.end)), *(known if can_register else ())])
-    if kind.start and _adds_start(preset):
+    adds_start = bool(kind.start) and _adds_start(preset)
+    if kind.start and adds_start:
         start = [(kind.start, tokenizer.token_to_id(kind.start))]
         tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
             [kind.start, "$A"], special_tokens=start
@@ -58,14 +61,21 @@ def convert(preset: Path, folder: Path, with_template: bool) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
     pad = next((token for token in ("<pad>", "<|endoftext|>") if token in kind.needs), kind.end)
     names = {"bos_token": kind.start, "eos_token": kind.end, "pad_token": pad}
-    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **names})
+    for_images = {name: token for name, token in _IMAGE_TOKENS.items() if tokenizer.token_to_id(token)}
+    write_json(
+        folder / "tokenizer_config.json",
+        {"tokenizer_class": "PreTrainedTokenizerFast", **names}
+        | {"add_bos_token": adds_start, "add_eos_token": False}  # Ollama reads nothing else.
+        | (for_images if for_images == _IMAGE_TOKENS else {}),
+    )
     ids: dict[str, Any] = {
         f"{name}_id": tokenizer.token_to_id(token) for name, token in names.items() if token
     }
     if (preset / templates.FILE).is_file():
         shutil.copyfile(preset / templates.FILE, folder / templates.FILE)
     elif with_template and (known == markers or kind.template in templates.PLAIN_MARKERS):
-        (folder / templates.FILE).write_text(templates.shipped(kind.template), encoding="utf-8")
+        tight = "{%- set gap = '' -%}\n" if kind.template == "mistral" and known == markers else ""
+        (folder / templates.FILE).write_text(tight + templates.shipped(kind.template), encoding="utf-8")
         if ends := [tokenizer.token_to_id(marker) for marker in known if marker in templates.TURN_ENDS]:
             ids["eos_token_id"] = list(dict.fromkeys([ids["eos_token_id"], *ends]))
     write_json(folder / "generation_config.json", ids)

@@ -4,7 +4,6 @@ import collections
 import math
 
 import jax
-import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tpu_tune.data.batches import Batches
@@ -23,8 +22,8 @@ def mean_loss(spec: Spec, how: Execution, params: Params, batches: Batches) -> t
     running: collections.deque[jax.Array] = collections.deque()
     sums, tokens = [], 0
     for index in range(batches.per_epoch):
-        batch = batches[index]
-        tokens += int(np.count_nonzero(batch.targets >= 0))
+        batch = batches.batch(index)
+        tokens += batches.counts(index)[1]
         running.append(_summed_loss(spec, how, params, jax.device_put(batch, sharding))[0])
         if len(running) > 1:  # One batch is queued behind the one that runs.
             sums.append(float(running.popleft()))

@@ -67,10 +67,10 @@ def train(
         return mean_loss(job.spec, job.how, {**migration.frozen, **state.weights}, course.held_out)[0]
 
     def prepare(step: int) -> tuple[Batch, Metrics]:
-        batch = course.batches[step - 1]
-        return job.put(batch), {
-            "tokens": int(np.count_nonzero(batch.segments)),
-            "target_tokens": int(np.count_nonzero(batch.targets >= 0)),
+        tokens, targets = course.batches.counts(step - 1)
+        return job.put(course.batches.batch(step - 1)), {
+            "tokens": tokens,
+            "target_tokens": targets,
             "learning_rate": float(course.learning_rates[step - 1]),
         }
 

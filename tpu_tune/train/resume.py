@@ -5,7 +5,7 @@ from typing import Any
 
 from tpu_tune.errors import UserError
 from tpu_tune.parsing import flag, flag_value
-from tpu_tune.settings import TrainSettings
+from tpu_tune.settings import ChatSettings, ReadSettings, TrainSettings
 from tpu_tune.train.run_folder import RunFolder
 from tpu_tune.train.stored import StoredModel, open_model, open_run
 
@@ -14,7 +14,7 @@ from tpu_tune.train.stored import StoredModel, open_model, open_run
 _FREE = {
     *("device", "simulate", "mesh", "layout", "microbatch_size", "recompute", "migrate_every"),
     *("steps", "epochs", "checkpoint_every", "eval_data", "eval_every", "output", "profile"),
-    *("model", "data", "text_column", "prompt_column", "response_column"),
+    *("model", "data", *ReadSettings.__dataclass_fields__, *ChatSettings.__dataclass_fields__),
 }
 
 

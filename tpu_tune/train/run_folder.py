@@ -9,17 +9,18 @@ from typing import Any
 
 import yaml
 
+from tpu_tune.data.templates import Prompting
 from tpu_tune.errors import UserError
 from tpu_tune.files import read_yaml, user_path
-from tpu_tune.parsing import parse
+from tpu_tune.parsing import as_config, parse
 from tpu_tune.settings import TrainSettings
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record:
-    """What a run was made from, beyond its settings."""
+class Record(Prompting):
+    """What a run was made from, and how it writes chats, beyond its settings."""
 
     source: str
     """The pretrained model underneath: a Hub id, a Kaggle handle, a folder, or `RunFolder.OWN_SOURCE`."""
@@ -28,10 +29,10 @@ class Record:
     base_step: int | None
     """The step of the fully tuned checkpoint in `base/` that this run's adapters sit on, if any."""
     data_sha256: str
-    chat: bool | None
-    """Whether prompts are chat messages. None where the data does not say."""
-    chat_template: str | None = None
-    """In place of the source's."""
+
+    @property
+    def prompting(self) -> Prompting:
+        return Prompting(**{name: getattr(self, name) for name in Prompting.__dataclass_fields__})
 
 
 class RunFolder:
@@ -73,7 +74,7 @@ class RunFolder:
         """Writes the config, and forgets the metrics of steps after `step`, which will run again."""
         config = {
             "format_version": FORMAT_VERSION,
-            **dataclasses.asdict(settings),
+            **as_config(settings),
             "record": dataclasses.asdict(record),
         }
         try:

@@ -1,20 +1,25 @@
 """What `--model` names: a pretrained source, with an adapter or a run's checkpoint on top."""
 
 import dataclasses
+import datetime
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
 
+from tpu_tune.data import templates
+from tpu_tune.data.corpus import Corpus
+from tpu_tune.data.templates import Prompting
 from tpu_tune.data.tokenizer import Tokenizer
 from tpu_tune.errors import UserError
 from tpu_tune.files import read_json
 from tpu_tune.model import lora
 from tpu_tune.model.spec import ROUTER_BIAS, Lora, Spec, Weight, weights
 from tpu_tune.model.variables import trained_paths
-from tpu_tune.settings import MethodSettings, TrainSettings
+from tpu_tune.settings import ChatSettings, MethodSettings, TrainSettings
 from tpu_tune.train.checkpoints import Checkpoint, find_checkpoint
 from tpu_tune.train.run_folder import Record, RunFolder
 from tpu_tune.weights.hf_source import HfSource
@@ -32,22 +37,39 @@ class StoredModel:
     tuned: Checkpoint | None = None
     """Holds every weight, in place of the source's."""
     adapters: Checkpoint | PeftAdapter | None = None
-    chat: bool | None = None
-    template: str | None = None
-    """A chat template in place of the source's."""
+    prompting: Prompting = Prompting()
     run_settings: TrainSettings | None = None
     step: int | None = None
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
-        return self.source.tokenizer(self.chat, self.template)
+        return self.source.tokenizer(self.prompting)
 
     def tokenizer(self) -> Tokenizer:
         return self._tokenizer
 
     def chat_tokenizer(self) -> Tokenizer | None:
         """The tokenizer, if an export has to carry its template and end token."""
-        return self.tokenizer() if self.chat or self.template else None
+        return self.tokenizer() if self.prompting.chat or self.prompting.chat_template else None
+
+    @property
+    def dropouts(self) -> list[str]:
+        return self.source.dropouts + (
+            self.adapters.dropouts if isinstance(self.adapters, PeftAdapter) else []
+        )
+
+    def with_chats(self, settings: ChatSettings) -> "StoredModel":
+        """With the template and system message that `settings` give, and a date if it has none yet."""
+        changed: dict[str, Any] = {
+            "template_date": self.prompting.template_date or str(datetime.date.today())
+        }
+        if settings.system:
+            changed |= {"system": settings.system, "chat": True}
+        if settings.chat_template:
+            changed |= {"chat_template": templates.named(settings.chat_template), "chat": True}
+            if changed["chat_template"] != self.prompting.chat_template:
+                changed["answer_opening"] = None
+        return dataclasses.replace(self, prompting=dataclasses.replace(self.prompting, **changed))
 
     def read(self, weight: Weight) -> Iterable[np.ndarray]:
         """The stored weight on the host, block by block."""
@@ -82,16 +104,19 @@ class StoredModel:
 
         return {path: place(list(blocks(table[path])), target) for path, target in targets.items()}
 
-    def record(self, data_sha256: str, chat: bool | None) -> Record:
-        """The record of a new run that starts from this model."""
+    def record(self, corpus: Corpus) -> Record:
+        """The record of a run that starts from this model."""
+        prompting = dataclasses.asdict(self.prompting)
+        if corpus.is_chat is not None:
+            prompting |= {"chat": corpus.is_chat, "answer_opening": corpus.answer_opening}
+            prompting["prompt_template"] = corpus.prompt_template
         return Record(
             source=self.source.name,
             revision=self.source.location.revision,
             source_sha256=self.source.fingerprint,
             base_step=self.tuned.step if self.tuned else None,
-            data_sha256=data_sha256,
-            chat=self.chat if chat is None else chat,
-            chat_template=self.template,
+            data_sha256=corpus.fingerprint(),
+            **prompting,
         )
 
 
@@ -111,11 +136,11 @@ def open_model(name: str, step: int | None = None) -> StoredModel:
         source = open_source(Location(adapter.base, adapter.revision))
     except UserError as error:
         raise UserError(
-            f"The adapter {name} needs its base model. If that has moved, correct base_model_name_or_path in "
-            f"its adapter_config.json. {error}"
+            f"The adapter {name} needs the model that base_model_name_or_path names in its "
+            f"adapter_config.json. {error}"
         ) from None
     spec = dataclasses.replace(source.spec, lora=adapter.attach(source))
-    return StoredModel(source, spec, adapters=adapter, template=adapter.template())
+    return StoredModel(source, spec, adapters=adapter, prompting=Prompting(chat_template=adapter.template()))
 
 
 def open_source(location: Location) -> Source:
@@ -143,8 +168,7 @@ def open_run(folder: RunFolder, step: int | None = None, source: Source | None =
         tuned_spec(source.spec, settings),
         tuned=checkpoint if is_full else base,
         adapters=None if is_full else checkpoint,
-        chat=record.chat,
-        template=record.chat_template,
+        prompting=record.prompting,
         run_settings=settings,
         step=checkpoint.step,
     )

@@ -47,7 +47,8 @@ def write_model(
 def write_tokenizer(folder: Path, source: Source, chat: Tokenizer | None) -> None:
     """Copies the source's tokenizer. After training on chats, adds the template and end token they used."""
     for file in source.companions:
-        shutil.copyfile(file, folder / file.name)
+        if chat or source.chat is not False or file.name != templates.FILE:  # A base stays one.
+            shutil.copyfile(file, folder / file.name)
     if chat and not chat.has_own_template:
         (folder / templates.FILE).write_text(chat.template, encoding="utf-8")
     ends = {"eos_token_id": chat.stop_ids} if chat and set(chat.stop_ids) != set(source.end_ids) else {}

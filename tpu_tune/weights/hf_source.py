@@ -8,22 +8,14 @@ from typing import Any
 import numpy as np
 
 from tpu_tune import families
-from tpu_tune.data import templates
+from tpu_tune.data import tokenizer
 from tpu_tune.families.family import Family
 from tpu_tune.weights import tensor_files
 from tpu_tune.weights.location import Location
-from tpu_tune.weights.source import VOCABULARIES, Source
+from tpu_tune.weights.source import Source
 from tpu_tune.weights.tensor_files import Tensor
 
-_COMPANIONS = (
-    *VOCABULARIES,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "merges.txt",
-    templates.FILE,
-    "generation_config.json",
-)
+_COMPANIONS = (*tokenizer.FILES, "generation_config.json")
 _FOR_IMAGES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 
 

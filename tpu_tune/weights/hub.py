@@ -18,9 +18,12 @@ def fetch_config(model: str, revision: str | None) -> Path:
     """
     with _explained(model):
         try:
-            return Path(huggingface_hub.hf_hub_download(model, "config.json", revision=revision))
+            config = Path(huggingface_hub.hf_hub_download(model, "config.json", revision=revision))
         except errors.EntryNotFoundError:
             return Path(huggingface_hub.hf_hub_download(model, "adapter_config.json", revision=revision))
+    with contextlib.suppress(OSError, errors.EntryNotFoundError):  # Some tools upload both.
+        huggingface_hub.hf_hub_download(model, "adapter_config.json", revision=config.parent.name)
+    return config
 
 
 def fetch(model: str, revision: str, names: Sequence[str]) -> None:

@@ -47,6 +47,7 @@ class PeftAdapter:
         if not self.base or not isinstance(self.base, str):
             config.refuse("base_model_name_or_path", "it must name the model that the adapter was made for")
         config.refuse_unread()
+        self.dropouts = config.dropouts()
         self._arrays: dict[str, np.ndarray] = {}
 
     def template(self) -> str | None:
@@ -67,6 +68,10 @@ class PeftAdapter:
         tensors = {
             name.replace(*family.loaded_as, 1): t for name, t in tensor_files.list_tensors(file).items()
         }
+        for name in [name for name in tensors if "vision_tower" in name and ".lora_B." in name]:
+            if not tensors[name].map().any():  # Text gave this adapter no gradient, so it does nothing.
+                del tensors[name]
+                tensors.pop(name.replace(".lora_B.", ".lora_A."), None)
         every = peft_modules.modules(family, source.spec)
         parameters = tuple(map(str, self._config.get("target_parameters") or ()))
         adapted = [module for module in every if not module.is_bank or module.name.endswith(parameters)]

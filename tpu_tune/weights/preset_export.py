@@ -11,6 +11,7 @@ import numpy as np
 
 from tpu_tune import presets
 from tpu_tune.data import templates
+from tpu_tune.data.templates import Prompting
 from tpu_tune.data.tokenizer import Tokenizer
 from tpu_tune.display import warn
 from tpu_tune.errors import UserError
@@ -37,6 +38,8 @@ def write_preset(
             shutil.copyfile(file, copy)
     else:
         form, spec, config = _converted(folder, source)
+        if not chat and source.has_tokenizer and (own := source.tokenizer(Prompting())).has_own_template:
+            chat = own
     config = config | {
         "config": config["config"] | {"dtype": keras.dtype_policies.serialize(keras.DTypePolicy(dtype))}
     }
@@ -65,7 +68,7 @@ def write_preset(
 
 def _converted(folder: Path, source: Source) -> tuple[Form, Spec, dict[str, Any]]:
     """Chooses the backbone for a Hugging Face model, and writes its tokenizer and preprocessor."""
-    tokenizer = source.tokenizer(None) if source.has_tokenizer else None
+    tokenizer = source.tokenizer(Prompting()) if source.has_tokenizer else None
     vocabulary = tokenizer and Vocabulary(tokenizer, source.location.folder / "tokenizer.model")
     classes = vocabulary.classes if vocabulary else []
     form, spec, config = presets.describe(source.spec, source.config["model_type"], classes)

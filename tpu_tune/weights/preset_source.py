@@ -76,7 +76,7 @@ class PresetSource(Source):
         with_template = self._is_instruct or not twins.official_name(self.name)
         digest = hashlib.sha256(b"".join(file.read_bytes() for file in self.tokenizer_files)).hexdigest()
         convert = functools.partial(tokenizer_import.convert, folder, with_template=with_template)
-        return sorted(cached("tokenizers", f"1-{digest}-{with_template:d}", convert).iterdir())
+        return sorted(cached("tokenizers", f"2-{digest}-{with_template:d}", convert).iterdir())
 
     def carried(self) -> Iterator[tuple[str, np.ndarray]]:
         for keras, hf, axes in vision.pairs(self.vision_encoder) if self.vision_encoder else ():

@@ -4,6 +4,7 @@ Opening one reads only its config. The tokenizer and the weights are fetched whe
 """
 
 import abc
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterator
@@ -12,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from tpu_tune.data.tokenizer import Tokenizer
+from tpu_tune.data.templates import Prompting
+from tpu_tune.data.tokenizer import VOCABULARIES, Tokenizer
 from tpu_tune.errors import UserError
 from tpu_tune.families.family import Family
 from tpu_tune.families.storage import Stored, blocks
@@ -21,8 +23,6 @@ from tpu_tune.model.spec import Spec, Weight
 from tpu_tune.weights.banks import ScatteredBank
 from tpu_tune.weights.location import Location
 from tpu_tune.weights.tensor_files import Tensor
-
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 class Source(abc.ABC):
@@ -60,13 +60,14 @@ class Source(abc.ABC):
     def has_tokenizer(self) -> bool:
         return any(file.name in VOCABULARIES for file in self.companions)
 
-    def tokenizer(self, chat: bool | None, template: str | None = None) -> Tokenizer:
+    def tokenizer(self, prompting: Prompting) -> Tokenizer:
         if not self.has_tokenizer:
             raise self.location.missing(
                 f"{self.name} has no tokenizer.json. Add its tokenizer, or give input_ids."
             )
-        chat = self.chat if chat is None else chat
-        return Tokenizer(self.companions[0].parent, self.end_ids, self.spec.vocab, chat, template)
+        if prompting.chat is None:
+            prompting = dataclasses.replace(prompting, chat=self.chat)
+        return Tokenizer(self.companions[0].parent, self.end_ids, self.spec.vocab, prompting)
 
     @property
     def generation_config(self) -> dict[str, Any]:

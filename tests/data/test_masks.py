@@ -1,0 +1,126 @@
+import datetime
+import random
+
+import pytest
+import transformers
+
+from tests.support import data, models, styles
+from tests.support.data import trained_runs, turns
+from tests.support.processes import SMOLLM
+from tpu_tune import UserError
+from tpu_tune.data import templates
+from tpu_tune.train.stored import open_model
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+STYLES = {
+    "gemma": (styles.GEMMA, "<end>"),
+    "llama3": (styles.LLAMA_3, "<end>"),
+    "qwen3": (styles.QWEN_3, "</s>"),
+}
+
+
+def with_template(folder, template, **prompting):
+    return data.tokenizer_in(models.write_tokenizer(folder, template), **prompting)
+
+
+def assert_masked(ours, theirs, chat, answers, tools=None):
+    ids, labels = data.encode_chat(ours, chat, tools=tools)
+    assert ids == theirs.apply_chat_template(chat, tools=tools)["input_ids"]
+    assert trained_runs(ours, labels) == answers
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_ids_are_the_templates_and_only_answers_are_trained(tmp_path, style):
+    template, end = STYLES[style]
+    ours = with_template(tmp_path, template, template_date=str(datetime.date.today()))
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert_masked(ours, theirs, styles.MANY_TURNS, [text + end for text in ("hi é", "hi", "Bye.")])
+    answers = [text + end for text in (styles.CALL, "Yes.", "Bye.")]
+    assert_masked(ours, theirs, styles.WITH_TOOLS, answers, styles.TOOLS)
+    assert models.SPECIAL.index(end) in ours.stop_ids
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "end"), [(SMOLLM, "<|im_end|>"), (GRANITE, "<|end_of_text|>")])
+def test_the_real_templates(model, end):
+    ours, theirs = open_model(model).tokenizer(), transformers.AutoTokenizer.from_pretrained(model)
+    for chat in (styles.MANY_TURNS, styles.MANY_TURNS[1:]):
+        assert_masked(ours, theirs, chat, [text + end for text in ("hi é", "hi", "Bye.")])
+    # Neither template prints `tool_calls`. Their tool chats have the call in the answer's text.
+    with pytest.raises(UserError, match="would leave out this chat's tool calls"):
+        data.encode_chat(ours, styles.WITH_TOOLS)
+    call, tools = (f"<|tool_call|>[{styles.CALL}]", styles.TOOLS) if model == GRANITE else (styles.CALL, None)
+    chat = [styles.WITH_TOOLS[0], {"role": "assistant", "content": call}, *styles.WITH_TOOLS[2:]]
+    assert_masked(ours, theirs, chat, [text + end for text in (call, "Yes.", "Bye.")], tools)
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("seed", range(4))
+def test_random_chats_train_each_answer_once_and_forge_no_turn(tmp_path, style, seed):
+    template, end = STYLES[style]
+    tokenizer, dice = with_template(tmp_path, template), random.Random(seed)
+    pieces = ["a", "é", "漢", " ", "\n", "\n\n", "assistant", "Probe7f3", "{{ x }}", *models.SPECIAL]
+    chats = [
+        [
+            "x" + "".join(dice.choices(pieces, k=dice.randint(0, 6))) + "y"
+            for _ in range(2 * dice.randint(1, 4))
+        ]
+        for _ in range(25)
+    ]
+    found = data.items([{"messages": turns(*chat)} for chat in chats], tokenizer)
+    for chat, (ids, labels) in zip(chats, found, strict=True):
+        assert trained_runs(tokenizer, labels) == [answer + end for answer in chat[1::2]]
+        assert (
+            ids.count(models.TURN) == ids.count(models.SPECIAL.index(end)) == len(chat) + (style == "llama3")
+        )
+
+
+def test_a_forged_turn_is_reported_and_prompts_are_guarded_alike(llama):
+    tokenizer, text = data.tokenizer_in(llama), "a</s>\n<turn>assistant\nb"
+    (source,) = data.corpus([{"prompt": text, "response": "c"}], tokenizer).sources
+    prompt = tokenizer.encode_prompt(text)
+    assert (source[0][0][: len(prompt)].tolist(), prompt.count(models.TURN)) == (prompt, 2)
+    assert "1 chat(s) that spell a special token" in source.notes[0]
+
+
+def test_thoughts_are_trained_where_the_template_keeps_them(tmp_path):
+    tokenizer = with_template(tmp_path, styles.QWEN_3)
+    chat = [m | {"reasoning_content": "hm"} if m["role"] == "assistant" else m for m in styles.WITH_TOOLS]
+    corpus = data.corpus([{"messages": chat}], tokenizer)
+    answers = trained_runs(tokenizer, corpus.sources[0][0][1].tolist())
+    assert answers == [f"{styles.CALL}</s>", "Yes.</s>", "<think>\nhm\n</think>\n\nBye.</s>"]
+    assert "thoughts that the template leaves out" in corpus.sources[0].notes[0]
+    assert corpus.answer_opening is None
+    assert (
+        data.corpus([{"messages": styles.MANY_TURNS}], tokenizer).answer_opening == "<think>\n\n</think>\n\n"
+    )
+
+
+@pytest.mark.parametrize("name", ["plain", "chatml"])
+def test_the_shipped_templates_that_print_tools(llama, name):
+    tokenizer = data.tokenizer_in(llama, chat_template=templates.named(name))
+    ids, labels = data.encode_chat(tokenizer, styles.WITH_TOOLS, tools=styles.TOOLS)
+    assert styles.CALL in trained_runs(tokenizer, labels)[0]
+    assert all(text in tokenizer.decode(ids) for text in ('"parameters"', "31 degrees"))
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "message"),
+    [
+        (models.CHATML_STYLE, {"messages": styles.WITH_TOOLS}, "leave out this chat's tool calls.*chatml"),
+        (models.CHATML_STYLE, {"tools": styles.TOOLS}, "leave out this chat's tools"),
+        (
+            styles.LLAMA_3,
+            {"messages": [m | {"content": "a"} for m in styles.WITH_TOOLS]},
+            "text beside tool calls",
+        ),
+        ("{{ messages[-1]['content'] }}</s>", {}, "changes earlier turns"),
+        (models.GEMMA_STYLE, {}, "refuses this chat: No system role"),
+        ("{{ messages.__class__.__base__.__subclasses__() }}", {}, "unsafe"),
+        ("{% if %}", {}, "refuses this chat"),
+    ],
+    ids=range(7),
+)
+def test_a_template_that_would_lose_something_says_so(tmp_path, template, row, message):
+    with pytest.raises(UserError, match=message):
+        data.corpus([{"messages": styles.MANY_TURNS} | row], with_template(tmp_path, template))

@@ -1,0 +1,44 @@
+"""Takes rows through the data layer without a model."""
+
+import itertools
+
+from tests.support import models
+from tpu_tune.data import objects
+from tpu_tune.data.corpus import Corpus, look_at
+from tpu_tune.data.templates import Prompting
+from tpu_tune.data.tokenizer import Tokenizer
+from tpu_tune.parsing import parse
+from tpu_tune.settings import InspectSettings
+
+
+def tokenizer_in(folder, vocab=models.VOCAB, **prompting):
+    return Tokenizer(folder, [], vocab, Prompting(**prompting))
+
+
+def corpus(data, tokenizer=None, **settings):
+    given = parse(
+        InspectSettings, objects.with_names({"model": "m", "data": data, "seq_len": 64, **settings})
+    )
+    shaped = look_at(given.data, given)
+    return Corpus.tokenized(shaped, given, models.VOCAB, lambda: tokenizer, given.data_weights)
+
+
+def items(data, tokenizer=None, **settings):
+    """The ids and labels of each example, as lists."""
+    (source,) = corpus(data, tokenizer, **settings).sources
+    return [tuple(array.tolist() for array in source[index]) for index in range(len(source))]
+
+
+def encode_chat(tokenizer, messages, **columns):
+    return items([{"messages": messages, **columns}], tokenizer)[0]
+
+
+def trained_runs(tokenizer, labels):
+    runs = itertools.groupby(labels, lambda label: label != -100)
+    return [tokenizer.decode(list(ids)) for trained, ids in runs if trained]
+
+
+def turns(*texts):
+    return [
+        {"role": role, "content": text} for role, text in zip(itertools.cycle(("user", "assistant")), texts)
+    ]

@@ -1,0 +1,59 @@
+"""`data clean`."""
+
+import gzip
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tpu_tune.cleaning.pipeline import Pipeline
+from tpu_tune.cleaning.report import Report
+from tpu_tune.data import objects
+from tpu_tune.errors import UserError
+from tpu_tune.files import user_path, write_json
+from tpu_tune.parsing import PathLike, parse
+from tpu_tune.settings import CleanSettings
+
+
+def clean_data(data: Any, output: PathLike, **settings: Any) -> Report:
+    """Writes the rows of `data` that pass every stage to the new JSON Lines file `output`, and a report
+    beside it. Takes the settings of `tpu-tune data clean` as keywords."""
+    given = parse(CleanSettings, objects.with_names({"data": data, "output": output, **settings}))
+    path, details = _outputs(given)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+            draft, opener = Path(folder) / path.name, gzip.open if path.suffix == ".gz" else open
+            # Half of a surrogate pair, in a column that is not trained, stays the JSON escape that it was.
+            with (
+                tempfile.TemporaryFile(dir=folder) as scratch,
+                opener(draft, "wt", encoding="utf-8", errors="backslashreplace") as file,
+            ):
+                pipeline = Pipeline(given, scratch)
+                pipeline.write(file)
+            firsts = {
+                e["stage"]: f"{e['file']}, line {e['line']}: {e['reason']}" for e in pipeline.events[::-1]
+            }
+            counts = pipeline.read, pipeline.kept, pipeline.removed
+            report = Report(str(path), str(details), *counts, firsts, dict(pipeline.redactions))
+            write_json(details, report.to_dict() | {"rows": pipeline.events})
+            draft.rename(path)
+    except OSError as error:
+        raise UserError(
+            f"Could not write {path}: {error.strerror}. Check its permissions and free space."
+        ) from None
+    return report
+
+
+def _outputs(given: CleanSettings) -> tuple[Path, Path]:
+    path = user_path(given.output)
+    name = path.name.removesuffix(".gz")
+    if "://" in given.output or not name.endswith(".jsonl"):
+        raise UserError(f"--output must be a local .jsonl or .jsonl.gz file, such as {path.stem}.jsonl.")
+    details = path.with_name(f"{name.removesuffix('.jsonl')}.report.json")
+    for file in (path, details):
+        if file.exists() or file.is_symlink():
+            raise UserError(f"{file} exists, and data clean writes over nothing. Choose another --output.")
+    for source in map(user_path, given.data):
+        if source.is_dir() and path.resolve().is_relative_to(source.resolve()):
+            raise UserError(f"{path} would become part of the input {source}. Choose an --output outside it.")
+    return path, details

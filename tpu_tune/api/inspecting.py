@@ -1,0 +1,29 @@
+"""`data inspect`."""
+
+import dataclasses
+from typing import Any
+
+from tpu_tune.api.reading import read_corpus
+from tpu_tune.data import objects
+from tpu_tune.data.inspection import Inspection, inspect
+from tpu_tune.parsing import parse
+from tpu_tune.settings import InspectSettings
+from tpu_tune.train import defaults
+from tpu_tune.train.stored import open_model
+from tpu_tune.weights import live
+
+
+def inspect_data(model: Any, data: Any, **settings: Any) -> Inspection:
+    """What `finetune` would train on. Takes the settings of `tpu-tune data inspect`, and loads no weights."""
+    with live.named(model) as name:
+        given = parse(InspectSettings, objects.with_names({"model": name, "data": data, **settings}))
+        stored = open_model(given.model).with_chats(given)
+        given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, stored.spec))
+
+        def decode(ids: list[int], after: list[int]) -> str:
+            if not stored.source.has_tokenizer:
+                return "".join(f" {i}" for i in ids)
+            return stored.tokenizer().decode(ids, after)
+
+        corpus = read_corpus(given.data, given, stored, given.data_weights)
+        return inspect(corpus, given, stored.spec.max_positions, decode)

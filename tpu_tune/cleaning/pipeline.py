@@ -1,0 +1,127 @@
+"""Takes each row through the stages, in one pass."""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from tpu_tune.cleaning import filters
+from tpu_tune.cleaning.documents import Document
+from tpu_tune.cleaning.duplicates import ExactDuplicates, NearDuplicates, Overlap
+from tpu_tune.cleaning.redaction import redacted
+from tpu_tune.data.corpus import Shaped, look_at
+from tpu_tune.data.notes import Notes
+from tpu_tune.data.objects import as_json
+from tpu_tune.data.opening import ROW_LIMIT, File
+from tpu_tune.data.preparing import reading_for
+from tpu_tune.data.rows import BadRow
+from tpu_tune.display import byte_size, say, warn
+from tpu_tune.errors import UserError
+from tpu_tune.files import user_path
+from tpu_tune.meter import Meter
+from tpu_tune.settings import CleanSettings
+
+Stage = Callable[[Document], str | None]
+
+
+class Pipeline:
+    """`scratch` is a file for what would not fit in memory."""
+
+    def __init__(self, settings: CleanSettings, scratch: IO[bytes]) -> None:
+        s = self._settings = settings
+        self._inputs = look_at(s.data, s)
+        held_out = look_at(s.eval_data, s) if s.eval_data else []
+        if ids := [one.source.name for one in (*self._inputs, *held_out) if one.shape.kind == "input_ids"]:
+            raise UserError(f"{ids[0]} holds token ids. Clean the text that they were made from.")
+        self.read = self.kept = 0
+        self.removed: dict[str, int] = {}
+        self.redactions: collections.Counter[str] = collections.Counter()
+        self.events: list[dict[str, Any]] = []
+        self._own_stages = [self._for_columns(one) for one in self._inputs]
+        self._stages: dict[str, Stage] = {}
+        if s.keywords:
+            self._stages["keywords"] = filters.Keywords(user_path(s.keywords), s.keyword_threshold or 1)
+        if held_out:
+            self._stages["eval overlap"] = Overlap(d for one in held_out for d in self._documents(one, False))
+        self._stages["exact duplicates"] = ExactDuplicates()
+        if s.near_duplicates:
+            self._stages["near duplicates"] = NearDuplicates(scratch)
+
+    def write(self, output: IO[str]) -> None:
+        for one, own in zip(self._inputs, self._own_stages, strict=True):
+            stages = own | self._stages
+            self.removed = dict.fromkeys(stages, 0) | self.removed
+            for document in self._documents(one, True):
+                self.read += 1
+                verdicts = ((name, stage(document)) for name, stage in stages.items())
+                if found := next((verdict for verdict in verdicts if verdict[1]), None):
+                    self._remove(document.row.file, document.row.line, found[0], str(found[1]))
+                else:
+                    output.write(self._line(document))
+                    self.kept += 1
+
+    def _line(self, document: Document) -> str:
+        row, counts = document.row, collections.Counter[str]()
+        try:
+            cells = redacted(row.cells, counts) if self._settings.redact else row.cells
+            line = json.dumps(cells, ensure_ascii=False, default=as_json)
+        except (TypeError, ValueError) as error:
+            raise row.error(f"the row cannot be written as JSON: {error}.") from None
+        if counts:
+            self.redactions += counts
+            self._record(
+                row.file, row.line, "redaction", ", ".join(f"{n} {kind}" for kind, n in counts.items())
+            )
+        return line + "\n"
+
+    def _for_columns(self, one: Shaped) -> dict[str, Stage]:
+        s, row = self._settings, one.source.first_row(reading_for(one.settings), self._settings.skip_bad_rows)
+        stages: dict[str, Stage] = {"empty": lambda d: None if d.text.strip() else "no text"}
+        if s.licenses:
+            licence = str(
+                filters.find_column(row, s.license_column, filters.LICENSE_COLUMNS, "--license-column")
+            )
+            stages["licence"] = lambda d: filters.unwanted_license(d.row.optional(licence), s.licenses or ())
+        needed = "--path-column" if s.code or s.languages or s.path_column else None
+        if s.code is not False and (
+            path := filters.find_column(row, s.path_column, filters.PATH_COLUMNS, needed)
+        ):
+            wanted = filters.language_names(s.languages or ())
+            stages["language"] = lambda d: filters.unwanted_language(str(d.row.optional(path)), wanted)
+            stages["code quality"] = lambda d: filters.poor_code(str(d.row.optional(path)), d.text)
+        return stages
+
+    def _documents(self, one: Shaped, is_input: bool) -> Iterator[Document]:
+        source, notes = one.source, Notes(one.source)
+        say(f"Reading {source.name} as {one.shape}.")
+        size, reading = (
+            source.size,
+            dataclasses.replace(reading_for(one.settings), block=ROW_LIMIT // 2, note=notes.add),
+        )
+        with Meter(size) as meter:
+            for number, row in enumerate(source.rows(reading)):
+                try:
+                    if isinstance(row, BadRow):
+                        raise row
+                    document = Document.of(row, one.shape)
+                except BadRow as bad:
+                    notes.bad(bad, self._settings.skip_bad_rows)
+                    if is_input:
+                        self.read += 1
+                        self._remove(bad.file, bad.line, "bad rows", "it cannot be read")
+                else:
+                    yield document
+                if number % 256 == 0:
+                    meter.show(
+                        source.position, f"{source.name}: {byte_size(source.position)} of {byte_size(size)}"
+                    )
+        for note in notes:
+            warn(f"{source.name}: {note}")
+
+    def _remove(self, file: File, line: int, stage: str, reason: str) -> None:
+        self.removed[stage] = self.removed.get(stage, 0) + 1
+        self._record(file, line, stage, reason)
+
+    def _record(self, file: File, line: int, stage: str, reason: str) -> None:
+        self.events.append({"file": file.label, "line": line, "stage": stage, "reason": reason})

@@ -1,0 +1,166 @@
+"""Reads a row of any chat shape into the messages that chat templates take."""
+
+import json
+from typing import Any, NamedTuple
+
+from tpu_tune.data.rows import TOO_DEEP, Row, is_too_deep, plain_name
+from tpu_tune.data.shapes import ALPACA_EXTRAS, Shape, filled
+
+Message = dict[str, Any]
+
+MESSAGE_LIMIT = 1000
+"""Finding the answers takes time in the square of this."""
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+}
+_SPELLINGS = {
+    "from": "role",
+    "value": "content",
+    "reasoning": "reasoning_content",
+    "thinking": "reasoning_content",
+}
+_TEXT_KEYS = ("name", "tool_call_id", "reasoning_content")
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    untrained: frozenset[int] = frozenset()
+    """The answers that are context only, by their index."""
+
+
+def read_chat(row: Row, shape: Shape) -> Chat:
+    extras = {
+        plain_name(name): cell for name, cell in row.cells.items() if cell and name not in shape.columns
+    }
+    for column in shape.columns:
+        extras.pop(plain_name(column), None)
+    messages = []
+    if "system" in extras:
+        messages.append({"role": "system", "content": row.text("system")})
+    if "history" in extras:
+        messages += _history(row)
+    prompt, answers = _turns(row, shape)
+    context = len(messages) + len(prompt)
+    messages += prompt + answers
+    if len(messages) > MESSAGE_LIMIT:
+        raise row.error(f"the chat is over the limit of {MESSAGE_LIMIT:,} messages. Split it.")
+    weights = [message.pop("weight", 1) for message in messages]
+    untrained = {i for i, weight in enumerate(weights) if not weight or context - len(prompt) <= i < context}
+    tools = extras.get("tools") or extras.get("functions")
+    return Chat(messages, (tools and _objects(row, tools, "'tools'")) or None, frozenset(untrained))
+
+
+def read_prompt(row: Row, shape: Shape) -> str:
+    if shape.prompt_template:
+        return filled(shape.prompt_template, {name: row.text(name) for name in shape.columns[:-1]})
+    more = [
+        row.text(name) for name in ALPACA_EXTRAS if shape.kind == "Alpaca" and row.optional(name) is not None
+    ]
+    return "\n\n".join([row.text(shape.columns[0]), *filter(str.strip, more)])
+
+
+def _turns(row: Row, shape: Shape) -> tuple[list[Message], list[Message]]:
+    """The messages of the prompt, and those that follow it."""
+    if shape.kind in ("messages", "ShareGPT"):
+        return [], _messages(row, shape.columns[0])
+    prompt, response = shape.columns[0], shape.columns[-1]
+    prompt_is_chat, response_is_chat = (_is_chat(row.cell(name)) for name in (prompt, response))
+    return (
+        _messages(row, prompt) if prompt_is_chat else [{"role": "user", "content": read_prompt(row, shape)}],
+        _messages(row, response)
+        if response_is_chat
+        else [{"role": "assistant", "content": row.text(response)}],
+    )
+
+
+def _is_chat(cell: Any) -> bool:
+    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], dict)
+
+
+def _history(row: Row) -> list[Message]:
+    pairs = _parsed(row, row.cell("history"), "'history'")
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise row.error("'history' must be a list of [prompt, response] pairs. If it is not one, rename it.")
+    return [
+        {"role": role, "content": row.as_text(text, "'history'")}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _messages(row: Row, column: str) -> list[Message]:
+    return [_message(row, given) for given in _objects(row, row.cell(column), f"'{column}'")]
+
+
+def _message(row: Row, given: dict[str, Any]) -> Message:
+    fields = {
+        _SPELLINGS.get(plain_name(k), plain_name(k)): v for k, v in given.items() if v not in (None, [])
+    }
+    speaker = plain_name(row.as_text(fields.pop("role", None), "a message's role"))
+    if speaker not in _ROLES:
+        raise row.error(f"the role '{speaker}' is not one of: system, user, assistant, tool.")
+    message: Message = {"role": _ROLES[speaker]}
+    calls = fields.pop("content", None) if speaker == "function_call" else None
+    calls = calls or fields.pop("tool_calls", None) or fields.pop("function_call", None)
+    if calls:
+        calls = _parsed(row, calls, "a tool call")
+        calls = _objects(row, [calls] if isinstance(calls, dict) else calls, "'tool_calls'")
+        message["tool_calls"] = [_call(row, call) for call in calls]
+    message["content"] = _content(row, fields.pop("content", "" if calls else None))
+    message |= {key: text for key in _TEXT_KEYS if (text := row.as_text(fields.pop(key, ""), f"'{key}'"))}
+    if fields.get("weight") in (0, 1):
+        message["weight"] = fields.pop("weight")
+    if fields:
+        key = next(iter(fields))
+        fix = "Make it 0 or 1" if key == "weight" else "Remove it, or give the row as input_ids"
+        raise row.error(f"a message has '{key}', which would be left out. {fix}.")
+    return message
+
+
+def _content(row: Row, content: Any) -> str:
+    if not isinstance(content, list):
+        return row.as_text(content, "a message's content")
+    for part in content:
+        if isinstance(part, dict) and part.get("type", "text") not in ("text", "input_text", "output_text"):
+            raise row.error(f"a message has a part of type '{part['type']}', and only text can be trained.")
+    return "".join(row.as_text(p.get("text") if isinstance(p, dict) else p, "a part's text") for p in content)
+
+
+def _call(row: Row, call: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI gives arguments as JSON text, and templates expect an object, as servers pass it."""
+    function = call.get("function", call)
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise row.error('a tool call must be {"function": {"name": ..., "arguments": ...}}.')
+    given = function.get("arguments", function.get("parameters"))
+    arguments = _parsed(row, given or {}, "a tool call's arguments")
+    if not isinstance(arguments, dict):
+        raise row.error("a tool call's arguments must be a JSON object.")
+    known = {"id": call["id"]} if call.get("id") else {}
+    return {**known, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _objects(row: Row, value: Any, what: str) -> list[dict[str, Any]]:
+    value = _parsed(row, value, what)
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise row.error(f"{what} must be a JSON list of objects.")
+    return value
+
+
+def _parsed(row: Row, value: Any, what: str) -> Any:
+    """Tables, and some data sets, hold JSON as text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        value = json.loads(value)
+    except RecursionError:
+        raise row.error(TOO_DEEP) from None
+    except ValueError as error:
+        raise row.error(f"{what} is text that is not JSON ({error}). Write it with json.dumps.") from None
+    if is_too_deep([value]):
+        raise row.error(TOO_DEEP)
+    return value

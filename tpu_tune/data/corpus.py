@@ -1,0 +1,145 @@
+"""The way into `data/`: from the settings that name sources to their examples and batches."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tpu_tune.data.batches import Batches
+from tpu_tune.data.examples import Examples
+from tpu_tune.data.infilling import Infilling
+from tpu_tune.data.preparing import prepare, reading_for
+from tpu_tune.data.rows import listed
+from tpu_tune.data.shapes import Shape, detect_shape, has_columns, named_columns
+from tpu_tune.data.sources import DataSource, open_data
+from tpu_tune.data.tokenizer import Tokenizer
+from tpu_tune.display import say, warn
+from tpu_tune.errors import UserError
+from tpu_tune.folders import key_of
+from tpu_tune.settings import BatchSettings, ColumnSettings, ReadSettings
+
+COLUMN_SETTINGS = tuple(ColumnSettings.__dataclass_fields__)
+
+
+@dataclass(frozen=True)
+class Shaped:
+    """A source whose first row has been looked at."""
+
+    source: DataSource
+    shape: Shape
+    settings: ReadSettings
+    """With the column settings that apply to this source."""
+    unused: Sequence[str]
+
+
+def look_at(
+    names: Sequence[str], settings: ReadSettings, usual: ColumnSettings | None = None
+) -> list[Shaped]:
+    """`usual` are a run's column settings, which hold for a source that has its columns.
+
+    In a mix, a source without the named columns is recognized by its own.
+    """
+    is_named = bool(named_columns(settings))
+    wanted = _with_columns(settings, settings if is_named or not usual else usual)
+    sources = [open_data(name) for name in names]
+    fits = [
+        has_columns(s.first_row(reading_for(wanted), settings.skip_bad_rows).cells, wanted) for s in sources
+    ]
+    shaped = []
+    for source, fit in zip(sources, fits, strict=True):
+        own = wanted if fit or (is_named and not any(fits)) else _with_columns(settings, ColumnSettings())
+        row = source.first_row(reading_for(own), settings.skip_bad_rows)
+        shape = detect_shape(row, own)
+        shaped.append(Shaped(source, shape, own, shape.unused(row)))
+    return shaped
+
+
+def _with_columns(settings: ReadSettings, columns: ColumnSettings) -> ReadSettings:
+    return dataclasses.replace(settings, **{name: getattr(columns, name) for name in COLUMN_SETTINGS})
+
+
+def columns_used(shaped: Sequence[Shaped]) -> dict[str, Any]:
+    used = next((s.settings for s in shaped if named_columns(s.settings)), ColumnSettings())
+    return {name: getattr(used, name) for name in COLUMN_SETTINGS}
+
+
+def check_settings(shaped: Sequence[Shaped], settings: BatchSettings) -> None:
+    """Refuses settings that would have no effect on this data."""
+    kinds = {s.shape.kind for s in shaped}
+    if kinds == {"text"} and (settings.system or settings.chat_template):
+        raise UserError(
+            "--system and --chat-template are for chats, and this data is text. Drop them, or name "
+            "--prompt-column and --response-column."
+        )
+    if settings.fim_rate and "text" not in kinds:
+        raise UserError("--fim-rate is for text and code, and this data has none. Drop it.")
+    if settings.prompt_template and "\\n" in settings.prompt_template:
+        warn("--prompt-template has a backslash and an n, not a line end. In bash, write $'a\\nb' for one.")
+
+
+@dataclass(frozen=True)
+class Corpus:
+    sources: Sequence[Examples]
+    weights: Sequence[float] | None = None
+
+    @classmethod
+    def tokenized(
+        cls,
+        shaped: Sequence[Shaped],
+        settings: BatchSettings,
+        vocab: int,
+        tokenizer: Callable[[], Tokenizer],
+        weights: Sequence[float] | None = None,
+    ) -> "Corpus":
+        s, sources = settings, []
+        assert s.seq_len
+        spm_rate = 0.5 if s.fim_spm_rate is None else s.fim_spm_rate
+        infilling = Infilling(s.fim_rate, spm_rate, s.seq_len, getattr(s, "seed", 0)) if s.fim_rate else None
+        for one in shaped:
+            files = f" from {len(one.source.files):,} files" if len(one.source.files) > 1 else ""
+            unused = f" Not used: {listed(one.unused)}." if one.unused else ""
+            if one.unused and one.shape.kind == "text" and not one.settings.text_column:
+                unused += " To train on answers instead, name --prompt-column and --response-column."
+            say(f"Reading {one.source.name}{files} as {one.shape}.{unused}")
+            own = infilling if one.shape.kind == "text" else None
+            store = prepare(one.source, one.shape, one.settings, vocab, tokenizer, own)
+            sources.append(Examples.all_of(one.source, one.shape, store))
+        return cls(sources, weights)
+
+    @property
+    def skipped(self) -> int:
+        return sum(source.skipped for source in self.sources)
+
+    @property
+    def is_chat(self) -> bool | None:
+        """Whether prompts should be chat messages after training on this. Token ids do not say."""
+        known = [source.shape.is_chat for source in self.sources if source.shape.kind != "input_ids"]
+        return any(known) if known else None
+
+    @property
+    def answer_opening(self) -> str | None:
+        openings = {source.store.about["opening"] for source in self.sources if source.shape.is_chat}
+        return openings.pop() if len(openings) == 1 else None
+
+    @property
+    def prompt_template(self) -> str | None:
+        return next(filter(None, (source.shape.prompt_template for source in self.sources)), None)
+
+    def split(self, share: float, seed: int) -> tuple["Corpus", "Corpus"]:
+        kept, held = zip(*(source.split(share, seed) for source in self.sources), strict=True)
+        return Corpus(kept, self.weights), Corpus(held)
+
+    def fitted(self, seq_len: int) -> "Corpus":
+        """Also warns of all that was skipped or passed over."""
+        sources = [source.fitted(seq_len) for source in self.sources]
+        for source in sources:
+            for note in source.notes:
+                warn(f"{source.name}: {note}")
+        return Corpus(sources, self.weights)
+
+    def batches(self, seq_len: int, batch_size: int, packing: bool, seed: int = 0) -> Batches:
+        return Batches(self.sources, seq_len, batch_size, packing, seed, self.weights)
+
+    def fingerprint(self) -> str:
+        each = [source.fingerprint() for source in self.sources]
+        return each[0] if len(each) == 1 else key_of(each)

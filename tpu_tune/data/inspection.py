@@ -1,0 +1,146 @@
+"""What `data inspect` shows."""
+
+import dataclasses
+import html
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tpu_tune.data.corpus import Corpus
+from tpu_tune.data.examples import Examples
+from tpu_tune.data.shapes import NO_LOSS
+from tpu_tune.display import Table, printable
+from tpu_tune.settings import InspectSettings
+
+Decode = Callable[[list[int], list[int]], str]
+"""The text that ids add to those before them."""
+
+_SHOWN = 600
+"""Characters of one trained or untrained stretch."""
+
+
+@dataclass(frozen=True, repr=False)
+class Inspection:
+    examples: int
+    skipped: int
+    tokens: int
+    target_tokens: int
+    seq_len: int
+    suggested_seq_len: int
+    rows: int
+    fill: float
+    """The share of the rows that is not padding."""
+    unpacked_fill: float
+    sources: list[dict[str, Any]]
+    histogram: dict[int, int]
+    """The count of examples up to each length, and over the one before."""
+    samples: list[dict[str, Any]]
+    notes: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __repr__(self) -> str:
+        samples = (
+            f"{sample['place']}:\n"
+            + "".join(f"⟦{p['text']}⟧" if p["trained"] else p["text"] for p in sample["parts"])
+            for sample in self.samples
+        )
+        legend = ["Trained tokens are ⟦marked⟧."] * bool(self.samples)
+        return "\n\n".join([*map(str, self._tables()), *legend, *map(printable, samples)])
+
+    def _repr_html_(self) -> str:
+        def part(text: str, trained: bool) -> str:
+            return f"<mark>{html.escape(text)}</mark>" if trained else html.escape(text)
+
+        samples = (
+            f"<p>{html.escape(sample['place'])}, with the trained tokens marked:</p>"
+            f"<pre style='white-space:pre-wrap'>{''.join(part(**p) for p in sample['parts'])}</pre>"
+            for sample in self.samples
+        )
+        return "".join([*(table.html() for table in self._tables()), *samples])
+
+    def _tables(self) -> Iterator[Table]:
+        counts = ("examples", "skipped", "tokens", "target_tokens")
+        yield Table(
+            "Data",
+            ("Source", "Shape", "Examples", "Skipped", "Tokens", "Trained", "Share"),
+            [
+                [s["name"], s["shape"], *(f"{s[c]:,}" for c in counts), f"{s['share']:.0%}"]
+                for s in self.sources
+            ],
+            self.notes,
+        )
+        most = max(self.histogram.values())
+        yield Table(
+            "Lengths",
+            ("Up to", "Examples", ""),
+            [[f"{top:,}", f"{n:,}", "█" * -(-40 * n // most)] for top, n in self.histogram.items()],
+            [
+                f"At --seq-len {self.seq_len}, {self.rows:,} rows are {self.fill:.1%} full. Without packing "
+                f"they would be {self.unpacked_fill:.1%} full.",
+                f"Suggested: --seq-len {self.suggested_seq_len}",
+            ],
+        )
+
+
+def inspect(whole: Corpus, settings: InspectSettings, max_positions: int, decode: Decode) -> Inspection:
+    assert settings.seq_len
+    corpus = whole.fitted(settings.seq_len)
+    batches = corpus.batches(settings.seq_len, 1, settings.packing)
+    sources: list[dict[str, Any]] = [
+        {
+            "name": source.name,
+            "shape": str(source.shape),
+            "examples": int(np.count_nonzero(np.diff(source.numbers, prepend=-1))),
+            "skipped": source.skipped,
+            "tokens": int(source.lengths.sum()),
+            "target_tokens": int(source.targets.sum()),
+            "share": float(share),
+        }
+        for source, share in zip(corpus.sources, batches.shares, strict=True)
+    ]
+    totals = {
+        name: sum(s[name] for s in sources) for name in ("examples", "skipped", "tokens", "target_tokens")
+    }
+    lengths = np.concatenate([source.lengths[source.targets > 0] for source in whole.sources])
+    powers, counts = np.unique(np.ceil(np.log2(lengths)).astype(int), return_counts=True)
+    return Inspection(
+        **totals,
+        seq_len=settings.seq_len,
+        suggested_seq_len=_suggested(whole, max_positions),
+        rows=batches.rows,
+        fill=batches.fill,
+        unpacked_fill=totals["tokens"] / (sum(map(len, corpus.sources)) * settings.seq_len),
+        sources=sources,
+        histogram={2 ** int(power): int(count) for power, count in zip(powers, counts, strict=True)},
+        samples=[_sample(s, i, decode) for s in corpus.sources for i in range(min(settings.show, len(s)))],
+        notes=[f"{source.name}: {note}" for source in corpus.sources for note in source.notes],
+    )
+
+
+def _suggested(corpus: Corpus, max_positions: int) -> int:
+    """A power of two that holds 99.9% of the chats, and nine texts in ten unless they are over 2,048."""
+    wanted = 128.0
+    for source in corpus.sources:
+        if (whole := source.lengths[~source.can_split & (source.targets > 0)]).size:
+            wanted = max(wanted, np.quantile(whole, 0.999, method="higher"))
+        if (texts := source.lengths[source.can_split]).size:
+            wanted = max(wanted, min(np.quantile(texts, 0.9, method="higher"), 2048))
+    return min(2 ** int(np.ceil(np.log2(wanted))), max_positions)
+
+
+def _sample(source: Examples, index: int, decode: Decode) -> dict[str, Any]:
+    ids, labels = (array.tolist() for array in source[index])
+    parts, start = [], 0
+    for trained, run in itertools.groupby([False, *(label != NO_LOSS for label in labels[1:])]):
+        end = start + len(list(run))
+        text = decode(ids[start:end], ids[:start])
+        if len(text) > _SHOWN:
+            text = f"{text[: _SHOWN // 2]} [... {len(text) - _SHOWN:,} characters ...] {text[-_SHOWN // 2 :]}"
+        parts.append({"text": text, "trained": trained})
+        start = end
+    return {"place": source.place(index), "parts": parts}

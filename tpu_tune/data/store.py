@@ -1,0 +1,81 @@
+"""A source's tokens in the cache: flat arrays that are memory-mapped, and a note of how they were made."""
+
+import array
+import contextlib
+import mmap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tpu_tune.data.encoders import Encoded
+from tpu_tune.data.shapes import NO_LOSS
+from tpu_tune.errors import UserError
+from tpu_tune.files import read_json, write_json
+
+_INDEX = np.dtype([("end", "=i8"), ("targets", "=i8"), ("file", "=i8"), ("line", "=i8")])
+_ARRAYS = {"ids": "i", "labels": "i", "index": "q"}
+
+
+class Writer:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._held = {name: array.array(kind) for name, kind in _ARRAYS.items()}
+        self._open: list[int] = []  # The index entry of the last example, which may go on.
+        self.tokens = 0
+
+    def add(self, encoded: Encoded, file: int, line: int) -> None:
+        ids, labels, is_continued = encoded
+        self.tokens += len(ids)
+        self._held["ids"].fromlist(ids)
+        if is_continued and self._open:
+            self._open[:2] = self.tokens, self._open[1] + len(ids)
+            return
+        targets = max(len(ids) - 1, 0)
+        if labels:
+            self._held["labels"].fromlist(labels)
+            targets -= labels.count(NO_LOSS) - (labels[0] == NO_LOSS)
+        self._held["index"].fromlist(self._open)
+        self._open = [self.tokens, targets, file, line]
+
+    def flush(self) -> None:
+        for name, held in self._held.items():
+            with (self._folder / name).open("ab") as file:
+                held.tofile(file)
+            del held[:]
+
+    def finish(self, about: dict[str, Any]) -> None:
+        self._held["index"].fromlist(self._open)
+        self.flush()
+        sizes = {name: (self._folder / name).stat().st_size for name in _ARRAYS}
+        write_json(self._folder / "about.json", about | {"sizes": sizes})
+
+
+class Store:
+    """`index` has each example's `end` in the arrays, its count of `targets`, and its `file` and `line`."""
+
+    def __init__(self, folder: Path) -> None:
+        self.key, self.about = folder.name, read_json(folder / "about.json")
+        self._maps: list[mmap.mmap] = []
+        self.index = self._mapped(folder / "index", _INDEX)
+        self.ids = self._mapped(folder / "ids", np.dtype(np.int32))
+        self.labels = (
+            self._mapped(folder / "labels", self.ids.dtype) if self.about["sizes"]["labels"] else self.ids
+        )
+
+    def _mapped(self, path: Path, dtype: np.dtype) -> np.ndarray:
+        if not path.is_file() or path.stat().st_size != self.about["sizes"][path.name]:
+            raise UserError(f"The cached tokens in {path.parent} are damaged. Remove that folder.")
+        if not path.stat().st_size:
+            return np.zeros(0, dtype)
+        with path.open("rb") as file:
+            self._maps.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return np.frombuffer(self._maps[-1], dtype)
+
+    @contextlib.contextmanager
+    def passing_through(self) -> Iterator[None]:
+        """What is read inside does not stay in this process's memory."""
+        yield
+        for mapped in self._maps:
+            mapped.madvise(mmap.MADV_DONTNEED)
