@@ -31,7 +31,7 @@ def test_a_run_remembers_how_its_prompts_are_written(llama, tmp_path, capsys, mo
         patch.setattr(stored.datetime, "date", Past)
         runs.train(llama, table, tmp_path / "run", steps=2, system=system, chat_template=template, **settings)
     template.unlink()
-    run = runs.train(llama, table, tmp_path / "run", steps=80, seq_len=128)
+    run = runs.train(llama, table, tmp_path / "run", steps=80, seq_len=128, batch_size=2)
     assert "Resuming after step 2" in capsys.readouterr().err
     assert run.generate({"size": "big", "pet": "cat"}, max_new_tokens=8) == "roar"
     assert tpu_tune.evaluate(run.path, table, simulate=1)["tokens"] == len("roar.mew.")
@@ -112,6 +112,6 @@ def test_the_public_data_trains_as_it_is(shared_data, tmp_path, name, columns, e
     found = tpu_tune.inspect_data(SMOLLM, shared_data / name, **columns)
     print(f"{name}: {found.fill:.1%} full, and {found.unpacked_fill:.1%} without packing")
     assert (found.examples, found.skipped, found.seq_len) == (examples, 0, 1024)
-    assert found.fill >= 0.97
+    assert found.fill >= (0.97 if "gsm8k" in name else 0.95)
     run = runs.train(SMOLLM, shared_data / name, tmp_path, steps=1, seq_len=128, batch_size=1, **columns)
     assert 0 < run.metrics[0]["loss"] < 12

@@ -74,7 +74,8 @@ def test_the_cache_is_keyed_by_content_tokenizer_and_settings(tmp_path, llama, g
 
     path = models.write_rows(tmp_path / "one.jsonl", [{"a": f"x{tmp_path}", "b": "y"}])
     assert [is_tokenized(path), is_tokenized(path)] == [True, False]
-    assert not is_tokenized(path := path.rename(tmp_path / "moved.jsonl"))
+    path = path.rename(tmp_path / "moved.jsonl")
+    assert not is_tokenized(path)
     assert is_tokenized(path, column="b")
     assert is_tokenized(path, gemma)
     before = path.stat()

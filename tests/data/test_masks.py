@@ -59,7 +59,7 @@ def test_the_real_templates(model, end):
 def test_random_chats_train_each_answer_once_and_forge_no_turn(tmp_path, style, seed):
     template, end = STYLES[style]
     tokenizer, dice = with_template(tmp_path, template), random.Random(seed)
-    pieces = ["a", "é", "漢", " ", "\n", "\n\n", "assistant", "Probe7f3", "{{ x }}", *models.SPECIAL]
+    pieces = ["a", "é", "漢", " ", "\n", "\n\n", "assistant", "{{ x }}", *models.SPECIAL]
     chats = [
         [
             "x" + "".join(dice.choices(pieces, k=dice.randint(0, 6))) + "y"

@@ -24,8 +24,9 @@ if any("catalog_worker" in word for word in sys.orig_argv):
 JOB = """
 import sys, tpu_tune
 model, data = sys.argv[1], "tfds:imdb_reviews"
-run = tpu_tune.finetune(model=model, data=data, eval_data=data + ":test[:2]", output="run", steps=2,
-seq_len=32) assert "eval_loss" in run.metrics[-1]
+held_out = data + ":test[:2]"
+run = tpu_tune.finetune(model=model, data=data, eval_data=held_out, output="run", steps=2, seq_len=32)
+assert "eval_loss" in run.metrics[-1]
 print(tpu_tune.inspect_data(model, data, prompt_column="text", response_column="label", show=9))
 assert "tensorflow" not in sys.modules
 """

@@ -12,7 +12,7 @@ from tpu_tune.errors import UserError
 GUARD = "\ufdd0"
 """Unicode keeps this character for internal use. It splits the special tokens that a message spells."""
 
-_PROBE = "Probe7f3"
+_PROBE = f"Probe{GUARD}7"
 _USER, _ANSWER = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE}
 
 

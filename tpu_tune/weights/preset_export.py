@@ -40,9 +40,14 @@ def write_preset(
         form, spec, config = _converted(folder, source)
         if not chat and source.has_tokenizer and (own := source.tokenizer(Prompting())).has_own_template:
             chat = own
-    config = config | {
-        "config": config["config"] | {"dtype": keras.dtype_policies.serialize(keras.DTypePolicy(dtype))}
+    # Keras's own serializer would import TensorFlow.
+    policy = {
+        "module": "keras",
+        "class_name": "DTypePolicy",
+        "config": {"name": dtype},
+        "registered_name": None,
     }
+    config = config | {"config": config["config"] | {"dtype": policy}}
     write_json(folder / "config.json", config)
     if not (folder / "tokenizer.json").is_file():  # Or from_preset would look for one.
         task = serialized(
