@@ -28,7 +28,7 @@ class Reading:
     encoding: str | None = None
     is_header: Callable[[Collection[str]], bool] = lambda names: True
     """Whether a table's line names columns that could be used."""
-    block: int = 2**16
+    block: int = 2**13
     """A longer text file comes in parts of about this many characters."""
     note: Callable[[File, int, str], None] = field(default=lambda file, line, what: None)
     """Hears of what was passed over."""
