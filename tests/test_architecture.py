@@ -8,6 +8,8 @@ import tpu_tune
 TOP_DOWN = [
     "cli",
     "api",
+    "doctor",
+    "launch",
     "planning",
     "train",
     "weights",

@@ -14,9 +14,15 @@ def is_bucket(name: object) -> bool:
     return str(name).startswith(PREFIX)
 
 
-def filesystem() -> Any:
+def choose_clients() -> None:
+    """Also for Orbax, whose paths would otherwise go through TensorFlow where that is installed."""
+    os.environ.setdefault("EPATH_USE_TF", "0")
     # The experimental client asks a second service about each bucket, which needs more permissions.
     os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+
+
+def filesystem() -> Any:
+    choose_clients()
     import fsspec
 
     return fsspec.filesystem("gs", use_listings_cache=False)

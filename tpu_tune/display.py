@@ -1,9 +1,11 @@
 """Messages and tables for people. Text from users and files is never read as markup or terminal codes."""
 
+import contextlib
 import html
 import io
 import re
 import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,9 +22,15 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+quiet = threading.Event()
+"""Set on every host but the first, which speaks for all."""
+
+
 def say(message: object) -> None:
     """Reports progress on stderr, which leaves stdout to results."""
-    print(printable(str(message)), file=sys.stderr, flush=True)
+    if not quiet.is_set():
+        with contextlib.suppress(OSError):  # A lost terminal or a full disk must not keep a run from saving.
+            print(printable(str(message)), file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

@@ -70,7 +70,7 @@ def remembered(facts: object, work_out: Callable[[], str]) -> str:
 def link_tree(source: Path, target: Path) -> None:
     """Copies a folder over `target`. Hard links, where they work, take no more space."""
 
-    def link_or_copy(source: str, target: str) -> None:
+    def link_or_copy(source: Path, target: Path) -> None:
         try:
             os.link(source, target)
         except OSError:
@@ -78,4 +78,6 @@ def link_tree(source: Path, target: Path) -> None:
 
     shutil.rmtree(target, ignore_errors=True)
     with whole_or_nothing(target) as scratch:
-        shutil.copytree(source, scratch, copy_function=link_or_copy, dirs_exist_ok=True)
+        for file in filter(Path.is_file, source.rglob("*")):  # A read-only source's modes stay behind.
+            (copy := scratch / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+            link_or_copy(file.resolve(), copy)

@@ -7,7 +7,7 @@ from typing import Self
 import rich.console
 import rich.progress
 
-from tpu_tune.display import printable, say
+from tpu_tune.display import printable, quiet, say
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -22,7 +22,7 @@ class Meter:
             rich.progress.BarColumn(bar_width=20),
             rich.progress.TextColumn("{task.description}", markup=False),
             console=console,
-            disable=not (console.is_terminal or console.is_jupyter),
+            disable=quiet.is_set() or not (console.is_terminal or console.is_jupyter),
         )
         self._task = self._bar.add_task("starting", total=total, completed=done)
 

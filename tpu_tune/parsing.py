@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 
 from tpu_tune.errors import UserError, suggest
 from tpu_tune.files import read_yaml, user_path
-from tpu_tune.settings import MeshShape, Sources
+from tpu_tune.settings import Duration, MeshShape, Sources, Step
 
 Settings = TypeVar("Settings")
 PathLike = str | os.PathLike[str]
@@ -49,6 +49,8 @@ def parse(kind: type[Settings], given: Mapping[str, Any], config: PathLike | Non
 
 def plain_type(field: dataclasses.Field[Any]) -> Any:
     """The field's type without its `| None`."""
+    if field.type == Step | None:
+        return Step
     if typing.get_origin(field.type) in (typing.Union, types.UnionType):
         return typing.get_args(field.type)[0]
     return field.type
@@ -81,6 +83,14 @@ def _convert(value: Any, kind: Any) -> Any:
         return value
     if kind == MeshShape:
         return _mesh(value)
+    if kind == Step:
+        if value != "best" and not (re.fullmatch("[0-9]+", str(value)) and int(value) >= 1):
+            raise ValueError("It must be a step, from 1, or best.")
+        return value if value == "best" else int(value)
+    if kind is Duration:
+        if not re.fullmatch(r"(\d+(\.\d+)?[dhms])+", str(value)):
+            raise ValueError("Write it with its units, such as 8h, 90m or 1h30m.")
+        return Duration(value)
     if kind is Sources:
         if not (sources := value if isinstance(value, list | tuple) else [value]):
             raise ValueError("It must name some data.")
@@ -165,7 +175,10 @@ def as_flags(values: Mapping[str, Any]) -> list[str]:
 
 def as_config(settings: Any) -> dict[str, Any]:
     """The settings as a YAML file holds them."""
-    return {
-        name: (value[0] if len(value) == 1 else list(value)) if isinstance(value, Sources) else value
-        for name, value in dataclasses.asdict(settings).items()
-    }
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Sources):
+            return value[0] if len(value) == 1 else list(value)
+        return str(value) if isinstance(value, Duration) else value
+
+    return {name: plain(value) for name, value in dataclasses.asdict(settings).items()}

@@ -3,6 +3,7 @@
 `None` means that the value is worked out from the model, the data or the devices.
 """
 
+import re
 from dataclasses import MISSING, dataclass, field
 from typing import Any, Literal
 
@@ -11,6 +12,18 @@ from tpu_tune.errors import UserError
 Dtype = Literal["float32", "bfloat16"]
 Recompute = Literal["none", "projections", "ffw", "matmuls", "full"]
 MeshShape = dict[str, int]
+Step = int | Literal["best"]
+
+
+class Duration(str):
+    """Such as 8h, 90m or 1h30m."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(
+            float(n) * {"d": 86400, "h": 3600, "m": 60, "s": 1}[u]
+            for n, u in re.findall(r"([\d.]+)(\w)", self)
+        )
 
 
 class Sources(tuple[str, ...]):
@@ -35,9 +48,7 @@ def _setting(default: Any, help: str, **limits: float) -> Any:
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
     model: str = _setting(MISSING, _MODEL)
-    checkpoint: int | None = _setting(
-        None, "The step to take when --model is a run's folder. Default: the last.", at_least=1
-    )
+    checkpoint: Step | None = _setting(None, "When --model is a run: a step, or best. Default: the last.")
     dtype: Dtype | None = _setting(None, "Compute type. Default: bfloat16 on accelerators, float32 on CPU.")
     mesh: MeshShape | None = _setting(
         None,
@@ -47,11 +58,22 @@ class ModelSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadSettings(ModelSettings):
+class HostSettings:
+    coordinator: str | None = _setting(
+        None, "HOST:PORT of process 0. A Cloud TPU slice needs none of these three."
+    )
+    num_processes: int | None = _setting(None, "The processes that work together.", at_least=1)
+    process_id: int | None = _setting(None, "Which of them this is, from 0.", at_least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadSettings(HostSettings, ModelSettings):
     device: Literal["auto", "tpu", "gpu", "cpu"] = _setting(
         "auto", "Where to run. A device that is asked for and missing is an error."
     )
-    simulate: int | None = _setting(None, "Run on this many simulated CPU devices.", at_least=1, at_most=1024)
+    simulate: int | None = _setting(
+        None, "Simulate this many CPU devices in each process.", at_least=1, at_most=1024
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -218,6 +240,10 @@ class JobSettings(StepSettings, MethodSettings, LoadSettings):
     checkpoint_every: int = _setting(
         200, "Steps between checkpoints. The last step is always saved.", at_least=1
     )
+    checkpoint_minutes: float = _setting(15.0, "Also save after this long without a checkpoint.", above=0)
+    keep_checkpoints: int = _setting(3, "How many of the last to keep, beside the best.", at_least=1)
+    max_time: Duration | None = _setting(None, "Save and stop within this time, such as 8h or 1h30m.")
+    resume_from: str | None = _setting(None, "A run's folder to go on from in --output. It is only read.")
     eval_data: Sources | None = _setting(None, "Held-out data, in any form of --data.")
     eval_split: float | None = _setting(
         None, "Hold out this share of the examples in --data, such as 0.05.", above=0, below=1
@@ -240,7 +266,7 @@ class JobSettings(StepSettings, MethodSettings, LoadSettings):
 class TrainSettings(JobSettings):
     data: Sources = _setting(MISSING, _DATA)
     data_weights: tuple[float, ...] | None = _setting(None, _WEIGHTS)
-    output: str = _setting(MISSING, "The run's folder. The same command again resumes there.")
+    output: str = _setting(MISSING, "The run's folder, or gs://... The same command again resumes there.")
     profile: bool = _setting(False, "Write a trace of a few steps into the run's folder, for XProf.")
 
 
@@ -298,7 +324,7 @@ class GenerateSettings(ChatSettings, SamplingSettings, LoadSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportSettings:
+class ExportSettings(HostSettings):
     output: str = _setting(MISSING, "A new folder for the exported model.")
     format: Literal["hf", "peft", "keras-hub"] = _setting(
         "hf", "hf: the whole model, merged. peft: the adapters alone. keras-hub: a preset, merged."
@@ -306,7 +332,7 @@ class ExportSettings:
     dtype: Literal["float32", "bfloat16", "float16"] | None = _setting(
         None, "Type of the written weights. Default: the source's, or float32 for adapters."
     )
-    checkpoint: int | None = _setting(None, "The step to export. Default: the last.", at_least=1)
+    checkpoint: Step | None = _setting(None, "The step to export, or best. Default: the last.")
     base: str | None = _setting(None, "For peft: the base model to name in the adapter. Default: the run's.")
 
     def __post_init__(self) -> None:
@@ -325,7 +351,7 @@ class GrowSettings:
         "Join two copies of the model, without the first's last N layers and the second's first N.",
         at_least=0,
     )
-    checkpoint: int | None = _setting(None, "The step of a run. Default: the last.", at_least=1)
+    checkpoint: Step | None = _setting(None, "The step of a run, or best. Default: the last.")
     dtype: Literal["float32", "bfloat16", "float16"] | None = _setting(
         None, "Type of the written weights. Default: the narrowest that rounds nothing."
     )
@@ -336,3 +362,30 @@ class GrowSettings:
             raise UserError("Give either --experts N or --drop-layers N.")
         if not self.experts and (self.top_k, self.seed) != (None, None):
             raise UserError("--top-k and --seed are for --experts. Drop them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchSettings:
+    tpu_name: str | None = _setting(None, "An existing Cloud TPU VM.")
+    zone: str | None = _setting(None, "Its zone.")
+    project: str | None = _setting(None, "Its project. Default: gcloud's.")
+    internal_ip: bool = _setting(False, "Reach its workers by their internal addresses.")
+    local: int | None = _setting(
+        None, "Run this many processes on this machine instead.", at_least=1, at_most=64
+    )
+    detach: bool = _setting(False, "With --local: return at once, and do not follow the log.")
+    dry_run: bool = _setting(False, "Print the commands, and run none.")
+    status: bool = _setting(False, "Show each worker's state, and start nothing.")
+    logs: bool = _setting(False, "Follow the log until the run ends, and start nothing.")
+    stop: bool = _setting(False, "Have the run save and stop.")
+
+    def __post_init__(self) -> None:
+        on_tpu = self.tpu_name or self.zone or self.project or self.internal_ip
+        if on_tpu if self.local else not (self.tpu_name and self.zone):
+            raise UserError("Give either --tpu-name with --zone, or --local N.")
+        if self.detach and not self.local:
+            raise UserError(
+                "--detach is for --local. A launch on a TPU always returns once the run has started."
+            )
+        if self.status + self.logs + self.stop > 1:
+            raise UserError("Give one of --status, --logs and --stop at a time.")

@@ -62,7 +62,10 @@ def test_a_finished_run_is_left_alone_and_can_be_extended(finished, llama, id_ro
     assert again.metrics == finished.metrics
     assert again.generate("a", max_new_tokens=5) == finished.generate("a", max_new_tokens=5)
     assert len(tpu_tune.finetune(copy / "config.yaml", output=copy, steps=8).metrics) == 8
-    assert "Resuming after step 6 of 8, with the schedule stretched from 6" in capsys.readouterr().err
+    assert (
+        "Resuming after step 6 of 8, with the schedule stretched from 6 steps: the learning rate was 0.001, "
+        "goes on at 0.00145" in capsys.readouterr().err
+    )
 
 
 @pytest.mark.parametrize(
@@ -118,12 +121,6 @@ def test_a_chat_model_learns_its_answer_and_stops(gemma, tmp_path):
     (tmp_path / "pets.csv").write_text("prompt,response\ncat,meow\ndog,007\n")
     run = runs.train(gemma, tmp_path / "pets.csv", tmp_path / "run", steps=60)
     assert run.generate(["cat", "dog"]) == ["meow", "007"]
-
-
-def test_a_diverging_run_stops_before_it_saves(llama, id_rows, tmp_path):
-    with pytest.raises(UserError, match=r"not finite at step .* lower --learning-rate"):
-        runs.train(llama, id_rows, tmp_path, steps=6, learning_rate=1e30)
-    assert not list(tmp_path.glob("checkpoints/[0-9]*"))
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,16 @@
+import dataclasses
 import importlib.util
+import types
 
 import jax
+import numpy as np
 import pytest
 
 from tpu_tune import UserError
-from tpu_tune.sharding import tpu_host
+from tpu_tune.settings import HostSettings
+from tpu_tune.sharding import hosts, tpu_host
 from tpu_tune.sharding.devices import find_devices
+from tpu_tune.sharding.mesh import make_mesh
 
 
 @pytest.fixture
@@ -57,3 +62,42 @@ def test_no_other_device_is_taken_in_silence():
         find_devices(simulate=16)
     with pytest.raises(UserError, match="Drop one"):
         find_devices("tpu", simulate=8)
+
+
+@pytest.mark.parametrize(
+    ("environment", "attributes", "expected"),
+    [
+        ({"TPU_WORKER_HOSTNAMES": "localhost"}, None, False),
+        ({"TPU_WORKER_HOSTNAMES": "a,b"}, None, True),
+        ({"TPU_WORKER_HOSTNAMES": "a", "MEGASCALE_NUM_SLICES": "2"}, None, True),
+        ({}, {"worker-network-endpoints": "a:0:10.0.0.2"}, False),
+        ({}, {"worker-network-endpoints": "a:0:10.0.0.2,b:1:10.0.0.3"}, True),
+        ({}, {"worker-network-endpoints": "a", "tpu-env": "MEGASCALE_NUM_SLICES: '2'"}, True),
+    ],
+)
+def test_a_slice_joins_its_hosts_by_itself(monkeypatch, environment, attributes, expected):
+    def get(address, **options):
+        return types.SimpleNamespace(ok=True, text=attributes.get(address.rpartition("/")[2], ""))
+
+    joined = []
+    monkeypatch.setattr(tpu_host.requests, "get", get)
+    monkeypatch.setattr(tpu_host, "os", types.SimpleNamespace(environ=environment))
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **options: joined.append(options))
+    hosts.join(HostSettings(), on_tpu=True)
+    assert bool(joined) == expected
+
+
+def test_slices_are_crossed_by_the_batch_axis_first():
+    @dataclasses.dataclass(frozen=True)
+    class Chip:
+        id: int
+        slice_index: int
+        coords: tuple
+        platform, device_kind, core_on_chip, process_index = "tpu", "TPU v5 lite", 0, 0
+
+    chips = [Chip(n, n // 4, (n % 2, n // 2 % 2, 0)) for n in range(16)]
+    mesh = make_mesh({"batch": 2, "fsdp": 4, "model": 2}, chips)
+    slices = np.vectorize(lambda chip: chip.slice_index)(mesh.devices)[:, 0]
+    assert slices.tolist() == [[[0, 0], [0, 0], [1, 1], [1, 1]], [[2, 2], [2, 2], [3, 3], [3, 3]]]
+    with pytest.raises(UserError, match="cannot span 4 slices"):
+        make_mesh({"fsdp": 2, "model": 8}, chips)

@@ -128,11 +128,15 @@ def serving():
     server.put = lambda name, content: server.objects.update({name: (content, next(_generations))})
     threading.Thread(target=server.serve_forever, daemon=True).start()
     environment = {"STORAGE_EMULATOR_HOST": server.address, "TENSORSTORE_GCS_HTTP_URL": server.address}
-    environment |= {"FSSPEC_GS_TOKEN": "anon", "GCE_METADATA_ROOT": server.address.removeprefix("http://")}
+    environment |= {
+        "FSSPEC_GS_TOKEN": "anon",
+        "FSSPEC_GCS_TOKEN": "anon",
+        "GCE_METADATA_ROOT": server.address.removeprefix("http://"),
+    }
     try:
         with (
             mock.patch.dict(os.environ, environment),
-            mock.patch.dict(fsspec.config.conf, gs={"token": "anon"}),
+            mock.patch.dict(fsspec.config.conf, gs={"token": "anon"}, gcs={"token": "anon"}),
         ):
             yield server
     finally:

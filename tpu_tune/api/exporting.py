@@ -1,38 +1,73 @@
 """Exporting a run. The weights stay on the host, so no accelerator is needed."""
 
+import contextlib
 import dataclasses
+import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from tpu_tune.display import say, warn
 from tpu_tune.errors import UserError
-from tpu_tune.files import user_path
-from tpu_tune.folders import whole_or_nothing
+from tpu_tune.folders import cache_folder, whole_or_nothing
 from tpu_tune.parsing import PathLike, parse
+from tpu_tune.places import Place
 from tpu_tune.presets.twins import twin
 from tpu_tune.settings import ExportSettings
+from tpu_tune.sharding import hosts
 from tpu_tune.train.run_folder import RunFolder
 from tpu_tune.train.stored import StoredModel, open_run
 from tpu_tune.weights import hf_export, model_card, peft_export, preset_export
 from tpu_tune.weights.hf_source import HfSource
 
 
-def export(run: PathLike, output: PathLike, **settings: Any) -> Path:
-    """Writes the run's model to the new folder `output`. Takes `format`, `dtype`, `checkpoint` and `base`."""
+def export(run: PathLike, output: PathLike, **settings: Any) -> Any:
+    """Writes the run's model to the new folder `output`, and gives that as a `Path`, or as text for gs://.
+
+    Takes `format`, `dtype`, `checkpoint` and `base`. Of several hosts, the first writes and the others wait.
+    """
     given = parse(ExportSettings, {"output": output, **settings})
-    run_folder = RunFolder(user_path(run))
+    destination = Place.of(given.output)
+    hosts.join(given, on_tpu=False)
+    with hosts.together():
+        if hosts.is_first():
+            _export(RunFolder(run), destination, given)
+    return destination.path or destination.name
+
+
+@contextlib.contextmanager
+def _written_to(destination: Place) -> Iterator[Path]:
+    if destination.path:
+        with whole_or_nothing(destination.path) as folder:
+            yield folder
+        return
+    if destination.children():
+        raise UserError(f"{destination} is not empty. Remove it, or choose another --output.")
+    staged = Place(str(cache_folder("scratch") / uuid.uuid4().hex))
+    try:
+        with _written_to(staged) as folder:
+            yield folder
+        staged.copy_to(
+            destination, last=("config.json", "adapter_config.json")
+        )  # Nothing loads without them.
+    finally:
+        staged.remove()
+
+
+def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) -> None:
     stored = open_run(run_folder, given.checkpoint)
     if given.format == "peft" and not stored.adapters:
         raise UserError(
-            f"The run {run} has fully tuned weights, which a PEFT adapter cannot hold. Use --format hf."
+            f"The run {run_folder} has fully tuned weights, which a PEFT adapter cannot hold. Use --format "
+            "hf."
         )
     if stored.spec.experts and stored.spec.experts.bias_rate:
         warn(
             "this family's files cannot hold the routers' bias, "
             "so the export will route some tokens differently from the run."
         )
-    source, destination = stored.source, user_path(given.output).resolve()
-    with whole_or_nothing(destination) as folder:
+    source = stored.source
+    with _written_to(destination) as folder:
         if given.format == "keras-hub":
             dtype = given.dtype or source.dtype
             backbone = preset_export.write_preset(
@@ -50,7 +85,6 @@ def export(run: PathLike, output: PathLike, **settings: Any) -> Path:
         model_card.write_card(
             folder, given.format, source.name, _hub_id(stored)[0], _facts(stored, run_folder)
         )
-    return destination
 
 
 def _write_hf(folder: Path, stored: StoredModel, dtype: str) -> None:
@@ -72,7 +106,7 @@ def _hub_id(stored: StoredModel) -> tuple[str | None, str | None]:
     return None, None
 
 
-def _base(folder: Path, destination: Path, stored: StoredModel) -> tuple[str, str | None]:
+def _base(folder: Path, destination: Place, stored: StoredModel) -> tuple[str, str | None]:
     """A model under the adapters that transformers can load. If there is none yet, it is written."""
     name, revision = _hub_id(stored)
     if name and not stored.tuned:
@@ -81,9 +115,9 @@ def _base(folder: Path, destination: Path, stored: StoredModel) -> tuple[str, st
         return str(stored.source.location.folder), None
     base = destination / peft_export.BASE_FOLDER
     say(f"transformers cannot load this adapter's base, so that goes into {base}. --base names one instead.")
-    (folder / base.name).mkdir()
+    (folder / peft_export.BASE_FOLDER).mkdir()
     bare = dataclasses.replace(stored, spec=dataclasses.replace(stored.spec, lora=None), adapters=None)
-    _write_hf(folder / base.name, bare, "float32" if stored.tuned else stored.source.dtype)
+    _write_hf(folder / peft_export.BASE_FOLDER, bare, "float32" if stored.tuned else stored.source.dtype)
     return str(base), None
 
 
@@ -99,5 +133,5 @@ def _facts(stored: StoredModel, run: RunFolder) -> dict[str, Any]:
         "step": step,
     }
     line = next((line for line in run.metrics() if line["step"] == step), {})
-    facts |= {name: round(line[name], 4) for name in ("loss", "eval_loss") if name in line}
+    facts |= {name: round(line[name], 4) for name in ("loss", "eval_loss") if line.get(name) is not None}
     return {name: value for name, value in facts.items() if value is not None}

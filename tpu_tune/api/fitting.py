@@ -2,26 +2,30 @@
 
 import contextlib
 import dataclasses
+import math
 import os
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from tpu_tune.cost.experts import choose_exchange
 from tpu_tune.cost.hardware import Slice, chip_of, stand_in
 from tpu_tune.cost.timing import timing
 from tpu_tune.cost.workload import Workload
 from tpu_tune.display import byte_size, duration, say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.model.spec import Spec
+from tpu_tune.ops.attention import choose_kernel
+from tpu_tune.ops.grouped import Grouping
 from tpu_tune.parsing import flag_value
 from tpu_tune.planning.advice import advice
 from tpu_tune.planning.compiler import needed_bytes
 from tpu_tune.planning.search import SAFE_SHARE, Candidate, ranked
 from tpu_tune.settings import TrainSettings
+from tpu_tune.sharding.mesh import slice_count
 from tpu_tune.train.jobs import make_job
 
 
@@ -31,6 +35,9 @@ class Fitting:
     def __init__(self, given: TrainSettings, spec: Spec, devices: Sequence[jax.Device]) -> None:
         self._given, self._spec, self._devices = given, spec, devices
         self._candidates = ranked(given, spec, slice_of(devices))
+        # Between slices, gradients alone should travel, if the weights fit that way.
+        slices = slice_count(devices)
+        self._candidates.sort(key=lambda c: not (c.is_safe and c.workload.mesh["batch"] % slices == 0))
         self._choose(self._candidates[0])
 
     @property
@@ -40,6 +47,30 @@ class Fitting:
     @property
     def workload(self) -> Workload:
         return self._chosen.workload
+
+    def announce(self) -> None:
+        job = self.job
+        devices = job.how.mesh.devices
+        kernel, reason = choose_kernel(
+            devices.flat[0], job.how.dtype, job.spec.head_dim, job.spec.attention_cap
+        )
+        trained = sum(math.prod(weight.shape) for weight in job.trained.values())
+        say(job.layout)
+        say(
+            f"Training {trained:,} parameters on {devices.size} × {devices.flat[0].device_kind} "
+            f"in {job.how.dtype}. Attention: {kernel}{f' ({reason})' if reason else ''}. "
+            f"Microbatch: {job.microbatch_size} rows. Recompute: {job.how.recompute}."
+        )
+        if experts := job.spec.experts:
+            device, axis = devices.flat[0], job.how.mesh.shape["expert"]
+            kernel = "Megablox" if Grouping(device, 0).megablox else "a loop of tiles"
+            exchange = choose_exchange(device.device_kind, experts.top_k, axis) if axis > 1 else "none"
+            say(
+                f"Experts: top {experts.top_k} of {experts.count}, by {kernel}. "
+                f"Exchange: {exchange}. Balance loss: {experts.balance_weight:g}."
+            )
+            if experts.bias_rate:
+                warn("eval and generate use the routers' bias, but exports cannot hold it.")
 
     def compile(self) -> jax.stages.Compiled:
         started = time.perf_counter()
@@ -71,20 +102,20 @@ class Fitting:
             changes = advice(self._given, self._spec, self._chosen, needed)
             raise UserError(" ".join([f"The step {size}.", *changes])) from None
 
-    def report_speed(self, metrics: Sequence[dict[str, Any]]) -> None:
+    def report_speed(self, seconds: Sequence[float]) -> None:
         """Holds these steps' time against the cost model's. The first is left out, since it warms up."""
         workload, basis = self._chosen.workload, ""
         if not workload.tpu.is_tpu:
             chip, share = (
                 workload.tpu.chip,
-                _matmul_rate(self._devices, self.job.how.dtype) / workload.tpu.chip.flops,
+                _matmul_rate(_local(self._devices), self.job.how.dtype) / workload.tpu.chip.flops,
             )
             chip = dataclasses.replace(
                 chip, flops=chip.flops * share, hbm_bandwidth=chip.hbm_bandwidth * share
             )
             workload = dataclasses.replace(workload, tpu=Slice(chip, workload.tpu.devices))
             basis = f", roughly, from this {chip.name.upper()}'s matmul rate"
-        measured = statistics.median(line["seconds"] for line in metrics[1:] or metrics)
+        measured = statistics.median(seconds[1:] or seconds)
         say(f"Step time: {measured:.3g} s measured, {timing(workload).seconds:.3g} s predicted{basis}.")
 
     def _choose_smaller(self, needed: float | None) -> bool:
@@ -122,9 +153,13 @@ def slice_of(devices: Sequence[jax.Device]) -> Slice:
             )
         # CPU devices share the host's memory, and the host needs some itself.
         host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        room = (devices[0].memory_stats() or {}).get("bytes_limit", 0.6 * host / len(devices))
+        room = (_local(devices)[0].memory_stats() or {}).get("bytes_limit", 0.6 * host / len(_local(devices)))
         chip = stand_in(devices[0].platform, room)
     return Slice(chip, len(devices))
+
+
+def _local(devices: Sequence[jax.Device]) -> list[jax.Device]:
+    return [device for device in devices if device.process_index == jax.process_index()]
 
 
 def _matmul_rate(devices: Sequence[jax.Device], dtype: str) -> float:

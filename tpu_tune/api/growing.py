@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from tpu_tune.display import warn
-from tpu_tune.files import user_path
+from tpu_tune.errors import UserError
 from tpu_tune.folders import whole_or_nothing
 from tpu_tune.moe.experts import Experts
 from tpu_tune.parsing import PathLike, parse
+from tpu_tune.places import Place
 from tpu_tune.settings import GrowSettings
 from tpu_tune.train.stored import open_model
 from tpu_tune.weights import growing, hf_export, live
@@ -32,7 +33,10 @@ def grow(model: Any, output: PathLike, **settings: Any) -> Path:
             grown = growing.with_experts(stored.source, stored.read_merged, experts, given.seed or 0)
         else:
             grown = growing.deepened(stored.source, stored.read_merged, given.drop_layers or 0)
-        destination = user_path(given.output).resolve()
+        if not (destination := Place.of(given.output).path):
+            raise UserError(
+                "grow writes to a local folder. Choose one as --output, and copy it up afterwards."
+            )
         with whole_or_nothing(destination) as folder:
             # Merged adapters, tuned weights and Gemma's norms plus 1 would all be rounded in a narrower type.
             is_changed = stored.tuned or stored.adapters or grown.spec.norm_offset != stored.spec.norm_offset

@@ -22,6 +22,7 @@ from tpu_tune.settings import (
     LoadSettings,
     SamplingSettings,
 )
+from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import find_devices
 from tpu_tune.sharding.mesh import absent_mesh, make_mesh
 from tpu_tune.sharding.placement import Layout
@@ -60,10 +61,13 @@ def _evaluate(given: EvalSettings) -> dict[str, Any]:
     rows = defaults.batch_size(given.batch_size, layout.mesh_shape)
     trained_at = stored.run_settings.seq_len if stored.run_settings else None
     seq_len = defaults.seq_len(given.seq_len or trained_at, stored.spec)
-    corpus = read_corpus(given.data, dataclasses.replace(given, seq_len=seq_len), stored).fitted(seq_len)
-    batches = corpus.batches(seq_len, rows, given.packing)
-    say(f"Evaluating {sum(map(len, corpus.sources)):,} examples in {batches.per_epoch:,} batches.")
-    loss, tokens = mean_loss(stored.spec, how, stored.load(stored.spec, layout.arrays), batches)
+    with hosts.together():
+        corpus = read_corpus(given.data, dataclasses.replace(given, seq_len=seq_len), stored).fitted(seq_len)
+        batches = corpus.batches(seq_len, rows, given.packing)
+        say(f"Evaluating {sum(map(len, corpus.sources)):,} examples in {batches.per_epoch:,} batches.")
+        params = stored.load(stored.spec, layout.arrays)
+    hosts.require_same({"their data": hosts.count() > 1 and corpus.fingerprint()})
+    loss, tokens = mean_loss(stored.spec, how, params, batches)
     return {"loss": loss, "tokens": tokens, "skipped": corpus.skipped}
 
 
@@ -96,7 +100,7 @@ def describe_layout(**settings: Any) -> Layout:
     if given.mesh and not given.simulate:
         platform, shape = "tpu" if given.device == "auto" else given.device, given.mesh
     else:
-        devices = find_devices(given.device, given.simulate)
+        devices = find_devices(given.device, given.simulate, given)
         job = JobSettings(**dataclasses.asdict(given))
         platform, shape = devices[0].platform, ranked(job, spec, slice_of(devices))[0].workload.mesh
     spec = tuned_spec(spec, defaults.with_method(given, spec))
@@ -109,12 +113,14 @@ def _load(settings: LoadSettings, stored: StoredModel, needs_tokenizer: bool) ->
     how, layout = _arrange(settings, stored, rows=None)
     if needs_tokenizer:
         stored.tokenizer().encode("a")  # A missing or damaged one is reported before the weights are fetched.
-    return Decoder(stored.spec, how, stored.load(stored.spec, layout.arrays), stored.tokenizer)
+    with hosts.together():
+        params = stored.load(stored.spec, layout.arrays)
+    return Decoder(stored.spec, how, params, stored.tokenizer)
 
 
 def _arrange(settings: LoadSettings, stored: StoredModel, rows: int | None) -> tuple[Execution, Layout]:
     rules = read_rules(settings.layout)
-    devices = find_devices(settings.device, settings.simulate)
+    devices = find_devices(settings.device, settings.simulate, settings)
     mesh = make_mesh(
         settings.mesh or defaults.inference_mesh(len(devices), rows, rules, stored.spec), devices
     )

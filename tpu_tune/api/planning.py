@@ -71,7 +71,7 @@ def _caveats(best: checking.Option) -> list[str]:
     if not (best.compiled or best.candidate.is_safe):
         notes.append("The fit is too tight for the cost model to be sure of it.")
     if tpu.devices > 8:
-        notes.append(f"{tpu.name} has several hosts, and train runs on one host only.")
+        notes.append(f"{tpu.name} has several hosts. `tpu-tune launch` starts the run on all of them.")
     return notes
 
 

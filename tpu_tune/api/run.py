@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from tpu_tune.api.exporting import export
@@ -12,10 +11,11 @@ from tpu_tune.train.run_folder import RunFolder
 
 
 class Run:
-    """A finished run. `path` is its folder."""
+    """`path` is its folder: a `Path`, or text for gs://. `finished` is false if `max_time` stopped it."""
 
-    def __init__(self, path: Path, model: Callable[[], Decoder]) -> None:
-        self.path, self._model = path, model
+    def __init__(self, folder: RunFolder, model: Callable[[], Decoder], finished: bool) -> None:
+        self.path: Any = folder.place.path or folder.place.name
+        self._folder, self._model, self.finished = folder, model, finished
 
     @cached_property
     def model(self) -> Decoder:
@@ -25,13 +25,13 @@ class Run:
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl, one for each step."""
-        return RunFolder(self.path).metrics()
+        return list(self._folder.metrics())
 
     def generate(self, prompts: Any, **settings: Any) -> Any:
         """The completion of a prompt, or a list of them for a list. See `model.generate`."""
         return self.model.generate(prompts, **settings)
 
-    def export(self, output: PathLike, **settings: Any) -> Path:
+    def export(self, output: PathLike, **settings: Any) -> Any:
         """Writes the model for other tools. See `tpu_tune.export`."""
         return export(self.path, output, **settings)
 

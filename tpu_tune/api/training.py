@@ -2,38 +2,50 @@
 
 import dataclasses
 import math
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
+
 from tpu_tune.api.fitting import Fitting
+from tpu_tune.api.reading import announced_steps, training_data
 from tpu_tune.api.run import Run
-from tpu_tune.cost.experts import choose_exchange
 from tpu_tune.cost.timing import move_cost
 from tpu_tune.data import objects
-from tpu_tune.data.batches import Batches
-from tpu_tune.data.corpus import COLUMN_SETTINGS, Corpus, check_settings, columns_used, look_at
+from tpu_tune.data.corpus import COLUMN_SETTINGS
 from tpu_tune.data.sources import full_name, require_data
 from tpu_tune.display import say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.files import user_path
-from tpu_tune.folders import link_tree
 from tpu_tune.model.block import Params
 from tpu_tune.model.decoder import Decoder
 from tpu_tune.model.spec import lora_targets
-from tpu_tune.ops.attention import choose_kernel
-from tpu_tune.ops.grouped import Grouping
-from tpu_tune.parsing import PathLike, flag_value, parse
+from tpu_tune.parsing import PathLike, as_config, flag, flag_value, parse
+from tpu_tune.places import Place
 from tpu_tune.settings import Sources, TrainSettings
+from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import find_devices
-from tpu_tune.train import defaults, loop, resume
-from tpu_tune.train.checkpoints import find_checkpoint, saved_steps
-from tpu_tune.train.migration import Terms
+from tpu_tune.train import defaults, locking, loop, resume, saving
+from tpu_tune.train.migration import Migration, Terms
 from tpu_tune.train.optimizer import learning_rates
 from tpu_tune.train.run_folder import Record, RunFolder
-from tpu_tune.train.step import Job
-from tpu_tune.train.stored import StoredModel, open_model, open_run
+from tpu_tune.train.stopping import Wish
+from tpu_tune.train.stored import open_model, open_run
 from tpu_tune.weights import live
 
-_FEW_STEPS = 20
+# Paths may differ between hosts, and what they hold is compared instead.
+_OF_ONE_HOST = (
+    "process_id",
+    "coordinator",
+    "model",
+    "data",
+    "eval_data",
+    "layout",
+    "chat_template",
+    "output",
+    "resume_from",
+)
 
 
 def finetune(config: PathLike | None = None, **settings: Any) -> Run:
@@ -43,180 +55,205 @@ def finetune(config: PathLike | None = None, **settings: Any) -> Run:
     `model` may also be a KerasHub `CausalLM`, which is then kept in the run's folder. `data` may also be a
     list of texts or of rows, a DataFrame, a data set, or a list of sources.
     """
+    started = time.monotonic()
     with live.named(settings.get("model")) as name:
-        given = _absolute(parse(TrainSettings, objects.with_names(settings | {"model": name}), config))
-        return _finetune(given, keep_source=live.is_live(settings.get("model")))
-
-
-def _finetune(given: TrainSettings, keep_source: bool) -> Run:
-    folder = RunFolder(given.output)
-    folder.require_usable()
-    done = max(saved_steps(folder.path), default=0)
-    if done:
-        before, record_before = folder.read()
-        given, stored = resume.continued(given, before), resume.reopened(folder, given)
-    else:
-        stored = open_model(given.model, given.checkpoint)
-
-    stored = stored.with_chats(given)
-    given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, stored.spec))
-    fitting = Fitting(given, stored.spec, find_devices(given.device, given.simulate))
-    job = fitting.job
-    _announce(job)
-    if stored.dropouts:
-        warn(f"tpu-tune trains without dropout, although the model has {', '.join(stored.dropouts)}.")
-    given, corpus, held_out = _corpora(given, stored)
-    batches = corpus.batches(job.seq_len, job.batch_size, given.packing, given.seed)
-    steps = _steps(given, batches)
-    if done:
-        if corpus.fingerprint() != record_before.data_sha256:
-            raise resume.refusal(
-                given, f"{flag_value(given.data)} does not give the tokens that it was trained on"
-            )
-        if steps < done:
-            raise UserError(f"{given.output} is at step {done} already. Ask for at least {done} steps.")
-        if steps == done:
-            say(f"{given.output} has finished its {steps} steps. Raise --steps or --epochs to train on.")
-            return Run(folder.path, lambda: _decoder(job, stored.load(job.spec, job.layout.arrays), folder))
-        change = "stretched" if steps > (before.steps or 0) else "shortened"
-        changed = f", with the schedule {change} from {before.steps} steps" if steps != before.steps else ""
-        say(f"Resuming after step {done} of {steps}{changed}.")
-
-    step_fn = fitting.compile()
-    job = fitting.job
-    chosen, course = _course(fitting, batches, steps, held_out)
-    given = dataclasses.replace(chosen, **{name: getattr(given, name) for name in COLUMN_SETTINGS})
-    record = _record(given, stored, corpus)
-    if keep_source or stored.source.location.folder == folder.source:
-        given = dataclasses.replace(given, model=str(folder.source))
-        record = dataclasses.replace(record, source=folder.OWN_SOURCE)
-    folder.start(given, record, done)
-    if keep_source and not done:
-        link_tree(stored.source.location.folder, folder.source)
-    if stored.tuned and record.base_step and not done:
-        stored.tuned.copy_to(folder.base)  # The other run may prune that checkpoint, or be deleted.
-    say("Loading the weights.")
-    with fitting.out_of_memory_explained():
-        frozen = stored.load(job.spec, job.frozen)
-        if done:
-            state = find_checkpoint(folder.path, done).restore(job.state)
-        else:
-            state = job.initial_state(stored.load(job.spec, job.trained, given.seed))
-        params = loop.train(job, step_fn, state, frozen, course, folder)
-    fitting.report_speed([line for line in folder.metrics() if line["step"] > done])
-    say(f"Saved step {steps} in {folder.path}")
-    return Run(folder.path, lambda: _decoder(job, params, folder))
+        given = parse(TrainSettings, objects.with_names(settings | {"model": name}), config)
+        devices = find_devices(given.device, given.simulate, given)
+        with hosts.together():
+            given, folder = _absolute(given), RunFolder(given.output)
+            folder.require_usable()
+        with hosts.loss_explained(), locking.owning(folder.place) as check_owner:
+            with hosts.together():
+                training = _Training(given, folder, devices, keeps_source=live.is_live(settings.get("model")))
+            with training.fitting.out_of_memory_explained():
+                return training.run(started + given.max_time.seconds if given.max_time else None, check_owner)
 
 
 def _absolute(settings: TrainSettings) -> TrainSettings:
     """Checks the files, and spells paths and targets in one way, so that a later command compares equal."""
-    changed: dict[str, Any] = {}
+    changed: dict[str, Any] = {"output": Place.of(settings.output).name}
     for name in ("data", "eval_data"):
         if names := getattr(settings, name):
             require_data(names)
             changed[name] = Sources(map(full_name, names))
-    for name in ("model", "layout", "chat_template", "output"):
+    for name in ("model", "layout", "chat_template"):
         if value := getattr(settings, name):
             path = user_path(value)
-            if name == "output" or (path.is_dir() if name == "model" else path.is_file()):
+            if path.is_dir() if name == "model" else path.is_file():
                 changed[name] = str(path.resolve())
-    if changed.get("model") == changed["output"]:
+    if changed.get("model", settings.model) == changed["output"]:
         raise UserError("--model and --output are the same folder. Choose a new --output.")
     if settings.lora_targets:
         changed["lora_targets"] = lora_targets(settings.lora_targets)
     return dataclasses.replace(settings, **changed)
 
 
-def _announce(job: Job) -> None:
-    devices = job.how.mesh.devices
-    kernel, reason = choose_kernel(devices.flat[0], job.how.dtype, job.spec.head_dim, job.spec.attention_cap)
-    trained = sum(math.prod(weight.shape) for weight in job.trained.values())
-    say(job.layout)
-    say(
-        f"Training {trained:,} parameters on {devices.size} × {devices.flat[0].device_kind} "
-        f"in {job.how.dtype}. Attention: {kernel}{f' ({reason})' if reason else ''}. "
-        f"Microbatch: {job.microbatch_size} rows. Recompute: {job.how.recompute}."
-    )
-    if experts := job.spec.experts:
-        device, axis = devices.flat[0], job.how.mesh.shape["expert"]
-        kernel = "Megablox" if Grouping(device, 0).megablox else "a loop of tiles"
-        exchange = choose_exchange(device.device_kind, experts.top_k, axis) if axis > 1 else "none"
-        say(
-            f"Experts: top {experts.top_k} of {experts.count}, by {kernel}. "
-            f"Exchange: {exchange}. Balance loss: {experts.balance_weight:g}."
+class _Training:
+    """Making one reads and checks the model's config and the data, which each host does alone."""
+
+    def __init__(
+        self, given: TrainSettings, folder: RunFolder, devices: Sequence[jax.Device], keeps_source: bool
+    ) -> None:
+        self.folder = folder
+        past = self.past = resume.find_past(folder, given.resume_from)
+        if past:
+            given, stored = past.continued(given), past.reopened(given)
+        else:
+            stored = open_model(given.model, given.checkpoint)
+        self.keeps_source = past.record.source == RunFolder.OWN_SOURCE if past else keeps_source
+        self.stored = stored = stored.with_chats(given)
+        given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, stored.spec))
+        self.fitting = Fitting(given, stored.spec, devices)
+        self.fitting.announce()
+        if stored.dropouts:
+            warn(f"tpu-tune trains without dropout, although the model has {', '.join(stored.dropouts)}.")
+        given, self.corpus, self.held_out = training_data(given, stored)
+        job = self.fitting.job
+        self.batches = self.corpus.batches(job.seq_len, job.batch_size, given.packing, given.seed)
+        self.steps = announced_steps(given, self.batches)
+        if past and self.corpus.fingerprint() != past.record.data_sha256:
+            raise past.refusal(f"{flag_value(given.data)} does not give the tokens that it was trained on")
+        peak = defaults.LEARNING_RATES[given.method] if given.learning_rate is None else given.learning_rate
+        warmup = defaults.warmup_steps(given.warmup_steps, self.steps)
+        self.rates = learning_rates(given.schedule, peak, warmup, self.steps)
+        self.resolved = {name: getattr(given, name) for name in COLUMN_SETTINGS}
+        self.resolved |= {"steps": self.steps, "epochs": None, "learning_rate": peak, "warmup_steps": warmup}
+        if self.keeps_source:
+            self.resolved["model"] = str(folder.source)
+
+    @property
+    def settings(self) -> TrainSettings:
+        """With nothing left open."""
+        return dataclasses.replace(self.fitting.settings, **self.resolved)
+
+    def run(self, deadline: float | None, check_owner: Callable[[], None]) -> Run:
+        self._require_same_on_all_hosts()
+        fitting, first_job = self.fitting, self.fitting.job
+        checkpoint, state = self.past.restored(first_job.state) if self.past else (None, None)
+        done = checkpoint.step if checkpoint else 0
+        if done >= self.steps:
+            return self._finished(done)
+        if self.past:
+            self._announce_resuming(self.past, done)
+        step_fn, job, s = fitting.compile(), fitting.job, self.settings
+        if checkpoint and job is not first_job:
+            del state
+            state = checkpoint.restore(job.state)
+        self._begin(done)
+        say("Loading the weights.")
+        with hosts.together():
+            terms = Terms(s.migrate_every, move_cost(fitting.workload), s.checkpoint_every)
+            migration = Migration(job, self.stored.load(job.spec, job.frozen), terms)
+            state = state or job.initial_state(self.stored.load(job.spec, job.trained, s.seed))
+        state = migration.resumed(state, checkpoint.facts() if checkpoint else {})
+        held_out = (
+            self.held_out.batches(job.seq_len, job.microbatch_size, s.packing) if self.held_out else None
         )
-        if experts.bias_rate:
-            warn("eval and generate use the routers' bias, but exports cannot hold it.")
-
-
-def _corpora(settings: TrainSettings, stored: StoredModel) -> tuple[TrainSettings, Corpus, Corpus | None]:
-    """`settings` with the columns that were used, the data to train on, and the data held out."""
-    assert settings.seq_len
-    shaped = look_at(settings.data, settings, stored.run_settings)
-    check_settings(shaped, settings)
-    s = dataclasses.replace(settings, **columns_used(shaped))
-    held_shaped = look_at(s.eval_data, s) if s.eval_data else []  # Its mistakes show before the long work.
-    corpus = Corpus.tokenized(shaped, s, stored.spec.vocab, stored.tokenizer, s.data_weights)
-    held_out = Corpus.tokenized(held_shaped, s, stored.spec.vocab, stored.tokenizer) if held_shaped else None
-    if s.eval_split:
-        corpus, held_out = corpus.split(s.eval_split, s.seed)
-    return s, corpus.fitted(settings.seq_len), held_out and held_out.fitted(settings.seq_len)
-
-
-def _steps(settings: TrainSettings, batches: Batches) -> int:
-    """The run's length, which is announced with the data."""
-    steps = settings.steps or defaults.steps(settings.epochs, batches.per_epoch)
-    (rows, seq_len), examples, epochs = (
-        batches.shape,
-        sum(map(len, batches.sources)),
-        steps / batches.per_epoch,
-    )
-    say(
-        f"Data: {examples:,} examples, {batches.tokens:,} tokens, in {batches.rows:,} rows of {seq_len} that "
-        f"are {batches.fill:.0%} full. {steps:,} steps of {rows} rows make {epochs:.2f} epochs."
-    )
-    if len(batches.sources) > 1:
-        for source, share, rounds in zip(batches.sources, batches.shares, batches.rounds, strict=True):
+        course = loop.Course(s, self.batches, self.rates, held_out, deadline, check_owner)
+        outcome = loop.train(job, step_fn, state, migration, course, self.folder)
+        hosts.gather(None)  # The first host has finished with the folder.
+        if hosts.is_first():
+            fitting.report_speed([line["seconds"] for line in self.folder.metrics() if line["step"] > done])
+        say(f"Saved step {outcome.step} in {self.folder}")
+        if outcome.reason:
+            why = f" within --max-time {s.max_time}" if outcome.reason is Wish.OUT_OF_TIME else ""
             say(
-                f"  {source.name}: {share:.0%} of the tokens, and the run reads it {rounds * epochs:.2f} "
-                "times."
+                f"Stopped{why}, {self.steps - outcome.step:,} steps before the end. The same command goes on."
             )
-    if not settings.steps and steps < _FEW_STEPS and batches.rows < examples:
-        warn(
-            f"packing leaves only {steps} step(s), which may be too few to learn from. Raise --epochs, "
-            "lower --seq-len or --batch-size, or pass --no-packing."
-        )
-    return steps
+            outcome.reason.pass_on()
+        return self._result(outcome.weights, outcome.step == self.steps)
 
+    def _require_same_on_all_hosts(self) -> None:
+        if hosts.count() > 1:
+            facts = {flag(n): value for n, value in as_config(self.settings).items() if n not in _OF_ONE_HOST}
+            facts |= {
+                "their model": repr(self.fitting.job.spec),
+                "their layout": str(self.fitting.job.layout).partition("\n")[2],
+            }
+            facts |= {"their data": [c and c.fingerprint() for c in (self.corpus, self.held_out)]}
+            hosts.require_same(facts | {"their checkpoints": self.past and self.past.steps})
 
-def _course(
-    fitting: Fitting, batches: Batches, steps: int, held_out: Corpus | None
-) -> tuple[TrainSettings, loop.Course]:
-    """The course, and `settings` with the length and rates that it took."""
-    settings, job = fitting.settings, fitting.job
-    peak = (
-        defaults.LEARNING_RATES[settings.method] if settings.learning_rate is None else settings.learning_rate
-    )
-    warmup = defaults.warmup_steps(settings.warmup_steps, steps)
-    course = loop.Course(
-        batches,
-        learning_rates(settings.schedule, peak, warmup, steps),
-        held_out.batches(job.seq_len, job.microbatch_size, settings.packing) if held_out else None,
-        settings.eval_every,
-        settings.checkpoint_every,
-        settings.profile,
-        Terms(settings.migrate_every, move_cost(fitting.workload), settings.checkpoint_every),
-    )
-    return dataclasses.replace(
-        settings, steps=steps, epochs=None, learning_rate=peak, warmup_steps=warmup
-    ), course
+    def _finished(self, done: int) -> Run:
+        if done > self.steps:
+            raise UserError(f"The run is at step {done} already. Ask for at least {done} steps.")
+        assert self.past
+        if (
+            self.past.folder.place != self.folder.place
+            or self.past.settings.steps != done
+            or self.past.steps[-1] > done
+        ):
+            self._begin(done)
+        say(f"{self.folder} has finished its {done} steps. Raise --steps or --epochs to train on.")
+        return self._result(None, True)
 
+    def _announce_resuming(self, past: resume.Past, done: int) -> None:
+        message, before = f"Resuming after step {done} of {self.steps}", past.settings.steps or 0
+        if self.steps != before:
+            s = self.settings
+            was = learning_rates(s.schedule, s.learning_rate or 0, s.warmup_steps or 0, max(before, done))[
+                done - 1
+            ]
+            message += (
+                f", with the schedule {'stretched' if self.steps > before else 'shortened'} from {before} "
+                "steps: the "
+                f"learning rate was {was:.3g}, goes on at {self.rates[done]:.3g} and ends at "
+                f"{self.rates[-1]:.3g}"
+            )
+        say(f"{message}.")
 
-def _record(settings: TrainSettings, stored: StoredModel, corpus: Corpus) -> Record:
-    record = stored.record(corpus)
-    # A fully tuned run holds every weight itself.
-    return record if settings.method == "lora" else dataclasses.replace(record, base_step=None)
+    def _begin(self, done: int) -> None:
+        """Makes the output folder this run's, as it stood after step `done`."""
+        s, folder, stored, past = self.settings, self.folder, self.stored, self.past
+        with hosts.together():
+            record = self._record()  # Every host fetches the weights for this, and all at once.
+        hosts.require_same({"their weights": record.source_sha256})
+        with hosts.together():
+            if not hosts.is_first():
+                return
+            self._require_space(done)
+            try:
+                folder.start(s, record, past.metrics_until(done) if past else [])
+                if past:
+                    past.move_on_to(folder, done, s.keep_checkpoints)
+                    return
+                if self.keeps_source:
+                    Place.of(stored.source.location.folder).copy_to(folder.source)
+                if (
+                    stored.tuned and record.base_step
+                ):  # The other run may prune that checkpoint, or be deleted.
+                    folder.base.remove()
+                    stored.tuned.copy_to(folder.base)
+            except OSError as error:
+                raise UserError(
+                    f"Cannot write to {folder}: {error.strerror}. Free some space, or choose another "
+                    "--output."
+                ) from None
 
+    def _record(self) -> Record:
+        changed: dict[str, Any] = {"source": RunFolder.OWN_SOURCE} if self.keeps_source else {}
+        if self.settings.method == "full":  # It holds every weight itself.
+            changed["base_step"] = None
+        if self.past:
+            changed["start_sha256"] = self.past.record.start_sha256
+        return dataclasses.replace(self.stored.record(self.corpus), **changed)
 
-def _decoder(job: Job, params: Params, folder: RunFolder) -> Decoder:
-    return Decoder(job.spec, job.how, params, open_run(folder).tokenizer)
+    def _require_space(self, done: int) -> None:
+        s, source = self.settings, self.stored.source
+        periods = filter(None, (s.checkpoint_every, s.eval_every))
+        planned = 1 + sum((self.steps - 1) // period - done // period for period in periods)
+        if self.past and self.past.folder.place != self.folder.place:
+            planned += min(len(self.past.steps), s.keep_checkpoints)
+        export = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in source.tensors.values())
+        most = s.keep_checkpoints + 1 + bool(s.eval_every)
+        saving.require_space(self.folder.place, saving.size_of(self.fitting.job.state), planned, most, export)
+
+    def _result(self, weights: Params | None, is_finished: bool) -> Run:
+        job, folder, source = self.fitting.job, self.folder, None if self.keeps_source else self.stored.source
+
+        def model() -> Decoder:
+            stored = open_run(folder, source=source)
+            return Decoder(
+                job.spec, job.how, weights or stored.load(job.spec, job.layout.arrays), stored.tokenizer
+            )
+
+        return Run(folder, model, is_finished)

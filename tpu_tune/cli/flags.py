@@ -8,19 +8,19 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from tpu_tune.parsing import plain_type
-from tpu_tune.settings import MeshShape, Sources
+from tpu_tune.settings import Duration, MeshShape, Sources, Step
 
 Command = Callable[..., None]
 Json = Annotated[bool, Parameter(name="--json", negative="", help="Print one JSON object on stdout.")]
 
 
-def flags_from(settings: Any, positional: str | None = None) -> Callable[[Command], Command]:
+def flags_from(*settings: Any, positional: str | None = None) -> Callable[[Command], Command]:
     """Replaces the command's `**given`, which then receives only the flags that were typed."""
 
     def decorate(command: Command) -> Command:
         own = list(inspect.signature(command).parameters.values())[:-1]
         fields = sorted(
-            (field for field in dataclasses.fields(settings) if field.name != positional),
+            (field for kind in settings for field in dataclasses.fields(kind) if field.name != positional),
             key=lambda field: field.default is not dataclasses.MISSING,
         )
         parameters = sorted([*map(_parameter, fields), *own], key=lambda parameter: parameter.kind)
@@ -32,7 +32,7 @@ def flags_from(settings: Any, positional: str | None = None) -> Callable[[Comman
 
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     kind = plain_type(field)
-    kind = str if kind in (MeshShape, tuple[str, ...], tuple[float, ...]) else kind
+    kind = str if kind in (MeshShape, Step, Duration, tuple[str, ...], tuple[float, ...]) else kind
     several: dict[str, Any] = {"negative": "", "json_list": False} if kind is Sources else {}
     kind = list[str] if several else kind
     # A required setting may come from a config file instead, so `parse` is what insists on it.

@@ -2,7 +2,9 @@
 
 import io
 import json
+import os
 import sys
+import time
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -11,7 +13,7 @@ from cyclopts import App, CycloptsError, Parameter
 import tpu_tune
 from tpu_tune import settings
 from tpu_tune.cli.flags import Json, flags_from
-from tpu_tune.display import printable, say
+from tpu_tune.display import printable, quiet, say
 from tpu_tune.errors import UserError
 from tpu_tune.parsing import parse
 
@@ -29,7 +31,7 @@ def train(config: Config = None, /, *, as_json: Json = False, **given: Any) -> N
     parse(settings.TrainSettings, given, config)  # Reports a mistake without waiting for JAX.
     run = tpu_tune.finetune(config, **given)
     if as_json:
-        _print_json({"output": str(run.path), **(run.metrics or [{}])[-1]})
+        _print_json({"output": str(run.path), "finished": run.finished, **(run.metrics or [{}])[-1]})
 
 
 @app.command
@@ -79,7 +81,7 @@ def export(
     chosen = parse(settings.ExportSettings, given)
     from tpu_tune.sharding.devices import find_devices
 
-    find_devices("cpu")  # Leaves the accelerator to a run that may be using it.
+    find_devices("cpu", None, chosen)  # Leaves the accelerator to a run that may be using it.
     output = tpu_tune.export(run, **given)
     say(f"Wrote {output}")
     if as_json:
@@ -111,6 +113,26 @@ def layout(*, as_json: Json = False, **given: Any) -> None:
     print(json.dumps(result.to_dict()) if as_json else result)
 
 
+@app.command
+@flags_from(settings.LaunchSettings, settings.TrainSettings)
+def launch(config: Config = None, /, **given: Any) -> None:
+    """Train on all workers of an existing Cloud TPU VM, or in local processes. Takes train's settings too."""
+    from tpu_tune.api import launching
+
+    launching.launch(config, **given)
+
+
+@app.command
+def doctor(*, as_json: Json = False) -> None:
+    """Check the devices, versions, kernels, credentials and disks. Exits 1 if there is a problem."""
+    from tpu_tune.doctor.checks import diagnose
+
+    result = diagnose()
+    print(json.dumps(result.to_dict()) if as_json else result)
+    if not result.is_healthy:
+        sys.exit(1)
+
+
 @data.command
 @flags_from(settings.InspectSettings)
 def inspect(*, as_json: Json = False, **given: Any) -> None:
@@ -139,6 +161,15 @@ def _print_json(result: dict[str, Any]) -> None:
     print(json.dumps(result))
 
 
+def _leave_other_hosts() -> None:
+    """After an error, JAX's orderly exit would wait for hosts that are gone or still training."""
+    hosts = sys.modules.get("tpu_tune.sharding.hosts")
+    if hosts and hosts.count() > 1:
+        time.sleep(2 if hosts.is_first() else 0)  # Its end is the others', which have the error to print too.
+        sys.stdout.flush()
+        os._exit(2)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
@@ -149,7 +180,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             **{k: settings.Sources(v) if isinstance(v, list) else v for k, v in bound.kwargs.items()},
         )
     except (CycloptsError, UserError) as error:
+        quiet.clear()
         say(f"Error: {error}")
+        _leave_other_hosts()
         return 2
     except KeyboardInterrupt:
         say("Interrupted.")

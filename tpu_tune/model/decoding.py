@@ -162,4 +162,4 @@ def _generate(
         write_token,
         (prompt_end, tokens, jnp.zeros(rows, jnp.int32), starts == prompt_end, read),
     )
-    return tokens, lengths
+    return constrain(tokens, how.mesh, None, None), constrain(lengths, how.mesh, None)  # For every host.

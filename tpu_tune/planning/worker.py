@@ -16,6 +16,7 @@ from tpu_tune.planning import compiler
 from tpu_tune.planning.compiler import Verdict
 from tpu_tune.planning.sizes import spec_of
 from tpu_tune.settings import JobSettings
+from tpu_tune.sharding import tpu_host
 from tpu_tune.train.jobs import make_job
 
 
@@ -33,12 +34,7 @@ def compile_apart(settings: JobSettings, tpu: Slice) -> Verdict:
         "tpu": tpu.name,
         "settings": {f.name: getattr(settings, f.name) for f in dataclasses.fields(JobSettings)},
     }
-    # On a TPU VM, these variables describe the chips that are here, and not the slice that is planned for.
-    kept = {
-        k: v
-        for k, v in os.environ.items()
-        if k == "TPU_LIBRARY_PATH" or not k.startswith(("TPU_", "MEGASCALE_"))
-    }
+    kept = tpu_host.environment_without_chips()
     environment = kept | compiler.environment(tpu) | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     with tempfile.TemporaryDirectory() as folder:
         answer = Path(folder) / "verdict.json"

@@ -9,7 +9,8 @@ import jax
 from tpu_tune.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.folders import cache_folder
-from tpu_tune.sharding import tpu_host
+from tpu_tune.settings import HostSettings
+from tpu_tune.sharding import hosts, tpu_host
 
 # XLA ends the process when a CPU collective waits 40 s, which is normal with more devices than cores.
 _SIMULATION_FLAGS = {
@@ -18,16 +19,21 @@ _SIMULATION_FLAGS = {
 }
 
 
-def find_devices(device: str = "auto", simulate: int | None = None) -> list[jax.Device]:
-    """The devices that the `device` and `simulate` settings ask for, and never others in their place."""
+def find_devices(
+    device: str = "auto", simulate: int | None = None, others: HostSettings = HostSettings()
+) -> list[jax.Device]:
+    """The devices of all hosts that the settings ask for, and never others in their place."""
     _use_compile_cache()
     keep_tensorflow_off_accelerators()
-    if simulate:
-        if device not in ("auto", "cpu"):
-            raise UserError(f"--simulate runs on the CPU, but --device is {device}. Drop one of them.")
-        return _simulated(simulate)
+    if simulate and device not in ("auto", "cpu"):
+        raise UserError(f"--simulate runs on the CPU, but --device is {device}. Drop one of them.")
     preset = (jax.config.values["jax_platforms"] or "").split(",")[0]
-    if device == "tpu" or (device == "auto" and (preset == "tpu" or (not preset and tpu_host.chips()))):
+    is_tpu_default = preset == "tpu" or (not preset and tpu_host.chips() > 0)
+    on_tpu = not simulate and (device == "tpu" or (device == "auto" and is_tpu_default))
+    hosts.join(others, on_tpu and tpu_host.chips() > 0)
+    if simulate:
+        return _simulated(simulate)
+    if on_tpu:
         return _tpus()
     if device == "cpu" or (not preset and importlib.util.find_spec("jax_plugins") is None):
         # Also keeps an installed libtpu from probing for a TPU that is not there.
@@ -51,6 +57,12 @@ def _simulated(count: int) -> list[jax.Device]:
     except RuntimeError:
         pass  # JAX has started. That is fine if it has enough devices, which is checked next.
     devices = jax.devices("cpu")
+    if hosts.count() > 1:
+        if len(devices) != count * hosts.count():
+            raise UserError(
+                f"The processes have {len(devices)} devices in all. Give each --simulate {count}."
+            )
+        return devices
     if len(devices) < count:
         raise UserError(
             f"Cannot simulate {count} devices: JAX has already started in this process with {len(devices)}. "

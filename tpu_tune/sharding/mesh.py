@@ -41,8 +41,24 @@ def make_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> keras.distribu
     require_jax_backend()
     check_mesh_size(shape, len(devices))
     sizes = tuple(shape.get(axis, 1) for axis in MESH_AXES)
-    arranged = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    if (slices := slice_count(devices)) == 1:
+        arranged = mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True)
+    else:  # Only the axes that exchange the least cross the slow network between slices.
+        across = {"batch": math.gcd(shape.get("batch", 1), slices)}
+        across["fsdp"] = slices // across["batch"]
+        if shape.get("fsdp", 1) % across["fsdp"]:
+            raise UserError(
+                f"The mesh {mesh_text(shape)} cannot span {slices} slices. Make batch × fsdp a multiple of "
+                f"{slices}."
+            )
+        outer = tuple(across.get(axis, 1) for axis in MESH_AXES)
+        inner = tuple(size // part for size, part in zip(sizes, outer, strict=True))
+        arranged = mesh_utils.create_hybrid_device_mesh(inner, outer, devices, allow_split_physical_axes=True)
     return keras.distribution.DeviceMesh(sizes, MESH_AXES, arranged)
+
+
+def slice_count(devices: Sequence[jax.Device]) -> int:
+    return len({getattr(device, "slice_index", 0) for device in devices if device.platform == "tpu"}) or 1
 
 
 def absent_mesh(shape: MeshShape, platform: str) -> keras.distribution.DeviceMesh:

@@ -1,9 +1,13 @@
-"""What Linux knows of this machine's TPU. Nothing here starts the TPU or asks the network."""
+"""What Linux knows of this machine's TPU. Nothing here starts the TPU."""
 
 import contextlib
 import os
 import re
 from pathlib import Path
+
+import requests
+
+from tpu_tune.display import warn
 
 ROOT = Path("/")
 
@@ -32,3 +36,40 @@ def holder() -> str | None:
             if any(_CHIP_FILE.fullmatch(str(fd.readlink())) for fd in (process / "fd").iterdir()):
                 return f"{(process / 'comm').read_text().strip()} (pid {process.name})"
     return None
+
+
+def has_other_hosts() -> bool:
+    """Whether this TPU is part of a slice of several hosts, or of several slices."""
+    if os.environ.get("MEGASCALE_NUM_SLICES", "1") not in ("", "1"):
+        return True
+    if workers := os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES"):
+        return "," in workers
+    if "TPU_SKIP_MDS_QUERY" in os.environ:
+        return False
+    # A Cloud TPU VM tells only its metadata service, which libtpu is about to ask as well.
+    service = os.environ.get("GCE_METADATA_IP", "metadata.google.internal")
+
+    def attribute(name: str) -> str:
+        address = f"http://{service}/computeMetadata/v1/instance/attributes/{name}"
+        answer = requests.get(address, headers={"Metadata-Flavor": "Google"}, timeout=5)
+        return answer.text if answer.ok else ""
+
+    try:
+        slices = re.search(r"MEGASCALE_NUM_SLICES: '?(\d+)", attribute("tpu-env"))
+        return "," in attribute("worker-network-endpoints") or bool(slices and int(slices[1]) > 1)
+    except requests.RequestException:
+        warn(
+            "cannot learn whether this TPU has other hosts, so it runs alone. If it has, give --coordinator."
+        )
+        return False
+
+
+def environment_without_chips() -> dict[str, str]:
+    """For a process that only compiles. On a TPU VM, the variables left out describe the chips that are
+    here.
+    """
+    return {
+        k: v
+        for k, v in os.environ.items()
+        if k == "TPU_LIBRARY_PATH" or not k.startswith(("TPU_", "MEGASCALE_"))
+    }

@@ -1,83 +1,148 @@
-"""Orbax checkpoints of the train state, in `DIR/checkpoints/STEP`. Weights are stored by their path."""
+"""Finds and reads a run's checkpoints, in `DIR/checkpoints/STEP`. docs/runs.md gives the format."""
 
 import contextlib
-import shutil
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import tensorstore
 
+from tpu_tune import buckets
 from tpu_tune.errors import UserError
-from tpu_tune.folders import link_tree
 from tpu_tune.model.spec import Weight
+from tpu_tune.places import Place
+from tpu_tune.sharding import hosts
 from tpu_tune.train.optimizer import TrainState
 
-_KEPT = 3
-_CHUNK_BYTES = 2**26
-"""Stacks are cut between blocks, so that an export reads a few at a time."""
+_COMMITTED = "commit_success.txt"
+"""A bucket cannot rename a folder, so there Orbax marks a whole checkpoint with this file."""
+
+
+def by_name(state: TrainState) -> dict[str, Any]:
+    parts = {
+        f"{part}.{path}": array
+        for part in ("weights", "mu", "nu")
+        for path, array in getattr(state, part).items()
+    }
+    return {"step": state.step, **parts}
+
+
+def checksums(state: TrainState) -> dict[str, int]:
+    """The sum of each array's bit patterns, which is the same on any mesh."""
+    return {name: int(total) for name, total in jax.device_get(_bit_sums(by_name(state))).items()}
+
+
+@jax.jit
+def _bit_sums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    return {name: a.view(f"uint{8 * a.dtype.itemsize}").sum(dtype=jnp.uint32) for name, a in arrays.items()}
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    run: Path
+    run: Place
     step: int
 
+    @property
+    def folder(self) -> Place:
+        return self.run / "checkpoints" / self.step
+
+    def facts(self) -> dict[str, Any]:
+        """What was saved beside the state, if anything was."""
+        with self._explained():
+            return dict(json.loads((self.folder / "facts/metadata").read() or "{}"))
+
     def restore(self, like: TrainState) -> TrainState:
-        """The state, read straight into the shards of `like`, which may be on any mesh."""
-        target = like._asdict()
-        request = ocp.args.PyTreeRestore(
-            target, restore_args=ocp.checkpoint_utils.construct_restore_args(target)
+        """The state on the mesh of `like`, whichever it was saved from. A host reads only its own shards."""
+        with hosts.together():
+            facts = self.facts()
+            arrays = {name: self._sharded(name, target) for name, target in by_name(like).items()}
+        parts = (
+            {path: arrays[f"{part}.{path}"] for path in like.weights} for part in ("weights", "mu", "nu")
         )
-        with self._explained(), contextlib.closing(ocp.PyTreeCheckpointer()) as reader:
-            return TrainState(**reader.restore(self._folder / "state", args=request))
+        state = TrainState(arrays["step"], *parts)
+        for name, total in checksums(state).items():
+            self._verify(facts, name, total)
+        return state
 
     def read(self, weight: Weight) -> Iterator[np.ndarray]:
         """One weight on the host, block by block. Only one chunk's blocks are held at a time."""
-        store = {
-            "driver": "ocdbt",
-            "base": {"driver": "file", "path": f"{self._folder}/state/"},
-            "path": f"weights.{weight.path}",
-        }
+        name, total, facts = f"weights.{weight.path}", 0, self.facts()
         with self._explained():
-            array: Any = tensorstore.open({"driver": "zarr", "kvstore": store}, read=True).result()
-            if not weight.stacked:
-                yield array.read().result()
-                return
-            count = array.chunk_layout.read_chunk.shape[0]
-            for first in range(0, array.shape[0], count):
-                yield from array[first : min(first + count, array.shape[0])].read().result()
+            array = self._open(name)
+            size = array.shape[0]
+            count = array.chunk_layout.read_chunk.shape[0] if weight.stacked else size
+            for first in range(0, size, count):
+                chunk = array[first : min(first + count, size)].read().result()
+                total += int(chunk.view(f"uint{8 * chunk.itemsize}").sum(dtype=np.uint32))
+                if first + count >= size:
+                    self._verify(facts, name, total % 2**32)
+                yield from chunk if weight.stacked else [chunk]
 
-    def copy_to(self, run: Path) -> None:
-        """Makes this the one checkpoint of `run`."""
-        shutil.rmtree(run, ignore_errors=True)
-        link_tree(self._folder, Checkpoint(run, self.step)._folder)
+    def copy_to(self, run: Place) -> None:
+        target = Checkpoint(run, self.step).folder
+        self.folder.copy_to(target, last=[_COMMITTED])
+        if not target.path:
+            (target / _COMMITTED).write(b"")
 
-    @property
-    def _folder(self) -> Path:
-        return self.run / "checkpoints" / str(self.step)
+    def withdraw(self, label: str) -> Place:
+        """In one step, makes this no longer a checkpoint. Gives where its files then lie."""
+        if not self.folder.path:
+            (self.folder / _COMMITTED).remove()
+            return self.folder
+        (aside := Place(f"{self.folder}.{label}")).remove()
+        self.folder.path.rename(aside.name)
+        return aside
+
+    def _open(self, name: str) -> Any:
+        base = {"driver": "file", "path": f"{self.folder}/state/"}
+        if not self.folder.path:
+            bucket, _, path = base["path"].removeprefix(buckets.PREFIX).partition("/")
+            base = {"driver": "gcs", "bucket": bucket, "path": path}
+        store = {"driver": "ocdbt", "base": base, "path": name}
+        return tensorstore.open({"driver": "zarr", "kvstore": store}, read=True).result()
+
+    def _sharded(self, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
+        with self._explained():
+            array = self._open(name)
+            if (array.shape, array.dtype.numpy_dtype) != (like.shape, like.dtype):
+                raise ValueError(f"{name} is {array.dtype.name}{array.shape}, not {like.dtype}{like.shape}")
+            indices: Any = like.sharding.addressable_devices_indices_map(like.shape).values()
+            reads = {key: array[index].read() for key, index in {str(i): i for i in indices}.items()}
+            shards = {key: read.result() for key, read in reads.items()}
+        devices: Any = like.sharding.addressable_devices_indices_map(like.shape)
+        # Copied, since a CPU device would share the memory, and the step could then not take it over.
+        parts = [jnp.array(shards[str(index)], device=device) for device, index in devices.items()]
+        return jax.make_array_from_single_device_arrays(like.shape, like.sharding, parts)
+
+    def _verify(self, facts: dict[str, Any], name: str, total: int) -> None:
+        with self._explained():
+            if facts.get("checksums", {}).get(name, total) != total:
+                raise ValueError(f"{name} does not match its checksum")
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except Exception as error:  # Orbax wraps what it meets in bare Exceptions.
+        except UserError:
+            raise
+        except (ValueError, OSError, TypeError) as error:
             raise UserError(
-                f"Cannot read the checkpoint {self._folder}: {str(error)[:200]}. Copy it again, or remove "
-                "that folder to go back to the checkpoint before it."
+                f"Cannot read the checkpoint {self.folder}: {str(error)[:200]}. Copy it again, or name an "
+                "earlier step with --checkpoint."
             ) from None
 
 
-def saved_steps(run: Path) -> list[int]:
-    """Orbax gives a folder its bare number only once it is complete."""
-    return sorted(int(folder.name) for folder in (run / "checkpoints").glob("*") if folder.name.isdecimal())
+def saved_steps(run: Place) -> list[int]:
+    """Locally, Orbax gives a folder its bare number only once it is whole."""
+    numbers = sorted(int(name) for name in (run / "checkpoints").children() if name.isdecimal())
+    return [n for n in numbers if run.path or (Checkpoint(run, n).folder / _COMMITTED).read() is not None]
 
 
-def find_checkpoint(run: Path, step: int | None) -> Checkpoint:
+def find_checkpoint(run: Place, step: int | None) -> Checkpoint:
     """The checkpoint of `step`, or else the last."""
     steps = saved_steps(run)
     if not steps:
@@ -87,21 +152,3 @@ def find_checkpoint(run: Path, step: int | None) -> Checkpoint:
             f"The run {run} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}."
         )
     return Checkpoint(run, step or steps[-1])
-
-
-@contextlib.contextmanager
-def saver(run: Path) -> Iterator[Callable[[int, TrainState], None]]:
-    """Gives `save(step, state)`, which writes in the background. Leaving waits for the last write."""
-    options = ocp.CheckpointManagerOptions(max_to_keep=_KEPT, cleanup_tmp_directories=True)
-    with ocp.CheckpointManager(run / "checkpoints", options=options) as manager:
-
-        def save(step: int, state: TrainState) -> None:
-            tree = state._asdict()
-            chunks = jax.tree.map(
-                lambda a: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,)[: a.ndim]), tree
-            )
-            manager.save(
-                step, args=ocp.args.Composite(state=ocp.args.PyTreeSave(tree, save_args=chunks)), force=True
-            )
-
-        yield save

@@ -1,15 +1,15 @@
 """The mean loss per target token."""
 
 import collections
-import math
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from tpu_tune.data.batches import Batches
+from tpu_tune.data.batches import Batch, Batches
 from tpu_tune.model.block import Params
 from tpu_tune.model.forward import Execution
 from tpu_tune.model.spec import Spec
+from tpu_tune.sharding import hosts
 from tpu_tune.sharding.mesh import ROW_AXES
 from tpu_tune.train.step import summed_loss
 
@@ -20,11 +20,11 @@ def mean_loss(spec: Spec, how: Execution, params: Params, batches: Batches) -> t
     """The loss over one epoch of `batches`, and its count of target tokens. Every token weighs the same."""
     sharding = NamedSharding(how.mesh, PartitionSpec(ROW_AXES))
     running: collections.deque[jax.Array] = collections.deque()
-    sums, tokens = [], 0
+    sums, tokens, own = [], 0, hosts.own_rows(sharding, batches.shape)
     for index in range(batches.per_epoch):
-        batch = batches.batch(index)
+        batch = Batch(*(hosts.put(array, sharding) for array in batches.batch(index, own)))
         tokens += batches.counts(index)[1]
-        running.append(_summed_loss(spec, how, params, jax.device_put(batch, sharding))[0])
+        running.append(_summed_loss(spec, how, params, batch)[0])
         if len(running) > 1:  # One batch is queued behind the one that runs.
             sums.append(float(running.popleft()))
-    return math.fsum([*sums, *map(float, running)]) / tokens, tokens
+    return sum([*sums, *map(float, running)]) / tokens, tokens

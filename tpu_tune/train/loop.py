@@ -4,33 +4,35 @@ The host stays ahead of the devices: one thread prepares the next batch, another
 the loop itself only queues steps. It catches up with the devices only to evaluate or to save.
 """
 
-import collections
 import contextlib
 import math
 import shlex
+import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from tpu_tune.data.batches import Batch, Batches
 from tpu_tune.display import say
-from tpu_tune.errors import UserError
 from tpu_tune.model.block import Params
-from tpu_tune.train import checkpoints
+from tpu_tune.places import Place
+from tpu_tune.settings import TrainSettings
+from tpu_tune.sharding import hosts
 from tpu_tune.train.evaluation import mean_loss
-from tpu_tune.train.migration import Migration, Terms
+from tpu_tune.train.metrics_file import MetricsFile
+from tpu_tune.train.migration import Migration
 from tpu_tune.train.optimizer import TrainState
 from tpu_tune.train.progress import Progress
 from tpu_tune.train.run_folder import RunFolder
+from tpu_tune.train.saving import Saver
 from tpu_tune.train.step import Job
-
-Metrics = dict[str, Any]
+from tpu_tune.train.step_log import Metrics, StepLog
+from tpu_tune.train.stopping import Watch, Wish
 
 _STEPS_AHEAD = 2
 _TRACED_STEPS = 3
@@ -40,124 +42,127 @@ _TRACED_STEPS = 3
 class Course:
     """What to train on, how fast, and when to stop and look."""
 
+    settings: TrainSettings
     batches: Batches
     learning_rates: np.ndarray
     """One for each step of the whole run."""
     held_out: Batches | None
-    eval_every: int | None
-    checkpoint_every: int
-    profile: bool
-    migration: Terms
+    deadline: float | None
+    check_owner: Callable[[], None]
+
+
+class Outcome(NamedTuple):
+    step: int
+    """The last one, which is saved."""
+    reason: Wish
+    weights: Params | None
+    """All of them, if the run is finished."""
 
 
 def train(
     job: Job,
     step_fn: Callable[..., Any],
     state: TrainState,
-    frozen: Params,
+    migration: Migration,
     course: Course,
     folder: RunFolder,
-) -> Params:
-    """Runs the steps that `state` has not had yet, and gives all the weights."""
-    migration = Migration(job, frozen, course.migration)
-    done, steps = int(state.step), len(course.learning_rates)
+) -> Outcome:
+    """Runs the steps that `state` has not had yet, or as many as it may."""
+    s, done, steps = course.settings, int(state.step), len(course.learning_rates)
+    losses, eval_seconds = folder.eval_losses(), 0.0
 
     def held_out_loss() -> float:
+        nonlocal eval_seconds
         assert course.held_out
-        return mean_loss(job.spec, job.how, {**migration.frozen, **state.weights}, course.held_out)[0]
+        started = time.monotonic()
+        loss = mean_loss(job.spec, job.how, {**migration.frozen, **state.weights}, course.held_out)[0]
+        eval_seconds = time.monotonic() - started
+        return loss
+
+    def is_best(step: int) -> bool:
+        log.catch_up(leave=1)
+        loss = log.add_to_last("eval_loss", held_out_loss)
+        if loss < min(losses.values(), default=math.inf):
+            losses[step] = loss
+        return step in losses
 
     def prepare(step: int) -> tuple[Batch, Metrics]:
         tokens, targets = course.batches.counts(step - 1)
-        return job.put(course.batches.batch(step - 1)), {
+        facts = {
             "tokens": tokens,
             "target_tokens": targets,
             "learning_rate": float(course.learning_rates[step - 1]),
         }
+        return job.put(course.batches.batch(step - 1, job.own_rows)), facts
 
     first_traced = min(done + 3, steps)  # The first steps are slower than the rest.
-    traced = range(first_traced, min(first_traced + _TRACED_STEPS, steps + 1))
-    first_line = {}
+    traced = range(first_traced, min(first_traced + _TRACED_STEPS, steps + 1)) if s.profile else range(0)
+    first_line, is_owed = {}, False
     if course.held_out and done == 0:
         first_line["initial_eval_loss"] = held_out_loss()
         say(f"Held-out loss before training: {first_line['initial_eval_loss']:.4f}")
 
     with (
-        checkpoints.saver(folder.path) as save,
+        Watch(job.how.mesh, course.deadline, s.checkpoint_minutes) as watch,
+        Saver(folder.place, s.keep_checkpoints, losses, job.state) as saver,
+        MetricsFile(folder.metrics_file) as file,
         Progress(done, steps) as progress,
         ThreadPoolExecutor(1) as feeder,
         ThreadPoolExecutor(1) as watcher,
         contextlib.ExitStack() as tracing,
     ):
-        log = _Log(folder, progress, watcher, migration)
+        log = StepLog(file, progress, watcher, migration)
         upcoming = feeder.submit(prepare, done + 1)
         for step in range(done + 1, steps + 1):
             batch, facts = upcoming.result()
             upcoming = feeder.submit(prepare, min(step + 1, steps))
-            if course.profile and step == traced[0]:
+            if step in traced[:1]:
                 log.catch_up()
-                tracing.enter_context(_trace(folder.path / "profile"))
+                tracing.enter_context(_trace(folder.place / "profile"))
             queued_at = time.perf_counter()
             state, results = step_fn(state, migration.frozen, batch, course.learning_rates[step - 1])
             log.expect(step, results, queued_at, facts | (first_line if step == 1 else {}))
-            if course.profile and step == traced[-1]:
+            if step in traced[-1:]:
                 jax.block_until_ready(results)
                 tracing.close()
-            if course.held_out and (step == steps or step % (course.eval_every or steps) == 0):
-                log.catch_up(leave=1)
-                log.add_to_last(lambda: {"eval_loss": held_out_loss()})
+            if course.held_out and (step == steps or step % (s.eval_every or steps) == 0):
+                is_owed |= is_best(step)
                 log.catch_up()
-            if step == steps or step % course.checkpoint_every == 0:
-                log.catch_up()  # A checkpoint is never ahead of its metrics, nor after a non-finite loss.
-                state = migration.at_home(state) if step == steps else migration.for_saving(state)
-                save(step, state)
-                state = migration.after_saving(state)
             if migration.is_due(step):
                 log.catch_up()
                 state = migration.rebalanced(state, steps - step)
             log.catch_up(leave=_STEPS_AHEAD)
-    return {path: migration.frozen[path] for path in frozen} | dict(state.weights)
+            saver.check()
+            course.check_owner()
+            wish = watch.poll((_STEPS_AHEAD + 3) * log.step_seconds + eval_seconds + 2 * saver.seconds)
+            is_end = step == steps or wish.stops
+            if is_owed := is_owed or is_end or wish is Wish.SAVE or step % s.checkpoint_every == 0:
+                log.catch_up()
+            if is_owed and (
+                is_end or not log.skipped
+            ):  # A run in trouble must not push out good checkpoints.
+                file.sync()  # A checkpoint is never ahead of its metrics.
+                state = migration.at_home(state) if step == steps else migration.for_saving(state)
+                saver.save(step, state, migration.facts())
+                state, is_owed = migration.after_saving(state), False
+                watch.saved()
+            if is_end:
+                break
+    if step < steps:
+        return Outcome(step, wish, None)
+    return Outcome(
+        step, Wish.NOTHING, {path: migration.frozen[path] for path in job.frozen} | dict(state.weights)
+    )
 
 
 @contextlib.contextmanager
-def _trace(folder: Path) -> Iterator[None]:
-    with jax.profiler.trace(folder):
+def _trace(folder: Place) -> Iterator[None]:
+    if not hosts.is_first():
         yield
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        with jax.profiler.trace(folder.path or scratch):
+            yield
+        if not folder.path:
+            Place(scratch).copy_to(folder)
     say(f"Wrote a trace. To see it: pip install xprof && xprof --logdir {shlex.quote(str(folder))}")
-
-
-class _Log:
-    """Collects each step's results on the watcher's thread, and writes them in order."""
-
-    def __init__(
-        self, folder: RunFolder, progress: Progress, watcher: ThreadPoolExecutor, migration: Migration
-    ) -> None:
-        self._migration = migration
-        self._folder, self._progress, self._watcher = folder, progress, watcher
-        self._pending: collections.deque[Future[Metrics]] = collections.deque()
-        self._last_end = 0.0
-
-    def expect(self, step: int, results: Metrics, queued_at: float, facts: Metrics) -> None:
-        def wait() -> Metrics:
-            arrays = jax.device_get(results)
-            values: Metrics = {name: float(array) for name, array in arrays.items() if not array.ndim}
-            if "expert_load" in arrays:
-                values |= self._migration.observe(step, arrays["expert_load"])
-            started, self._last_end = max(queued_at, self._last_end), time.perf_counter()
-            return {"step": step, **values, "seconds": self._last_end - started, **facts}
-
-        self._pending.append(self._watcher.submit(wait))
-
-    def add_to_last(self, measure: Callable[[], Metrics]) -> None:
-        """Once the newest step has ended, adds what `measure` gives to its line."""
-        self._pending[-1].result().update(measure())
-
-    def catch_up(self, leave: int = 0) -> None:
-        while len(self._pending) > leave:
-            metrics = self._pending.popleft().result()
-            if not (math.isfinite(metrics["loss"]) and math.isfinite(metrics["grad_norm"])):
-                raise UserError(
-                    f"The loss or its gradient is not finite at step {metrics['step']}; no checkpoint was "
-                    "written after that. Start a new run with a lower --learning-rate or --dtype float32."
-                )
-            self._folder.log(metrics)
-            self._progress.update(metrics)

@@ -15,6 +15,7 @@ from tpu_tune.display import say
 from tpu_tune.model.block import Params
 from tpu_tune.model.spec import SLOTS, weights
 from tpu_tune.moe import placement
+from tpu_tune.sharding import hosts
 from tpu_tune.train.optimizer import TrainState
 from tpu_tune.train.step import Job
 
@@ -63,6 +64,20 @@ class Migration:
         on_devices = placement.device_load(load, self._slots, self._devices)
         return {**metrics, "expert_load": load.tolist(), "device_load": on_devices.tolist()}
 
+    def facts(self) -> dict[str, Any]:
+        """What a resumed run needs to compute, bit for bit, what this one will."""
+        if not self._job.slots:
+            return {}
+        recent = [load.tolist() for load in self._recent]
+        return {"experts": {"devices": self._devices, "slots": self._slots.tolist(), "recent_loads": recent}}
+
+    def resumed(self, state: TrainState, facts: dict[str, Any]) -> TrainState:
+        """Moves the experts to where a checkpoint's run had them, if the mesh has as many places."""
+        if (experts := facts.get("experts", {})).get("devices") != self._devices:
+            return state
+        self._recent.extend(map(np.array, experts["recent_loads"]))
+        return self._move_all(state, np.array(experts["slots"]))
+
     def is_due(self, step: int) -> bool:
         return bool(self._job.slots and self._terms.every) and step % self._terms.every == 0
 
@@ -70,8 +85,8 @@ class Migration:
         """Moves the experts if that saves more time than it takes."""
         forecast = np.mean(self._recent, axis=0)
         along_axis = np.moveaxis(self._job.how.mesh.devices, self._job.how.mesh.axis_names.index("expert"), 0)
-        hosts = [devices.flat[0].process_index for devices in along_axis]
-        proposed = np.stack([placement.place(load, hosts) for load in forecast])
+        owners = [devices.flat[0].process_index for devices in along_axis]
+        proposed = np.stack([placement.place(load, owners) for load in forecast])
         now, then = (placement.imbalance(forecast, slots, self._devices) for slots in (self._slots, proposed))
         better = now - then > _NOISE
         gain = float(np.mean((now - then) * better))
@@ -120,4 +135,4 @@ class Migration:
     def _settle(self, slots: np.ndarray) -> None:
         self._slots = slots
         if like := self._job.slots.get(SLOTS):
-            self.frozen[SLOTS] = jax.device_put(slots.astype(np.int32), like.sharding)
+            self.frozen[SLOTS] = hosts.put(slots.astype(np.int32), like.sharding)

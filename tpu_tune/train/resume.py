@@ -1,55 +1,129 @@
-"""Decides whether a command continues the run in its output folder."""
+"""Decides whether a command continues a run, and from which checkpoint."""
 
 import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+from tpu_tune.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.parsing import flag, flag_value
-from tpu_tune.settings import ChatSettings, ReadSettings, TrainSettings
-from tpu_tune.train.run_folder import RunFolder
+from tpu_tune.settings import ChatSettings, HostSettings, ReadSettings, TrainSettings
+from tpu_tune.train.checkpoints import Checkpoint, saved_steps
+from tpu_tune.train.optimizer import TrainState
+from tpu_tune.train.run_folder import Record, RunFolder
+from tpu_tune.train.saving import worth_keeping
 from tpu_tune.train.stored import StoredModel, open_model, open_run
 
 # These change where or how long a run computes, or what it reports, but not its steps so far.
 # The data is compared by its tokens and the model by its weights, and not by their paths.
 _FREE = {
     *("device", "simulate", "mesh", "layout", "microbatch_size", "recompute", "migrate_every"),
-    *("steps", "epochs", "checkpoint_every", "eval_data", "eval_every", "output", "profile"),
-    *("model", "data", *ReadSettings.__dataclass_fields__, *ChatSettings.__dataclass_fields__),
+    *("steps", "epochs", "max_time", "eval_data", "eval_every", "output", "resume_from", "profile"),
+    *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "model", "data"),
+    *(name for kind in (ReadSettings, ChatSettings, HostSettings) for name in kind.__dataclass_fields__),
 }
 
 
-def continued(settings: TrainSettings, stored: TrainSettings) -> TrainSettings:
-    """`settings` with the stored run's values in place of defaults. Refuses any that differ from them."""
-    kept: dict[str, Any] = {}
-    differences = []
-    for name in (field.name for field in dataclasses.fields(settings) if field.name not in _FREE):
-        now, before = getattr(settings, name), getattr(stored, name)
-        if now is not None and now != before:
-            differences.append(f"{flag(name)} was {_shown(before)} and is now {_shown(now)}")
-        kept[name] = before
-    if differences:
-        raise refusal(settings, "; ".join(differences))
-    if not (settings.steps or settings.epochs):
-        kept["steps"] = stored.steps
-    return dataclasses.replace(settings, **kept)
+@dataclass(frozen=True)
+class Past:
+    """The run so far, in the output folder or in the one to resume from."""
+
+    folder: RunFolder
+    settings: TrainSettings
+    record: Record
+    steps: list[int]
+
+    def continued(self, settings: TrainSettings) -> TrainSettings:
+        """`settings` with the stored run's values in place of defaults. Refuses any that differ from them."""
+        kept: dict[str, Any] = {}
+        differences = []
+        for name in (field.name for field in dataclasses.fields(settings) if field.name not in _FREE):
+            now, before = getattr(settings, name), getattr(self.settings, name)
+            if now is not None and now != before:
+                differences.append(f"{flag(name)} was {_shown(before)} and is now {_shown(now)}")
+            kept[name] = before
+        if differences:
+            raise self.refusal("; ".join(differences))
+        if not (settings.steps or settings.epochs):
+            kept["steps"] = self.settings.steps
+        return dataclasses.replace(settings, **kept)
+
+    def reopened(self, settings: TrainSettings) -> StoredModel:
+        """The run, on the pretrained weights that `settings` name if they are the same ones in another
+        place.
+        """
+        if settings.model == self.settings.model:
+            return open_run(self.folder)
+        named, record = open_model(settings.model, settings.checkpoint), self.record
+        start = named.start_digest()
+        is_unknown = bool(named.tuned or named.adapters) and not start
+        if is_unknown or (named.source.fingerprint, start) != (record.source_sha256, record.start_sha256):
+            raise self.refusal(
+                f"--model was {self.settings.model} and is now {settings.model}, with other weights"
+            )
+        return open_run(self.folder, source=None if record.source == RunFolder.OWN_SOURCE else named.source)
+
+    def restored(self, like: TrainState) -> tuple[Checkpoint, TrainState]:
+        """The newest checkpoint that is whole."""
+        problems = []
+        for step in reversed(self.steps):
+            checkpoint = Checkpoint(self.folder.place, step)
+            try:
+                state = checkpoint.restore(like)
+            except UserError as error:
+                problems.append(str(error).rpartition(" Copy it again")[0] or str(error))
+                continue
+            if problems:
+                warn(f"A DAMAGED CHECKPOINT. {' '.join(problems)} Going back to step {step}.")
+            return checkpoint, state
+        raise UserError(f"{' '.join(problems)} Copy the run again, or choose another --output to start anew.")
+
+    def metrics_until(self, step: int) -> Iterator[dict[str, Any]]:
+        return (line for line in self.folder.metrics() if line["step"] <= step)
+
+    def move_on_to(self, output: RunFolder, step: int, keep: int) -> None:
+        """Leaves `output` with this run's files up to `step`, and sets later, damaged checkpoints aside."""
+        for later in (n for n in saved_steps(output.place) if n > step):
+            Checkpoint(output.place, later).withdraw("damaged")
+        if output.place == self.folder.place:
+            return
+        if self.record.source == RunFolder.OWN_SOURCE:
+            self.folder.source.copy_to(output.source)
+        if self.record.base_step:
+            Checkpoint(self.folder.base, self.record.base_step).copy_to(output.base)
+        for kept in worth_keeping([n for n in self.steps if n <= step], self.folder.eval_losses(), keep):
+            Checkpoint(self.folder.place, kept).copy_to(output.place)
+
+    def refusal(self, difference: str) -> UserError:
+        return UserError(
+            f"{self.folder} holds a different run: {difference}. Undo the change to resume that run, or "
+            "choose another --output, without --resume-from, to start a new one."
+        )
 
 
-def reopened(folder: RunFolder, settings: TrainSettings) -> StoredModel:
-    """The run, on the pretrained weights that `settings` name if they are the same ones in another place."""
-    before, record = folder.read()
-    if settings.model == before.model:
-        return open_run(folder)
-    named = open_model(settings.model, settings.checkpoint)
-    if named.tuned or named.adapters or named.source.fingerprint != record.source_sha256:
-        raise refusal(settings, f"--model was {before.model} and is now {settings.model}")
-    return open_run(folder, source=None if record.source == folder.OWN_SOURCE else named.source)
-
-
-def refusal(settings: TrainSettings, difference: str) -> UserError:
-    return UserError(
-        f"{settings.output} holds a different run: {difference}. Undo the change to resume that run, or "
-        "choose another --output to start a new one."
-    )
+def find_past(output: RunFolder, resume_from: str | None) -> Past | None:
+    """Whichever folder is further, so that the same command again goes on in the output."""
+    own = Past(output, *output.read(), steps) if (steps := saved_steps(output.place)) else None
+    if not resume_from:
+        return own
+    folder = RunFolder(resume_from)
+    if own and not folder.exists():
+        warn(f"--resume-from {folder} holds no run, so this one goes on from its --output.")
+        return own
+    other = Past(folder, *folder.read(), saved_steps(folder.place))
+    if not other.steps:
+        raise UserError(
+            f"The run {folder} has no checkpoint to resume from. Drop --resume-from to start anew."
+        )
+    if own:
+        own.continued(other.settings)
+        if (own.record.data_sha256, own.record.source_sha256) != (
+            other.record.data_sha256,
+            other.record.source_sha256,
+        ):
+            raise own.refusal(f"its model or data is not that of {folder}")
+    return own if own and own.steps[-1] >= other.steps[-1] else other
 
 
 def _shown(value: Any) -> str:

@@ -1,8 +1,9 @@
 """A run's folder: `config.yaml` and `metrics.jsonl`. docs/runs.md gives the format."""
 
 import dataclasses
-import json
 import re
+import tempfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,16 @@ import yaml
 
 from tpu_tune.data.templates import Prompting
 from tpu_tune.errors import UserError
-from tpu_tune.files import read_yaml, user_path
+from tpu_tune.files import read_yaml
 from tpu_tune.parsing import as_config, parse
-from tpu_tune.settings import TrainSettings
+from tpu_tune.places import Place
+from tpu_tune.settings import HostSettings, Step, TrainSettings
+from tpu_tune.train.checkpoints import Checkpoint, find_checkpoint, saved_steps
+from tpu_tune.train.metrics_file import as_lines, read_metrics
+from tpu_tune.train.saving import best_of
 
 FORMAT_VERSION = 1
+_OF_ONE_COMMAND = (*HostSettings.__dataclass_fields__, "resume_from")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +32,8 @@ class Record(Prompting):
     """The pretrained model underneath: a Hub id, a Kaggle handle, a folder, or `RunFolder.OWN_SOURCE`."""
     revision: str | None
     source_sha256: str | None = None
+    start_sha256: str | None = None
+    """Names the checkpoint or adapter on that source from which the run started, if any."""
     base_step: int | None
     """The step of the fully tuned checkpoint in `base/` that this run's adapters sit on, if any."""
     data_sha256: str
@@ -39,68 +47,67 @@ class RunFolder:
     OWN_SOURCE = "./source"
     """A model that was given in memory is kept in the run."""
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = user_path(path).resolve()
-        self._config, self._metrics = self.path / "config.yaml", self.path / "metrics.jsonl"
-        self.base, self.source = self.path / "base", self.path / self.OWN_SOURCE
+    def __init__(self, name: object) -> None:
+        self.place = Place.of(name)
+        self._config, self.metrics_file = self.place / "config.yaml", self.place / "metrics.jsonl"
+        self.base, self.source = self.place / "base", self.place / "source"
+
+    def __str__(self) -> str:
+        return str(self.place)
 
     def exists(self) -> bool:
         # Not parsed, since a model's folder may hold another tool's config.yaml that is not safe YAML.
-        return self._config.is_file() and bool(
-            re.search(rb"(?m)^\W*format_version:", self._config.read_bytes())
-        )
+        return bool(re.search(rb"(?m)^\W*format_version:", self._config.read() or b""))
 
     def require_usable(self) -> None:
         """Refuses a place that holds something other than a run."""
-        if self.path.exists() and not self.exists() and (not self.path.is_dir() or any(self.path.iterdir())):
-            raise UserError(f"{self.path} is neither empty nor a run's folder. Choose another --output.")
+        others = [
+            name for name in self.place.children() if not re.fullmatch(r"\.(lock|host-.*|.*draft)", name)
+        ]
+        if (others and not self.exists()) or (self.place.path and self.place.path.is_file()):
+            raise UserError(f"{self} is neither empty nor a run's folder. Choose another --output.")
 
     def read(self) -> tuple[TrainSettings, Record]:
         if not self.exists():
-            raise UserError(f"{self.path} is not a run's folder. Give the --output of a train command.")
-        stored = read_yaml(self._config)
-        if stored.get("format_version") != FORMAT_VERSION:
-            raise UserError(
-                f"{self._config} has format version {stored.get('format_version')}, and this tpu-tune reads "
-                f"version {FORMAT_VERSION}. Upgrade tpu-tune."
-            )
-        try:
-            record = Record(**stored["record"])
-        except (KeyError, TypeError):
-            raise UserError(f"The 'record' in {self._config} is damaged. Restore that file.") from None
-        return parse(TrainSettings, {}, self._config), record
+            raise UserError(f"{self} is not a run's folder. Give the --output of a train command.")
+        with tempfile.TemporaryDirectory() as scratch:
+            if not (config := self._config.path):
+                self._config.copy_file(Place(str(config := Path(scratch) / "config.yaml")))
+            stored = read_yaml(config)
+            if stored.get("format_version") != FORMAT_VERSION:
+                raise UserError(
+                    f"{self._config} has format version {stored.get('format_version')}, and this tpu-tune "
+                    f"reads version {FORMAT_VERSION}. Upgrade tpu-tune."
+                )
+            try:
+                record = Record(**stored["record"])
+            except (KeyError, TypeError):
+                raise UserError(f"The 'record' in {self._config} is damaged. Restore that file.") from None
+            return parse(TrainSettings, {}, config), record
 
-    def start(self, settings: TrainSettings, record: Record, step: int) -> None:
-        """Writes the config, and forgets the metrics of steps after `step`, which will run again."""
-        config = {
-            "format_version": FORMAT_VERSION,
-            **as_config(settings),
-            "record": dataclasses.asdict(record),
+    def start(self, settings: TrainSettings, record: Record, metrics: Iterable[dict[str, Any]]) -> None:
+        """Writes the config, and the metrics of the steps that are done."""
+        lasting = {name: value for name, value in as_config(settings).items() if name not in _OF_ONE_COMMAND}
+        config = {"format_version": FORMAT_VERSION, **lasting, "record": dataclasses.asdict(record)}
+        self._config.write(yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode())
+        self.metrics_file.write(as_lines(metrics))
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        return read_metrics(self.metrics_file)
+
+    def eval_losses(self) -> dict[int, float]:
+        return {
+            line["step"]: line["eval_loss"] for line in self.metrics() if line.get("eval_loss") is not None
         }
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            _replace(self._config, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
-            _replace(
-                self._metrics, "".join(json.dumps(m) + "\n" for m in self.metrics() if m["step"] <= step)
-            )
-        except OSError as error:
+
+    def checkpoint(self, step: Step | None) -> Checkpoint:
+        """The one of that step, the one with the lowest held-out loss, or else the last."""
+        if step != "best":
+            return find_checkpoint(self.place, step)
+        if not (best := best_of(saved_steps(self.place), self.eval_losses())):
             raise UserError(
-                f"Cannot write to {self.path}: {error.strerror}. Choose another --output."
-            ) from None
-
-    def metrics(self) -> list[dict[str, Any]]:
-        text = self._metrics.read_text(encoding="utf-8") if self._metrics.is_file() else ""
-        try:  # What follows the last line end is a line that a crash cut short.
-            return [json.loads(line) for line in text.split("\n")[:-1] if line.strip()]
-        except ValueError:
-            raise UserError(f"{self._metrics} has a line that is not JSON. Remove that line.") from None
-
-    def log(self, metrics: dict[str, Any]) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(metrics) + "\n")
-
-
-def _replace(path: Path, text: str) -> None:
-    draft = path.with_suffix(".draft")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
+                f"The run {self} has no best checkpoint, since none has a held-out loss. Drop --checkpoint, "
+                "or "
+                "train with --eval-data or --eval-split."
+            )
+        return Checkpoint(self.place, best)

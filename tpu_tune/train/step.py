@@ -18,6 +18,7 @@ from tpu_tune.model.spec import ROUTER_BIAS, SLOTS, Spec
 from tpu_tune.model.variables import trained_paths
 from tpu_tune.moe.routing import Balance, nudged_bias
 from tpu_tune.ops.loss import cross_entropy
+from tpu_tune.sharding import hosts
 from tpu_tune.sharding.mesh import ROW_AXES
 from tpu_tune.sharding.placement import Layout
 from tpu_tune.train.optimizer import AdamW, TrainState
@@ -69,7 +70,12 @@ class Job:
     def put(self, batch: Batch) -> Batch:
         """A host batch on the devices, as (passes, microbatch_size, seq_len)."""
         like = self._batch_array
-        return jax.device_put(Batch(*(array.reshape(like.shape) for array in batch)), like.sharding)
+        return Batch(*(hosts.put(array.reshape(like.shape), like.sharding) for array in batch))
+
+    @functools.cached_property
+    def own_rows(self) -> list[int]:
+        """The rows of a batch that `put` reads on this host."""
+        return hosts.own_rows(self._batch_array.sharding, self._batch_array.shape)
 
     def lower(self) -> jax.stages.Lowered:
         """The step `(state, frozen, batch, learning_rate) -> (state, metrics)`. It donates the state."""
@@ -128,8 +134,12 @@ def train_step(
     else:
         gradients, each = jax.lax.scan(add_pass, optax.tree.zeros_like(state.weights), batch)
         metrics = {name: values.sum(axis=0) for name, values in each.items()}
-    state = job.optimizer.update(state, gradients, learning_rate)
+    new = job.optimizer.update(state, gradients, learning_rate)
     if experts and experts.bias_rate:  # It has no gradient, so the optimizer left it alone.
-        bias = nudged_bias(experts, state.weights[ROUTER_BIAS], metrics["expert_load"])
-        state = state._replace(weights={**state.weights, ROUTER_BIAS: bias})
-    return state, metrics | {"grad_norm": optax.tree.norm(gradients)}
+        bias = nudged_bias(experts, new.weights[ROUTER_BIAS], metrics["expert_load"])
+        new = new._replace(weights={**new.weights, ROUTER_BIAS: bias})
+    norm = optax.tree.norm(gradients)
+    is_finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(norm)
+    return TrainState(new.step, *optax.tree.where(is_finite, new[1:], state[1:])), metrics | {
+        "grad_norm": norm
+    }

@@ -16,10 +16,11 @@ from tpu_tune.data.templates import Prompting
 from tpu_tune.data.tokenizer import Tokenizer
 from tpu_tune.errors import UserError
 from tpu_tune.files import read_json
+from tpu_tune.folders import key_of
 from tpu_tune.model import lora
 from tpu_tune.model.spec import ROUTER_BIAS, Lora, Spec, Weight, weights
 from tpu_tune.model.variables import trained_paths
-from tpu_tune.settings import ChatSettings, MethodSettings, TrainSettings
+from tpu_tune.settings import ChatSettings, MethodSettings, Step, TrainSettings
 from tpu_tune.train.checkpoints import Checkpoint, find_checkpoint
 from tpu_tune.train.run_folder import Record, RunFolder
 from tpu_tune.weights.hf_source import HfSource
@@ -104,6 +105,13 @@ class StoredModel:
 
         return {path: place(list(blocks(table[path])), target) for path, target in targets.items()}
 
+    def start_digest(self) -> str | None:
+        """Names what lies on top of the source, wherever it is stored."""
+        top = self.adapters or self.tuned
+        if isinstance(top, PeftAdapter):
+            return top.digest()
+        return key_of(sums) if top and (sums := top.facts().get("checksums")) else None
+
     def record(self, corpus: Corpus) -> Record:
         """The record of a run that starts from this model."""
         prompting = dataclasses.asdict(self.prompting)
@@ -114,13 +122,14 @@ class StoredModel:
             source=self.source.name,
             revision=self.source.location.revision,
             source_sha256=self.source.fingerprint,
+            start_sha256=self.start_digest(),
             base_step=self.tuned.step if self.tuned else None,
             data_sha256=corpus.fingerprint(),
             **prompting,
         )
 
 
-def open_model(name: str, step: int | None = None) -> StoredModel:
+def open_model(name: str, step: Step | None = None) -> StoredModel:
     """Reads configs, and an adapter's own tensors. No other weight is fetched or loaded."""
     folder = RunFolder(name)
     if folder.exists():
@@ -148,17 +157,17 @@ def open_source(location: Location) -> Source:
     return (PresetSource if "class_name" in config else HfSource)(location, config)
 
 
-def open_run(folder: RunFolder, step: int | None = None, source: Source | None = None) -> StoredModel:
+def open_run(folder: RunFolder, step: Step | None = None, source: Source | None = None) -> StoredModel:
     """`source` stands in for the pretrained model that the run names."""
     settings, record = folder.read()
-    checkpoint = find_checkpoint(folder.path, step)
+    checkpoint = folder.checkpoint(step)
     try:
         name = str(folder.source) if record.source == RunFolder.OWN_SOURCE else record.source
         source = source or open_source(Location(name, record.revision))
         base = find_checkpoint(folder.base, record.base_step) if record.base_step else None
     except UserError as error:
         raise UserError(
-            f"The run {folder.path} needs the model that it started from. If that has moved, correct "
+            f"The run {folder} needs the model that it started from. If that has moved, correct "
             f"'record' in the run's config.yaml. {error}"
         ) from None
     source.expected_fingerprint = record.source_sha256

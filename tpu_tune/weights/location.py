@@ -1,4 +1,4 @@
-"""Where a model's files are: a folder, the Hugging Face Hub or Kaggle.
+"""Where a model's files are: a folder, a bucket, the Hugging Face Hub or Kaggle.
 
 They are fetched as they are needed.
 """
@@ -6,8 +6,10 @@ They are fetched as they are needed.
 from collections.abc import Sequence
 from pathlib import Path
 
+from tpu_tune import buckets
 from tpu_tune.errors import UserError
 from tpu_tune.files import read_json, user_path
+from tpu_tune.places import Mirror
 from tpu_tune.weights import hub, kaggle
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -19,11 +21,16 @@ class Location:
     def __init__(self, name: str, revision: str | None = None) -> None:
         path = user_path(name)
         self.revision: str | None = None
-        self._download: kaggle.Download | None = None
+        self._download: kaggle.Download | Mirror | None = None
         if path.is_dir():
             self.folder = path.resolve()
             self.name = str(self.folder)
             if not (self.is_adapter or (path / "config.json").is_file()):
+                raise UserError(f"{name} has no config.json. Give a model's folder or a run's folder.")
+        elif buckets.is_bucket(name):
+            self._download = Mirror(name)
+            self.name, self.folder = self._download.name, self._download.folder
+            if not self.files(["config.json", ADAPTER_CONFIG]):
                 raise UserError(f"{name} has no config.json. Give a model's folder or a run's folder.")
         elif path.exists() or name.startswith(("/", ".", "~")):
             raise UserError(

@@ -1,6 +1,7 @@
 """Reads a PEFT LoRA adapter, to evaluate it or to train it on."""
 
 import dataclasses
+import hashlib
 import math
 import re
 
@@ -11,6 +12,7 @@ from tpu_tune.display import say
 from tpu_tune.errors import UserError
 from tpu_tune.families.config import Config
 from tpu_tune.files import read_json, read_text
+from tpu_tune.folders import key_of
 from tpu_tune.model.lora import initial_adapter
 from tpu_tune.model.spec import Lora, Weight, lora_targets, weights
 from tpu_tune.weights import peft_modules, tensor_files
@@ -112,6 +114,9 @@ class PeftAdapter:
 
     def read(self, weight: Weight) -> np.ndarray:
         return self._arrays[weight.path]
+
+    def digest(self) -> str:
+        return key_of([hashlib.sha256(array.tobytes()).hexdigest() for array in self._arrays.values()])
 
     def _fill(
         self, module: Module, block: int, rank: int, pair: list[tensor_files.Tensor], scale: float

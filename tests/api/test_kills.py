@@ -1,0 +1,87 @@
+"""Real processes, killed without warning."""
+
+import json
+import random
+import time
+
+import jax
+import numpy as np
+import pytest
+
+from tests.support import runs
+from tests.support.processes import finish, start, steps_logged, wait_until
+
+pytestmark = pytest.mark.slow
+
+KILLS = 20
+CASES = {
+    "lora": ("llama", {"simulate": 2}),
+    "full": ("llama", {"simulate": 2, "method": "full"}),
+    "moe": (
+        "mixtral",
+        {"simulate": 2, "mesh": "expert=2", "migrate_every": 3, "method": "full", "router_bias_rate": 1e-3},
+    ),
+}
+# A move of experts would not pay in so short a run.
+FREE_MOVES = "import tpu_tune.api.training as training; training.move_cost = lambda _: 0"
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_twenty_kills_change_no_bit(request, id_rows, tmp_path, case):
+    model, settings = request.getfixturevalue(CASES[case][0]), CASES[case][1]
+    (tmp_path / "sitecustomize.py").write_text(FREE_MOVES * (case == "moe"))
+
+    def train(name):
+        flags = runs.flags(
+            model,
+            id_rows,
+            tmp_path / name,
+            steps=500,
+            checkpoint_every=7,
+            eval_split=0.1,
+            eval_every=9,
+            **settings,
+        )
+        return start("train", *flags, log=tmp_path / "log", PYTHONPATH=str(tmp_path))
+
+    finish(train("unbroken"))
+    assert ("Moving experts" in (tmp_path / "log").read_text()) == (case == "moe")
+    run, dice, during_a_save = tmp_path / "killed", random.Random(0), 0
+
+    def is_saving():
+        return any(run.glob("checkpoints/*tmp*"))
+
+    for kill in range(KILLS):
+        process = train("killed")
+        if kill % 5 == 0:  # While it starts up.
+            wait_until(lambda: "Compiled" in (tmp_path / "log").read_text(), process)
+            time.sleep(dice.uniform(0, 0.02))
+        else:
+            goal = steps_logged(run) + dice.randint(1, 15)
+            wait_until(
+                lambda goal=goal: (
+                    "step " in (tmp_path / "log").read_text().partition("Loading")[2]
+                    and steps_logged(run) >= goal
+                ),
+                process,
+            )
+            wait_until(is_saving if kill % 2 else lambda: True, process)
+            time.sleep(dice.uniform(0, 0.05))
+        process.kill()
+        finish(process, code=-9)
+        during_a_save += is_saving()
+    finish(train("killed"))
+    print(f"{case}: {during_a_save} of {KILLS} kills left a half-written checkpoint")
+    assert during_a_save >= 3
+    ours, theirs = (
+        [
+            json.loads(line) | {"seconds": 0}
+            for line in (tmp_path / name / "metrics.jsonl").read_text().splitlines()
+        ]
+        for name in ("killed", "unbroken")
+    )
+    assert [line["step"] for line in ours] == list(range(1, 501))
+    assert ours == theirs
+    jax.tree.map(
+        np.testing.assert_array_equal, runs.stored_weights(run), runs.stored_weights(tmp_path / "unbroken")
+    )

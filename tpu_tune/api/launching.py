@@ -1,0 +1,41 @@
+"""`launch`."""
+
+import dataclasses
+from typing import Any
+
+from tpu_tune.errors import UserError
+from tpu_tune.files import user_path
+from tpu_tune.launch.cloud import Cloud
+from tpu_tune.launch.local import Local
+from tpu_tune.parsing import PathLike, parse
+from tpu_tune.settings import LaunchSettings, TrainSettings
+from tpu_tune.weights import kaggle
+
+
+def launch(config: PathLike | None = None, **settings: Any) -> None:
+    """Takes the settings of `launch`, and those of `train`."""
+    own = {name: settings.pop(name) for name in LaunchSettings.__dataclass_fields__ if name in settings}
+    given = parse(LaunchSettings, own)
+    action = next((name for name in ("status", "logs", "stop") if getattr(given, name)), None)
+    if action and not given.local:
+        getattr(Cloud(given), action)()
+        return
+    run = parse(TrainSettings, settings, config)
+    if run.coordinator or run.num_processes or run.process_id is not None:
+        raise UserError(
+            "launch connects the processes itself. Drop coordinator, num_processes and process_id."
+        )
+    if run.device == "auto" and not run.simulate:
+        run = dataclasses.replace(run, device="cpu" if given.local else "tpu")
+    if given.local:
+        place = Local(given, run.output)
+        getattr(place, action)() if action else place.launch(run)
+        return
+    if not user_path(run.model).is_dir():
+        if run.model.startswith(("/", ".", "~")):
+            raise UserError(
+                f"The model folder {run.model} does not exist here. launch copies it from this machine."
+            )
+        if "/" not in run.model:  # The workers then need no KerasHub.
+            run = dataclasses.replace(run, model=kaggle.preset_handle(run.model))
+    Cloud(given).launch(run)

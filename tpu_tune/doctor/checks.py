@@ -1,0 +1,206 @@
+"""The checks. None prints a credential or tries one."""
+
+import importlib.metadata
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from tpu_tune.display import ShownAsTable, Table, byte_size
+from tpu_tune.files import user_path
+from tpu_tune.folders import cache_folder
+from tpu_tune.launch.bundle import kaggle_credentials
+from tpu_tune.sharding import tpu_host
+
+_UPGRADE = "Run pip install -U 'jax[tpu]', which brings a matching set, and restart Python."
+_LITTLE, _TOO_LITTLE = 20 * 2**30, 2**30
+_PROBE_SECONDS = 180
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    state: Literal["ok", "note", "problem"]
+    found: str
+    fix: str = ""
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnosis(ShownAsTable):
+    findings: list[Finding]
+
+    @property
+    def is_healthy(self) -> bool:
+        return all(finding.state != "problem" for finding in self.findings)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"ok": self.is_healthy, "checks": [asdict(finding) for finding in self.findings]}
+
+    def table(self) -> Table:
+        rows = [(f.check, f.state, f.found) for f in self.findings]
+        fixes = [f"{f.check}: {f.fix}" for f in self.findings if f.fix]
+        return Table(
+            "No problems." if self.is_healthy else "There are problems.", ("Check", "", "Found"), rows, fixes
+        )
+
+
+def diagnose() -> Diagnosis:
+    return Diagnosis([*versions(), *devices(), *credentials(), *disks()])
+
+
+def _version(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _needs(package: str, extra: str = "") -> list[Requirement]:
+    needs = map(Requirement, importlib.metadata.requires(package) or ()) if _version(package) else ()
+    return [need for need in needs if not need.marker or need.marker.evaluate({"extra": extra})]
+
+
+def versions() -> Iterator[Finding]:
+    """Holds each package against what tpu-tune, jax and keras-hub say that they need."""
+    needs = [("tpu-tune", n) for n in _needs("tpu-tune")] + [("jax", n) for n in _needs("jax", "tpu")]
+    needs += [("keras-hub", n) for n in _needs("keras-hub") if n.name == "keras"]
+    needs += [("tpu-tune", n) for n in _needs("tpu-tune", "keras-hub") if n.name == "keras-hub"]
+    shown = ("jax", "jaxlib", "libtpu", "keras", "keras-hub")
+    for name in dict.fromkeys([*shown, *(need.name for _, need in needs)]):
+        version = _version(name)
+        own = [(who, need) for who, need in needs if need.name == name]
+        unmet = [
+            (who, need)
+            for who, need in own
+            if not version or not need.specifier.contains(Version(version), True)
+        ]
+        if not version and name == "keras-hub":
+            yield Finding(
+                name, "note", "not installed", "For presets by name: pip install --no-deps keras-hub"
+            )
+        elif not version and name == "libtpu":
+            yield Finding(
+                name,
+                "problem" if tpu_host.chips() else "note",
+                "not installed",
+                f"A TPU and plan need it. {_UPGRADE}",
+            )
+        elif unmet:
+            who, need = unmet[0]
+            fix = (
+                _UPGRADE
+                if name in shown[:3]
+                else f"Run pip install '{name}{need.specifier}', and restart Python."
+            )
+            yield Finding(
+                name, "problem", f"{version or 'not installed'}, and {who} needs {need.specifier}", fix
+            )
+        elif name in shown:
+            yield Finding(name, "ok", str(version))
+
+
+def devices() -> Iterator[Finding]:
+    kind = ""
+    if holder := tpu_host.holder():
+        yield Finding(
+            "TPU in use",
+            "problem",
+            f"{holder} holds it",
+            "Stop that process, or restart its notebook kernel.",
+        )
+    else:
+        yield Finding("TPU in use", "ok", "no other process holds one")
+        finding, answer = _probe("Devices", "devices")
+        if (kind := answer.get("kind", "")) == "cpu":
+            fix = "In Colab or Kaggle, choose a TPU runtime. To try without one, pass --simulate 8."
+            is_hidden = tpu_host.chips() > 0
+            finding = Finding(
+                "Devices",
+                "problem" if is_hidden else "note",
+                finding.found,
+                "This machine has a TPU. Unset JAX_PLATFORMS." if is_hidden else fix,
+            )
+        yield finding
+    if _version("libtpu"):
+        yield _probe("Kernels", "kernels", kind)[0]
+
+
+def _probe(check: str, *arguments: str) -> tuple[Finding, dict[str, Any]]:
+    command = [sys.executable, "-P", "-m", "tpu_tune.doctor.probe", *arguments]
+    environment = tpu_host.environment_without_chips() if check == "Kernels" else None
+    try:
+        done = subprocess.run(
+            command, env=environment, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return Finding(
+            check, "problem", f"no answer in {_PROBE_SECONDS} s", "Restart the runtime or the VM."
+        ), {}
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if "Error" in line.partition(": ")[0]]
+        return Finding(
+            check,
+            "problem",
+            errors[-1][:200] if errors else f"a crash, with code {done.returncode}",
+            _UPGRADE,
+        ), {}
+    answer = json.loads(done.stdout.splitlines()[-1])
+    if "problem" in answer:
+        return Finding(check, "problem", "they do not start", answer["problem"]), {}
+    return Finding(check, "ok", answer["found"]), answer
+
+
+def credentials() -> Iterator[Finding]:
+    import huggingface_hub
+
+    google = (
+        os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
+        or "~/.config/gcloud/application_default_credentials.json"
+    )
+    for name, is_there, fix in (
+        ("Hugging Face", huggingface_hub.get_token(), "For gated or private models, set HF_TOKEN."),
+        ("Kaggle", kaggle_credentials(), "For presets outside a Kaggle notebook, set KAGGLE_API_TOKEN."),
+        (
+            "Google Cloud",
+            user_path(google).is_file(),
+            "For gs:// outside a Cloud VM, run: gcloud auth application-default login",
+        ),
+    ):
+        yield (
+            Finding(name, "ok", "credentials present")
+            if is_there
+            else Finding(name, "note", "no credentials", fix)
+        )
+
+
+def disks() -> Iterator[Finding]:
+    import huggingface_hub.constants
+
+    for name, folder, fix in (
+        ("Disk for runs", Path.cwd(), "choose an --output elsewhere"),
+        ("Disk for tokens", cache_folder(""), "set XDG_CACHE_HOME"),
+        ("Disk for Hub models", Path(huggingface_hub.constants.HF_HUB_CACHE), "set HF_HOME"),
+        (
+            "Disk for presets",
+            user_path(os.environ.get("KAGGLEHUB_CACHE") or "~/.cache/kagglehub"),
+            "set KAGGLEHUB_CACHE",
+        ),
+    ):
+        existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+        free = shutil.disk_usage(existing).free
+        found = f"{byte_size(free)} free in {folder}"
+        if not os.access(existing, os.W_OK):
+            yield Finding(name, "problem", f"{existing} is not writable", f"Change that, or {fix}.")
+        elif free < _LITTLE:
+            state: Any = "problem" if free < _TOO_LITTLE else "note"
+            yield Finding(name, state, found, f"A 7B model takes about 16 GiB. Free some space, or {fix}.")
+        else:
+            yield Finding(name, "ok", found)

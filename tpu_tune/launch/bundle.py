@@ -1,0 +1,101 @@
+"""What goes to the workers: the wheel, the config, and every local file that the config names."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import tarfile
+import uuid
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tpu_tune import buckets
+from tpu_tune.data import catalogs
+from tpu_tune.data.listing import find_files
+from tpu_tune.errors import UserError
+from tpu_tune.files import user_path, write_json
+from tpu_tune.launch import packaging, worker
+from tpu_tune.parsing import as_config
+from tpu_tune.settings import Sources, TrainSettings
+
+NAME = "tpu-tune-bundle.tar"
+_EXTRAS = {"tfds": "tfds", "hf": "datasets"}
+
+
+def write_job(folder: Path, settings: TrainSettings, cwd: Path | None = None) -> None:
+    (folder / worker.CONFIG).write_text(
+        yaml.safe_dump(as_config(settings), sort_keys=False), encoding="utf-8"
+    )
+    about = {"output": settings.output, "launch": uuid.uuid4().hex, "cwd": cwd and str(cwd)}
+    write_json(folder / worker.ABOUT, about)
+
+
+def local_inputs(settings: TrainSettings) -> tuple[TrainSettings, dict[str, Path]]:
+    """The settings as a worker needs them, and for each file that goes along, its name there."""
+    files: dict[str, Path] = {}
+
+    def sent(name: str, folder: str) -> str:
+        if buckets.is_bucket(name) or catalogs.is_named(name):
+            return name
+        found = find_files(name)[0]
+        files.update({f"{folder}/{file.relative}": Path(file.url) for file in found})
+        return f"{folder}/{found[0].relative}" if user_path(name).is_file() else folder
+
+    changed: dict[str, Any] = {}
+    for key in ("data", "eval_data"):
+        if names := getattr(settings, key):
+            changed[key] = Sources(sent(name, f"inputs/{key}-{n}") for n, name in enumerate(names))
+    for key in ("model", "resume_from", "layout", "chat_template"):
+        path = user_path(getattr(settings, key) or os.devnull)
+        if path.is_dir() if key in ("model", "resume_from") else path.is_file():
+            changed[key] = sent(str(path), f"inputs/{key}")
+    if not (buckets.is_bucket(settings.output) or settings.output.startswith(("/", "~"))):
+        changed["output"] = f"~/{settings.output}"  # The job's own folder is replaced by the next launch.
+    return dataclasses.replace(settings, **changed), files
+
+
+def write_bundle(folder: Path, settings: TrainSettings, files: dict[str, Path]) -> None:
+    (job := folder / "job").mkdir()
+    write_job(job, settings)
+    kinds = {
+        name.partition(":")[0]
+        for name in (*settings.data, *(settings.eval_data or ()))
+        if catalogs.is_named(name)
+    }
+    extras = ["tpu", *sorted(_EXTRAS[kind] for kind in kinds)]
+    (job / "requirements.txt").write_text(
+        packaging.requirements(f"./job/{packaging.write_wheel(job).name}", extras)
+    )
+    try:
+        with tarfile.open(folder / NAME, "w", dereference=True) as bundle:
+            for name, path in ({file.name: file for file in job.iterdir()} | files).items():
+                bundle.add(path, name)
+    except OSError as error:
+        raise UserError(
+            f"Cannot pack the run's files: {error}. Free some space, or put them in gs://."
+        ) from None
+
+
+def write_credentials(folder: Path) -> None:
+    """Those of the model hubs, as the variables that their libraries read. Only the owner can read the
+    file.
+    """
+    import huggingface_hub
+
+    found = {"HF_TOKEN": huggingface_hub.get_token(), **kaggle_credentials()}
+    with os.fdopen(os.open(folder / worker.CREDENTIALS, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+        json.dump({name: value for name, value in found.items() if value}, file)
+
+
+def kaggle_credentials() -> dict[str, str]:
+    """From where kagglehub looks, without asking Kaggle whether they are good."""
+    found, folder = {}, user_path(os.environ.get("KAGGLE_CONFIG_DIR") or "~/.kaggle")
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads((folder / "kaggle.json").read_text())
+        found = {"KAGGLE_USERNAME": stored["username"], "KAGGLE_KEY": stored["key"]}
+    with contextlib.suppress(OSError):
+        found["KAGGLE_API_TOKEN"] = (folder / "access_token").read_text().strip()
+    names = ("KAGGLE_API_TOKEN", "KAGGLE_USERNAME", "KAGGLE_KEY")
+    return found | {name: os.environ[name] for name in names if os.environ.get(name)}

@@ -1,0 +1,75 @@
+"""Processes on this machine in place of a TPU's workers."""
+
+import dataclasses
+import shlex
+import shutil
+import socket
+from pathlib import Path
+
+from tpu_tune.data.sources import require_data
+from tpu_tune.display import printable, say
+from tpu_tune.errors import UserError
+from tpu_tune.folders import cache_folder, key_of
+from tpu_tune.launch import bundle
+from tpu_tune.launch.worker import BUSY, Worker
+from tpu_tune.parsing import as_flags
+from tpu_tune.places import Place
+from tpu_tune.settings import LaunchSettings, TrainSettings
+
+
+class Local:
+    """A launch is known by its `output`."""
+
+    def __init__(self, settings: LaunchSettings, output: str) -> None:
+        self._settings, self._output = settings, Place.of(output).name
+        self._folder = cache_folder("launches") / key_of(self._output)
+        self._workers = [Worker(self._folder / str(number)) for number in range(settings.local or 1)]
+
+    def launch(self, settings: TrainSettings) -> None:
+        require_data([*settings.data, *(settings.eval_data or ())])
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        shared = dataclasses.replace(
+            settings, output=self._output, coordinator=address, num_processes=len(self._workers)
+        )
+        each = [dataclasses.replace(shared, process_id=number) for number in range(len(self._workers))]
+        if self._settings.dry_run:
+            for own in each:
+                given = {
+                    f.name: value
+                    for f in dataclasses.fields(own)
+                    if (value := getattr(own, f.name)) != f.default
+                }
+                print(printable(shlex.join(["tpu-tune", "train", *as_flags(given)])), "&")
+            return
+        if self._workers[0].is_running:
+            raise UserError(BUSY)
+        for worker, own in zip(self._workers, each, strict=True):
+            shutil.rmtree(worker.job, ignore_errors=True)
+            worker.job.mkdir(parents=True)
+            bundle.write_job(worker.job, own, Path.cwd())
+        for worker in self._workers:
+            worker.start()
+        say(f"The run has started, with its logs in {self._folder}. The same command with --stop ends it.")
+        if not self._settings.detach:
+            self.logs()
+
+    def status(self) -> None:
+        for number, worker in enumerate(self._workers):
+            print(f"process {number}: {worker.state()}")
+
+    def logs(self) -> None:
+        self._workers[0].logs()
+        for number, worker in enumerate(self._workers):
+            worker.wait()
+            if worker.exit_code not in (0, 143):
+                raise UserError(f"Process {number} {worker.state()}")
+
+    def stop(self) -> None:
+        if self._settings.dry_run:
+            raise UserError("--dry-run has no command to print for --local --stop. Drop one of them.")
+        for worker in self._workers:
+            worker.ask_to_stop()
+        for worker in self._workers:
+            worker.wait()
+        self.status()

@@ -1,0 +1,159 @@
+"""What `launch` does on a worker: `python -m tpu_tune.launch.worker ACTION FOLDER`.
+
+FOLDER holds `lock`, which is taken while a run lasts, and `job/` with the run's config, files and log.
+"""
+
+import codecs
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from pathlib import Path
+
+import filelock
+
+from tpu_tune.display import printable
+from tpu_tune.errors import UserError
+from tpu_tune.files import read_json
+from tpu_tune.places import Place
+
+CONFIG, ABOUT, CREDENTIALS = "config.yaml", "about.json", "credentials.json"
+BUSY = "A run is going on here. Wait for it, or end it with launch --stop."
+_STOP_SECONDS = 600
+
+
+class Worker:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.job = folder.resolve(), folder.resolve() / "job"
+        self._lock = filelock.FileLock(self.folder / "lock")
+
+    @property
+    def is_running(self) -> bool:
+        try:
+            self._lock.acquire(timeout=0.2)  # Another look at the state takes it for a moment.
+        except filelock.Timeout:
+            return True
+        self._lock.release()
+        return False
+
+    @property
+    def exit_code(self) -> int | None:
+        return int((self.job / "exit").read_text()) if (self.job / "exit").is_file() else None
+
+    def probe(self) -> None:
+        """Writes a file to the output, for all workers to look for."""
+        output, mark = self._output()
+        try:
+            (output / f"{mark}{uuid.uuid4().hex}").write(b"")
+        except OSError as error:
+            raise UserError(
+                f"This worker cannot write {output}: {error.strerror}. Choose another output."
+            ) from None
+
+    def count(self, workers: str) -> None:
+        output, mark = self._output()
+        if (seen := sum(name.startswith(mark) for name in output.children())) < int(workers):
+            raise UserError(
+                f"This worker sees the files of {seen} of {workers} workers in {output}. Give an output in "
+                "gs://, or on a disk that all of them mount."
+            )
+
+    def start(self) -> None:
+        """Returns once the run has a process that outlives this one."""
+        if self.is_running:
+            raise UserError(BUSY)
+        credentials = {}
+        if (file := self.job / CREDENTIALS).is_file():
+            credentials = json.loads(file.read_text())
+            file.unlink()
+        output, mark = self._output()
+        for name in (name for name in output.children() if name.startswith(mark)):
+            (output / name).remove()
+        with (self.job / "log").open("wb") as log:
+            supervisor = subprocess.Popen(
+                [sys.executable, "-P", "-m", "tpu_tune.launch.worker", "supervise", self.folder],
+                env=os.environ | credentials,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        while not (self.job / "pid").is_file():
+            if supervisor.poll() is not None:
+                raise UserError(f"The run did not start: {self._last_line()}")
+            time.sleep(0.05)
+
+    def supervise(self) -> None:
+        with self._lock.acquire(timeout=5):
+            command = [sys.executable, "-P", "-m", "tpu_tune.cli.main", "train", str(self.job / CONFIG)]
+            with subprocess.Popen(command, cwd=read_json(self.job / ABOUT).get("cwd") or self.job) as run:
+                signal.signal(signal.SIGTERM, lambda *_: run.terminate())
+                Place(str(self.job / "pid")).write(str(os.getpid()).encode())
+            code = run.returncode
+            Place(str(self.job / "exit")).write(str(code if code >= 0 else 128 - code).encode())
+
+    def state(self) -> str:
+        if not (self.job / "pid").is_file():
+            return "nothing was started"
+        if self.is_running:
+            return f"running. {self._last_line()}"
+        meanings = {0: "ended", 143: "stopped", None: "cut off, as by a restart"}
+        return f"{meanings.get(self.exit_code, f'failed with code {self.exit_code}')}. {self._last_line()}"
+
+    def status(self) -> None:
+        print(f"{socket.gethostname()}: {self.state()}")
+
+    def logs(self) -> None:
+        """Prints the log, and follows it until the run ends."""
+        if not (self.job / "log").is_file():
+            raise UserError("Nothing was started here, so there is no log.")
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        with (self.job / "log").open("rb") as log:
+            is_running = True
+            while is_running:
+                is_running = self.is_running  # It waits a moment while the run goes on.
+                print(printable(decoder.decode(log.read())), end="", flush=True)
+
+    def ask_to_stop(self) -> None:
+        if self.is_running:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int((self.job / "pid").read_text()), signal.SIGTERM)
+
+    def wait(self) -> None:
+        try:
+            self._lock.acquire(timeout=_STOP_SECONDS)
+        except filelock.Timeout:
+            raise UserError("The run is still saving, or it hangs. See launch --logs.") from None
+        self._lock.release()
+
+    def stop(self) -> None:
+        self.ask_to_stop()
+        self.wait()
+        self.status()
+
+    def _output(self) -> tuple[Place, str]:
+        about = read_json(self.job / ABOUT)
+        return Place.of(about["output"]), f".host-{about['launch']}-"
+
+    def _last_line(self) -> str:
+        with (self.job / "log").open("rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - 2000))
+            return printable(log.read().decode(errors="replace").strip().rpartition("\n")[2])
+
+
+def main(action: str, folder: str, *arguments: str) -> int:
+    try:
+        getattr(Worker(Path(folder)), action)(*arguments)
+    except UserError as error:
+        print(printable(f"{socket.gethostname()}: {error}"), file=sys.stderr)
+        return 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,148 @@
+"""Several processes as one job, on `jax.distributed`. With one process, all of this does nothing."""
+
+import contextlib
+import itertools
+import json
+import re
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import distributed  # Its key-value store needs no devices, and has no public name.
+
+from tpu_tune import display
+from tpu_tune.errors import UserError
+from tpu_tune.settings import HostSettings
+from tpu_tune.sharding import tpu_host
+
+HEARTBEAT_SECONDS = 30
+"""JAX ends every process once one has been silent for this long."""
+
+_PATIENCE_MS = 7 * 24 * 3600 * 1000  # A slow host is waited for. The heartbeat finds a dead one.
+_rounds = itertools.count()
+
+
+def join(settings: HostSettings, on_tpu: bool) -> None:
+    """Joins the processes that `settings` name, or else the other hosts of this TPU slice."""
+    s = settings
+    named = [value is not None for value in (s.coordinator, s.num_processes, s.process_id)]
+    if any(named) and not all(named):
+        raise UserError("--coordinator, --num-processes and --process-id go together. Give all three.")
+    if jax.distributed.is_initialized():
+        pass
+    elif s.coordinator:
+        _initialize(**_named(s))
+    elif on_tpu and tpu_host.has_other_hosts():
+        _initialize()
+    if not is_first():
+        display.quiet.set()
+
+
+def _named(s: HostSettings) -> dict[str, Any]:
+    address = re.fullmatch(r"(.+):(\d{1,5})", s.coordinator or "")
+    if not address or not 0 < int(address[2]) < 2**16:
+        raise UserError(f"--coordinator must be HOST:PORT, such as 10.0.0.2:8476, and not {s.coordinator}.")
+    if (s.process_id or 0) >= (s.num_processes or 0):
+        raise UserError(f"--process-id counts from 0, so it must be below --num-processes {s.num_processes}.")
+    is_loopback = address[1] == "localhost" or address[1].startswith("127.")
+    if s.process_id == 0:
+        try:  # JAX would crash.
+            socket.create_server((address[1] if is_loopback else "", int(address[2]))).close()
+        except OSError as error:
+            raise UserError(
+                f"Cannot listen on {s.coordinator}: {error.strerror}. Choose another port."
+            ) from None
+    return {
+        "coordinator_address": s.coordinator,
+        "coordinator_bind_address": s.coordinator if is_loopback else None,
+        "num_processes": s.num_processes,
+        "process_id": s.process_id,
+        "cluster_detection_method": "deactivate",
+    }
+
+
+def _initialize(**options: Any) -> None:
+    display.say("Waiting for the other hosts, for up to 5 minutes. Each must run this same command.")
+    jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM from us.
+    try:
+        jax.distributed.initialize(
+            heartbeat_timeout_seconds=HEARTBEAT_SECONDS, shutdown_timeout_seconds=60, **options
+        )
+    except (RuntimeError, ValueError) as error:
+        raise UserError(
+            f"Cannot join the other hosts: {error} In a program, call tpu_tune before anything else uses JAX."
+        ) from None
+
+
+def count() -> int:
+    return distributed.global_state.num_processes
+
+
+def is_first() -> bool:
+    """The first host writes the logs. On Cloud TPU it is worker 0."""
+    return distributed.global_state.process_id == 0
+
+
+def gather(value: Any) -> list[Any]:
+    """Each host's `value`, which JSON can hold. All hosts must call this, in the same order."""
+    if count() == 1:
+        return [value]
+    client: Any = distributed.global_state.client
+    key = f"tpu-tune/{next(_rounds)}"
+    client.key_value_set(f"{key}/{distributed.global_state.process_id}", json.dumps(value))
+    return [
+        json.loads(client.blocking_key_value_get(f"{key}/{host}", _PATIENCE_MS)) for host in range(count())
+    ]
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """The hosts leave this block at once, and one's mistake is raised on all. It holds no collective."""
+    try:
+        yield
+    except UserError as error:
+        gather(str(error))
+        raise
+    for host, problem in enumerate(gather(None)):
+        if problem:
+            raise UserError(f"On host {host}: {problem}")
+
+
+def require_same(facts: dict[str, Any]) -> None:
+    first, *others = gather(facts)
+    for host, own in enumerate(others, start=1):
+        if names := [name for name in first if first[name] != own.get(name)]:
+            raise UserError(
+                f"Hosts 0 and {host} differ in {', '.join(names)}. Give every host the same command, files "
+                "and version of tpu-tune."
+            )
+
+
+@contextlib.contextmanager
+def loss_explained() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if (
+            count() == 1
+            or isinstance(error, UserError)
+            or not re.search("Gloo|UNAVAILABLE|DEADLINE|heartbeat", str(error))
+        ):
+            raise
+        raise UserError(
+            f"Lost another host: {str(error)[:200]}. Run the same command on all hosts again to resume."
+        ) from None
+
+
+def put(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
+    """Sends this host's devices their parts of `array`. Its other parts are not read."""
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
+
+
+def own_rows(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> list[int]:
+    """Of a batch of `shape`, whose last axis is the tokens, the rows that this host's devices hold."""
+    rows = np.arange(np.prod(shape[:-1])).reshape(shape[:-1])
+    indices: Any = sharding.addressable_devices_indices_map(shape).values()
+    return sorted({row for index in indices for row in rows[index[:-1]].ravel().tolist()})

@@ -1,0 +1,151 @@
+"""Writes checkpoints in the background, and keeps the last few and the best."""
+
+import contextlib
+import math
+import re
+import shutil
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+import jax
+
+from tpu_tune import buckets
+from tpu_tune.display import byte_size, warn
+from tpu_tune.errors import UserError
+from tpu_tune.places import Place
+from tpu_tune.sharding import hosts
+from tpu_tune.train.checkpoints import Checkpoint, checksums, saved_steps
+from tpu_tune.train.optimizer import TrainState
+
+_CHUNK_BYTES = 2**26
+"""Stacks are cut between blocks, so that an export reads a few at a time."""
+_USUAL_BYTES_A_SECOND = 1e8
+
+
+def size_of(tree: Any) -> int:
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(tree))
+
+
+def best_of(steps: Sequence[int], losses: Mapping[int, float]) -> int | None:
+    return min((step for step in steps if step in losses), key=losses.__getitem__, default=None)
+
+
+def worth_keeping(steps: Sequence[int], losses: Mapping[int, float], keep: int) -> list[int]:
+    return [step for step in steps if step in steps[-keep:] or step == best_of(steps, losses)]
+
+
+def require_space(run: Place, size: int, planned: int, most: int, export_size: int) -> None:
+    """`planned` checkpoints of `size` are sure to come, and at most `most` lie there at once."""
+    if not run.path:
+        return
+    free, held = shutil.disk_usage(run.path).free, len(saved_steps(run))
+    sure, possible = (max(1, min(most - held, coming)) * size for coming in (planned, most))
+    fix = "Free some space, lower --keep-checkpoints, or choose another --output."
+    if sure > free:
+        raise UserError(
+            f"The checkpoints need {byte_size(sure)}, and {run} has {byte_size(free)} free. {fix}"
+        )
+    if possible > free:
+        warn(
+            f"if this run is stopped or takes long, its checkpoints need {byte_size(possible)} of the "
+            f"{byte_size(free)} free. {fix}"
+        )
+    elif sure + export_size > free:
+        warn(
+            f"a merged export takes {byte_size(export_size)}, and this disk will have "
+            f"{byte_size(free - sure)} left. Export to another disk or to gs://, or an adapter alone."
+        )
+
+
+class Saver:
+    """`losses` are the held-out losses by step, which the caller adds to. Leaving waits for the last
+    write.
+    """
+
+    def __init__(self, run: Place, keep: int, losses: Mapping[int, float], like: TrainState) -> None:
+        buckets.choose_clients()
+        import orbax.checkpoint as ocp  # Slow, and only training needs it.
+
+        self._ocp, self._run, self._keep, self._losses = ocp, run, keep, losses
+        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        self._finisher = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+        self.seconds = 1 + size_of(like) / hosts.count() / _USUAL_BYTES_A_SECOND
+        """How long the last checkpoint took, or a guess."""
+
+    def __enter__(self) -> Self:
+        with hosts.together():
+            self._remove_unfinished()
+        return self
+
+    def __exit__(self, kind: type | None, *error: object) -> None:
+        try:
+            if kind is None:
+                self.wait()
+            elif hosts.count() == 1:  # Another host may be gone, and would be waited for.
+                with contextlib.suppress(UserError):
+                    self.wait()
+        finally:
+            self._finisher.shutdown(wait=False)
+
+    def save(self, step: int, state: TrainState, facts: dict[str, Any]) -> None:
+        """Returns once `state` is off the devices."""
+        self.wait()
+        ocp, tree, started = self._ocp, state._asdict(), time.monotonic()
+        chunks = jax.tree.map(
+            lambda a: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,)[: a.ndim]), tree
+        )
+        parts = ocp.args.Composite(
+            state=ocp.args.PyTreeSave(tree, save_args=chunks),
+            facts=ocp.args.JsonSave(facts | {"checksums": checksums(state)}),
+        )
+        with self._explained(step):
+            self._writer.save(Checkpoint(self._run, step).folder.name, args=parts)
+        self._pending = self._finisher.submit(self._finish, step, started)
+
+    def check(self) -> None:
+        """Raises the error of a write that has failed."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _finish(self, step: int, started: float) -> None:
+        with self._explained(step):
+            self._writer.wait_until_finished()
+            steps = saved_steps(self._run) if hosts.is_first() else []
+            for old in set(steps) - set(worth_keeping(steps, self._losses, self._keep)):
+                Checkpoint(self._run, old).withdraw("removing").remove()
+        self.seconds = time.monotonic() - started
+
+    def _remove_unfinished(self) -> None:
+        if hosts.is_first():
+            whole = set(map(str, saved_steps(self._run)))
+            for name in (self._run / "checkpoints").children():
+                if name not in whole and re.fullmatch(
+                    r"\d+|.*(orbax-checkpoint-tmp.*|\.removing|\.partial)", name
+                ):
+                    (self._run / "checkpoints" / name).remove()
+
+    @contextlib.contextmanager
+    def _explained(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except (UserError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # Orbax wraps what it meets in bare Exceptions.
+            causes = [error, error.__cause__, error.__context__]
+            is_full = any(re.search("No space left|ENOSPC|[Qq]uota exceeded", str(cause)) for cause in causes)
+            with contextlib.suppress(OSError, UserError):
+                self._remove_unfinished()
+            last = max(saved_steps(self._run), default=0)
+            raise UserError(
+                f"Could not save step {step} in {self._run}: "
+                f"{'the disk is full' if is_full else str(error)[:300]}. "
+                f"Free some space or restore the access, and the same command goes on after step {last}."
+            ) from None
