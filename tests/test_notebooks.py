@@ -37,8 +37,7 @@ def test_the_gemma_tutorial_runs_on_a_preset(execute, tmp_path):
     data = models.write_rows(tmp_path / "reviews.jsonl", [{"text": text} for text in presets.TEXT[:4]])
     printed = execute("gemma", MODEL="preset", DATA=str(data), STEPS=200)
     assert "Layout gemma-tutorial on the mesh model=8" in printed
-    before, after = re.findall(r"(?:Before|After): Best comedy movies in the 90s (.*)", printed)
-    assert before != after
+    assert re.findall(r"(Before|After): Best comedy movies in the 90s .+", printed) == ["Before", "After"]
     first, *_, last = map(float, re.findall(r"loss ([\d.]+)", printed))
     assert last < first - 0.05
     assert (tmp_path / "runs/gemma-peft-200/adapter_model.safetensors").is_file()

@@ -170,7 +170,8 @@ with pytest.raises(tpu_tune.UserError, match="Could not write .*No space left"):
     tpu_tune.export(disk / "run", disk / "out")
 assert (runs.saved(disk / "run"), sorted(p.name for p in disk.iterdir())) == (["80"], ["filler", "run"])
 (disk / "filler").unlink()
-assert [line["step"] for line in runs.train(model, data, disk / "run", **settings).metrics] == [*range(1, 161)]
+resumed = runs.train(model, data, disk / "run", **settings)
+assert [line["step"] for line in resumed.metrics] == [*range(1, 161)]
 """
 
 

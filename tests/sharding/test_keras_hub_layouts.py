@@ -53,7 +53,9 @@ def test_a_fit_step_with_nothing_large_replicated(layout, name, settings, checke
             **presets.SIZES | {"num_layers": 1} | settings | vision
         )
         backbone.enable_lora(rank=2)
-        return getattr(keras_hub.models, f"{name}CausalLM")(backbone=backbone, preprocessor=None)
+        return getattr(keras_hub.models, f"{name}CausalLM")(
+            backbone=backbone, preprocessor=None, compile=False
+        )
 
     mesh = keras.distribution.DeviceMesh((1, 8), ("batch", "model"), jax.devices())
     layout_map = tpu_tune.layout_map(mesh, f"keras-hub/{layout}", build if checked else None)
@@ -78,3 +80,12 @@ def test_a_fit_step_with_nothing_large_replicated(layout, name, settings, checke
     assert [
         v.path for v in whole if math.prod(v.shape) > 200 and "sparse_feedforward_gate" not in v.path
     ] == []
+
+
+def test_a_build_that_compiles_is_told_not_to():
+    def build():
+        return keras_hub.models.MistralCausalLM(keras_hub.models.MistralBackbone(**presets.SIZES))
+
+    mesh = keras.distribution.DeviceMesh((1, 8), ("batch", "model"), jax.devices())
+    with pytest.raises(tpu_tune.UserError, match="compile=False"):
+        tpu_tune.layout_map(mesh, "keras-hub/mistral", build)

@@ -24,10 +24,8 @@ mkdir -p ~/{_HOME} && chmod 700 ~/{_HOME} && cd ~/{_HOME}
 flock -n lock true || {{ echo '{worker.BUSY}' >&2; exit 2; }}
 rm -rf job && mkdir job && tar -xf ~/{bundle.NAME} -C job --no-same-owner
 test -x tools/bin/uv || python3 -m pip install --quiet --target tools uv
-tools/bin/uv venv --quiet --allow-existing --python {sys.version_info.major}.{sys.version_info.minor} venv
-tools/bin/uv pip install --quiet --python venv/bin/python --reinstall-package tpu-tune -r
-job/requirements.txt
-"""
+tools/bin/uv venv -q --allow-existing --python {sys.version_info.major}.{sys.version_info.minor} venv
+tools/bin/uv pip install -q --python venv/bin/python --reinstall-package tpu-tune -r job/requirements.txt"""
 
 
 class Cloud:

@@ -82,7 +82,15 @@ def _variables(build: Build) -> list[Variable]:
     def weightless() -> keras.Model:
         keras.config.set_dtype_policy(policy)
         with keras.StatelessScope(initialize_variables=False):
-            return build()
+            try:
+                return build()
+            except ValueError as error:
+                if "stateless scope" not in str(error):
+                    raise
+                raise UserError(
+                    "The function makes a variable from a value, as an optimizer does, and that needs real "
+                    "weights. Do not compile in it: for KerasHub, return the backbone or pass compile=False."
+                ) from error
 
     if isinstance(build, keras.Layer):
         model = build

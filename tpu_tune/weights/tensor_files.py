@@ -20,7 +20,7 @@ SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 _DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
-_FILE_BYTES = 2**29
+_FILE_BYTES = 384 * 2**20
 
 
 @dataclass(frozen=True)
