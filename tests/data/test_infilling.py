@@ -1,8 +1,11 @@
 import re
+from pathlib import Path
 
 import pytest
+import safetensors.numpy
 import tokenizers
 
+import tpu_tune
 from tests.support import data, models
 from tpu_tune import UserError
 
@@ -47,3 +50,15 @@ def test_the_rate_and_the_seed(tokenizer):
 def test_a_tokenizer_without_the_markers(llama):
     with pytest.raises(UserError, match="<fim_prefix>, and this model's tokenizer has none"):
         data.items(["a"], data.tokenizer_in(llama), fim_rate=0.5)
+
+
+def test_the_two_phase_example_runs(tmp_path, monkeypatch, tokenizer, capsys):
+    config = models.LLAMA | {"vocab_size": 400}
+    safetensors.numpy.save_file(models.random_tensors(config), tmp_path / "model.safetensors")
+    monkeypatch.chdir(models.write_config(tmp_path, config))
+    tpu_tune.clean_data(Path(tpu_tune.__file__).parent / "cleaning", "code.jsonl")
+    Path("prose.txt").write_text("Some words. " * 999)
+    examples, small = Path(__file__).parents[2] / "examples", {"seq_len": 32, "steps": 2, "simulate": 1}
+    tpu_tune.finetune(examples / "code-1.yaml", model=tmp_path, **small)
+    assert tpu_tune.finetune(examples / "code-2.yaml", **small).finished
+    assert "prose.txt: 20% of the tokens" in capsys.readouterr().err

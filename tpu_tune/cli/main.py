@@ -175,6 +175,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
     try:
         command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
+        if "coordinator" in bound.kwargs and sys.stdout is sys.__stdout__:
+            sys.stdout = os.fdopen(os.dup(1), "w", errors="backslashreplace")
+            os.dup2(2, 1)  # Gloo, which connects CPUs, prints its progress among our results.
         command(
             *bound.args,
             **{k: settings.Sources(v) if isinstance(v, list) else v for k, v in bound.kwargs.items()},
