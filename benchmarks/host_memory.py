@@ -35,7 +35,6 @@ def train(model, run):
         batch_size=1,
         lora_rank=2,
         simulate=1,
-        dtype="bfloat16",
     )
 
 
