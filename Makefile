@@ -27,7 +27,8 @@ test-slow: .venv/installed
 	$(BIN)/pytest -q -rP --show-capture=stdout -m slow --ignore tests/peers --ignore tests/tensorflow
 
 test-peers: .venv-peers/installed
-	$(PEERS)/pytest -q -rP --show-capture=stdout tests/peers
+	$(PEERS)/pytest -q -rP --show-capture=stdout tests/peers --ignore tests/peers/test_granite.py
+	$(PEERS)/pytest -q -rP --show-capture=stdout tests/peers/test_granite.py  # Apart, for the memory that it takes.
 
 test-tensorflow: .venv-tensorflow/installed
 	$(TENSORFLOW)/pytest -q tests/tensorflow

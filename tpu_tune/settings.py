@@ -178,6 +178,7 @@ class CleanSettings(ReadSettings):
     output: str = _setting(MISSING, "A new .jsonl file for the rows that are kept.")
     near_duplicates: bool = _setting(True, "Remove rows with a Jaccard similarity of 0.7 to an earlier one.")
     eval_data: Sources | None = _setting(None, "Remove rows that overlap with this data.")
+    eval_column: str | None = _setting(None, "The one column of --eval-data to look for.")
     code: bool | None = _setting(None, "Apply the filters for code. Default: to rows that have a path.")
     path_column: str | None = _setting(None, "The column with file names. Default: path, or the like.")
     languages: tuple[str, ...] | None = _setting(None, "Keep only code in these, such as python,go.")
@@ -191,6 +192,8 @@ class CleanSettings(ReadSettings):
         super().__post_init__()
         if self.license_column and not self.licenses:
             raise UserError("--license-column needs --licenses, the ones to keep.")
+        if self.eval_column and not self.eval_data:
+            raise UserError("--eval-column names a column of --eval-data. Give that too.")
         if self.keyword_threshold and not self.keywords:
             raise UserError("--keyword-threshold needs --keywords, a file of them.")
         if self.code is False and (self.languages or self.path_column):

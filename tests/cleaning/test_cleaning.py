@@ -148,6 +148,10 @@ def test_the_report_counts_secrets_and_does_not_repeat_them(clean):
         ("-----BEGIN RSA PRIVATE KEY-----\nabc\n-----END RSA PRIVATE KEY-----", "<KEY>"),
         ('{"api_key": "made-up-value"}', '{"api_key": "<KEY>"}'),
         ("DB_PASSWORD=hunter2\npassword = 'open'", "DB_PASSWORD=<PASSWORD>\npassword = '<PASSWORD>'"),
+        ("请联系bob@corp.com获取, a\\nbob@corp.com", "请联系<EMAIL>获取, a\\n<EMAIL>"),
+        ("password: Tr0ub4dor&3 password = s3cr3t.pw", "password: <PASSWORD> password = <PASSWORD>"),
+        ({"db_password": "open", "user": "me"}, {"db_password": "<PASSWORD>", "user": "me"}),
+        ('x@self.weight git@example.com:a logo@2x.png Version("1.0.0.0") print("Password: "+pw+"!")', None),
         ("postgres://me:letmein@db.example.com/a", "postgres://me:<PASSWORD>@db.example.com/a"),
         (
             "bind 127.0.0.1 0.0.0.0 mask 255.255.255.0 pkg==1.2.3.4 v1.2.3.4 999.1.1.1 x[1000::2] 12:30:45",
@@ -158,3 +162,16 @@ def test_the_report_counts_secrets_and_does_not_repeat_them(clean):
 )
 def test_redaction(text, wanted):
     assert redacted(text, collections.Counter()) == (wanted or text)
+
+
+def test_rows_that_only_look_unwanted_are_kept(clean):
+    rows = [
+        {"system": text, "prompt": "Is it good?", "response": "Yes", "file_path": "a.warc.gz"}
+        for text in "ab"
+    ]
+    assert clean(rows, eval_data=[{"task": "Is it bad?"}], eval_column="task")[0] == rows
+
+
+def test_a_passage_of_a_long_eval_text_is_found(clean):
+    words = [f"w{n}" for n in range(999)]
+    assert clean([" ".join(words[50:90]), "other"], eval_data=[" ".join(words)])[0] == [{"text": "other"}]

@@ -62,3 +62,8 @@ def test_the_two_phase_example_runs(tmp_path, monkeypatch, tokenizer, capsys):
     tpu_tune.finetune(examples / "code-1.yaml", model=tmp_path, **small)
     assert tpu_tune.finetune(examples / "code-2.yaml", **small).finished
     assert "prose.txt: 20% of the tokens" in capsys.readouterr().err
+
+
+def test_code_cannot_forge_a_marker(tokenizer):
+    for ids, _ in data.items(["a = '<fim_middle>'"] * 20, tokenizer, fim_rate=1):
+        assert ids.count(tokenizer.backend.token_to_id("<fim_middle>")) == 1

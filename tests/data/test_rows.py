@@ -81,6 +81,7 @@ BAD = [
     ("a.json", b'[{"text": "a"}]\n[{"text": "b"}]', "line 2: more follows"),
     ("a.csv", b"text,b\n1,2\n1,2,3\n", "line 3: 3 cells under a header of 2"),
     ("a.csv", b'text,b\n1,"2\n3,4\n', "line 2: bad CSV"),
+    ("a.csv", b"prompt,response,\nq,Well, it depends\n", "line 2: 3 cells under a header of 2"),
     ("a.csv", b"a,A\n1,2\n", "same name"),
     ("a.csv", b"", "has no rows"),
     ("a.csv", b"text\ncaf\xe9\n", "line 2: this is not UTF-8.*--encoding cp1252"),
@@ -131,3 +132,19 @@ def test_prompts_come_from_lines_a_column_or_a_template(tmp_path):
     ]
     with pytest.raises(UserError, match="--prompt-column"):
         prompts.from_file(str(table), None, None, None)
+
+
+def test_what_is_written_stays_as_it_is(tmp_path):
+    assert (
+        read(tmp_path / "a.csv", "text\nit\u2019s thé", encoding="cp1252")[0].text("text") == "it\u2019s thé"
+    )
+    assert read(tmp_path / "a.jsonl", '{"text": 1.50}')[0].text("text") == "1.50"
+    assert [row.text("text") for row in read(tmp_path / "a.tsv", 'text\n"Hi"\n"Hi," I said\n')] == [
+        '"Hi"',
+        '"Hi," I said',
+    ]
+
+
+def test_a_column_that_only_later_rows_have_is_reported(llama):
+    (source,) = data.corpus([{"text": "a"}, {"text": "b", "context": "c"}], data.tokenizer_in(llama)).sources
+    assert "a column that the first lacks, and that is not used (line 2)" in source.notes[0]

@@ -25,6 +25,11 @@ def tokenizer(llama):
         ({"instruction": "hi", "input": "", "output": "yo", "text": "all"}, {}, "Alpaca"),
         ({"prompt": [HI], "completion": turns("", "yo")[1:]}, {}, "(prompt, completion)"),
         ({"messages": turns("hi", "yo")}, {}, "messages"),
+        (turns("hi", "yo"), {}, "messages"),
+        (("hi", "yo"), {}, "prompt and response"),
+        ({"prompt": "hi", "chosen": turns("hi", "yo")}, {"response_column": "chosen"}, "messages (chosen)"),
+        ({"prompt": "hi", "output": turns("hi", "yo")}, {}, "(prompt, output)"),
+        ({"instruction": "hi", "input": "", "out": "yo"}, {"response_column": "out"}, "Alpaca"),
         ({"messages": json.dumps(turns("hi", "yo"))}, {}, "messages"),
         (
             {"messages": [{"Role": " User", "content": PARTS, "name": None}, *turns("", "yo")[1:]]},

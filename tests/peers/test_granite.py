@@ -39,6 +39,12 @@ def difference_from_transformers(ours, theirs):
     return difference
 
 
+def test_loading_and_exporting_take_little_host_memory():
+    sizes = host_memory.measure(GRANITE)
+    print(sizes)
+    assert max(sizes.values()) <= 1.5
+
+
 def test_logits_match():
     assert difference_from_transformers(GRANITE, GRANITE) < 1e-3
 
@@ -63,9 +69,3 @@ def test_tuning_with_experts_on_four_devices(shared_data, tmp_path):
     assert peak < 16
     exported = tpu_tune.export(tmp_path / "run", tmp_path / "hf", dtype="float32")
     assert difference_from_transformers(tmp_path / "run", exported) < 1e-3
-
-
-def test_loading_and_exporting_take_little_host_memory():
-    sizes = host_memory.measure(GRANITE)
-    print(sizes)
-    assert max(sizes.values()) <= 1.5

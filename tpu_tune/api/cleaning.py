@@ -8,6 +8,7 @@ from typing import Any
 from tpu_tune.cleaning.pipeline import Pipeline
 from tpu_tune.cleaning.report import Report
 from tpu_tune.data import objects
+from tpu_tune.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.files import user_path, write_json
 from tpu_tune.parsing import PathLike, parse
@@ -41,6 +42,8 @@ def clean_data(data: Any, output: PathLike, **settings: Any) -> Report:
         raise UserError(
             f"Could not write {path}: {error.strerror}. Check its permissions and free space."
         ) from None
+    if not report.kept:
+        warn("no row was kept. The report says why.")
     return report
 
 

@@ -26,9 +26,10 @@ class Document:
     text: str
     """For a chat, its messages apart from the system's, which many chats share."""
     prompt: str
-    """A chat's first question, or all of a text."""
+    """A chat's questions, or all of a text."""
     identity: str
     """All that would be trained on."""
+    system: str = ""
 
     @classmethod
     def of(cls, row: Row, shape: Shape) -> "Document":
@@ -40,7 +41,10 @@ class Document:
             for m in chat.messages
             if m["role"] != "system"
         ]
-        return cls(row, "\n".join(turns), "".join(turns[:1]), json.dumps(chat[:2]))
+        prompt, system = (
+            "\n".join(m["content"] for m in chat.messages if m["role"] == r) for r in ("user", "system")
+        )
+        return cls(row, "\n".join(turns), prompt, json.dumps(chat[:2]), system)
 
     @property
     def place(self) -> str:

@@ -59,6 +59,9 @@ class NearDuplicates:
 
     def __call__(self, document: Document) -> str | None:
         own, sketch = shingles(document.chunks, _SHINGLE), self._empty.copy()
+        own ^= np.uint64(
+            zlib.crc32(document.system.encode())
+        )  # Chats under other instructions are not alike.
         for first in range(0, len(own), 2**14):
             sketch.update_batch(own[first : first + 2**14].astype(np.uint32).tolist())
         signature = sketch.hashvalues
@@ -93,7 +96,7 @@ class NearDuplicates:
 
 
 class Overlap:
-    """Finds rows with an eval row's prompt, or with over half of the runs of 8 words that are its own."""
+    """Finds rows with an eval row's prompt, or that share over half of the shorter one's runs of 8 words."""
 
     _RUN = 8
     _COMMON = 5
@@ -119,6 +122,6 @@ class Overlap:
         runs = shingles(document.words, self._RUN).tolist()
         hits = collections.Counter(number for run in runs for number in self._owners.get(run, ()))
         for number, count in hits.items():
-            if count > self._sizes[number] / 2:
-                return f"holds {count / self._sizes[number]:.0%} of {self._places[number]}"
+            if count > (most := min(self._sizes[number], len(runs))) / 2:
+                return f"shares {count} of {most} runs of words with {self._places[number]}"
         return None

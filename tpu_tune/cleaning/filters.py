@@ -3,6 +3,7 @@
 The limits for code are Granite Code's (Mishra et al. 2024).
 """
 
+import fnmatch
 import html.parser
 import re
 from collections.abc import Sequence
@@ -37,20 +38,25 @@ def find_column(row: Row, given: str | None, usual: Sequence[str], flag: str | N
     return found
 
 
-def language_names(given: Sequence[str]) -> set[str]:
-    known = {
-        a.lower(): name for name, aliases, *_ in pygments.lexers.get_all_lexers() for a in (*aliases, name)
-    }
-    for name in given:
+def file_patterns(languages: Sequence[str]) -> list[str]:
+    """Languages share extensions, so a file passes if any wanted one claims it."""
+    lexers = pygments.lexers.get_all_lexers()
+    known = {alias.lower(): patterns for name, aliases, patterns, _ in lexers for alias in (*aliases, name)}
+    for name in languages:
         if name.lower() not in known:
             raise UserError(f"There is no language '{name}'. {suggest(name.lower(), known)[:300]}")
-    return {known[name.lower()] for name in given}
+    return [pattern.lower() for name in languages for pattern in known[name.lower()]]
 
 
-def unwanted_language(path: str, wanted: set[str]) -> str | None:
-    if not (found := language(path)):
-        return "no language has its extension"
-    return f"it is {found}" if wanted and found not in wanted else None
+def unwanted_language(path: str, wanted: Sequence[str] | None) -> str | None:
+    name = Path(path.lower().removesuffix(".gz")).name
+    if wanted is not None:
+        return (
+            None
+            if any(fnmatch.fnmatchcase(name, pattern) for pattern in wanted)
+            else "not one of --languages"
+        )
+    return None if language(path) else "no language has its extension"
 
 
 def poor_code(path: str, text: str) -> str | None:
@@ -91,7 +97,7 @@ class Keywords:
         self._threshold = threshold
 
     def __call__(self, document: Document) -> str | None:
-        text = document.words
+        text = words(document.system) + document.words
         count = sum(
             any(tuple(text[at : at + len(phrase)]) == phrase for phrase in self._phrases[word])
             for at, word in enumerate(text)

@@ -11,6 +11,7 @@ from tpu_tune.cleaning.documents import Document
 from tpu_tune.cleaning.duplicates import ExactDuplicates, NearDuplicates, Overlap
 from tpu_tune.cleaning.redaction import redacted
 from tpu_tune.data.corpus import Shaped, look_at
+from tpu_tune.data.documents import language
 from tpu_tune.data.notes import Notes
 from tpu_tune.data.objects import as_json
 from tpu_tune.data.opening import ROW_LIMIT, File
@@ -20,7 +21,7 @@ from tpu_tune.display import byte_size, say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.files import user_path
 from tpu_tune.meter import Meter
-from tpu_tune.settings import CleanSettings
+from tpu_tune.settings import CleanSettings, ReadSettings
 
 Stage = Callable[[Document], str | None]
 
@@ -31,7 +32,8 @@ class Pipeline:
     def __init__(self, settings: CleanSettings, scratch: IO[bytes]) -> None:
         s = self._settings = settings
         self._inputs = look_at(s.data, s)
-        held_out = look_at(s.eval_data, s) if s.eval_data else []
+        columns = ReadSettings(encoding=s.encoding, skip_bad_rows=s.skip_bad_rows, text_column=s.eval_column)
+        held_out = look_at(s.eval_data, columns, None if s.eval_column else s) if s.eval_data else []
         if ids := [one.source.name for one in (*self._inputs, *held_out) if one.shape.kind == "input_ids"]:
             raise UserError(f"{ids[0]} holds token ids. Clean the text that they were made from.")
         self.read = self.kept = 0
@@ -76,7 +78,7 @@ class Pipeline:
         return line + "\n"
 
     def _for_columns(self, one: Shaped) -> dict[str, Stage]:
-        s, row = self._settings, one.source.first_row(reading_for(one.settings), self._settings.skip_bad_rows)
+        s, row = self._settings, one.first_row
         stages: dict[str, Stage] = {"empty": lambda d: None if d.text.strip() else "no text"}
         if s.licenses:
             licence = str(
@@ -84,10 +86,14 @@ class Pipeline:
             )
             stages["licence"] = lambda d: filters.unwanted_license(d.row.optional(licence), s.licenses or ())
         needed = "--path-column" if s.code or s.languages or s.path_column else None
-        if s.code is not False and (
-            path := filters.find_column(row, s.path_column, filters.PATH_COLUMNS, needed)
-        ):
-            wanted = filters.language_names(s.languages or ())
+        path = (
+            ""
+            if s.code is False
+            else filters.find_column(row, s.path_column, filters.PATH_COLUMNS, needed) or ""
+        )
+        # Web text has paths too, of the archives that it came from.
+        if path and (needed or one.source.is_documents or language(str(row.cell(path)))):
+            wanted = filters.file_patterns(s.languages) if s.languages else None
             stages["language"] = lambda d: filters.unwanted_language(str(d.row.optional(path)), wanted)
             stages["code quality"] = lambda d: filters.poor_code(str(d.row.optional(path)), d.text)
         return stages

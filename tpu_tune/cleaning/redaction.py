@@ -9,8 +9,8 @@ import itertools
 import re
 from typing import Any
 
-_QUOTED = r"""["']?\s{0,4}(?:=|:|:=|=>)\s{0,4}["'](?P<secret>[^"'\s<{$][^"'\s]{%d,256})["']"""
-_BARE = r"""(?:=|: )(?P<secret>(?=[^\s]{0,256}\d)[\w!@#%%^*+/=-]{%d,256})(?![\w(.\[])"""
+_QUOTED = r"""["']?\s{0,4}(?:=|:|:=|=>)\s{0,4}["'](?P<secret>[^"'\s<{$+,][^"'\s]{%d,256})["']"""
+_BARE = r"""(?: ?= ?|: )(?P<secret>(?=\S{0,256}\d)[^\s"'<{$()\[\],;\\][^\s"'()\[\],;\\]{%d,256}+)(?![(\[])"""
 _KEY_NAME = r"(?i:api[_-]?key|secret(?:[_-]?access)?(?:[_-]?key)?|(?:access|auth|api)[_-]?token)"
 _PASSWORD_NAME = r"(?i:passw(?:or)?d|passphrase)"
 _KNOWN_KEYS = (
@@ -23,7 +23,7 @@ _KNOWN_KEYS = (
 )
 # A kind, lower-case text without which the pattern cannot match, and the pattern.
 _RULES = [
-    (kind, hints, re.compile(pattern))
+    (kind, hints, re.compile(pattern, re.ASCII))
     for kind, hints, pattern in (
         (
             "KEY",
@@ -37,16 +37,21 @@ _RULES = [
             rf"(?<![\w-])(?P<secret>{'|'.join(_KNOWN_KEYS)})(?![\w-])",
         ),
         ("KEY", ("key", "secret", "token"), _KEY_NAME + _QUOTED % 7),
-        ("KEY", ("key", "secret", "token"), _KEY_NAME + _BARE % 12),
+        ("KEY", ("key", "secret", "token"), _KEY_NAME + _BARE % 11),
         ("PASSWORD", ("passw", "passphrase"), _PASSWORD_NAME + _QUOTED % 2),
-        ("PASSWORD", ("passw", "passphrase"), _PASSWORD_NAME + _BARE % 4),
+        ("PASSWORD", ("passw", "passphrase"), _PASSWORD_NAME + _BARE % 3),
         ("PASSWORD", ("://",), r"://[^\s:/@]{1,64}:(?P<secret>[^\s/@<{$][^\s/@]{0,128})@"),
         (
             "EMAIL",
             ("@",),
-            r"(?<![\w.+-])(?P<secret>\w[\w.+-]{0,63}@(?:[A-Za-z0-9-]{1,63}\.){1,8}[A-Za-z]{2,24})(?![\w(-])",
+            r"(?:(?<![\w.+\\-])|(?<=\\[nrt]))(?!git@)(?P<secret>\w[\w.+-]{0,63}@(?!self\.|[23]x\.)"
+            r"(?:[A-Za-z0-9-]{1,63}\.){1,8}[A-Za-z]{2,24})(?![\w(-])",
         ),
-        ("IP_ADDRESS", (".",), r"(?<![\w.-])(?<![=><~]=)(?P<secret>(?:\d{1,3}\.){3}\d{1,3})(?!\.?\w)"),
+        (
+            "IP_ADDRESS",
+            (".",),
+            r"(?<![\w.-])(?<![=><~]=)(?<![Vv]ersion..)(?P<secret>(?:\d{1,3}\.){3}\d{1,3})(?!\.?\w)",
+        ),
         ("IP_ADDRESS", (":",), r"(?<![\w:])(?P<secret>[0-9a-fA-F]{4}(?::[0-9a-fA-F]{0,4}){2,7})(?![\w:])"),
     )
 ]
@@ -55,7 +60,7 @@ _RULES = [
 def redacted(value: Any, counts: collections.Counter[str]) -> Any:
     """`value` with every text in it redacted. Adds to `counts` for each kind."""
     if isinstance(value, dict):
-        return {key: redacted(inner, counts) for key, inner in value.items()}
+        return {key: _under(key, inner, counts) for key, inner in value.items()}
     if isinstance(value, list):
         return [redacted(inner, counts) for inner in value]
     if not isinstance(value, str):
@@ -68,6 +73,14 @@ def redacted(value: Any, counts: collections.Counter[str]) -> Any:
             value = f"<{kind}>".join(value[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
             counts.update([kind] * len(spans))
     return value
+
+
+def _under(name: str, value: Any, counts: collections.Counter[str]) -> Any:
+    for kind, pattern in (("KEY", _KEY_NAME), ("PASSWORD", _PASSWORD_NAME)):
+        if isinstance(value, str) and value and re.search(f"{pattern}$", name):
+            counts[kind] += 1
+            return f"<{kind}>"
+    return redacted(value, counts)
 
 
 def _is_secret(kind: str, text: str) -> bool:

@@ -4,7 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from tpu_tune.data.rows import TOO_DEEP, Row, is_too_deep, plain_name
-from tpu_tune.data.shapes import ALPACA_EXTRAS, Shape, filled
+from tpu_tune.data.shapes import ALPACA_EXTRAS, Shape, filled, holds_chat
 
 Message = dict[str, Any]
 
@@ -45,6 +45,10 @@ def read_chat(row: Row, shape: Shape) -> Chat:
     if "history" in extras:
         messages += _history(row)
     prompt, answers = _turns(row, shape)
+    if messages[:1] == (prompt + answers)[:1] and "history" not in extras:
+        messages = []  # The chat repeats its system column.
+    elif "system" in extras and any(message["role"] == "system" for message in (prompt + answers)[:1]):
+        raise row.error("the chat has another system message than the column 'system'. Remove one.")
     context = len(messages) + len(prompt)
     messages += prompt + answers
     if len(messages) > MESSAGE_LIMIT:
@@ -69,17 +73,15 @@ def _turns(row: Row, shape: Shape) -> tuple[list[Message], list[Message]]:
     if shape.kind in ("messages", "ShareGPT"):
         return [], _messages(row, shape.columns[0])
     prompt, response = shape.columns[0], shape.columns[-1]
-    prompt_is_chat, response_is_chat = (_is_chat(row.cell(name)) for name in (prompt, response))
-    return (
-        _messages(row, prompt) if prompt_is_chat else [{"role": "user", "content": read_prompt(row, shape)}],
-        _messages(row, response)
-        if response_is_chat
-        else [{"role": "assistant", "content": row.text(response)}],
+    is_chat = {name: holds_chat(row.cell(name)) for name in (prompt, response)}
+    asked = (
+        _messages(row, prompt) if is_chat[prompt] else [{"role": "user", "content": read_prompt(row, shape)}]
     )
-
-
-def _is_chat(cell: Any) -> bool:
-    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], dict)
+    if not is_chat[response]:
+        return asked, [{"role": "assistant", "content": row.text(response)}]
+    answers = _messages(row, response)
+    # Preference data often has the whole chat, prompt included, as its response.
+    return [] if all(message in answers for message in asked) else asked, answers
 
 
 def _history(row: Row) -> list[Message]:

@@ -9,7 +9,7 @@ from tpu_tune.data.batches import Batches
 from tpu_tune.data.examples import Examples
 from tpu_tune.data.infilling import Infilling
 from tpu_tune.data.preparing import prepare, reading_for
-from tpu_tune.data.rows import listed
+from tpu_tune.data.rows import Row, listed
 from tpu_tune.data.shapes import Shape, detect_shape, has_columns, named_columns
 from tpu_tune.data.sources import DataSource, open_data
 from tpu_tune.data.tokenizer import Tokenizer
@@ -29,7 +29,18 @@ class Shaped:
     shape: Shape
     settings: ReadSettings
     """With the column settings that apply to this source."""
-    unused: Sequence[str]
+    first_row: Row
+
+    def announce(self) -> None:
+        count, unused = len(self.source.files), self.shape.unused(self.first_row)
+        message = f"Reading {self.source.name}{f' from {count:,} files' * (count > 1)} as {self.shape}."
+        if also := self.shape.also_used(self.first_row):
+            message += f" Also used: {listed(also)}."
+        if unused:
+            message += f" Not used: {listed(unused)}."
+        if unused and self.shape.kind == "text" and not self.settings.text_column:
+            message += " To train on answers instead, name --prompt-column and --response-column."
+        say(message)
 
 
 def look_at(
@@ -50,7 +61,7 @@ def look_at(
         own = wanted if fit or (is_named and not any(fits)) else _with_columns(settings, ColumnSettings())
         row = source.first_row(reading_for(own), settings.skip_bad_rows)
         shape = detect_shape(row, own)
-        shaped.append(Shaped(source, shape, own, shape.unused(row)))
+        shaped.append(Shaped(source, shape, own, row))
     return shaped
 
 
@@ -96,11 +107,7 @@ class Corpus:
         spm_rate = 0.5 if s.fim_spm_rate is None else s.fim_spm_rate
         infilling = Infilling(s.fim_rate, spm_rate, s.seq_len, getattr(s, "seed", 0)) if s.fim_rate else None
         for one in shaped:
-            files = f" from {len(one.source.files):,} files" if len(one.source.files) > 1 else ""
-            unused = f" Not used: {listed(one.unused)}." if one.unused else ""
-            if one.unused and one.shape.kind == "text" and not one.settings.text_column:
-                unused += " To train on answers instead, name --prompt-column and --response-column."
-            say(f"Reading {one.source.name}{files} as {one.shape}.{unused}")
+            one.announce()
             own = infilling if one.shape.kind == "text" else None
             store = prepare(one.source, one.shape, one.settings, vocab, tokenizer, own)
             sources.append(Examples.all_of(one.source, one.shape, store))

@@ -18,7 +18,7 @@ _GAPS = (re.compile(r"(?<=\w) (?=[^\W\d])"), re.compile(r"(?<=\S\n)(?=\w)"))
 def read(file: File, text: IO[str], reading: Reading) -> Iterator[Row | BadRow]:
     line, first = 1, True
     for part, last in parts(iter(lambda: text.read(reading.block), ""), reading.block):
-        if first and line == 1 and "\0" in part and not language(file.relative):
+        if first and line == 1 and "\0" in part and file.suffix not in (".txt", ".md"):
             reading.note(file, 1, "binary file(s) passed over")
             return
         if found := unreadable(part, reading.encoding):

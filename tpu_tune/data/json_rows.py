@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from tpu_tune.data.opening import ROW_LIMIT, TOO_LONG, File, unreadable
-from tpu_tune.data.rows import NESTING_LIMIT, TOO_DEEP, BadRow, Reading, Row, is_too_deep
+from tpu_tune.data.rows import NESTING_LIMIT, TOO_DEEP, BadRow, Decimal, Reading, Row, is_too_deep
 from tpu_tune.errors import UserError
 
 _SPACE = re.compile(r"\s*")
@@ -25,7 +25,7 @@ class _Decoder(json.JSONDecoder):
     """Notices a repeated key, where the plain decoder would keep the last one."""
 
     def __init__(self, file: File, reading: Reading) -> None:
-        super().__init__(object_pairs_hook=self._object)
+        super().__init__(object_pairs_hook=self._object, parse_float=Decimal)
         self._file, self._encoding = file, reading.encoding
         self.repeated: str | None = None
 

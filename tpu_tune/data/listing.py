@@ -51,6 +51,8 @@ def _here(path: Path, passed_over: list[str]) -> Iterator[File]:
         for match in glob.iglob(pattern, root_dir=root, recursive=True):  # noqa: PTH207 (It skips dot files.)
             if (root / match).is_file():
                 yield local_file(root / match, match)
+            elif "**" not in pattern:
+                passed_over.append(f"{match}/")
     else:
         require_file(path)
         yield local_file(path, path.name)

@@ -48,7 +48,7 @@ def write_rows(rows: Iterable[Any], path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("wb") as file:
         for number, row in enumerate(rows, start=1):
-            cells = row if isinstance(row, Mapping) else {"text": row}
+            cells = _cells(row)
             try:
                 line = json.dumps(dict(cells), default=as_json).encode() + b"\n"
             except (TypeError, ValueError, RecursionError) as error:
@@ -68,13 +68,24 @@ def as_json(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}. Leave that column out, or make it text")
 
 
+def _cells(row: Any) -> Mapping[str, Any]:
+    if (
+        isinstance(row, list | tuple)
+        and row
+        and all(isinstance(m, Mapping) and m.keys() & {"role", "from"} for m in row)
+    ):
+        return {"messages": row}
+    if isinstance(row, list | tuple) and len(row) == 2 and all(isinstance(text, str) for text in row):
+        return {"prompt": row[0], "response": row[1]}
+    return row if isinstance(row, Mapping) else {"text": row}
+
+
 def _is_source(item: Any) -> bool:
     """Tells the items of a list of sources from those of a list of texts or rows."""
     if isinstance(item, str):
         return bool(_LIKE_A_NAME.fullmatch(item)) or (len(item) < 256 and os.path.exists(item))  # noqa: PTH110
-    return isinstance(item, os.PathLike) or (
-        isinstance(item, Iterable) and not isinstance(item, Mapping | bytes)
-    )
+    is_row = isinstance(item, Mapping | bytes) or "text" not in _cells(item)
+    return isinstance(item, os.PathLike | Iterable) and not is_row
 
 
 def _name(value: Any) -> str:

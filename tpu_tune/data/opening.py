@@ -76,9 +76,13 @@ def unpacked(raw: IO[bytes]) -> Any:
 
 @contextlib.contextmanager
 def decoded(file: File, stream: IO[bytes], encoding: str | None) -> Iterator[IO[str]]:
-    """A byte-order mark outranks `encoding`. Line ends become \\n; bad bytes are left for `unreadable`."""
+    """A byte-order mark outranks `encoding`, and so does plain UTF-8.
+
+    Line ends become \\n; bad bytes are left for `unreadable`."""
     start = _peek(stream, 4)
     name = next((name for mark, name in _MARKS.items() if start.startswith(mark)), encoding or "utf-8")
+    if name == encoding and b"\0" not in start and _is_utf8(stream):
+        name = "utf-8"
     try:
         text = io.TextIOWrapper(stream, name, errors="surrogateescape")
     except LookupError:
@@ -102,6 +106,20 @@ def unreadable(text: str, encoding: str | None) -> tuple[int, str] | None:
     else:
         return None
     return text.count("\n", 0, at), problem
+
+
+def _is_utf8(stream: IO[bytes]) -> bool:
+    """Judges by the first block that is not ASCII. Text in another encoding hardly ever passes."""
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    try:
+        while block := stream.read(2**20):
+            if not decoder.decode(block).isascii():
+                return True
+        return False
+    except UnicodeDecodeError:
+        return False
+    finally:
+        stream.seek(0)
 
 
 def _peek(stream: IO[bytes], count: int) -> bytes:

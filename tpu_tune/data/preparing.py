@@ -12,6 +12,7 @@ from typing import Any
 from tpu_tune.data.encoders import ChatEncoder, Draft, Encoder, IdsEncoder, TextEncoder
 from tpu_tune.data.infilling import InfillEncoder, Infilling
 from tpu_tune.data.notes import Notes
+from tpu_tune.data.opening import ROW_LIMIT
 from tpu_tune.data.rows import BadRow, Reading, Row
 from tpu_tune.data.shapes import Shape, is_header
 from tpu_tune.data.sources import DataSource
@@ -45,15 +46,17 @@ def prepare(
     def make(folder: Path) -> None:
         notes = Notes(source)
         reading = dataclasses.replace(reading_for(settings), note=notes.add)
+        if shape.is_chat:  # A file that is an answer must stay whole.
+            reading = dataclasses.replace(reading, block=2 * ROW_LIMIT)
         encoder: Encoder
         if shape.kind == "input_ids":
             encoder = IdsEncoder(shape, vocab)
         elif infilling:
-            encoder = InfillEncoder(shape, tokenizer(), reading, infilling)
+            encoder = InfillEncoder(shape, tokenizer().literal(), reading, infilling)
         else:
             encoder = (ChatEncoder if shape.is_chat else TextEncoder)(shape, tokenizer(), reading)
         writer = Writer(folder)
-        _Pipeline(source, encoder, writer, notes, settings.skip_bad_rows).run(reading)
+        _Pipeline(source, shape, encoder, writer, notes, settings.skip_bad_rows).run(reading)
         opening = encoder.opening if isinstance(encoder, ChatEncoder) else None
         writer.finish({"notes": notes.kept, "opening": opening})
 
@@ -67,6 +70,7 @@ class _Pipeline:
     """This thread reads, renders and writes while the tokenizer's threads work on the group between."""
 
     source: DataSource
+    shape: Shape
     encoder: Encoder
     writer: Writer
     notes: Notes
@@ -87,11 +91,18 @@ class _Pipeline:
             self._write(*pending.popleft())
 
     def _groups(self, reading: Reading) -> Iterator[list[tuple[Row, Draft]]]:
-        group, size = [], 0
+        group, size, announced = [], 0, None
         for row in self.source.rows(reading):
             if isinstance(row, BadRow):
                 self.notes.bad(row, self.skip_bad_rows)
                 continue
+            announced = announced or set(row.cells)
+            if not row.cells.keys() <= announced and any(
+                row.cells[name] and name not in announced for name in self.shape.unused(row)
+            ):
+                self.notes.add(
+                    row.file, row.line, "row(s) with a column that the first lacks, and that is not used"
+                )
             try:
                 drafts = list(self.encoder.drafts(row))
             except UserError as error:

@@ -13,6 +13,13 @@ NESTING_LIMIT = 64
 TOO_DEEP = f"the row is nested over the limit of {NESTING_LIMIT} levels. Flatten it."
 
 
+class Decimal(float):
+    """A JSON number that remembers how it was written, since 1.50 and 1.5 are different answers."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
 class BadRow(UserError):
     """Readers yield it, and do not raise it, where the rows after it can still be read."""
 
@@ -71,6 +78,8 @@ class Row:
         return self.as_text(self.cell(name), f"'{name}'")
 
     def as_text(self, value: Any, what: str) -> str:
+        if isinstance(value, Decimal):
+            return value.text
         if type(value) is int or (type(value) is float and math.isfinite(value)):
             return str(value)
         if not isinstance(value, str):

@@ -43,16 +43,27 @@ class Shape:
         return self.kind not in ("text", "input_ids")
 
     def unused(self, row: Row) -> list[str]:
-        optional = {
-            "text": ("path",),
-            "input_ids": ("labels", "attention_mask"),
-            "Alpaca": ("system", "tools", "history", *ALPACA_EXTRAS),
-        }.get(self.kind, ("system", "tools", "functions", "history"))
-        used = {*map(plain_name, self.columns), *optional, ""}
+        used = {*map(plain_name, self.columns), *self._optional, ""}
         return [name for name in row.cells if plain_name(name) not in used]
+
+    def also_used(self, row: Row) -> list[str]:
+        """The optional columns of a chat that `row` has."""
+        return [
+            name for name in self._optional if self.is_chat and row.column(name) and name not in self.columns
+        ]
+
+    @property
+    def _optional(self) -> tuple[str, ...]:
+        if not self.is_chat:
+            return ("path",) if self.kind == "text" else ("labels", "attention_mask")
+        return ("system", "tools", "functions", "history", *ALPACA_EXTRAS * (self.kind == "Alpaca"))
 
     def __str__(self) -> str:
         return f"{self.kind} ({', '.join(self.columns)})"
+
+
+def holds_chat(cell: object) -> bool:
+    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], dict)
 
 
 def named_columns(settings: ColumnSettings) -> list[str]:
@@ -75,6 +86,10 @@ def detect_shape(row: Row, settings: ColumnSettings) -> Shape:
     s = settings
     for column in named_columns(s):
         row.cell(column)
+    if len(named := named_columns(s)) == 1 and holds_chat(cell := row.cell(named[0])) and len(cell) > 1:
+        return Shape("messages", (named[0],))
+    if s.response_column and named == [s.response_column] and row.column("instruction"):
+        return Shape("Alpaca", ("instruction", *filter(row.column, ALPACA_EXTRAS), s.response_column))
     if s.text_column:
         return Shape("text", (s.text_column,))
     if named_columns(s):

@@ -22,6 +22,7 @@ _TABLES = (*_JSON, ".csv", ".tsv", ".parquet")
 _ABOUT_THE_DATA = re.compile(
     r"(.*/)?(readme|licen[sc]e|notice|_success|.*\.report\.json)[^/]*", re.IGNORECASE
 )
+_HELD_OUT = re.compile(r"(\b|_)(test|valid|validation|val|dev|eval)(\b|_)", re.IGNORECASE)
 _WORTH_REMEMBERING = 2**24
 
 
@@ -70,7 +71,9 @@ class DataSource:
         """Names the content, wherever it lies. Large files are read for that once, until they change."""
 
         def from_content() -> str:
-            each = [(file.suffix, file.digest()) for file in self.files]
+            each = [
+                (file.relative if self.is_documents else file.suffix, file.digest()) for file in self.files
+            ]
             return hashlib.sha256(json.dumps([self.is_documents, each]).encode()).hexdigest()
 
         if self.size < _WORTH_REMEMBERING and len(self.files) < 100:
@@ -102,6 +105,7 @@ def open_data(name: str) -> DataSource:
         file for file in files if file.suffix in _TABLES and not _ABOUT_THE_DATA.fullmatch(file.relative)
     ]
     others = [file for file in files if file.suffix not in _TABLES]
+    other_bytes = sum(file.size for file in others)
     if len(files) == 1:
         if others and not documents.language(files[0].relative):
             raise UserError(
@@ -112,7 +116,12 @@ def open_data(name: str) -> DataSource:
         kept = set(tables)
         passed_over += [file.relative for file in files if file not in kept]
         files, others = tables, []
-    elif rows := [file.relative for file in tables if file.suffix != ".json"]:
+        held = [file.relative for file in files if _HELD_OUT.search(file.relative)]
+        if 0 < len(held) < len(files):
+            warn(
+                f"{name} includes {listed(held[:3])}. If that is for evaluation, name the others with a glob."
+            )
+    elif rows := [file.relative for file in tables if file.suffix != ".json" or file.size > other_bytes]:
         warn(
             f"{name} is read as documents, and so are {listed(rows[:3])}. To read their rows, name them with "
             "a glob such as 'folder/*.jsonl'."

@@ -1,5 +1,6 @@
 """Streams the rows of CSV, TSV and Parquet files."""
 
+import collections
 import csv
 import itertools
 import re
@@ -11,6 +12,7 @@ from tpu_tune.data.rows import BadRow, Reading, Row, plain_name
 from tpu_tune.errors import UserError
 
 _TITLE_LINES = 20
+_SAMPLE_LINES = 5000
 
 
 def read_csv(file: File, text: IO[str], reading: Reading) -> Iterator[Row | BadRow]:
@@ -22,8 +24,16 @@ def read_csv(file: File, text: IO[str], reading: Reading) -> Iterator[Row | BadR
         top += itertools.islice(filter(str.strip, lines), 1)
     above, delimiter = _find_header(file, top, reading)
     padded = delimiter != "\t" and f"{delimiter} " in "".join(top[above : above + 1])
+    top += itertools.islice(lines, _SAMPLE_LINES if delimiter == "\t" else 0)
+    quoting: Any = (
+        csv.QUOTE_NONE if delimiter == "\t" and _has_bare_quotes(top[above:]) else csv.QUOTE_MINIMAL
+    )
     reader = csv.reader(
-        itertools.chain(top[above:], lines), delimiter=delimiter, strict=True, skipinitialspace=padded
+        itertools.chain(top[above:], lines),
+        delimiter=delimiter,
+        quoting=quoting,
+        strict=True,
+        skipinitialspace=padded,
     )
     header: list[str] = []
     line = above + 1
@@ -41,11 +51,11 @@ def read_csv(file: File, text: IO[str], reading: Reading) -> Iterator[Row | BadR
                 named = [plain_name(name) for name in header if name.strip()]
                 if len(set(named)) < len(named):
                     raise UserError(f"{file.place(line)}: two columns have the same name. Rename one.")
-            elif len(cells) != len(header):
+            elif len(cells) != len(header) or (cells[-1].strip() and not header[-1].strip()):
                 yield BadRow(
                     file,
                     line,
-                    f"{len(cells)} cells under a header of {len(header)}. The first line must name the "
+                    f"{len(cells)} cells under a header of {len(named)}. The first line must name the "
                     f"columns, and a cell that holds {delimiter!r} needs double quotes.",
                 )
             else:
@@ -58,6 +68,15 @@ def read_csv(file: File, text: IO[str], reading: Reading) -> Iterator[Row | BadR
     except csv.Error as error:  # An open quote swallows the rows after it, so this cannot be skipped.
         problem = TOO_LONG if "field limit" in str(error) else f"bad CSV ({error})."
         raise UserError(f"{file.place(line)}: {problem} Check the double quotes there.") from None
+
+
+def _has_bare_quotes(lines: list[str]) -> bool:
+    """Spreadsheets quote a TSV's cells, and programs often do not. Text after a closing quote shows that."""
+    try:
+        collections.deque(csv.reader(lines, delimiter="\t", strict=True), maxlen=0)
+    except csv.Error as error:
+        return "expected after" in str(error)
+    return False
 
 
 def _lines(file: File, text: IO[str]) -> Iterator[str]:

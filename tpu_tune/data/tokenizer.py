@@ -127,6 +127,12 @@ class Tokenizer:
         turn_end = [self.backend.token_to_id(self.renderer.turn_end)] if self.renderer.turn_end else []
         return list(dict.fromkeys([self.end, *self._model_ends, *turn_end]))
 
+    def literal(self) -> "Tokenizer":
+        """A copy that reads the text of a special token as plain text."""
+        copy = Tokenizer(self._folder, self._model_ends, self._vocab, self.prompting)
+        copy.backend.encode_special_tokens = True
+        return copy
+
     def encode_prompt(self, text: Any, chat: bool | None = None) -> list[int]:
         text = from_value(text, self.prompting.prompt_template)
         if not isinstance(text, str):
