@@ -11,6 +11,7 @@ from tpu_tune.errors import UserError
 
 Dtype = Literal["float32", "bfloat16"]
 Recompute = Literal["none", "projections", "ffw", "matmuls", "full"]
+Narrow = Literal["fp8", "int8"]
 MeshShape = dict[str, int]
 Step = int | Literal["best"]
 
@@ -54,6 +55,10 @@ class ModelSettings:
         None,
         "Sizes of the axes batch, expert, fsdp and model, such as fsdp=2,model=4. Default: chosen for you.",
     )
+    use_ema: bool = _setting(False, "When --model is a run with --ema: take its averaged weights.")
+    quantize: Literal["int8", "int4", "none"] | None = _setting(
+        None, "Store the blocks' frozen kernels in fewer bits. Default: as the run did, or none."
+    )
     layout: str = _setting("default", "A shipped layout's name, or a YAML file of sharding rules.")
 
 
@@ -92,6 +97,9 @@ class MethodSettings:
         at_least=0,
     )
     router_z_weight: float | None = _setting(None, "Weight of the router's z-loss. Default: 0.", at_least=0)
+    mtp_weight: float | None = _setting(
+        None, "Weight of a loss on the token after next, from one more block, such as 0.3.", above=0
+    )
     router_bias_rate: float | None = _setting(
         None,
         "Balance the experts by a bias that moves this far a step, such as 0.001. Default: 0.",
@@ -228,6 +236,14 @@ class JobSettings(StepSettings, MethodSettings, LoadSettings):
     weight_decay: float = _setting(0.01, "AdamW's decay. Norms and biases get none.", at_least=0)
     max_grad_norm: float = _setting(1.0, "Clip gradients to this norm; 0 turns clipping off.", at_least=0)
     moments: Dtype = _setting("float32", "Type of Adam's moments. bfloat16 halves their memory.")
+    matmul: Narrow | None = _setting(None, "Train with the blocks' matmuls in 8 bits. Default: in --dtype.")
+    matmul_tile: int | None = _setting(
+        None, "Values that share a scale. Default: 128 for fp8, and all for int8.", at_least=2, at_most=65536
+    )
+    ema: float | None = _setting(
+        None, "Keep an average of the trained weights with this decay a step.", above=0, below=1
+    )
+    ema_every: int | None = _setting(None, "Steps between updates of that average. Default: 1.", at_least=1)
     microbatch_size: int | None = _setting(
         None, "Rows in one pass; gradients add up to --batch-size. Default: chosen for you.", at_least=1
     )
@@ -257,6 +273,10 @@ class JobSettings(StepSettings, MethodSettings, LoadSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.matmul_tile and not self.matmul:
+            raise UserError("--matmul-tile is for --matmul fp8 or int8. Give that too.")
+        if self.ema_every and not self.ema:
+            raise UserError("--ema-every is for --ema. Give that too, such as --ema 0.99.")
         if self.steps and self.epochs:
             raise UserError("Both --steps and --epochs are set. Keep one of them.")
         if self.eval_data and self.eval_split:
@@ -336,6 +356,7 @@ class ExportSettings(HostSettings):
         None, "Type of the written weights. Default: the source's, or float32 for adapters."
     )
     checkpoint: Step | None = _setting(None, "The step to export, or best. Default: the last.")
+    use_ema: bool = _setting(False, "Export the averaged weights of a run with --ema.")
     base: str | None = _setting(None, "For peft: the base model to name in the adapter. Default: the run's.")
 
     def __post_init__(self) -> None:

@@ -55,7 +55,7 @@ def _written_to(destination: Place) -> Iterator[Path]:
 
 
 def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) -> None:
-    stored = open_run(run_folder, given.checkpoint)
+    stored = open_run(run_folder, given.checkpoint, use_ema=given.use_ema)
     if given.format == "peft" and not stored.adapters:
         raise UserError(
             f"The run {run_folder} has fully tuned weights, which a PEFT adapter cannot hold. Use --format "
@@ -66,7 +66,17 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
             "this family's files cannot hold the routers' bias, "
             "so the export will route some tokens differently from the run."
         )
-    source = stored.source
+    facts, source = _facts(stored, run_folder), stored.source
+    if given.use_ema:  # The losses in the metrics are not its own.
+        facts = {name: fact for name, fact in facts.items() if "loss" not in name} | {
+            "weights": "a moving average"
+        }
+    if kind := stored.spec.quantize:
+        verb = "are for" if given.format == "peft" else "are merged into"
+        facts["note"] = (
+            f"The adapters were trained on an {kind} copy of the base, and {verb} its original weights."
+        )
+        say(f"{facts['note']} Eval with --quantize none gives this export's loss.")
     with _written_to(destination) as folder:
         if given.format == "keras-hub":
             dtype = given.dtype or source.dtype
@@ -82,9 +92,7 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
                 folder, source.as_hf()[0], stored.spec, stored.read, given.dtype or "float32", base
             )
             hf_export.write_tokenizer(folder, source, stored.chat_tokenizer())
-        model_card.write_card(
-            folder, given.format, source.name, _hub_id(stored)[0], _facts(stored, run_folder)
-        )
+        model_card.write_card(folder, given.format, source.name, _hub_id(stored)[0], facts)
 
 
 def _write_hf(folder: Path, stored: StoredModel, dtype: str) -> None:

@@ -23,6 +23,7 @@ from tpu_tune.ops.grouped import Grouping
 from tpu_tune.parsing import flag_value
 from tpu_tune.planning.advice import advice
 from tpu_tune.planning.compiler import needed_bytes
+from tpu_tune.planning.precision import precision_notes
 from tpu_tune.planning.search import SAFE_SHARE, Candidate, ranked
 from tpu_tune.settings import TrainSettings
 from tpu_tune.sharding.mesh import slice_count
@@ -61,6 +62,10 @@ class Fitting:
             f"in {job.how.dtype}. Attention: {kernel}{f' ({reason})' if reason else ''}. "
             f"Microbatch: {job.microbatch_size} rows. Recompute: {job.how.recompute}."
         )
+        for note in precision_notes(self.workload):
+            say(note)
+        if job.slots and self.settings.ema:
+            say("With --ema, experts do not move between devices.")
         if experts := job.spec.experts:
             device, axis = devices.flat[0], job.how.mesh.shape["expert"]
             kernel = "Megablox" if Grouping(device, 0).megablox else "a loop of tiles"

@@ -29,7 +29,7 @@ from tpu_tune.sharding.placement import Layout
 from tpu_tune.sharding.rules import read_rules
 from tpu_tune.train import defaults
 from tpu_tune.train.evaluation import mean_loss
-from tpu_tune.train.stored import StoredModel, open_model, tuned_spec
+from tpu_tune.train.stored import StoredModel, open_chosen, tuned_spec
 from tpu_tune.weights import live
 
 
@@ -42,7 +42,7 @@ def load(model: Any, **settings: Any) -> Decoder:
     with live.named(model) as name:
         needs_tokenizer = live.is_live(model) and getattr(model, "preprocessor", None) is not None
         given = parse(LoadSettings, {"model": name, **settings})
-        return _load(given, open_model(given.model, given.checkpoint), needs_tokenizer)
+        return _load(given, open_chosen(given), needs_tokenizer)
 
 
 def evaluate(model: Any, data: Any, **settings: Any) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def evaluate(model: Any, data: Any, **settings: Any) -> dict[str, Any]:
 
 def _evaluate(given: EvalSettings) -> dict[str, Any]:
     require_data(given.data)
-    stored = open_model(given.model, given.checkpoint).with_chats(given)
+    stored = open_chosen(given).with_chats(given)
     how, layout = _arrange(given, stored, given.batch_size)
     rows = defaults.batch_size(given.batch_size, layout.mesh_shape)
     trained_at = stored.run_settings.seq_len if stored.run_settings else None
@@ -74,7 +74,7 @@ def _evaluate(given: EvalSettings) -> dict[str, Any]:
 def generate(**settings: Any) -> list[tuple[str, str]]:
     """Each prompt, as the model gets it, with its completion."""
     given = parse(GenerateSettings, settings)
-    stored = open_model(given.model, given.checkpoint).with_chats(given)
+    stored = open_chosen(given).with_chats(given)
     template = given.prompt_template or stored.prompting.prompt_template
     usual = stored.run_settings.prompt_column if stored.run_settings else None
     asked = (

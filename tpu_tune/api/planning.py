@@ -18,6 +18,7 @@ from tpu_tune.model.spec import Spec
 from tpu_tune.parsing import PathLike, mesh_text, parse
 from tpu_tune.planning import checking, worker
 from tpu_tune.planning.advice import advice
+from tpu_tune.planning.precision import precision_notes
 from tpu_tune.planning.report import Plan, make_plan
 from tpu_tune.planning.search import Candidate, ranked
 from tpu_tune.planning.sizes import spec_of
@@ -62,6 +63,7 @@ def _plan(given: PlanSettings) -> Plan:
         warn(f"no step compiled, so {hlo_file} was not written.")
     if best.fits:
         notes += _caveats(best)
+    notes += precision_notes(best.candidate.workload)
     changes = [] if best.fits else advice(given, spec, best.candidate, best.peak_bytes)
     return make_plan(given, options, steps, changes, notes)
 

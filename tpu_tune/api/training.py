@@ -20,13 +20,14 @@ from tpu_tune.errors import UserError
 from tpu_tune.files import user_path
 from tpu_tune.model.block import Params
 from tpu_tune.model.decoder import Decoder
-from tpu_tune.model.spec import lora_targets
+from tpu_tune.model.spec import MTP, lora_targets
 from tpu_tune.parsing import PathLike, as_config, flag, flag_value, parse
 from tpu_tune.places import Place
 from tpu_tune.settings import Sources, TrainSettings
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import find_devices
 from tpu_tune.train import defaults, locking, loop, resume, saving
+from tpu_tune.train.averaging import Average
 from tpu_tune.train.migration import Migration, Terms
 from tpu_tune.train.optimizer import learning_rates
 from tpu_tune.train.run_folder import Record, RunFolder
@@ -99,7 +100,7 @@ class _Training:
         if past:
             given, stored = past.continued(given), past.reopened(given)
         else:
-            stored = open_model(given.model, given.checkpoint)
+            stored = open_model(given.model, given.checkpoint, given.use_ema)
         self.keeps_source = past.record.source == RunFolder.OWN_SOURCE if past else keeps_source
         self.stored = stored = stored.with_chats(given)
         given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, stored.spec))
@@ -129,20 +130,20 @@ class _Training:
     def run(self, deadline: float | None, check_owner: Callable[[], None]) -> Run:
         self._require_same_on_all_hosts()
         fitting, first_job = self.fitting, self.fitting.job
-        checkpoint, state = self.past.restored(first_job.state) if self.past else (None, None)
+        checkpoint, state, averaged = self.past.restored(first_job.state) if self.past else (None, None, {})
         done = checkpoint.step if checkpoint else 0
         if done >= self.steps:
             return self._finished(done)
         if self.past:
             self._announce_resuming(self.past, done)
         step_fn, job, s = fitting.compile(), fitting.job, self.settings
-        if checkpoint and job is not first_job:
+        if self.past and job is not first_job:
             del state
-            state = checkpoint.restore(job.state)
+            checkpoint, state, averaged = self.past.restored(job.state)
         self._begin(done)
         say("Loading the weights.")
         with hosts.together():
-            terms = Terms(s.migrate_every, move_cost(fitting.workload), s.checkpoint_every)
+            terms = Terms(0 if s.ema else s.migrate_every, move_cost(fitting.workload), s.checkpoint_every)
             migration = Migration(job, self.stored.load(job.spec, job.frozen), terms)
             state = state or job.initial_state(self.stored.load(job.spec, job.trained, s.seed))
         state = migration.resumed(state, checkpoint.facts() if checkpoint else {})
@@ -150,7 +151,9 @@ class _Training:
             self.held_out.batches(job.seq_len, job.microbatch_size, s.packing) if self.held_out else None
         )
         course = loop.Course(s, self.batches, self.rates, held_out, deadline, check_owner)
-        outcome = loop.train(job, step_fn, state, migration, course, self.folder)
+        average = Average(averaged or state.weights, s.ema, s.ema_every or 1) if s.ema else None
+        del averaged
+        outcome = loop.train(job, step_fn, state, average, migration, course, self.folder)
         hosts.gather(None)  # The first host has finished with the folder.
         if hosts.is_first():
             fitting.report_speed([line["seconds"] for line in self.folder.metrics() if line["step"] > done])
@@ -238,22 +241,28 @@ class _Training:
         return dataclasses.replace(self.stored.record(self.corpus), **changed)
 
     def _require_space(self, done: int) -> None:
-        s, source = self.settings, self.stored.source
+        s, source, job = self.settings, self.stored.source, self.fitting.job
         periods = filter(None, (s.checkpoint_every, s.eval_every))
         planned = 1 + sum((self.steps - 1) // period - done // period for period in periods)
         if self.past and self.past.folder.place != self.folder.place:
             planned += min(len(self.past.steps), s.keep_checkpoints)
         export = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in source.tensors.values())
         most = s.keep_checkpoints + 1 + bool(s.eval_every)
-        saving.require_space(self.folder.place, saving.size_of(self.fitting.job.state), planned, most, export)
+        saving.require_space(
+            self.folder.place,
+            saving.size_of([job.state, job.trained if s.ema else {}]),
+            planned,
+            most,
+            export,
+        )
 
     def _result(self, weights: Params | None, is_finished: bool) -> Run:
         job, folder, source = self.fitting.job, self.folder, None if self.keeps_source else self.stored.source
 
         def model() -> Decoder:
             stored = open_run(folder, source=source)
-            return Decoder(
-                job.spec, job.how, weights or stored.load(job.spec, job.layout.arrays), stored.tokenizer
-            )
+            arrays = {path: a for path, a in job.layout.arrays.items() if not path.startswith(MTP)}
+            params = {path: weights[path] for path in arrays} if weights else stored.load(stored.spec, arrays)
+            return Decoder(stored.spec, job.for_inference, params, stored.tokenizer)
 
         return Run(folder, model, is_finished)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tpu_tune.errors import UserError
 
 GIB = 2**30
+_GAINS = {("v5e", "int8"): 2.0, ("v5p", "int8"): 2.0, ("v6e", "int8"): 1.3, ("v7x", "fp8"): 2.1}
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Chip:
     @property
     def streaming_bandwidth(self) -> float:
         return self.hbm_bandwidth * self.streaming_share
+
+    def gain(self, format: str | None) -> float:
+        """How many times as fast its matmuls are in that 8-bit format, by the compiler's cycles."""
+        return _GAINS.get((self.name, format or ""), 1.0)
 
     def padded(self, size: float) -> int:
         """A matmul's dimension, as the matrix unit sees it."""

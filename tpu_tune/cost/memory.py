@@ -21,11 +21,13 @@ class Memory:
 
 
 def memory(w: Workload) -> Memory:
-    base = w.stored.blocks + w.stored.tables
-    weights = base * (4 if w.full else w.width) + w.stored.adapters * 4
+    weights = w.stored.blocks * w.stored_width + w.stored.tables * (4 if w.full else w.width)
+    weights += 4 * (w.stored.adapters + w.stored.multi_token)
     gradients = 4 * min(w.passes, 2)  # Passes add theirs to a sum.
     working = 2 * w.copied + max(_loss_bytes(w), _block_bytes(w))
-    return Memory(weights, w.trained * (2 * w.moment_width + gradients), w.layers * saved_bytes(w) + working)
+    return Memory(
+        weights, w.trained * (2 * w.moment_width + gradients), w.blocks_run * saved_bytes(w) + working
+    )
 
 
 def _loss_bytes(w: Workload) -> float:
@@ -43,7 +45,8 @@ def _block_bytes(w: Workload) -> float:
         seen = w.tokens * w.top_k * (w.mesh["expert"] if w.exchange == "gather" else 1)
         arrays += w.width * (w.ffw_rows * (3 * w.local_ffw + 2 * w.hidden) + seen * w.hidden)
         arrays += w.slices_banks * w.stored.blocks / w.layers * w.width
-    return arrays + scores + w.stored.gathered * w.width * (1 + w.full)
+    widened = w.stored.gathered or (w.stored.blocks / w.layers if w.quantize or w.matmul else 0)
+    return arrays + scores + widened * w.width * (1 + w.full)
 
 
 def _score_bytes(w: Workload) -> float:

@@ -16,6 +16,9 @@ _BLOCK_SECONDS = 1.3e-4
 _COVER = 0.8
 """The share of the blocks' matmuls that collectives can run under."""
 
+_WIDENING_TRIPS, _NATIVE_TRIPS, _ROUNDING_TRIPS = 1.0, 0.5, 2.0
+"""Trips to HBM of an array that is widened, that goes to an 8-bit matmul, or that is only rounded."""
+
 _RECOMPUTED = {
     "none": (),
     "projections": (),
@@ -29,9 +32,9 @@ def timing(w: Workload) -> Price:
     chip = w.tpu.chip
     compute = matmul_seconds(w) * _MATMUL_SLOWDOWN / chip.matmul_share
     compute += _streamed_bytes(w) / chip.streaming_bandwidth
-    compute += w.passes * w.layers * _BLOCK_SECONDS
+    compute += w.passes * w.blocks_run * _BLOCK_SECONDS
     block = Price(kernels=_attention_seconds(w)) + _routing(w)
-    return Price(compute) + (block * w.layers + _communication(w)) * w.passes
+    return Price(compute) + (block * w.blocks_run + _communication(w)) * w.passes
 
 
 def move_cost(w: Workload) -> float:
@@ -39,7 +42,9 @@ def move_cost(w: Workload) -> float:
     if not w.experts:
         return math.inf
     chip, devices = w.tpu.chip, w.mesh["expert"]
-    size = w.stored.blocks * w.width * (not w.full) + w.stored.trained_experts * (4 + 2 * w.moment_width)
+    size = w.stored.blocks * w.stored_width * (not w.full) + w.stored.trained_experts * (
+        4 + 2 * w.moment_width
+    )
     # Each device's experts go once round the ring, and are looked through at every stop.
     seconds = devices * size * (1 / chip.link_bandwidth + 3 / chip.streaming_bandwidth)
     return seconds / (w.passes * w.layers * _routing(w).kernels)
@@ -71,7 +76,7 @@ def _routing(w: Workload) -> Price:
 def matmul_seconds(w: Workload) -> float:
     """The step's matmuls at the chip's peak rate, apart from attention's."""
     head = _matmul_seconds(w, w.loss_tokens, w.hidden, w.local_vocab) * (3 if w.full else 2)
-    return w.passes * (w.layers * _block_matmul_seconds(w) + head)
+    return w.passes * (w.blocks_run * _block_matmul_seconds(w) + w.heads_used * head)
 
 
 def _block_matmul_seconds(w: Workload) -> float:
@@ -80,7 +85,7 @@ def _block_matmul_seconds(w: Workload) -> float:
         "query" in again and "ffw" in w.post_norms
     ):  # Without that norm, nothing needs the last matmul's result.
         again += ("ffw_linear",)
-    return sum(
+    return (1 / w.tpu.chip.gain(w.matmul) if w.is_native else 1) * sum(
         _matmul_seconds(w, w.tokens, p.inputs, p.outputs) * (2 + w.full + (p.name in again))
         for p in w.projections
         if not p.routed
@@ -111,10 +116,25 @@ def _streamed_bytes(w: Workload) -> float:
     scores = 0 if w.fused_attention else 11 * w.seq_len * w.local_heads
     # Weights that are gathered are first sliced from their stack, and then into pieces.
     slices = bool(w.stored.gathered or w.slices_banks) * (1 + (w.pieces > 1)) + 2 * w.full
-    one_pass = w.layers * w.tokens * (widths * w.width + scores)
-    one_pass += 1.1 * slices * w.stored.blocks * w.width + 3.2 * w.loss_tokens * w.local_vocab
+    one_pass = _rounding_bytes(w) + w.blocks_run * w.tokens * (widths * w.width + scores)
+    one_pass += 1.1 * slices * w.stored.blocks * min(w.width, w.stored_width)
+    one_pass += 3.2 * w.heads_used * w.loss_tokens * w.local_vocab
     state = 6 * w.copied + w.trained * (16 + 4 * w.moment_width + 12 * (w.passes - 1))
     return w.passes * one_pass + state
+
+
+def _rounding_bytes(w: Workload) -> float:
+    """Of one pass: widening quantized kernels, and finding and applying the scales of 8-bit matmuls."""
+    uses = 2 + ("query" in _RECOMPUTED[w.recompute])
+    widened = w.stored.blocks if w.matmul else w.layers * w.stored.gathered or w.stored.blocks
+    moved = bool(w.quantize) * _WIDENING_TRIPS * uses * widened * w.width
+    if w.matmul:
+        activations = sum(
+            (w.ffw_rows if p.routed else w.tokens) * (p.inputs + p.outputs) for p in w.projections
+        )
+        trips = _NATIVE_TRIPS if w.is_native else _ROUNDING_TRIPS
+        moved += trips * w.width * (uses * w.stored.blocks + (1 + w.full) * w.layers * activations)
+    return moved
 
 
 def _attention_seconds(w: Workload) -> float:
@@ -141,7 +161,9 @@ def _communication(w: Workload) -> Price:
     def ring(count: float, group: int) -> float:
         return kernels.ring_seconds(w.tpu, count * w.width, group)
 
-    gathers = 2 * w.layers * ring(w.stored.gathered, fsdp) if w.stored.gathered else 0
+    gathers = (
+        2 * w.layers * ring(w.stored.gathered * w.gathered_width / w.width, fsdp) if w.stored.gathered else 0
+    )
     # Two sums over `model` forward, and one backward for each of the five projections that widen.
     sums = 7 - bool(w.experts) + ("query" in _RECOMPUTED[w.recompute])
     blocking = w.layers * sums * 2 * ring(w.tokens * w.hidden, model)
@@ -152,7 +174,9 @@ def _communication(w: Workload) -> Price:
     gradients = 2 * ring(w.stored.trained_experts, replicas)
     gradients += 2 * ring(w.trained - w.stored.trained_experts, replicas * w.mesh["expert"])
     if w.stored.gathered:  # The compiler turns some of these reduce-scatters into all-reduces.
-        gradients += 1.5 * ring((w.stored.blocks if w.full else w.stored.adapters) * fsdp, fsdp)
+        gradients += 1.5 * ring(
+            ((w.stored.blocks if w.full else w.stored.adapters) + w.stored.multi_token) * fsdp, fsdp
+        )
     # v2 and v3 hide nothing, and v7x hands reductions to its sparse cores as well.
     hidden = {"v2": 0, "v3": 0, "v7x": gathers + gradients}.get(w.tpu.chip.name, gathers)
     # The first piece's weights have nothing to run under.

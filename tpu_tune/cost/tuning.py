@@ -5,6 +5,9 @@ import math
 from tpu_tune.cost.hardware import chip_of
 
 LANES = 128
+QUANTIZED_BLOCK = 32
+MATMUL_TILES = {"fp8": 128, "int8": 65536}
+"""DeepSeek-V3's, and one that spans every sum, since only that is faster."""
 _CHUNK_LOGITS = 2**26
 
 

@@ -33,6 +33,7 @@ class Stored:
     """The part of what is trained that belongs to experts."""
     gathered: float
     """What one block's weights come to once they are gathered over `fsdp`; 0 if none are split that way."""
+    multi_token: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +65,38 @@ class Workload:
     batch_size: int
     microbatch_size: int
     recompute: Recompute
+    quantize: str | None = None
+    matmul: str | None = None
+    matmul_tile: int = 0
+
+    @property
+    def stored_width(self) -> float:
+        """Bytes for each of the blocks' parameters."""
+        if self.quantize:
+            return {"int8": 1, "int4": 0.5}[self.quantize] + 2 / tuning.QUANTIZED_BLOCK
+        return 4 if self.full else self.width
+
+    @property
+    def is_native(self) -> bool:
+        """Whether the matrix unit takes 8-bit operands: see `ops/matmul.py`."""
+        longest = max(self.hidden, self.heads * self.head_dim, 0 if self.experts else self.ffw / self.pieces)
+        return self.tpu.chip.gain(self.matmul) > 1 and self.matmul_tile >= longest
+
+    @property
+    def gathered_width(self) -> float:
+        """Bytes for each parameter that travels."""
+        if self.matmul:
+            return 1 if self.is_native and not self.experts else self.width
+        return self.stored_width if self.quantize else self.width
+
+    @property
+    def heads_used(self) -> int:
+        """How often a pass goes through the vocabulary."""
+        return 1 + bool(self.stored.multi_token)
+
+    @property
+    def blocks_run(self) -> int:
+        return self.layers + bool(self.stored.multi_token)
 
     @property
     def full(self) -> bool:
@@ -75,6 +108,8 @@ class Workload:
 
         A TPU always multiplies in that type, and v7x also wants its own tiling of it.
         """
+        if self.quantize:
+            return 0
         is_narrowed = (self.full or self.width == 4) and (self.tpu.is_tpu or self.width == 2)
         return self.stored.blocks if is_narrowed or self.tpu.chip.name == "v7x" else 0
 
@@ -110,7 +145,7 @@ class Workload:
     @property
     def slices_banks(self) -> bool:
         """Whether a block's experts are copied out of their stack before a kernel reads them."""
-        return bool(self.experts) and (self.full or self.mesh["fsdp"] > 1)
+        return bool(self.experts) and bool(self.full or self.mesh["fsdp"] > 1 or self.quantize or self.matmul)
 
     @property
     def exchange(self) -> Exchange:
@@ -192,7 +227,8 @@ class Workload:
 
     @property
     def trained(self) -> float:
-        return self.stored.blocks + self.stored.tables if self.full else self.stored.adapters
+        own = self.stored.blocks + self.stored.tables if self.full else self.stored.adapters
+        return own + self.stored.multi_token
 
     def _local(self, size: int) -> int:
         """A dimension that the `model` axis does not divide is computed whole on each of its devices."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,13 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
-from tpu_tune.model.spec import BLOCK, ROUTER, ROUTER_BIAS, SLOTS, Rope, Spec, weights
+from tpu_tune.model.spec import BLOCK, ROUTER, ROUTER_BIAS, SLOTS, Rope, Spec, Weight, weights
 from tpu_tune.moe import layer as moe
 from tpu_tune.moe.routing import Balance
 from tpu_tune.ops.activations import ACTIVATIONS
-from tpu_tune.sharding.mesh import Axes
+from tpu_tune.ops.matmul import Rounding, matmul
+from tpu_tune.ops.quantized import SCALES, widened
+from tpu_tune.sharding.mesh import Axes, constrain
 
 Params = Mapping[str, jax.Array]
 """Arrays by the path of their variable."""
@@ -33,6 +35,9 @@ LAYER = "layer"
 LOCAL = "local"
 """In a block's params: whether it keeps to the window, if only some blocks do."""
 
+_SPLIT = {"heads": "model", "kv_heads": "model", "ffw": "model", "experts": "expert"}
+"""The axes that split a kernel while it is used."""
+
 _LETTERS = {"hidden": "h", "heads": "n", "kv_heads": "n", "head_dim": "d", "ffw": "f", "rank": "r"}
 
 
@@ -46,6 +51,9 @@ class Context(NamedTuple):
     """(rows, tokens), False for padding."""
     split: Split
     pieces: int = 1
+    rounding: Rounding | None = None
+    moves_weights: bool = False
+    """Whether kernels are gathered over `fsdp`. In decoding they stay where they are."""
 
 
 def block(
@@ -55,7 +63,7 @@ def block(
     normed = norm(spec, params, f"{BLOCK}pre_attention_norm", x)
 
     def heads(name: str) -> jax.Array:
-        y = _project(spec, params, context.split, f"attention/{name}", normed)
+        y = _project(spec, params, context, f"attention/{name}", normed)
         return norm(spec, params, f"{BLOCK}attention/{name}_norm", y)
 
     local = params.get(LOCAL)
@@ -66,23 +74,22 @@ def block(
     key = _rotate(heads("key"), rotations)
     query, key, value = (checkpoint_name(part, "qkv") for part in (query, key, heads("value")))
     attended = attend(query, key, value, local)
-    output = _project(spec, params, context.split, "attention/attention_output", attended)
+    output = _project(spec, params, context, "attention/attention_output", attended)
     x = checkpoint_name(x + _branch(spec, params, "attention", output), "residual")
 
     normed = norm(spec, params, f"{BLOCK}pre_ffw_norm", x)
     if spec.experts:
         output, balance = moe.mixture(
             spec.experts,
-            _expert_weights(spec, params),
+            _expert_weights(spec, params, context, x.dtype),
             normed,
             context.real,
             activation=spec.activation,
             mesh=context.mesh,
+            rounding=context.rounding,
         )
         return x + _branch(spec, params, "ffw", output), balance
-    outputs = (
-        _ffw(spec, piece, context.split, normed) for piece in _ffw_pieces(spec, params, context.pieces)
-    )
+    outputs = (_ffw(spec, piece, context, normed) for piece in _ffw_pieces(spec, params, context.pieces))
     for output in [functools.reduce(jnp.add, outputs)] if "ffw" in spec.post_norms else outputs:
         x += _branch(spec, params, "ffw", output)
     return x, None
@@ -95,8 +102,8 @@ def _branch(spec: Spec, params: Params, name: str, output: jax.Array) -> jax.Arr
     return spec.residual_scale * output
 
 
-def _ffw(spec: Spec, params: Params, split: Split, x: jax.Array) -> jax.Array:
-    project = functools.partial(_project, spec, params, split)
+def _ffw(spec: Spec, params: Params, context: Context, x: jax.Array) -> jax.Array:
+    project = functools.partial(_project, spec, params, context)
     gate = checkpoint_name(project("ffw_gating", x), "ffw")
     if not spec.gated:
         return project("ffw_linear", ACTIVATIONS[spec.activation](gate))
@@ -104,16 +111,13 @@ def _ffw(spec: Spec, params: Params, split: Split, x: jax.Array) -> jax.Array:
     return project("ffw_linear", ACTIVATIONS[spec.activation](gate) * up)
 
 
-def _expert_weights(spec: Spec, params: Params) -> moe.Weights:
+def _expert_weights(spec: Spec, params: Params, context: Context, dtype: Any) -> moe.Weights:
     def bank(name: str) -> moe.Bank:
         layer = f"{BLOCK}experts/{name}"
+        kernel = _kernel(weights(spec)[f"{layer}/kernel"], params, context, dtype)
         if spec.lora and f"{layer}/lora_a" in params:
-            return moe.Bank(
-                params[f"{layer}/kernel"],
-                params[f"{layer}/lora_a"] * spec.lora.scale,
-                params[f"{layer}/lora_b"],
-            )
-        return moe.Bank(params[f"{layer}/kernel"])
+            return moe.Bank(kernel, params[f"{layer}/lora_a"] * spec.lora.scale, params[f"{layer}/lora_b"])
+        return moe.Bank(kernel)
 
     gate, up, down = map(bank, ("ffw_gating", "ffw_gating_2", "ffw_linear"))
     return moe.Weights(
@@ -125,11 +129,10 @@ def _ffw_pieces(spec: Spec, params: Params, count: int) -> list[dict[str, jax.Ar
     """The weights of `count` narrower feed-forwards, whose outputs add up to the whole one's."""
     pieces = [dict(params) for _ in range(count)]
     for path, weight in weights(spec).items():
-        if "ffw" in weight.dims:
-            for piece, part in zip(
-                pieces, jnp.split(params[path], count, weight.dims.index("ffw")), strict=True
-            ):
-                piece[path] = part
+        for name in (path, path + SCALES) if "ffw" in weight.dims else ():
+            parts = jnp.split(params[name], count, weight.dims.index("ffw")) if name in params else ()
+            for piece, part in zip(pieces, parts, strict=False):
+                piece[name] = part
     for piece in pieces[1:]:
         piece.pop(f"{BLOCK}ffw_linear/bias", None)
     return pieces
@@ -175,22 +178,37 @@ def _rotate(x: jax.Array, rotations: tuple[Rotation, ...], scale: float = 1.0) -
     return (x * cos + turned * sin).astype(x.dtype)
 
 
-def _project(spec: Spec, params: Params, split: Split, name: str, x: jax.Array) -> jax.Array:
+def _kernel(weight: Weight, params: Params, context: Context, dtype: Any) -> jax.Array:
+    """One block's weight, widened if it is quantized."""
+    values, scales = params[weight.path], params.get(weight.path + SCALES)
+    if scales is None:
+        return values
+    if context.moves_weights and not context.rounding:  # So that the few bits travel, and not the wide ones.
+        values, scales = (constrain(a, context.mesh, *map(_SPLIT.get, weight.dims)) for a in (values, scales))
+    return widened(values, scales, dtype)
+
+
+def _project(spec: Spec, params: Params, context: Context, name: str, x: jax.Array) -> jax.Array:
     """`x·W + (x·A)·B + bias`. The adapters are never added to W, so W needs no gradient."""
     table = weights(spec)
 
-    def matmul(x: jax.Array, path: str) -> jax.Array:
+    def times(x: jax.Array, path: str) -> jax.Array:
         weight = table[path]
         inputs, outputs = _activation(weight.inputs), _activation(weight.outputs)
         equation = f"{inputs},{''.join(_LETTERS[d] for d in weight.dims)}->{outputs}"
-        y = jnp.einsum(equation, x, params[path].astype(x.dtype))
-        return split(y, tuple("model" if letter in "nf" else None for letter in outputs[1:]))
+        stored = ["fsdp" if dim == "hidden" else _SPLIT.get(dim) for dim in weight.dims]
+        kernel, rounding = (
+            _kernel(weight, params, context, x.dtype),
+            None if weight.is_adapter else context.rounding,
+        )
+        y = matmul(equation, x, kernel, rounding, lambda kernel: constrain(kernel, context.mesh, *stored))
+        return context.split(y, tuple("model" if letter in "nf" else None for letter in outputs[1:]))
 
     layer = BLOCK + name
-    y = matmul(x, f"{layer}/kernel")
+    y = times(x, f"{layer}/kernel")
     if spec.lora and f"{layer}/lora_a" in params:
-        low = checkpoint_name(matmul(x, f"{layer}/lora_a") * spec.lora.scale, "lora")
-        y += matmul(low, f"{layer}/lora_b")
+        low = checkpoint_name(times(x, f"{layer}/lora_a") * spec.lora.scale, "lora")
+        y += times(low, f"{layer}/lora_b")
     if (bias := params.get(f"{layer}/bias")) is not None:
         y += jnp.expand_dims(bias, -2).astype(y.dtype)
     return y

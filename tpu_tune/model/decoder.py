@@ -12,8 +12,9 @@ from tpu_tune.display import warn
 from tpu_tune.model import decoding, forward
 from tpu_tune.model.block import Params
 from tpu_tune.model.forward import Execution
-from tpu_tune.model.spec import Spec, weights
+from tpu_tune.model.spec import Spec, quantized_paths, weights
 from tpu_tune.model.variables import trained_paths
+from tpu_tune.ops.quantized import SCALES
 from tpu_tune.parsing import parse
 from tpu_tune.settings import SamplingSettings
 
@@ -47,6 +48,10 @@ class Decoder(keras.Model):
         self._spec, self._how, self._tokenizer = spec, how, tokenizer
         self._shardings = {path: array.sharding for path, array in params.items()}
         trained = trained_paths(spec)
+        # Keras has no 4-bit variables, so quantized kernels are held beside its own.
+        apart = {path: params[path] for kernel in quantized_paths(spec) for path in (kernel, kernel + SCALES)}
+        self._quantized = lambda: apart
+        params = {path: array for path, array in params.items() if path not in apart}
         self.parts = [
             Part(name, {path: a for path, a in params.items() if path.startswith(f"{name}/")}, trained)
             for name in dict.fromkeys(path.partition("/")[0] for path in weights(spec))
@@ -87,7 +92,9 @@ class Decoder(keras.Model):
 
     def _params(self) -> Params:
         # On one device, Keras's `assign` leaves an array off the mesh, which would compile everything again.
-        return {v.path: jax.device_put(v.value, self._shardings[v.path]) for v in self.weights}
+        return {
+            v.path: jax.device_put(v.value, self._shardings[v.path]) for v in self.weights
+        } | self._quantized()
 
 
 @jax.jit(static_argnums=(0, 1))

@@ -1,6 +1,7 @@
 """The whole decoder as pure functions. The Keras model, the train step and decoding all run these."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -13,6 +14,7 @@ from tpu_tune.model.spec import BLOCK, EMBEDDINGS, FINAL_NORM, HEAD, POSITIONS, 
 from tpu_tune.moe import routing
 from tpu_tune.ops import attention
 from tpu_tune.ops.activations import soft_cap
+from tpu_tune.ops.matmul import Rounding
 from tpu_tune.settings import Recompute
 from tpu_tune.sharding.mesh import ROW_AXES, Axes, constrain, platform
 
@@ -32,40 +34,52 @@ class Execution:
     mesh: Mesh
     dtype: str
     recompute: Recompute = "full"
+    rounding: Rounding | None = None
 
 
 def hidden_states(
     spec: Spec, how: Execution, params: Params, tokens: jax.Array, positions: jax.Array, segments: jax.Array
 ) -> tuple[jax.Array, routing.Balance | None]:
     """What the head takes (rows, tokens, hidden) for inputs (rows, tokens), and every layer's balance."""
+    # Outside a checkpoint, JAX might save a copy of the whole stacks for every block.
+    stacks, whole = block_weights(spec, how, params, frozen=bool(spec.lora) and how.recompute != "none")
+    run_block = block_function(spec, how, whole, positions, segments)
+    x, balance = jax.lax.scan(run_block, embed_rows(spec, how, params, tokens, positions), stacks)
+    return finish(spec, params, x), balance
+
+
+def block_function(
+    spec: Spec, how: Execution, whole: Params, positions: jax.Array, segments: jax.Array
+) -> Callable[[jax.Array, Params], tuple[jax.Array, routing.Balance | None]]:
+    """One block for training, as a function of its input and its own weights."""
     attend = functools.partial(
         attention.attention, segments=segments, mesh=how.mesh, window=spec.window, cap=spec.attention_cap
     )
-
     pieces = ffw_pieces(spec.ffw, how.mesh.shape["model"]) if platform(how.mesh) == "tpu" else 1
 
     def split(x: jax.Array, axes: tuple[Axes, ...]) -> jax.Array:
         return constrain(x, how.mesh, ROW_AXES, *axes)
 
-    context = Context(how.mesh, rotations(spec, positions), segments != 0, split, pieces)
-
-    # Outside a checkpoint, JAX might save a copy of the whole stacks for every block.
-    stacks, whole = block_weights(spec, how, params, frozen=bool(spec.lora) and how.recompute != "none")
+    context = Context(how.mesh, rotations(spec, positions), segments != 0, split, pieces, how.rounding, True)
 
     def run_block(x: jax.Array, sliced: Params) -> tuple[jax.Array, routing.Balance | None]:
         return block(spec, {**sliced, **whole}, split(x, (None, None)), context, attend)
 
-    if how.recompute != "none":
-        policy = jax.checkpoint_policies.save_only_these_names(routing.SAVED, *_KEPT[how.recompute])
-        run_block = jax.checkpoint(run_block, policy=policy, prevent_cse=False)
+    if how.recompute == "none":
+        return run_block
+    policy = jax.checkpoint_policies.save_only_these_names(routing.SAVED, *_KEPT[how.recompute])
+    return jax.checkpoint(run_block, policy=policy, prevent_cse=False)
+
+
+def embed_rows(
+    spec: Spec, how: Execution, params: Params, tokens: jax.Array, positions: jax.Array
+) -> jax.Array:
     # Looked up as the table is split, and then sent to its rows. Unguided, XLA may gather the whole batch.
     tokens, positions = (constrain(a, how.mesh, ("batch", "expert"), None) for a in (tokens, positions))
     x = constrain(
         embed(spec, params, tokens, positions, how.dtype), how.mesh, ("batch", "expert"), None, "fsdp"
     )
-    x = split(x, (None, None))
-    x, balance = jax.lax.scan(run_block, x, stacks)
-    return finish(spec, params, x), balance
+    return constrain(x, how.mesh, ROW_AXES, None, None)
 
 
 def finish(spec: Spec, params: Params, x: jax.Array) -> jax.Array:
@@ -88,7 +102,7 @@ def block_weights(spec: Spec, how: Execution, params: Params, frozen: bool) -> t
         stacks[LOCAL] = jnp.array(spec.local)
     banks = [path for path, weight in weights(spec).items() if weight.is_bank and not weight.is_adapter]
     in_place = how.mesh.shape["fsdp"] == 1 and spec.ffw % how.mesh.shape["model"] == 0
-    if not (banks and frozen and in_place and stacks[banks[0]].dtype == how.dtype):
+    if how.rounding or not (banks and frozen and in_place and stacks[banks[0]].dtype == how.dtype):
         return stacks, {}
     whole = {path: stacks.pop(path) for path in banks}
     return stacks | {LAYER: jnp.arange(spec.layers)}, whole

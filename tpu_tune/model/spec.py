@@ -11,6 +11,9 @@ from tpu_tune.moe.experts import Experts
 from tpu_tune.ops.activations import Activation
 
 BLOCK = "decoder_block/"
+MTP = "decoder_block_mtp/"
+"""The multi-token block. Layouts' rules for blocks match it."""
+MTP_JOIN = f"{MTP}join/projection"
 EMBEDDINGS = "token_embedding/embeddings"
 HEAD = "token_embedding/reverse_embeddings"
 POSITIONS = "position_embedding/embeddings"
@@ -105,6 +108,10 @@ class Spec:
     experts: Experts | None = None
     """With these, each block has a feed-forward of width `ffw` for each expert."""
     lora: Lora | None = None
+    quantize: str | None = None
+    """The integer type in which devices hold the blocks' kernels."""
+    mtp_weight: float = 0.0
+    """With this, training has one more block, which predicts the token after next."""
 
     def __post_init__(self) -> None:
         """Gives each model one spelling, so that equal models have equal specs."""
@@ -185,10 +192,38 @@ def weights(spec: Spec) -> dict[str, Weight]:
         "rank": spec.lora and spec.lora.rank,
         "experts": spec.experts and spec.experts.count,
     }
-    return {
+    table = {
         path: Weight(path, dims, tuple(sizes[dim] for dim in dims), inputs)
         for path, dims, inputs in _entries(spec)
     }
+    return table | {weight.path: weight for weight in (_mtp_weights(spec) if spec.mtp_weight else ())}
+
+
+def mtp_block(spec: Spec) -> Spec:
+    """The multi-token block as a model of its own. It is dense, as wide as a token's experts, and sees
+    all.
+    """
+    ffw = spec.ffw * (spec.experts.top_k if spec.experts else 1)
+    plain: dict[str, Any] = dict.fromkeys(("experts", "lora", "quantize", "window", "local", "local_rope"))
+    return dataclasses.replace(spec, layers=1, ffw=ffw, mtp_weight=0.0, **plain)
+
+
+def _mtp_weights(spec: Spec) -> Iterator[Weight]:
+    for weight in weights(mtp_block(spec)).values():
+        if weight.stacked:
+            yield dataclasses.replace(weight, path=weight.path.replace(BLOCK, MTP))
+        if "pre_ffw_norm" in weight.path:
+            yield from (
+                dataclasses.replace(weight, path=f"{MTP}{n}_norm/{weight.name}") for n in ("hidden", "next")
+            )
+    yield Weight(
+        MTP_JOIN, ("halves", "hidden", "joined"), (2, spec.hidden, spec.hidden), ("halves", "hidden")
+    )
+
+
+def quantized_paths(spec: Spec) -> list[str]:
+    kernels = (path for path, weight in weights(spec).items() if weight.stacked and weight.name == "kernel")
+    return [path for path in kernels if spec.quantize and path != ROUTER]
 
 
 def _entries(spec: Spec) -> Iterator[tuple[str, tuple[str, ...], tuple[str, ...]]]:

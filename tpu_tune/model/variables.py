@@ -5,18 +5,21 @@ from collections.abc import Iterable
 import keras
 
 from tpu_tune.errors import UserError
-from tpu_tune.model.spec import ROUTER_BIAS, Spec, weights
+from tpu_tune.model.spec import MTP, MTP_JOIN, ROUTER_BIAS, Spec, quantized_paths, weights
+from tpu_tune.ops.quantized import SCALES, block_size
 from tpu_tune.sharding.placement import Layout, Variable
 from tpu_tune.sharding.resolve import resolve
 from tpu_tune.sharding.rules import Rules
 
 
 def trained_paths(spec: Spec) -> list[str]:
-    """What training changes: the adapters and the routers' bias if there are adapters, or else everything."""
+    """What training changes: everything, or with adapters those, the routers' bias and the multi-token
+    block.
+    """
     return [
         path
         for path, weight in weights(spec).items()
-        if weight.is_adapter or path == ROUTER_BIAS or not spec.lora
+        if weight.is_adapter or path == ROUTER_BIAS or path.startswith(MTP) or not spec.lora
     ]
 
 
@@ -31,7 +34,7 @@ def lay_out(
     if layout.mesh_shape.get("expert", 1) > 1:
         table = weights(spec)
         for p in layout.placements:
-            if table[p.variable.path].is_bank and p.axes[1] != "expert":
+            if p.variable.path in table and table[p.variable.path].is_bank and p.axes[1] != "expert":
                 raise UserError(
                     f"The mesh has an expert axis, but layout {rules.name} does not split the experts of "
                     f"{p.variable.path} over it, so they would move on every step. "
@@ -41,12 +44,19 @@ def lay_out(
 
 
 def _variables(spec: Spec, dtype: str, wide: Iterable[str]) -> Iterable[Variable]:
-    table = weights(spec)
+    table, quantized = weights(spec), quantized_paths(spec)
     for path, weight in table.items():
-        follows = None
+        follows: tuple[str, tuple[int | None, ...]] | None = None
         if weight.is_adapter:
             kernel = table[f"{weight.layer}/kernel"]
             shared = (None if dim == "rank" else 1 + kernel.dims.index(dim) for dim in weight.dims)
             follows = (kernel.path, (0, *shared))
+        elif path == MTP_JOIN:
+            follows = (f"{MTP}ffw_gating/kernel", (None, 0, 1))
         shape = (spec.layers, *weight.shape) if weight.stacked else weight.shape
-        yield Variable(path, shape, "float32" if path in wide else dtype, weight.stacked, follows)
+        if path in quantized:
+            yield Variable(path, shape, str(spec.quantize), stacked=True)
+            blocks = (*shape[:-2], shape[-2] // block_size(shape[-2]), shape[-1])
+            yield Variable(path + SCALES, blocks, "bfloat16", True, (path, tuple(range(len(shape)))))
+        else:
+            yield Variable(path, shape, "float32" if path in wide else dtype, weight.stacked, follows)

@@ -1,5 +1,6 @@
 """The mixture-of-experts layer, as a pure function of its weights."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.routing import Balance, route
 from tpu_tune.ops.activations import ACTIVATIONS
 from tpu_tune.ops.grouped import Grouping, Groups, grouped_matmul
+from tpu_tune.ops.matmul import Rounding
 
 
 class Bank(NamedTuple):
@@ -50,6 +52,7 @@ def mixture(
     activation: str,
     mesh: Mesh | None,
     exchange: Exchange | None = None,
+    rounding: Rounding | None = None,
 ) -> tuple[jax.Array, Balance]:
     """x is (..., hidden), and `real` (...) is False for padding, which goes to no expert and gives zeros.
 
@@ -68,7 +71,16 @@ def mixture(
         ).sum(axis=1)
     banks = jax.tree.map(lambda w: w.astype(x.dtype), (weights.gate, weights.up, weights.down))
     y = _sharded(
-        experts, activation, mesh, exchange, banks, weights.layer, x, jnp.where(real, chosen, -1), shares
+        experts,
+        activation,
+        mesh,
+        exchange,
+        rounding,
+        banks,
+        weights.layer,
+        x,
+        jnp.where(real, chosen, -1),
+        shares,
     )
     if weights.shared:
         gate, up, down = (kernel.astype(x.dtype) for kernel in weights.shared)
@@ -81,6 +93,7 @@ def _sharded(
     activation: str,
     mesh: Mesh | None,
     exchange: Exchange | None,
+    rounding: Rounding | None,
     banks: tuple[Bank, ...],
     layer: jax.Array | None,
     x: jax.Array,
@@ -99,7 +112,7 @@ def _sharded(
     name = checkpoint_name if overflow_rounds(experts.count, experts.top_k, devices) == 1 else lambda y, _: y
 
     def on_device(banks: Any, layer: Any, x: jax.Array, slots: jax.Array, shares: jax.Array) -> jax.Array:
-        how = Grouping(device, usual_rows=slots.size)
+        how = Grouping(device, usual_rows=slots.size, rounding=rounding)
         compute = functools.partial(_feed_forward, activation, how, name, banks, layer)
         if devices == 1:
             y = exchanges.on_one_device(compute, experts.count, x, slots, shares, slots.size)
@@ -143,14 +156,22 @@ def _feed_forward(
     shares: jax.Array,
     sizes: jax.Array,
 ) -> jax.Array:
-    def times(x: jax.Array, matrices: list[Any]) -> list[jax.Array]:
-        return grouped_matmul(x, matrices, Groups(sizes, layer), how)
+    def times(x: jax.Array, kernels: list[Any], adapters: list[Any]) -> list[jax.Array]:
+        groups, wide = Groups(sizes, layer), dataclasses.replace(how, rounding=None)
+        if not how.rounding:
+            return grouped_matmul(x, kernels + adapters, groups, wide)
+        return [
+            y
+            for part, way in ((kernels, how), (adapters, wide))
+            if part
+            for y in grouped_matmul(x, part, groups, way)
+        ]
 
     def project(banks: tuple[Bank, ...], x: jax.Array) -> Iterator[jax.Array]:
-        results = times(x, [bank.kernel for bank in banks] + [bank.a for bank in banks if bank.a is not None])
+        results = times(x, [bank.kernel for bank in banks], [bank.a for bank in banks if bank.a is not None])
         lows = iter(results[len(banks) :])
         for bank, y in zip(banks, results, strict=False):
-            yield y if bank.b is None else y + times(name(next(lows), "lora"), [bank.b])[0]
+            yield y if bank.b is None else y + times(name(next(lows), "lora"), [], [bank.b])[0]
 
     gate, up = (name(y, "ffw") for y in project(banks[:2], x))
     # Weighted before the last matmul, so that the weights' gradient does not need that matmul's result.

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 
 from tpu_tune.cost.tuning import grouped_tiles, has_kernels
+from tpu_tune.ops.matmul import Rounding, rounded
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Grouping:
     usual_rows: int
     """The rows in all groups together when the load is even. It sizes the tiles."""
     interpret: bool = False
+    rounding: Rounding | None = None
+    """Megablox takes no scales, so the operands are rounded to 8 bits and multiplied wide."""
 
     @property
     def megablox(self) -> bool:
@@ -77,6 +80,13 @@ def _product(
     sizes, outputs = jnp.asarray(groups.sizes), bank.shape[-2 if transposed else -1]
     first: Any = 0 if groups.layer is None or bank.ndim == 3 else groups.layer * len(sizes)
     bank = jnp.reshape(bank, (-1, *bank.shape[-2:]))
+    if r := how.rounding:
+        x = rounded(x, {-1: r.tile}, r.format)
+        bank = rounded(
+            bank,
+            dict(zip((-1, -2) if transposed else (-2, -1), (r.tile, r.kernel_block), strict=True)),
+            r.format,
+        )
     if how.megablox:
         tiles = grouped_tiles(how.usual_rows // len(sizes), x.shape[1], outputs, how.operand_type(x).itemsize)
         with _label(how, sizes):
@@ -108,6 +118,9 @@ def _product(
 
 def _outer_product(x: jax.Array, d_y: jax.Array, sizes: jax.Array, how: Grouping) -> jax.Array:
     """Each group's `x.T @ d_y`."""
+    if r := how.rounding:
+        is_used = jnp.arange(len(x))[:, None] < sizes.sum()
+        x, d_y = (rounded(jnp.where(is_used, a, 0), {-2: r.tile}, r.format) for a in (x, d_y))
     if how.megablox:
         tiles = grouped_tiles(
             how.usual_rows // len(sizes), x.shape[1], d_y.shape[1], how.operand_type(x).itemsize, outer=True

@@ -41,8 +41,14 @@ def advice(given: JobSettings, spec: Spec, failed: Candidate[Any], needed_bytes:
             break
     else:
         sentences.append(
-            "Neither a shorter row, a smaller batch nor small adapters make this model fit here."
+            "Neither a shorter row, a smaller batch, small adapters nor int4 make this model fit here."
         )
+    if failed.settings.method == "lora" and "--quantize" not in sentences[0]:
+        kinds = (
+            kind for kind in ("int8", "int4") if kind != given.quantize and fitting({"quantize": kind}, tpu)
+        )
+        if (kind := next(kinds, None)) and not fitting({}, tpu):
+            sentences.append(f"--quantize {kind} fits with no other change, at some cost in loss.")
     larger = [Slice(tpu.chip, devices) for devices in tpu.chip.slice_sizes if devices > tpu.devices]
     for other in larger:
         if found := fitting({"mesh": None}, other):
@@ -56,7 +62,9 @@ def advice(given: JobSettings, spec: Spec, failed: Candidate[Any], needed_bytes:
 
 
 def _changes(given: JobSettings, taken: JobSettings) -> Iterator[Change]:
-    """Mildest first: those that leave the run's mathematics alone, then precision, sizes and method."""
+    """Mildest first: those that leave the run's mathematics alone, then precision, sizes, method and
+    quantizing.
+    """
     yield {}
     fixed = [name for name in _OPEN if getattr(given, name)]
     yield from ({name: None} for name in fixed)
@@ -79,6 +87,8 @@ def _changes(given: JobSettings, taken: JobSettings) -> Iterator[Change]:
     if taken.method == "full":
         change = change | {"method": "lora", "moments": given.moments}
         yield from (change | {"seq_len": length} for length in [taken.seq_len, *lengths])
+    for length in [taken.seq_len, *lengths]:
+        yield from (change | {"quantize": kind, "seq_len": length} for kind in ("int8", "int4"))
 
 
 def _flags(change: Change, failed: JobSettings, found: JobSettings) -> str:

@@ -89,6 +89,8 @@ def make_plan(
     rows = [_row(option) for index, option in enumerate(options) if index < _SHOWN or option.compiled]
     best, taken, tpu = rows[0], options[0].candidate.settings, options[0].candidate.workload.tpu
     method = "full tuning" if taken.method == "full" else f"LoRA rank {taken.lora_rank}"
+    method += f" on {taken.quantize}" * bool(options[0].candidate.workload.quantize)
+    method += f", {taken.matmul} matmuls" * bool(taken.matmul)
     return Plan(
         tpu=tpu.name,
         **{

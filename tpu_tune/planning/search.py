@@ -11,10 +11,12 @@ from tpu_tune.cost.hardware import Slice
 from tpu_tune.cost.kernels import Price
 from tpu_tune.cost.memory import Memory, memory
 from tpu_tune.cost.timing import timing
+from tpu_tune.cost.tuning import MATMUL_TILES
 from tpu_tune.cost.workload import Stored, Workload
 from tpu_tune.errors import UserError
-from tpu_tune.model.spec import Spec, weights
+from tpu_tune.model.spec import MTP, Spec, weights
 from tpu_tune.model.variables import lay_out, trained_paths
+from tpu_tune.ops.quantized import SCALES
 from tpu_tune.parsing import MESH_AXES
 from tpu_tune.settings import JobSettings, MeshShape, Recompute
 from tpu_tune.sharding.mesh import absent_mesh, axis_names, check_mesh_size, row_shards
@@ -104,6 +106,9 @@ def _candidates(given: Settings, spec: Spec, tpu: Slice) -> Iterator[Candidate[S
                     lora_targets=given.lora_targets or (),
                     width=_WIDTHS[dtype],
                     moment_width=_WIDTHS[given.moments],
+                    quantize=spec.quantize,
+                    matmul=given.matmul,
+                    matmul_tile=given.matmul_tile or MATMUL_TILES.get(given.matmul or "", 0),
                     **chosen,
                 )
                 settings = dataclasses.replace(given, dtype=dtype, **chosen)
@@ -146,13 +151,18 @@ def _splits_weights(layout: Layout) -> bool:
 
 
 def _stored(layout: Layout, spec: Spec) -> Stored:
-    counts = {"blocks": 0.0, "tables": 0.0, "adapters": 0.0, "trained_experts": 0.0, "gathered": 0.0}
+    counts = {field.name: 0.0 for field in dataclasses.fields(Stored)}
     table = weights(spec)
     trained_banks = [path for path in trained_paths(spec) if table[path].is_bank]
     fsdp = layout.mesh_shape["fsdp"]
     for placement in layout.placements:
         variable = placement.variable
         count = math.prod(variable.shape) / layout.shards(placement)
+        if variable.path.endswith(SCALES):  # They count in the width of their kernel.
+            continue
+        if variable.path.startswith(MTP):
+            counts["multi_token"] += count
+            continue
         counts["adapters" if variable.follows else "blocks" if variable.stacked else "tables"] += count
         counts["trained_experts"] += count * (variable.path in trained_banks)
         if variable.stacked and fsdp > 1 and any("fsdp" in axis_names(axes) for axes in placement.axes):

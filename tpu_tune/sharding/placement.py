@@ -29,7 +29,9 @@ class Variable:
     stacked: bool = False
     """Whether the first dimension counts blocks. Rules do not mention that dimension."""
     follows: tuple[str, tuple[int | None, ...]] | None = None
-    """For an adapter: its kernel's path, and the kernel's dimension that each of its own matches."""
+    """For an adapter or for scales: its kernel's path, and the kernel's dimension that each of its own
+    matches.
+    """
 
     @functools.cached_property
     def names(self) -> list[str]:
@@ -39,7 +41,7 @@ class Variable:
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * jnp.dtype(self.dtype).itemsize
+        return math.prod(self.shape) * jax.dtypes.itemsize_bits(jnp.dtype(self.dtype)) // 8
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def resolve(
         listed = "".join(f"\n  - {problem}" for problem in problems[:8])
         more = f"\n  ... and {len(problems) - 8} more" if len(problems) > 8 else ""
         raise UserError(f"Layout {rules.name} does not fit this model:{listed}{more}")
-    placements = [_follow(v, placed) if v.follows else placed[v.path] for v in variables]
+    placements = [_follow(v, placed, sizes) if v.follows else placed[v.path] for v in variables]
     return Layout(rules, mesh, tuple(placements), tuple(unused))
 
 
@@ -116,11 +116,15 @@ def _adapt(
     return tuple(n[0] if len(n) == 1 else n or None for n in names), "; ".join(notes) or None
 
 
-def _follow(variable: Variable, placed: Mapping[str, Placement]) -> Placement:
+def _follow(variable: Variable, placed: Mapping[str, Placement], sizes: Mapping[str, int]) -> Placement:
     assert variable.follows
     path, dimensions = variable.follows
     axes = tuple(None if d is None else placed[path].axes[d] for d in dimensions)
-    return Placement(variable, None, axes)
+    # A kernel's scales are fewer than its rows, so its axis may not divide them.
+    fitting = (
+        None if size % axis_size(sizes, a) else a for size, a in zip(variable.shape, axes, strict=True)
+    )
+    return Placement(variable, None, tuple(fitting))
 
 
 def _dead_rule(pattern: str, variables: Sequence[Variable]) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from tpu_tune.errors import UserError
 from tpu_tune.model.spec import Weight
 from tpu_tune.places import Place
 from tpu_tune.sharding import hosts
+from tpu_tune.train import averaging
 from tpu_tune.train.optimizer import TrainState
 
 _COMMITTED = "commit_success.txt"
@@ -45,6 +46,8 @@ def _bit_sums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
 class Checkpoint:
     run: Place
     step: int
+    use_ema: bool = False
+    """Whether `read` gives the averaged weights."""
 
     @property
     def folder(self) -> Place:
@@ -68,9 +71,18 @@ class Checkpoint:
             self._verify(facts, name, total)
         return state
 
+    def restore_average(self, like: Mapping[str, Any]) -> dict[str, jax.Array]:
+        """In host memory."""
+        with hosts.together():
+            facts = self.facts()
+            arrays = {path: averaging.on_host(self._shards(f"ema.{path}", a), a) for path, a in like.items()}
+        for path, total in averaging.checksums(arrays).items():
+            self._verify(facts, f"ema.{path}", total)
+        return arrays
+
     def read(self, weight: Weight) -> Iterator[np.ndarray]:
         """One weight on the host, block by block. Only one chunk's blocks are held at a time."""
-        name, total, facts = f"weights.{weight.path}", 0, self.facts()
+        name, total, facts = f"{'ema' if self.use_ema else 'weights'}.{weight.path}", 0, self.facts()
         with self._explained():
             array = self._open(name)
             size = array.shape[0]
@@ -105,14 +117,17 @@ class Checkpoint:
         store = {"driver": "ocdbt", "base": base, "path": name}
         return tensorstore.open({"driver": "zarr", "kvstore": store}, read=True).result()
 
-    def _sharded(self, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
+    def _shards(self, name: str, like: jax.ShapeDtypeStruct) -> averaging.Shards:
         with self._explained():
             array = self._open(name)
             if (array.shape, array.dtype.numpy_dtype) != (like.shape, like.dtype):
                 raise ValueError(f"{name} is {array.dtype.name}{array.shape}, not {like.dtype}{like.shape}")
             indices: Any = like.sharding.addressable_devices_indices_map(like.shape).values()
             reads = {key: array[index].read() for key, index in {str(i): i for i in indices}.items()}
-            shards = {key: read.result() for key, read in reads.items()}
+            return {key: read.result() for key, read in reads.items()}
+
+    def _sharded(self, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
+        shards = self._shards(name, like)
         devices: Any = like.sharding.addressable_devices_indices_map(like.shape)
         # Copied, since a CPU device would share the memory, and the step could then not take it over.
         parts = [jnp.array(shards[str(index)], device=device) for device, index in devices.items()]

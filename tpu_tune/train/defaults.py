@@ -18,7 +18,21 @@ LEARNING_RATES = {"lora": 2e-4, "full": 2e-5}
 
 
 def with_method(settings: WithMethod, spec: Spec) -> WithMethod:
-    return _with_routing(_with_lora(settings, spec), spec)
+    return _with_quantizing(_with_routing(_with_lora(settings, spec), spec), spec)
+
+
+def _with_quantizing(settings: WithMethod, spec: Spec) -> WithMethod:
+    given = getattr(settings, "quantize", None)
+    if settings.method == "full":
+        if given not in (None, "none"):
+            raise UserError("--quantize is for a frozen base under LoRA. Drop it, or --method full.")
+        return settings
+    changed: dict[str, Any] = {"quantize": given or spec.quantize}
+    if changed["quantize"] not in (None, "none") and getattr(settings, "recompute", None) == "none":
+        raise UserError(
+            "--recompute none would keep every block's widened kernels, which undoes --quantize. Drop it."
+        )
+    return dataclasses.replace(settings, **changed)
 
 
 def _with_routing(settings: WithMethod, spec: Spec) -> WithMethod:

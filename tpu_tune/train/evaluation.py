@@ -24,7 +24,7 @@ def mean_loss(spec: Spec, how: Execution, params: Params, batches: Batches) -> t
     for index in range(batches.per_epoch):
         batch = Batch(*(hosts.put(array, sharding) for array in batches.batch(index, own)))
         tokens += batches.counts(index)[1]
-        running.append(_summed_loss(spec, how, params, batch)[0])
+        running.append(_summed_loss(spec, how, params, batch))
         if len(running) > 1:  # One batch is queued behind the one that runs.
             sums.append(float(running.popleft()))
     return sum([*sums, *map(float, running)]) / tokens, tokens

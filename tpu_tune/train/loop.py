@@ -23,6 +23,7 @@ from tpu_tune.model.block import Params
 from tpu_tune.places import Place
 from tpu_tune.settings import TrainSettings
 from tpu_tune.sharding import hosts
+from tpu_tune.train.averaging import Average
 from tpu_tune.train.evaluation import mean_loss
 from tpu_tune.train.metrics_file import MetricsFile
 from tpu_tune.train.migration import Migration
@@ -63,6 +64,7 @@ def train(
     job: Job,
     step_fn: Callable[..., Any],
     state: TrainState,
+    average: Average | None,
     migration: Migration,
     course: Course,
     folder: RunFolder,
@@ -75,7 +77,9 @@ def train(
         nonlocal eval_seconds
         assert course.held_out
         started = time.monotonic()
-        loss = mean_loss(job.spec, job.how, {**migration.frozen, **state.weights}, course.held_out)[0]
+        loss = mean_loss(job.spec, job.for_inference, {**migration.frozen, **state.weights}, course.held_out)[
+            0
+        ]
         eval_seconds = time.monotonic() - started
         return loss
 
@@ -122,6 +126,8 @@ def train(
             queued_at = time.perf_counter()
             state, results = step_fn(state, migration.frozen, batch, course.learning_rates[step - 1])
             log.expect(step, results, queued_at, facts | (first_line if step == 1 else {}))
+            if average:
+                average.update(step, state.weights)
             if step in traced[-1:]:
                 jax.block_until_ready(results)
                 tracing.close()
@@ -143,7 +149,7 @@ def train(
             ):  # A run in trouble must not push out good checkpoints.
                 file.sync()  # A checkpoint is never ahead of its metrics.
                 state = migration.at_home(state) if step == steps else migration.for_saving(state)
-                saver.save(step, state, migration.facts())
+                saver.save(step, state, average.arrays() if average else {}, migration.facts())
                 state, is_owed = migration.after_saving(state), False
                 watch.saved()
             if is_end:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tpu_tune.display import warn
 from tpu_tune.errors import UserError
+from tpu_tune.model.block import Params
 from tpu_tune.parsing import flag, flag_value
 from tpu_tune.settings import ChatSettings, HostSettings, ReadSettings, TrainSettings
 from tpu_tune.train.checkpoints import Checkpoint, saved_steps
@@ -40,7 +41,7 @@ class Past:
         differences = []
         for name in (field.name for field in dataclasses.fields(settings) if field.name not in _FREE):
             now, before = getattr(settings, name), getattr(self.settings, name)
-            if now is not None and now != before:
+            if now is not None and now != before and (now, before) != ("none", None):
                 differences.append(f"{flag(name)} was {_shown(before)} and is now {_shown(now)}")
             kept[name] = before
         if differences:
@@ -55,7 +56,7 @@ class Past:
         """
         if settings.model == self.settings.model:
             return open_run(self.folder)
-        named, record = open_model(settings.model, settings.checkpoint), self.record
+        named, record = open_model(settings.model, settings.checkpoint, settings.use_ema), self.record
         start = named.start_digest()
         is_unknown = bool(named.tuned or named.adapters) and not start
         if is_unknown or (named.source.fingerprint, start) != (record.source_sha256, record.start_sha256):
@@ -64,19 +65,20 @@ class Past:
             )
         return open_run(self.folder, source=None if record.source == RunFolder.OWN_SOURCE else named.source)
 
-    def restored(self, like: TrainState) -> tuple[Checkpoint, TrainState]:
-        """The newest checkpoint that is whole."""
+    def restored(self, like: TrainState) -> tuple[Checkpoint, TrainState, Params]:
+        """The newest checkpoint that is whole, with its state and any average of the weights."""
         problems = []
         for step in reversed(self.steps):
             checkpoint = Checkpoint(self.folder.place, step)
             try:
                 state = checkpoint.restore(like)
+                average = checkpoint.restore_average(like.weights if self.settings.ema else {})
             except UserError as error:
                 problems.append(str(error).rpartition(" Copy it again")[0] or str(error))
                 continue
             if problems:
                 warn(f"A DAMAGED CHECKPOINT. {' '.join(problems)} Going back to step {step}.")
-            return checkpoint, state
+            return checkpoint, state, average
         raise UserError(f"{' '.join(problems)} Copy the run again, or choose another --output to start anew.")
 
     def metrics_until(self, step: int) -> Iterator[dict[str, Any]]:

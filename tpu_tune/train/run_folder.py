@@ -36,6 +36,7 @@ class Record(Prompting):
     """Names the checkpoint or adapter on that source from which the run started, if any."""
     base_step: int | None
     """The step of the fully tuned checkpoint in `base/` that this run's adapters sit on, if any."""
+    base_is_ema: bool = False
     data_sha256: str
 
     @property

@@ -14,8 +14,10 @@ import jax
 from tpu_tune import buckets
 from tpu_tune.display import byte_size, warn
 from tpu_tune.errors import UserError
+from tpu_tune.model.block import Params
 from tpu_tune.places import Place
 from tpu_tune.sharding import hosts
+from tpu_tune.train import averaging
 from tpu_tune.train.checkpoints import Checkpoint, checksums, saved_steps
 from tpu_tune.train.optimizer import TrainState
 
@@ -90,16 +92,21 @@ class Saver:
         finally:
             self._finisher.shutdown(wait=False)
 
-    def save(self, step: int, state: TrainState, facts: dict[str, Any]) -> None:
+    def save(self, step: int, state: TrainState, average: Params, facts: dict[str, Any]) -> None:
         """Returns once `state` is off the devices."""
         self.wait()
-        ocp, tree, started = self._ocp, state._asdict(), time.monotonic()
+        ocp, tree, started = (
+            self._ocp,
+            state._asdict() | ({"ema": average} if average else {}),
+            time.monotonic(),
+        )
+        sums = checksums(state) | {f"ema.{path}": n for path, n in averaging.checksums(average).items()}
         chunks = jax.tree.map(
             lambda a: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,)[: a.ndim]), tree
         )
         parts = ocp.args.Composite(
             state=ocp.args.PyTreeSave(tree, save_args=chunks),
-            facts=ocp.args.JsonSave(facts | {"checksums": checksums(state)}),
+            facts=ocp.args.JsonSave(facts | {"checksums": sums}),
         )
         with self._explained(step):
             self._writer.save(Checkpoint(self._run, step).folder.name, args=parts)

@@ -1,5 +1,6 @@
 """The one train step. Training, the tests and the benchmarks all compile it from a `Job`."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +12,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from tpu_tune.cost.tuning import compiler_options
 from tpu_tune.data.batches import Batch
-from tpu_tune.model import forward
+from tpu_tune.model import forward, multi_token
 from tpu_tune.model.block import Params
 from tpu_tune.model.forward import Execution
 from tpu_tune.model.spec import ROUTER_BIAS, SLOTS, Spec
 from tpu_tune.model.variables import trained_paths
-from tpu_tune.moe.routing import Balance, nudged_bias
+from tpu_tune.moe.routing import nudged_bias
 from tpu_tune.ops.loss import cross_entropy
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.mesh import ROW_AXES
@@ -35,6 +36,11 @@ class Job:
     seq_len: int
     batch_size: int
     microbatch_size: int
+
+    @property
+    def for_inference(self) -> Execution:
+        """Evaluation is wide, as an export will be."""
+        return dataclasses.replace(self.how, rounding=None)
 
     @property
     def state(self) -> TrainState:
@@ -97,10 +103,16 @@ class Job:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.how.mesh, PartitionSpec(*axes)))
 
 
-def summed_loss(spec: Spec, how: Execution, params: Params, batch: Batch) -> tuple[jax.Array, Balance | None]:
-    hidden, balance = forward.hidden_states(spec, how, params, batch.tokens, batch.positions, batch.segments)
+def summed_loss(spec: Spec, how: Execution, params: Params, batch: Batch) -> jax.Array:
+    hidden, _ = forward.hidden_states(spec, how, params, batch.tokens, batch.positions, batch.segments)
+    return _head_loss(spec, how, params, hidden, batch.targets)
+
+
+def _head_loss(
+    spec: Spec, how: Execution, params: Params, hidden: jax.Array, targets: jax.Array
+) -> jax.Array:
     table = forward.output_table(spec, params, how.dtype)
-    return cross_entropy(hidden, table, batch.targets, mesh=how.mesh, cap=spec.logit_cap), balance
+    return cross_entropy(hidden, table, targets, mesh=how.mesh, cap=spec.logit_cap)
 
 
 def train_step(
@@ -113,13 +125,22 @@ def train_step(
 
     @functools.partial(jax.grad, has_aux=True)
     def one_pass(weights: Params, microbatch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
-        loss, balance = summed_loss(job.spec, job.how, {**frozen, **weights}, microbatch)
-        loss /= targets
+        spec, how, params = job.spec, job.how, {**frozen, **weights}
+        inputs = microbatch.tokens, microbatch.positions, microbatch.segments
+        hidden, balance = forward.hidden_states(spec, how, params, *inputs)
+        total = _head_loss(spec, how, params, hidden, microbatch.targets) / targets
+        metrics = {"loss": total}
+        if spec.mtp_weight:
+            own, every = (multi_token.targets_after_next(b.targets, b.segments) for b in (microbatch, batch))
+            further = multi_token.hidden_states(spec, how, params, hidden, *inputs)
+            metrics["mtp_loss"] = _head_loss(spec, how, params, further, own) / jnp.maximum(
+                jnp.sum(every >= 0), 1
+            )
+            total += spec.mtp_weight * metrics["mtp_loss"]
         if not (experts and balance):
-            return loss, {"loss": loss}
+            return total, metrics
         share = jnp.count_nonzero(microbatch.segments) / jnp.maximum(jnp.count_nonzero(batch.segments), 1)
-        return loss + share * balance.penalty(experts), {
-            "loss": loss,
+        return total + share * balance.penalty(experts), metrics | {
             "balance_loss": share * balance.loss.mean(),
             "router_z_loss": share * balance.z_loss.mean(),
             "expert_load": balance.load,

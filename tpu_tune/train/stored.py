@@ -17,10 +17,11 @@ from tpu_tune.data.tokenizer import Tokenizer
 from tpu_tune.errors import UserError
 from tpu_tune.files import read_json
 from tpu_tune.folders import key_of
-from tpu_tune.model import lora
-from tpu_tune.model.spec import ROUTER_BIAS, Lora, Spec, Weight, weights
+from tpu_tune.model import lora, multi_token
+from tpu_tune.model.spec import MTP, ROUTER_BIAS, Lora, Spec, Weight, weights
 from tpu_tune.model.variables import trained_paths
-from tpu_tune.settings import ChatSettings, MethodSettings, Step, TrainSettings
+from tpu_tune.ops.quantized import SCALES, Lazy
+from tpu_tune.settings import ChatSettings, MethodSettings, ModelSettings, Step, TrainSettings
 from tpu_tune.train.checkpoints import Checkpoint, find_checkpoint
 from tpu_tune.train.run_folder import Record, RunFolder
 from tpu_tune.weights.hf_source import HfSource
@@ -97,13 +98,27 @@ class StoredModel:
         table = weights(spec)
 
         def blocks(weight: Weight) -> Iterable[np.ndarray]:
+            if weight.path.startswith(MTP):
+                return [multi_token.initial_weight(spec, weight, seed)]
             if weight.is_adapter and not self.adapters:
                 return lora.initial_adapter(weight, spec.layers, seed)
             if weight.path == ROUTER_BIAS and ROUTER_BIAS not in weights(self.spec):
                 return np.zeros((spec.layers, *weight.shape))
             return self.read(weight) if spec.lora else self.read_merged(weight)
 
-        return {path: place(list(blocks(table[path])), target) for path, target in targets.items()}
+        arrays = {}
+        for path, target in targets.items():
+            if path not in table:
+                continue  # Scales come with their kernel.
+            stored = list(blocks(table[path]))
+            if path + SCALES not in targets:
+                arrays[path] = place(stored, target)
+                continue
+            for name in (path, path + SCALES):
+                arrays[name] = place(
+                    [Lazy(block, target.dtype.name, name != path) for block in stored], targets[name]
+                )
+        return arrays
 
     def start_digest(self) -> str | None:
         """Names what lies on top of the source, wherever it is stored."""
@@ -124,16 +139,29 @@ class StoredModel:
             source_sha256=self.source.fingerprint,
             start_sha256=self.start_digest(),
             base_step=self.tuned.step if self.tuned else None,
+            base_is_ema=bool(self.tuned and self.tuned.use_ema),
             data_sha256=corpus.fingerprint(),
             **prompting,
         )
 
 
-def open_model(name: str, step: Step | None = None) -> StoredModel:
+def open_chosen(settings: ModelSettings) -> StoredModel:
+    """`--model`, with the checkpoint, the average and the quantizing that the settings choose."""
+    stored = open_model(settings.model, settings.checkpoint, settings.use_ema)
+    return dataclasses.replace(
+        stored, spec=_quantized(stored.spec, settings.quantize or stored.spec.quantize)
+    )
+
+
+def open_model(name: str, step: Step | None = None, use_ema: bool = False) -> StoredModel:
     """Reads configs, and an adapter's own tensors. No other weight is fetched or loaded."""
     folder = RunFolder(name)
     if folder.exists():
-        return open_run(folder, step)
+        return open_run(folder, step, use_ema=use_ema)
+    if use_ema:
+        raise UserError(
+            f"--use-ema takes a run's averaged weights, but {name} is not a run's folder. Drop it."
+        )
     if step is not None:
         raise UserError(f"--checkpoint picks a step of a run, but {name} is not a run's folder. Drop it.")
     location = Location(name)
@@ -157,14 +185,21 @@ def open_source(location: Location) -> Source:
     return (PresetSource if "class_name" in config else HfSource)(location, config)
 
 
-def open_run(folder: RunFolder, step: Step | None = None, source: Source | None = None) -> StoredModel:
+def open_run(
+    folder: RunFolder, step: Step | None = None, source: Source | None = None, use_ema: bool = False
+) -> StoredModel:
     """`source` stands in for the pretrained model that the run names."""
     settings, record = folder.read()
-    checkpoint = folder.checkpoint(step)
+    if use_ema and not settings.ema:
+        raise UserError(
+            f"The run {folder} kept no average of its weights. Drop --use-ema, or train with --ema."
+        )
+    checkpoint = dataclasses.replace(folder.checkpoint(step), use_ema=use_ema)
     try:
         name = str(folder.source) if record.source == RunFolder.OWN_SOURCE else record.source
         source = source or open_source(Location(name, record.revision))
         base = find_checkpoint(folder.base, record.base_step) if record.base_step else None
+        base = base and dataclasses.replace(base, use_ema=record.base_is_ema)
     except UserError as error:
         raise UserError(
             f"The run {folder} needs the model that it started from. If that has moved, correct "
@@ -174,7 +209,7 @@ def open_run(folder: RunFolder, step: Step | None = None, source: Source | None 
     is_full = settings.method == "full"
     return StoredModel(
         source,
-        tuned_spec(source.spec, settings),
+        dataclasses.replace(tuned_spec(source.spec, settings), mtp_weight=0.0),
         tuned=checkpoint if is_full else base,
         adapters=None if is_full else checkpoint,
         prompting=record.prompting,
@@ -191,7 +226,14 @@ def tuned_spec(spec: Spec, settings: MethodSettings) -> Spec:
         z_weight=settings.router_z_weight or 0.0,
         bias_rate=settings.router_bias_rate or 0.0,
     )
-    return dataclasses.replace(spec, lora=_lora(settings), experts=experts)
+    spec = dataclasses.replace(
+        spec, lora=_lora(settings), experts=experts, mtp_weight=settings.mtp_weight or 0.0
+    )
+    return _quantized(spec, getattr(settings, "quantize", None))
+
+
+def _quantized(spec: Spec, setting: str | None) -> Spec:
+    return dataclasses.replace(spec, quantize=None if setting == "none" else setting)
 
 
 def _lora(settings: MethodSettings) -> Lora | None:

@@ -5,6 +5,7 @@ import math
 import mmap
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ import numpy as np
 _PIECE_BYTES = 2**27
 
 
-def place(blocks: Sequence[np.ndarray], target: jax.ShapeDtypeStruct) -> jax.Array:
+def place(blocks: Sequence[Any], target: jax.ShapeDtypeStruct) -> jax.Array:
     """`target`, filled from one array for each block of a stack, or from a single array.
 
     The host assembles a few blocks of one shard at a time, and no device receives more than its own.
@@ -47,7 +48,7 @@ def place(blocks: Sequence[np.ndarray], target: jax.ShapeDtypeStruct) -> jax.Arr
 @functools.partial(jax.jit, donate_argnums=0)
 def _written(shard: jax.Array, piece: jax.Array, first: int) -> jax.Array:
     # As integers, since a CPU would widen bfloat16 and with that copy the whole shard.
-    bits = jnp.dtype(f"uint{8 * shard.dtype.itemsize}")
+    bits = jnp.dtype(f"uint{8 * shard.dtype.itemsize}") if shard.dtype.itemsize > 1 else shard.dtype
     return jax.lax.dynamic_update_slice_in_dim(shard.view(bits), piece.view(bits), first, 0).view(shard.dtype)
 
 

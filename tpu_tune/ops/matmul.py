@@ -1,0 +1,124 @@
+"""The matmul of an activation and a kernel: wide, or in 8 bits forward and for both gradients.
+
+Each 8-bit product scales its operands in tiles along the dimensions that it sums over. A matrix unit cannot
+apply a scale in the middle of a sum, so it takes the 8-bit operands only where one tile spans the sum.
+Otherwise they are rounded in the same way, and then multiplied wide.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tpu_tune.settings import Narrow
+
+_FORMATS: dict[str, tuple[Any, float]] = {"fp8": (jnp.float8_e4m3fn, 448.0), "int8": (jnp.int8, 127.0)}
+_KERNEL_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class Rounding:
+    format: Narrow
+    tile: int
+    native: bool = False
+    """Whether the chip is faster with this format."""
+
+    @property
+    def kernel_block(self) -> int:
+        """A kernel's outputs that share a scale. int8 has too little range to share one."""
+        return min(self.tile, _KERNEL_BLOCK) if self.format == "fp8" else 1
+
+
+def matmul(
+    equation: str,
+    x: jax.Array,
+    kernel: jax.Array,
+    rounding: Rounding | None = None,
+    as_stored: Callable[[jax.Array], jax.Array] = lambda kernel: kernel,
+) -> jax.Array:
+    """`jnp.einsum`, without batch letters. `as_stored` keeps the kernel split while it is rounded, so that
+    8 bits travel between devices."""
+    if rounding is None:
+        return jnp.einsum(equation, x, kernel.astype(x.dtype))
+    return _narrow_matmul(equation, rounding, as_stored, x, kernel)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def _narrow_matmul(
+    equation: str, rounding: Rounding, as_stored: Any, x: jax.Array, kernel: jax.Array
+) -> jax.Array:
+    return _product(equation, rounding, x, kernel, as_stored).astype(x.dtype)
+
+
+def _backward(equation: str, rounding: Rounding, as_stored: Any, saved: Any, d_y: jax.Array) -> Any:
+    (x, kernel), (inputs, weights, outputs) = saved, equation.replace("->", ",").split(",")
+    d_x = _product(f"{outputs},{weights}->{inputs}", rounding, d_y, kernel, as_stored)
+    d_kernel = _product(f"{inputs},{outputs}->{weights}", rounding, x, d_y, None)
+    return d_x.astype(x.dtype), d_kernel.astype(kernel.dtype)
+
+
+_narrow_matmul.defvjp(lambda *arguments: (_narrow_matmul(*arguments), arguments[3:]), _backward)
+
+
+def _product(equation: str, rounding: Rounding, a: jax.Array, b: jax.Array, as_stored: Any) -> jax.Array:
+    """In float32. `b` is a kernel if it has an `as_stored`."""
+    left, right, result = equation.replace("->", ",").split(",")
+    sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
+    summed = [letter for letter in left if letter not in result]
+    tiles = _tiles(summed, sizes, rounding.tile)
+    blocks = _tiles([c for c in right if c in result], sizes, rounding.kernel_block) if as_stored else {}
+    a_8, a_scale = _narrowed(a, [tiles.get(c, 1) for c in left], rounding.format)
+    b_8, b_scale = _narrowed(b, [(tiles | blocks).get(c, 1) for c in right], rounding.format)
+    if not (rounding.native and all(tiles[letter] == sizes[letter] for letter in summed)):
+        a, b = ((q.astype(jnp.float32) * s).astype(a.dtype) for q, s in ((a_8, a_scale), (b_8, b_scale)))
+        return jnp.einsum(equation, a, as_stored(b) if as_stored else b, preferred_element_type=jnp.float32)
+    sums = jnp.int32 if rounding.format == "int8" else jnp.float32
+    y = jnp.einsum(equation, a_8, as_stored(b_8) if as_stored else b_8, preferred_element_type=sums)
+    y = y.astype(jnp.float32)
+    for letters, scale in ((left, a_scale), (right, b_scale)):
+        kept = "".join(letter for letter in result if letter in letters)
+        y *= jnp.expand_dims(
+            jnp.einsum(f"{letters}->{kept}", scale), [i for i, c in enumerate(result) if c not in kept]
+        )
+    return y
+
+
+def rounded(x: jax.Array, tiles: Mapping[int, int], format: Narrow) -> jax.Array:
+    """`x` as 8 bits hold it, with one scale for each tile. `tiles` gives their sides by axis."""
+    values, scale = _narrowed(
+        x, [min(tiles.get(axis - x.ndim, 1), size) for axis, size in enumerate(x.shape)], format
+    )
+    return (values.astype(jnp.float32) * scale).astype(x.dtype)
+
+
+def _tiles(letters: list[str], sizes: Mapping[str, int], count: int) -> dict[str, int]:
+    """The sides of a tile of at most `count` values, which fills the last of `letters` first."""
+    sides: dict[str, int] = {}
+    for letter in reversed(letters):
+        sides[letter] = min(sizes[letter], max(1, count // math.prod(sides.values())))
+    return sides
+
+
+def _narrowed(x: jax.Array, sides: list[int], format: Narrow) -> tuple[jax.Array, jax.Array]:
+    """The 8-bit values, and float32 scales that broadcast against them."""
+    dtype, largest = _FORMATS[format]
+    top = jnp.abs(x)
+    cut = [axis for axis, side in enumerate(sides) if 1 < side < x.shape[axis]]
+    top = top.max([axis for axis, side in enumerate(sides) if side == x.shape[axis]], keepdims=True)
+    for axis in cut:
+        padded = jnp.pad(top, [(0, -size % sides[axis] * (i == axis)) for i, size in enumerate(top.shape)])
+        top = padded.reshape(*top.shape[:axis], -1, sides[axis], *top.shape[axis + 1 :]).max(axis + 1)
+    scale = jnp.maximum(top.astype(jnp.float32), 1e-30) / largest  # A tile of zeros has no scale of its own.
+    scale, inverse = (_spread(s, x.shape, sides, cut) for s in (scale, 1 / scale))
+    values = jnp.clip(x * inverse, -largest, largest)  # Past its range, E4M3 gives NaN.
+    return (jnp.round(values) if format == "int8" else values).astype(dtype), scale
+
+
+def _spread(scale: jax.Array, shape: tuple[int, ...], sides: list[int], axes: list[int]) -> jax.Array:
+    for axis in axes:
+        scale = jax.lax.slice_in_dim(jnp.repeat(scale, sides[axis], axis), 0, shape[axis], axis=axis)
+    return scale

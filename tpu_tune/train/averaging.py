@@ -1,0 +1,87 @@
+"""An exponential moving average of the trained weights, in host memory. Each host has its own shards."""
+
+import collections
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from tpu_tune.model.block import Params
+from tpu_tune.sharding import hosts
+
+Shards = dict[str, np.ndarray]
+"""The distinct parts of an array that this host has, by the text of their index."""
+
+
+def shards_of(array: jax.Array) -> Shards:
+    return {
+        key: np.asarray(shard.data)
+        for key, shard in {str(s.index): s for s in array.addressable_shards}.items()
+    }
+
+
+def checksums(arrays: Params) -> dict[str, int]:
+    """As a checkpoint's other checksums, but without the devices."""
+    own = {
+        name: sum(
+            int(np.asarray(s.data).view(np.uint32).sum(dtype=np.uint32))
+            for s in a.addressable_shards
+            if not s.replica_id
+        )
+        for name, a in arrays.items()
+    }
+    every = hosts.gather(own)
+    return {name: sum(sums[name] for sums in every) % 2**32 for name in own}
+
+
+def on_host(shards: Shards, like: Any) -> jax.Array:
+    """A sharded array in host memory."""
+    sharding = like.sharding.with_memory_kind("pinned_host")
+    return jax.make_array_from_callback(like.shape, sharding, lambda index: shards[str(index)])
+
+
+class Average:
+    """After every `every` steps, `average += (1 - decay**every) * (weights - average)`."""
+
+    def __init__(self, start: Params, decay: float, every: int) -> None:
+        self._every, self._share = every, np.float32(1 - decay**every)
+        self._like = {
+            path: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding) for path, a in start.items()
+        }
+        self._shards = {
+            path: {k: part.copy() for k, part in shards_of(a).items()} for path, a in _copied(start).items()
+        }
+        self._thread = ThreadPoolExecutor(1)
+        self._pending: collections.deque[Future[None]] = collections.deque()
+
+    def update(self, step: int, weights: Params) -> None:
+        """Queues a copy behind the step, and leaves the arithmetic to a thread."""
+        if step % self._every == 0:
+            self._wait(leave=2)  # Or copies would pile up on a slow host.
+            self._pending.append(self._thread.submit(self._add, _copied(weights)))
+
+    def arrays(self) -> dict[str, jax.Array]:
+        self._wait(leave=0)
+        return {path: on_host(shards, self._like[path]) for path, shards in self._shards.items()}
+
+    def _add(self, weights: Mapping[str, jax.Array]) -> None:
+        for (
+            path,
+            array,
+        ) in weights.items():  # Into new arrays, since a checkpoint may be reading the old ones.
+            old = self._shards[path]
+            self._shards[path] = {
+                key: old[key] + self._share * (part - old[key]) for key, part in shards_of(array).items()
+            }
+
+    def _wait(self, leave: int) -> None:
+        while len(self._pending) > leave:
+            self._pending.popleft().result()
+
+
+def _copied(weights: Params) -> dict[str, jax.Array]:
+    """The next step takes over the weights' memory, and waits for these copies before it writes there."""
+    shardings = {path: array.sharding.with_memory_kind("pinned_host") for path, array in weights.items()}
+    return jax.device_put(dict(weights), shardings, may_alias=False)
