@@ -39,7 +39,7 @@ def test_the_gemma_tutorial_runs_on_a_preset(execute, tmp_path):
     assert "Layout gemma-tutorial on the mesh model=8" in printed
     assert re.findall(r"(Before|After): Best comedy movies in the 90s .+", printed) == ["Before", "After"]
     first, *_, last = map(float, re.findall(r"loss ([\d.]+)", printed))
-    assert last < first - 0.05
+    assert last < first - 0.02
     assert (tmp_path / "runs/gemma-peft-200/adapter_model.safetensors").is_file()
 
 

@@ -1,6 +1,8 @@
 """Writes folders so that they appear whole or not at all: outputs, copies and the cache."""
 
 import contextlib
+import fcntl
+import glob
 import hashlib
 import json
 import os
@@ -26,13 +28,38 @@ def whole_or_nothing(output: Path) -> Iterator[Path]:
         raise UserError(f"{output} exists and is not an empty folder. Remove it, or choose another --output.")
     scratch = output.with_name(f".{output.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
+        _remove_abandoned(output)
         scratch.mkdir(parents=True)
-        yield scratch
-        scratch.rename(output)
+        with _held(scratch):
+            yield scratch
+            scratch.rename(output)
     except OSError as error:
         raise UserError(f"Could not write {output}: {error}. Check its permissions and free space.") from None
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _held(folder: Path) -> Iterator[bool]:
+    """Whether this process got the folder's lock, which ends with the process."""
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_held = True
+        except OSError:
+            is_held = False
+        yield is_held
+    finally:
+        os.close(handle)
+
+
+def _remove_abandoned(output: Path) -> None:
+    """What a process that was killed has left of `output`."""
+    for scratch in output.parent.glob(f".{glob.escape(output.name)}.{'[0-9a-f]' * 8}.partial"):
+        with contextlib.suppress(OSError), _held(scratch) as is_abandoned:
+            if is_abandoned:
+                shutil.rmtree(scratch)
 
 
 def cached(kind: str, key: str, make: Callable[[Path], None]) -> Path:

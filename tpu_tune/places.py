@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,10 @@ class Place:
     @classmethod
     def of(cls, name: Any) -> "Place":
         if buckets.is_bucket(name):
+            if not re.fullmatch(r"gs://[a-z0-9][\w.-]+(/[^#?]*)?", str(name)):
+                raise UserError(
+                    f"Write {name} as gs://BUCKET/PATH, without # or ?, at which libraries cut it."
+                )
             return cls(str(name).rstrip("/"))
         if str(name).startswith("gs:/"):
             raise UserError(f"{name} has lost a slash. Give a gs:// address as text, not as a Path.")
@@ -61,6 +66,12 @@ class Place:
             os.fsync(file.fileno())
         draft.replace(self.path)
 
+    def is_file(self) -> bool:
+        if self.path:
+            return self.path.is_file()
+        with self._bucket() as bucket:
+            return bucket.isfile(self.name)
+
     def children(self) -> list[str]:
         if self.path:
             return sorted(child.name for child in self.path.iterdir()) if self.path.is_dir() else []
@@ -92,12 +103,13 @@ class Place:
             )
             return {name: about["generation"] for name, about in listed if name and not name.endswith("/")}
 
-    def copy_to(self, target: "Place", last: Sequence[str] = ()) -> None:
+    def copy_to(self, target: "Place", last: Sequence[str] = (), replace: bool = True) -> None:
         """Copies a folder over `target`. Locally it appears whole; a bucket gets the files `last` last."""
         if self.path and target.path:
             link_tree(self.path, target.path)
             return
-        target.remove()
+        if target.path or replace:
+            target.remove()
         scratch = Place(f"{target}.{uuid.uuid4().hex[:8]}.partial") if target.path else target
         for name in sorted(self.files(), key=lambda name: name in last):
             (self / name).copy_file(scratch / name)

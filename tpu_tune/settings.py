@@ -260,7 +260,9 @@ class JobSettings(StepSettings, MethodSettings, LoadSettings):
         200, "Steps between checkpoints. The last step is always saved.", at_least=1
     )
     checkpoint_minutes: float = _setting(15.0, "Also save after this long without a checkpoint.", above=0)
-    keep_checkpoints: int = _setting(3, "How many of the last to keep, beside the best.", at_least=1)
+    keep_checkpoints: int | None = _setting(
+        None, "How many of the last to keep, beside the best. Default: 3, or the run's.", at_least=1
+    )
     max_time: Duration | None = _setting(None, "Save and stop within this time, such as 8h or 1h30m.")
     resume_from: str | None = _setting(None, "A run's folder to go on from in --output. It is only read.")
     eval_data: Sources | None = _setting(None, "Held-out data, in any form of --data.")
@@ -356,6 +358,7 @@ class ExportSettings(HostSettings):
         None, "Type of the written weights. Default: the source's, or float32 for adapters."
     )
     checkpoint: Step | None = _setting(None, "The step to export, or best. Default: the last.")
+    model: str | None = _setting(None, "Where the model that the run started from is now, if it has moved.")
     use_ema: bool = _setting(False, "Export the averaged weights of a run with --ema.")
     base: str | None = _setting(None, "For peft: the base model to name in the adapter. Default: the run's.")
 

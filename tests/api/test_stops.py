@@ -15,6 +15,7 @@ import tpu_tune
 from tests.support import buckets, models, runs
 from tpu_tune import UserError
 from tpu_tune.train import locking, stopping
+from tpu_tune.train.checkpoints import Checkpoint
 
 
 @pytest.fixture
@@ -213,3 +214,38 @@ def test_a_run_in_a_bucket(train, unbroken, llama, id_rows, tmp_path, monkeypatc
     jax.tree.map(
         np.testing.assert_array_equal, runs.stored_weights(here.path), runs.stored_weights(unbroken.path)
     )
+
+
+def test_a_checkpoint_that_cannot_be_reached_is_not_taken_for_damaged(train, unbroken, tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise ValueError("UNAUTHENTICATED: the token has expired")
+
+    run = shutil.copytree(unbroken.path, tmp_path / "run")
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="Check the access"):
+        patch.setattr(Checkpoint, "_open", refuse)
+        train()
+    (run / "checkpoints/12/facts/metadata").write_text("{")
+    assert runs.losses(train()) == runs.losses(unbroken)
+
+
+def test_nothing_of_the_users_is_written_over(train, unbroken, tmp_path):
+    (tmp_path / "config.yaml").write_text("app:\n  format_version: 3\n")
+    with pytest.raises(UserError, match="neither empty nor a run's folder"):
+        train(tmp_path)
+    with buckets.serving() as server:
+        server.put("train.jsonl", b"{}")
+        with pytest.raises(UserError, match="is not empty"):
+            unbroken.export("gs://bucket/train.jsonl")
+        for name in ("gs://", "gs://bucket/a#2"):
+            with pytest.raises(UserError, match="gs://BUCKET/PATH"):
+                train(name)
+    assert list(server.objects) == ["train.jsonl"]
+
+
+def test_a_resumed_run_keeps_its_settings(train, tmp_path):
+    train(steps=4, checkpoint_every=1, keep_checkpoints=9)
+    assert len(runs.saved(train(steps=5).path)) == 5
+    config = tmp_path / "run/config.yaml"
+    config.write_text(config.read_text().replace("lora_alpha: 32", "lora_alpha: 320"))
+    with pytest.raises(UserError, match=r"--lora-alpha was 32.0, and its config.yaml now has 320"):
+        tpu_tune.finetune(config, steps=6)

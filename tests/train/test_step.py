@@ -5,6 +5,7 @@ import pytest
 from tests.support import data, models, reference
 from tpu_tune.api.fitting import Fitting
 from tpu_tune.data.batches import Batch
+from tpu_tune.model.spec import BLOCK, MTP, MTP_JOIN
 from tpu_tune.parsing import parse
 from tpu_tune.settings import JobSettings
 from tpu_tune.train.stored import open_model
@@ -84,3 +85,39 @@ def test_every_recomputation_policy_gives_the_same_gradients(llama):
     for moments in others:
         for path, moment in moments.items():
             np.testing.assert_allclose(moment, first[path], atol=1e-7)
+
+
+def test_the_multi_token_loss_matches_the_reference(llama):
+    stored = open_model(str(llama))
+    given = parse(JobSettings, {"model": llama, "seq_len": 32, "microbatch_size": 4, "mtp_weight": 0.3})
+    job = Fitting(given, stored.spec, jax.devices()[:1]).job
+    random, weights = np.random.default_rng(0), stored.load(job.spec, job.trained)
+    own = {p: random.normal(0, 0.2, a.shape).astype("f") for p, a in weights.items() if p.startswith(MTP)}
+    state = job.initial_state(
+        weights | {p: jax.device_put(a.copy(), weights[p].sharding) for p, a in own.items()}
+    )
+    batch = job.put(data.corpus(ROWS).batches(32, 8, packing=True).batch(0))
+    metrics = job.lower().compile()(state, stored.load(job.spec, job.frozen), batch, np.float32(0))[1]
+
+    # The reference runs each example alone, and the block as a model of one layer whose embeddings are its
+    # inputs.
+    config, tensors = reference.read_model(llama)
+    block = dict(tensors)
+    for entry in stored.source.storage:
+        if entry.parts[0].stacked:
+            block[entry.names(0)[0]] = entry.tensors([own[entry.parts[0].path.replace(BLOCK, MTP)]])[0]
+    losses = []
+    for row in ROWS:
+        hidden = reference.logits(config, tensors | {"lm_head.weight": np.eye(48)}, row["input_ids"])[:-2]
+        halves = {"hidden": hidden, "next": tensors["model.embed_tokens.weight"][row["input_ids"][1:-1]]}
+        normed = [
+            x / np.sqrt((x**2).mean(-1, keepdims=True) + 1e-5) * own[f"{MTP}{n}_norm/scale"]
+            for n, x in halves.items()
+        ]
+        block["model.embed_tokens.weight"] = np.concatenate(normed, -1) @ own[MTP_JOIN].reshape(96, 48)
+        chances = reference.log_softmax(
+            reference.logits(config | {"num_hidden_layers": 1}, block, np.arange(len(hidden)))
+        )
+        losses += [-chances[at, label] for at, label in enumerate(row["labels"][2:]) if label != -100]
+    assert metrics["mtp_loss"] == pytest.approx(np.mean(losses), abs=1e-5)
+    assert metrics["loss"] == pytest.approx(reference.mean_loss(config, tensors, ROWS)[0], abs=1e-5)

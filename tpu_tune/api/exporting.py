@@ -16,7 +16,7 @@ from tpu_tune.presets.twins import twin
 from tpu_tune.settings import ExportSettings
 from tpu_tune.sharding import hosts
 from tpu_tune.train.run_folder import RunFolder
-from tpu_tune.train.stored import StoredModel, open_run
+from tpu_tune.train.stored import StoredModel, open_model, open_run
 from tpu_tune.weights import hf_export, model_card, peft_export, preset_export
 from tpu_tune.weights.hf_source import HfSource
 
@@ -41,21 +41,22 @@ def _written_to(destination: Place) -> Iterator[Path]:
         with whole_or_nothing(destination.path) as folder:
             yield folder
         return
-    if destination.children():
+    if destination.children() or destination.is_file():
         raise UserError(f"{destination} is not empty. Remove it, or choose another --output.")
     staged = Place(str(cache_folder("scratch") / uuid.uuid4().hex))
     try:
         with _written_to(staged) as folder:
             yield folder
         staged.copy_to(
-            destination, last=("config.json", "adapter_config.json")
+            destination, last=("config.json", "adapter_config.json"), replace=False
         )  # Nothing loads without them.
     finally:
         staged.remove()
 
 
 def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) -> None:
-    stored = open_run(run_folder, given.checkpoint, use_ema=given.use_ema)
+    moved = open_model(given.model).source if given.model else None  # The run checks its weights.
+    stored = open_run(run_folder, given.checkpoint, moved, given.use_ema)
     if given.format == "peft" and not stored.adapters:
         raise UserError(
             f"The run {run_folder} has fully tuned weights, which a PEFT adapter cannot hold. Use --format "

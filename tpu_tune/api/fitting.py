@@ -6,7 +6,8 @@ import math
 import os
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -77,12 +78,12 @@ class Fitting:
             if experts.bias_rate:
                 warn("eval and generate use the routers' bias, but exports cannot hold it.")
 
-    def compile(self) -> jax.stages.Compiled:
+    def compile(self) -> Callable[..., Any]:
         started = time.perf_counter()
         with self.out_of_memory_explained():
             while True:
                 try:
-                    step = self.job.lower().compile()
+                    step = self.job.compile()
                     break
                 except jax.errors.JaxRuntimeError as error:
                     if not self._choose_smaller(needed_bytes(error)):

@@ -1,6 +1,7 @@
 """`launch`."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 from tpu_tune.errors import UserError
@@ -9,6 +10,7 @@ from tpu_tune.launch.cloud import Cloud
 from tpu_tune.launch.local import Local
 from tpu_tune.parsing import PathLike, parse
 from tpu_tune.settings import LaunchSettings, TrainSettings
+from tpu_tune.train.stored import open_model
 from tpu_tune.weights import kaggle
 
 
@@ -31,7 +33,14 @@ def launch(config: PathLike | None = None, **settings: Any) -> None:
         place = Local(given, run.output)
         getattr(place, action)() if action else place.launch(run)
         return
-    if not user_path(run.model).is_dir():
+    if (folder := user_path(run.model).resolve()).is_dir():
+        base = Path(open_model(run.model).source.name)
+        if base.is_absolute() and not base.is_relative_to(folder):
+            raise UserError(
+                f"{run.model} sits on the local model {base}, which the workers lack. Export it as hf, and "
+                "launch from the export."
+            )
+    else:
         if run.model.startswith(("/", ".", "~")):
             raise UserError(
                 f"The model folder {run.model} does not exist here. launch copies it from this machine."

@@ -63,6 +63,7 @@ def finetune(config: PathLike | None = None, **settings: Any) -> Run:
         with hosts.together():
             given, folder = _absolute(given), RunFolder(given.output)
             folder.require_usable()
+            saving.wait_for_abandoned_writes()
         with hosts.loss_explained(), locking.owning(folder.place) as check_owner:
             with hosts.together():
                 training = _Training(given, folder, devices, keeps_source=live.is_live(settings.get("model")))
@@ -119,6 +120,7 @@ class _Training:
         self.rates = learning_rates(given.schedule, peak, warmup, self.steps)
         self.resolved = {name: getattr(given, name) for name in COLUMN_SETTINGS}
         self.resolved |= {"steps": self.steps, "epochs": None, "learning_rate": peak, "warmup_steps": warmup}
+        self.keep = self.resolved["keep_checkpoints"] = given.keep_checkpoints or defaults.KEPT_CHECKPOINTS
         if self.keeps_source:
             self.resolved["model"] = str(folder.source)
 
@@ -150,7 +152,7 @@ class _Training:
         held_out = (
             self.held_out.batches(job.seq_len, job.microbatch_size, s.packing) if self.held_out else None
         )
-        course = loop.Course(s, self.batches, self.rates, held_out, deadline, check_owner)
+        course = loop.Course(s, self.batches, self.rates, held_out, self.keep, deadline, check_owner)
         average = Average(averaged or state.weights, s.ema, s.ema_every or 1) if s.ema else None
         del averaged
         outcome = loop.train(job, step_fn, state, average, migration, course, self.folder)
@@ -208,16 +210,17 @@ class _Training:
         """Makes the output folder this run's, as it stood after step `done`."""
         s, folder, stored, past = self.settings, self.folder, self.stored, self.past
         with hosts.together():
-            record = self._record()  # Every host fetches the weights for this, and all at once.
+            record = self._record(done)  # Every host fetches the weights for this, and all at once.
         hosts.require_same({"their weights": record.source_sha256})
         with hosts.together():
             if not hosts.is_first():
                 return
-            self._require_space(done)
             try:
+                saving.remove_unfinished(folder.place)
+                self._require_space(done)
                 folder.start(s, record, past.metrics_until(done) if past else [])
                 if past:
-                    past.move_on_to(folder, done, s.keep_checkpoints)
+                    past.move_on_to(folder, done, self.keep)
                     return
                 if self.keeps_source:
                     Place.of(stored.source.location.folder).copy_to(folder.source)
@@ -232,12 +235,19 @@ class _Training:
                     "--output."
                 ) from None
 
-    def _record(self) -> Record:
+    def _record(self, done: int) -> Record:
+        before = self.past.record if self.past else None
         changed: dict[str, Any] = {"source": RunFolder.OWN_SOURCE} if self.keeps_source else {}
         if self.settings.method == "full":  # It holds every weight itself.
             changed["base_step"] = None
-        if self.past:
-            changed["start_sha256"] = self.past.record.start_sha256
+        changed["start_sha256"] = before.start_sha256 if before else self.stored.start_digest()
+        changed["eval_sha256"] = (
+            self.held_out.fingerprint() if self.held_out else before and before.eval_sha256
+        )
+        changed["best_after"] = before.best_after if before else 0
+        if before and before.eval_sha256 not in (None, changed["eval_sha256"]):
+            say("The held-out data has changed, so the search for the best checkpoint starts again.")
+            changed["best_after"] = done
         return dataclasses.replace(self.stored.record(self.corpus), **changed)
 
     def _require_space(self, done: int) -> None:
@@ -245,9 +255,9 @@ class _Training:
         periods = filter(None, (s.checkpoint_every, s.eval_every))
         planned = 1 + sum((self.steps - 1) // period - done // period for period in periods)
         if self.past and self.past.folder.place != self.folder.place:
-            planned += min(len(self.past.steps), s.keep_checkpoints)
+            planned += min(len(self.past.steps), self.keep)
         export = sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in source.tensors.values())
-        most = s.keep_checkpoints + 1 + bool(s.eval_every)
+        most = self.keep + 1 + bool(s.eval_every)
         saving.require_space(
             self.folder.place,
             saving.size_of([job.state, job.trained if s.ema else {}]),

@@ -16,7 +16,7 @@ _BLOCK_SECONDS = 1.3e-4
 _COVER = 0.8
 """The share of the blocks' matmuls that collectives can run under."""
 
-_WIDENING_TRIPS, _NATIVE_TRIPS, _ROUNDING_TRIPS = 1.0, 0.5, 2.0
+_WIDENING_TRIPS, _NATIVE_TRIPS, _ROUNDING_TRIPS = 1.7, 0.5, 2.0
 """Trips to HBM of an array that is widened, that goes to an 8-bit matmul, or that is only rounded."""
 
 _RECOMPUTED = {

@@ -21,7 +21,9 @@ def block_size(inputs: int) -> int:
 
 
 def quantized(kernel: np.ndarray, dtype: str, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The values and the scales. A block's extreme gets the lowest value, which has no positive twin."""
+    """The values and the scales. A block's extreme gets the lowest value, which has no positive
+    twin.
+    """
     lowest = jnp.iinfo(dtype).min
     blocks = np.asarray(kernel, np.float32).reshape(*kernel.shape[:-2], -1, size, kernel.shape[-1])
     low, high = blocks.min(axis=-2), blocks.max(axis=-2)
@@ -40,13 +42,17 @@ def widened(values: jax.Array, scales: jax.Array, dtype: Any) -> jax.Array:
 class Lazy:
     """The values or the scales of a stored kernel. Only the part that is indexed is read and quantized."""
 
-    def __init__(self, kernel: Any, dtype: str, gives_scales: bool) -> None:
-        self._kernel, self._dtype, self._gives_scales = kernel, dtype, gives_scales
+    def __init__(self, kernel: Any, inputs: int, dtype: str, gives_scales: bool) -> None:
+        self._kernel, self._size, self._dtype, self._gives_scales = (
+            kernel,
+            block_size(inputs),
+            dtype,
+            gives_scales,
+        )
         self.ndim, self._mmap = kernel.ndim, getattr(kernel, "_mmap", None)
-        self._inputs = kernel.shape[-2]
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
-        size, rows = block_size(self._inputs), index[-2]
+        size, rows = self._size, index[-2]
         first, last = (
             (rows.start, rows.stop) if self._gives_scales else (rows.start // size, -(-rows.stop // size))
         )

@@ -5,6 +5,7 @@ kernels and collectives are priced by `cost/kernels.py`. A collective that is st
 as far as other work really runs before its end is needed, and only while the links are not otherwise busy.
 """
 
+import math
 import re
 
 from tpu_tune.cost import kernels
@@ -21,6 +22,7 @@ _COLLECTIVES = (
     "ragged-all-to-all",
     "collective-permute",
 )
+_UNKNOWN = 2**63 - 1
 # Instructions that move data, and for which the compiler may state no cycles.
 _MOVES = ("fusion", "copy", "sort", "gather", "scatter", "concatenate", "transpose", "pad", "reshape")
 
@@ -120,7 +122,24 @@ class _Timeline:
         return 2 * seconds if both_halves else seconds
 
     def _cycle_seconds(self, op: Instruction) -> float:
-        return int(op.find(r'"estimated_cycles":"(\d+)"') or 0) / self._tpu.chip.clock
+        cycles = int(op.find(r'"estimated_cycles":"(\d+)"') or 0)
+        return (
+            self._matmul_seconds(op.callee("calls")) if cycles == _UNKNOWN else cycles / self._tpu.chip.clock
+        )
+
+    def _matmul_seconds(self, name: str) -> float:
+        """Of a fusion that the compiler gives no figure for: its matmuls' work, plus their arrays'
+        traffic.
+        """
+        chip, body, seconds = self._tpu.chip, self._module.computations.get(name, {}), 0.0
+        for op in body.values():
+            seconds += self._matmul_seconds(op.callee("calls"))
+            if op.opcode == "convolution":
+                arrays = [part.arrays[0] for part in (op, *map(body.__getitem__, op.operands))]
+                products = math.sqrt(math.prod(math.prod(array.shape) for array in arrays))  # m·n·k
+                seconds += 2 * products / (chip.flops * chip.matmul_share)
+                seconds += sum(array.bytes for array in arrays) / chip.streaming_bandwidth
+        return seconds
 
     def _wait_until(self, time: float) -> None:
         self._total += Price(waiting=max(0.0, time - self._total.seconds))

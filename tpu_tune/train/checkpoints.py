@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,12 @@ from tpu_tune.train.optimizer import TrainState
 
 _COMMITTED = "commit_success.txt"
 """A bucket cannot rename a folder, so there Orbax marks a whole checkpoint with this file."""
+
+_UNREACHABLE = re.compile(
+    "UNAUTHENTICATED|PERMISSION_DENIED|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|RESOURCE_EXHAUSTED"
+)
+DAMAGED = "is damaged"
+"""In the message of a checkpoint that was reached, and is not whole. It is the same on every host."""
 
 
 def by_name(state: TrainState) -> dict[str, Any]:
@@ -145,8 +152,13 @@ class Checkpoint:
         except UserError:
             raise
         except (ValueError, OSError, TypeError) as error:
+            if isinstance(error, OSError) or _UNREACHABLE.search(str(error)):
+                raise UserError(
+                    f"Cannot read the checkpoint {self.folder}: {str(error)[:200]}. Check the access, and "
+                    "try again."
+                ) from None
             raise UserError(
-                f"Cannot read the checkpoint {self.folder}: {str(error)[:200]}. Copy it again, or name an "
+                f"The checkpoint {self.folder} {DAMAGED}: {str(error)[:200]}. Copy it again, or name an "
                 "earlier step with --checkpoint."
             ) from None
 

@@ -14,6 +14,7 @@ from tpu_tune.sharding.rules import Rules
 
 WithMethod = TypeVar("WithMethod", bound=MethodSettings)
 
+KEPT_CHECKPOINTS = 3
 LEARNING_RATES = {"lora": 2e-4, "full": 2e-5}
 
 

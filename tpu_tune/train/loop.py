@@ -29,6 +29,7 @@ from tpu_tune.train.metrics_file import MetricsFile
 from tpu_tune.train.migration import Migration
 from tpu_tune.train.optimizer import TrainState
 from tpu_tune.train.progress import Progress
+from tpu_tune.train.resume import fixed_settings
 from tpu_tune.train.run_folder import RunFolder
 from tpu_tune.train.saving import Saver
 from tpu_tune.train.step import Job
@@ -48,6 +49,7 @@ class Course:
     learning_rates: np.ndarray
     """One for each step of the whole run."""
     held_out: Batches | None
+    keep: int
     deadline: float | None
     check_owner: Callable[[], None]
 
@@ -108,7 +110,7 @@ def train(
 
     with (
         Watch(job.how.mesh, course.deadline, s.checkpoint_minutes) as watch,
-        Saver(folder.place, s.keep_checkpoints, losses, job.state) as saver,
+        Saver(folder.place, course.keep, losses, job.state) as saver,
         MetricsFile(folder.metrics_file) as file,
         Progress(done, steps) as progress,
         ThreadPoolExecutor(1) as feeder,
@@ -149,7 +151,12 @@ def train(
             ):  # A run in trouble must not push out good checkpoints.
                 file.sync()  # A checkpoint is never ahead of its metrics.
                 state = migration.at_home(state) if step == steps else migration.for_saving(state)
-                saver.save(step, state, average.arrays() if average else {}, migration.facts())
+                saver.save(
+                    step,
+                    state,
+                    average.arrays() if average else {},
+                    migration.facts() | {"settings": fixed_settings(s)},
+                )
                 state, is_owed = migration.after_saving(state), False
                 watch.saved()
             if is_end:

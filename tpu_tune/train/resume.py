@@ -10,7 +10,8 @@ from tpu_tune.errors import UserError
 from tpu_tune.model.block import Params
 from tpu_tune.parsing import flag, flag_value
 from tpu_tune.settings import ChatSettings, HostSettings, ReadSettings, TrainSettings
-from tpu_tune.train.checkpoints import Checkpoint, saved_steps
+from tpu_tune.sharding import hosts
+from tpu_tune.train.checkpoints import DAMAGED, Checkpoint, saved_steps
 from tpu_tune.train.optimizer import TrainState
 from tpu_tune.train.run_folder import Record, RunFolder
 from tpu_tune.train.saving import worth_keeping
@@ -26,6 +27,12 @@ _FREE = {
 }
 
 
+def fixed_settings(settings: TrainSettings) -> dict[str, str]:
+    """Those that are set, and that a run cannot change."""
+    fixed = {name: value for name, value in vars(settings).items() if name not in _FREE and value is not None}
+    return {name: flag_value(value) for name, value in fixed.items()}
+
+
 @dataclass(frozen=True)
 class Past:
     """The run so far, in the output folder or in the one to resume from."""
@@ -34,6 +41,8 @@ class Past:
     settings: TrainSettings
     record: Record
     steps: list[int]
+    also: RunFolder | None = None
+    """The output folder, if this is the one to resume from and that has checkpoints too."""
 
     def continued(self, settings: TrainSettings) -> TrainSettings:
         """`settings` with the stored run's values in place of defaults. Refuses any that differ from them."""
@@ -46,6 +55,7 @@ class Past:
             kept[name] = before
         if differences:
             raise self.refusal("; ".join(differences))
+        kept["keep_checkpoints"] = settings.keep_checkpoints or self.settings.keep_checkpoints
         if not (settings.steps or settings.epochs):
             kept["steps"] = self.settings.steps
         return dataclasses.replace(settings, **kept)
@@ -67,19 +77,35 @@ class Past:
 
     def restored(self, like: TrainState) -> tuple[Checkpoint, TrainState, Params]:
         """The newest checkpoint that is whole, with its state and any average of the weights."""
-        problems = []
-        for step in reversed(self.steps):
-            checkpoint = Checkpoint(self.folder.place, step)
+        problems: list[str] = []
+        others = (
+            [Checkpoint(self.also.place, step) for step in saved_steps(self.also.place)] if self.also else []
+        )
+        own = [Checkpoint(self.folder.place, step) for step in self.steps]
+        for checkpoint in sorted(own + others, key=lambda checkpoint: -checkpoint.step):
             try:
+                self._require_as_saved(checkpoint)
                 state = checkpoint.restore(like)
                 average = checkpoint.restore_average(like.weights if self.settings.ema else {})
             except UserError as error:
-                problems.append(str(error).rpartition(" Copy it again")[0] or str(error))
+                if DAMAGED not in str(error):
+                    raise
+                problems.append(str(error).rpartition(" Copy it again")[0])
                 continue
             if problems:
-                warn(f"A DAMAGED CHECKPOINT. {' '.join(problems)} Going back to step {step}.")
+                warn(f"A DAMAGED CHECKPOINT. {' '.join(problems)} Going back to step {checkpoint.step}.")
             return checkpoint, state, average
         raise UserError(f"{' '.join(problems)} Copy the run again, or choose another --output to start anew.")
+
+    def _require_as_saved(self, checkpoint: Checkpoint) -> None:
+        """The run's config.yaml also serves as a CONFIG, and so may have been edited."""
+        with hosts.together():
+            now = fixed_settings(self.settings)
+            for name, before in checkpoint.facts().get("settings", {}).items():
+                if now.get(name) != before:
+                    raise self.refusal(
+                        f"{flag(name)} was {before}, and its config.yaml now has {now.get(name)}"
+                    )
 
     def metrics_until(self, step: int) -> Iterator[dict[str, Any]]:
         return (line for line in self.folder.metrics() if line["step"] <= step)
@@ -95,7 +121,8 @@ class Past:
         if self.record.base_step:
             Checkpoint(self.folder.base, self.record.base_step).copy_to(output.base)
         for kept in worth_keeping([n for n in self.steps if n <= step], self.folder.eval_losses(), keep):
-            Checkpoint(self.folder.place, kept).copy_to(output.place)
+            if kept not in saved_steps(output.place):
+                Checkpoint(self.folder.place, kept).copy_to(output.place)
 
     def refusal(self, difference: str) -> UserError:
         return UserError(
@@ -125,7 +152,9 @@ def find_past(output: RunFolder, resume_from: str | None) -> Past | None:
             other.record.source_sha256,
         ):
             raise own.refusal(f"its model or data is not that of {folder}")
-    return own if own and own.steps[-1] >= other.steps[-1] else other
+    if own and own.steps[-1] >= other.steps[-1]:
+        return own
+    return dataclasses.replace(other, also=output if own else None)
 
 
 def _shown(value: Any) -> str:

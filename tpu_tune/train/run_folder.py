@@ -38,6 +38,10 @@ class Record(Prompting):
     """The step of the fully tuned checkpoint in `base/` that this run's adapters sit on, if any."""
     base_is_ema: bool = False
     data_sha256: str
+    eval_sha256: str | None = None
+    """Names the held-out tokens. Losses on others cannot be compared with those of the run so far."""
+    best_after: int = 0
+    """The step after which they were last changed."""
 
     @property
     def prompting(self) -> Prompting:
@@ -58,14 +62,19 @@ class RunFolder:
 
     def exists(self) -> bool:
         # Not parsed, since a model's folder may hold another tool's config.yaml that is not safe YAML.
-        return bool(re.search(rb"(?m)^\W*format_version:", self._config.read() or b""))
+        return bool(re.search(rb"(?m)^(\xef\xbb\xbf)?format_version:", self._config.read() or b""))
 
     def require_usable(self) -> None:
         """Refuses a place that holds something other than a run."""
         others = [
             name for name in self.place.children() if not re.fullmatch(r"\.(lock|host-.*|.*draft)", name)
         ]
-        if (others and not self.exists()) or (self.place.path and self.place.path.is_file()):
+        is_run = self.exists() and (
+            set(others) <= {"config.yaml", "source", "base"} or "metrics.jsonl" in others
+        )
+        if is_run:
+            self.read()
+        elif others or self.place.is_file():
             raise UserError(f"{self} is neither empty nor a run's folder. Choose another --output.")
 
     def read(self) -> tuple[TrainSettings, Record]:
@@ -97,8 +106,12 @@ class RunFolder:
         return read_metrics(self.metrics_file)
 
     def eval_losses(self) -> dict[int, float]:
+        """By step, on the present held-out data."""
+        after = self.read()[1].best_after
         return {
-            line["step"]: line["eval_loss"] for line in self.metrics() if line.get("eval_loss") is not None
+            line["step"]: line["eval_loss"]
+            for line in self.metrics()
+            if line.get("eval_loss") is not None and line["step"] > after
         }
 
     def checkpoint(self, step: Step | None) -> Checkpoint:

@@ -5,6 +5,7 @@ import math
 import re
 import shutil
 import time
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
@@ -24,6 +25,7 @@ from tpu_tune.train.optimizer import TrainState
 _CHUNK_BYTES = 2**26
 """Stacks are cut between blocks, so that an export reads a few at a time."""
 _USUAL_BYTES_A_SECOND = 1e8
+_writes: weakref.WeakSet[Future[None]] = weakref.WeakSet()
 
 
 def size_of(tree: Any) -> int:
@@ -36,6 +38,20 @@ def best_of(steps: Sequence[int], losses: Mapping[int, float]) -> int | None:
 
 def worth_keeping(steps: Sequence[int], losses: Mapping[int, float], keep: int) -> list[int]:
     return [step for step in steps if step in steps[-keep:] or step == best_of(steps, losses)]
+
+
+def remove_unfinished(run: Place) -> None:
+    whole = set(map(str, saved_steps(run)))
+    for name in (run / "checkpoints").children():
+        if name not in whole and re.fullmatch(r"\d+|.*(orbax-checkpoint-tmp.*|\.removing|\.partial)", name):
+            (run / "checkpoints" / name).remove()
+
+
+def wait_for_abandoned_writes() -> None:
+    """A second interrupt in a notebook leaves a checkpoint being written, which the next run must see."""
+    for write in list(_writes):
+        with contextlib.suppress(UserError):
+            write.result()
 
 
 def require_space(run: Place, size: int, planned: int, most: int, export_size: int) -> None:
@@ -57,7 +73,7 @@ def require_space(run: Place, size: int, planned: int, most: int, export_size: i
     elif sure + export_size > free:
         warn(
             f"a merged export takes {byte_size(export_size)}, and this disk will have "
-            f"{byte_size(free - sure)} left. Export to another disk or to gs://, or an adapter alone."
+            f"{byte_size(free - sure)} left. Export to another disk, from another machine, or as peft."
         )
 
 
@@ -78,19 +94,14 @@ class Saver:
         """How long the last checkpoint took, or a guess."""
 
     def __enter__(self) -> Self:
-        with hosts.together():
-            self._remove_unfinished()
         return self
 
     def __exit__(self, kind: type | None, *error: object) -> None:
-        try:
-            if kind is None:
+        if kind is None:
+            self.wait()
+        elif hosts.count() == 1:  # Another host may be gone, and would be waited for.
+            with contextlib.suppress(UserError):
                 self.wait()
-            elif hosts.count() == 1:  # Another host may be gone, and would be waited for.
-                with contextlib.suppress(UserError):
-                    self.wait()
-        finally:
-            self._finisher.shutdown(wait=False)
 
     def save(self, step: int, state: TrainState, average: Params, facts: dict[str, Any]) -> None:
         """Returns once `state` is off the devices."""
@@ -111,6 +122,7 @@ class Saver:
         with self._explained(step):
             self._writer.save(Checkpoint(self._run, step).folder.name, args=parts)
         self._pending = self._finisher.submit(self._finish, step, started)
+        _writes.add(self._pending)
 
     def check(self) -> None:
         """Raises the error of a write that has failed."""
@@ -130,15 +142,6 @@ class Saver:
                 Checkpoint(self._run, old).withdraw("removing").remove()
         self.seconds = time.monotonic() - started
 
-    def _remove_unfinished(self) -> None:
-        if hosts.is_first():
-            whole = set(map(str, saved_steps(self._run)))
-            for name in (self._run / "checkpoints").children():
-                if name not in whole and re.fullmatch(
-                    r"\d+|.*(orbax-checkpoint-tmp.*|\.removing|\.partial)", name
-                ):
-                    (self._run / "checkpoints" / name).remove()
-
     @contextlib.contextmanager
     def _explained(self, step: int) -> Iterator[None]:
         try:
@@ -149,7 +152,8 @@ class Saver:
             causes = [error, error.__cause__, error.__context__]
             is_full = any(re.search("No space left|ENOSPC|[Qq]uota exceeded", str(cause)) for cause in causes)
             with contextlib.suppress(OSError, UserError):
-                self._remove_unfinished()
+                if hosts.is_first():
+                    remove_unfinished(self._run)
             last = max(saved_steps(self._run), default=0)
             raise UserError(
                 f"Could not save step {step} in {self._run}: "

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -85,14 +87,36 @@ class Job:
 
     def lower(self) -> jax.stages.Lowered:
         """The step `(state, frozen, batch, learning_rate) -> (state, metrics)`. It donates the state."""
-        rate = self._array((), jnp.float32)
-        step = jax.jit(
+        return self._jitted.lower(*self._arguments)
+
+    def compile(self) -> Callable[..., Any]:
+        compiled = self.lower().compile()
+        # JAX's check of a compiled call misreads the layout of int4 arrays. A jitted call reuses the program.
+        if self.spec.quantize != "int4":
+            return compiled
+        return lambda *given: self._jitted(
+            *given[:3], hosts.put(np.asarray(given[3]), self._arguments[3].sharding)
+        )
+
+    @functools.cached_property
+    def _arguments(self) -> tuple[Any, ...]:
+        return (
+            self.state,
+            self.frozen | self.slots,
+            Batch(*[self._batch_array] * 4),
+            self._array((), jnp.float32),
+        )
+
+    @functools.cached_property
+    def _jitted(self) -> Any:
+        shardings = jax.tree.map(lambda array: array.sharding, self._arguments)
+        return jax.jit(
             functools.partial(train_step, self),
             donate_argnums=0,
             compiler_options=compiler_options(self.how.mesh.devices.flat[0].device_kind),
-            out_shardings=(jax.tree.map(lambda array: array.sharding, self.state), rate.sharding),
+            in_shardings=shardings,
+            out_shardings=(shardings[0], shardings[3]),
         )
-        return step.lower(self.state, self.frozen | self.slots, Batch(*[self._batch_array] * 4), rate)
 
     @property
     def _batch_array(self) -> Any:

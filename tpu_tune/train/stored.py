@@ -116,7 +116,8 @@ class StoredModel:
                 continue
             for name in (path, path + SCALES):
                 arrays[name] = place(
-                    [Lazy(block, target.dtype.name, name != path) for block in stored], targets[name]
+                    [Lazy(block, target.shape[-2], target.dtype.name, name != path) for block in stored],
+                    targets[name],
                 )
         return arrays
 
@@ -137,7 +138,6 @@ class StoredModel:
             source=self.source.name,
             revision=self.source.location.revision,
             source_sha256=self.source.fingerprint,
-            start_sha256=self.start_digest(),
             base_step=self.tuned.step if self.tuned else None,
             base_is_ema=bool(self.tuned and self.tuned.use_ema),
             data_sha256=corpus.fingerprint(),
@@ -203,7 +203,7 @@ def open_run(
     except UserError as error:
         raise UserError(
             f"The run {folder} needs the model that it started from. If that has moved, correct "
-            f"'record' in the run's config.yaml. {error}"
+            f"'record' in the run's config.yaml, or name it in --model to train or export. {error}"
         ) from None
     source.expected_fingerprint = record.source_sha256
     is_full = settings.method == "full"
