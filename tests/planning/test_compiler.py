@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import tpu_tune
+from benchmarks.precision import COMPILED
 from tests.support import models
 
 pytestmark = pytest.mark.skipif(
@@ -44,6 +45,9 @@ def slow(*values):
         slow("v5p-8", "fsdp=2,model=2", {}),
         slow("v6e-8", "batch=2,fsdp=4", {"method": "full"}),
         slow("v7x", "fsdp=8", {}),
+        slow("v5e-8", "fsdp=4,model=2", {"method": "full", "matmul": "int8", "mtp_weight": 0.3}),
+        slow("v7x", "fsdp=8", {"method": "full", "matmul": "fp8"}),
+        slow("v3-8", "fsdp=8", {"quantize": "int4"}),
     ],
 )
 def test_every_generation_accepts_the_step(tmp_path, monkeypatch, tpu, mesh, more):
@@ -125,3 +129,26 @@ def test_experts_compile_with_megablox(tmp_path, tpu, mesh, top_k, more, ragged)
     )
     assert re.search(r"%gmm.*tpu_custom_call", hlo)
     assert ("ragged-all-to-all" in hlo) == ragged
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["70b", "8b", "7b"])
+def test_large_models_fit_in_int4(tmp_path, case):
+    plan, hlo = plan_and_hlo(tmp_path, **COMPILED[case], seq_len=2048)
+    assert " s4[" in hlo
+    assert plan.step_seconds < 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "kind", "seconds"), [("v5e-int8", "s8", 0.5), ("v7x-fp8", "f8e4m3fn", 0.125)]
+)
+def test_8_bit_operands_travel_and_reach_the_matrix_unit(tmp_path, case, kind, seconds):
+    plan, hlo = plan_and_hlo(
+        tmp_path,
+        **COMPILED[case] | GEMMA | {"tpu": COMPILED[case]["tpu"]},
+        seq_len=2048,
+        recompute="projections",
+    )
+    assert re.search(rf"= {kind}\[3072,6144\]\S* all-gather", hlo)
+    assert plan.step_seconds < seconds

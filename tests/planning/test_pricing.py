@@ -82,3 +82,11 @@ def test_splash_is_priced_by_its_causal_blocks_and_an_unknown_kernel_is_refused(
     assert priced(*operands, f"%splash_mha_fwd.1 {call}") == (1e3 * operations / (197e12 / 2), 0)
     with pytest.raises(ValueError, match="no price for the Pallas kernel mystery"):
         priced(*operands, f"%mystery {call}")
+
+
+def test_a_fusion_whose_cycles_are_unknown_is_priced_by_its_matmul():
+    sizes = ["%a = bf16[8192,4096]{1,0} parameter(2)", "%b = bf16[4096,2048]{1,0} parameter(3)"]
+    inner = [*sizes, "ROOT %c = bf16[8192,2048]{1,0} convolution(%a, %b), dim_labels=bf_io->bf"]
+    unknown = work("w", 1, "inner").replace("1500000", str(2**63 - 1))
+    milliseconds = 2 * 8192 * 4096 * 2048 / (0.88 * 197e9) + 2 * 14 * 2048**2 / (0.32 * 820e6)
+    assert priced(unknown, inner=inner) == (milliseconds, 0)

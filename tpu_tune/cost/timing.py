@@ -16,8 +16,9 @@ _BLOCK_SECONDS = 1.3e-4
 _COVER = 0.8
 """The share of the blocks' matmuls that collectives can run under."""
 
-_WIDENING_TRIPS, _NATIVE_TRIPS, _ROUNDING_TRIPS = 1.7, 0.5, 2.0
-"""Trips to HBM of an array that is widened, that goes to an 8-bit matmul, or that is only rounded."""
+_WIDENING_TRIPS, _ROUNDING_TRIPS, _NATIVE_TRIPS = 1.7, 2.5, 0.7
+"""Trips to HBM of a kernel that is widened, of an array that is rounded, and of an activation that goes
+straight on to an 8-bit matmul."""
 
 _RECOMPUTED = {
     "none": (),
@@ -76,7 +77,8 @@ def _routing(w: Workload) -> Price:
 def matmul_seconds(w: Workload) -> float:
     """The step's matmuls at the chip's peak rate, apart from attention's."""
     head = _matmul_seconds(w, w.loss_tokens, w.hidden, w.local_vocab) * (3 if w.full else 2)
-    return w.passes * (w.blocks_run * _block_matmul_seconds(w) + w.heads_used * head)
+    gain = w.tpu.chip.gain(w.matmul) if w.is_native else 1
+    return w.passes * (w.blocks_run * _block_matmul_seconds(w) / gain + w.heads_used * head)
 
 
 def _block_matmul_seconds(w: Workload) -> float:
@@ -85,7 +87,7 @@ def _block_matmul_seconds(w: Workload) -> float:
         "query" in again and "ffw" in w.post_norms
     ):  # Without that norm, nothing needs the last matmul's result.
         again += ("ffw_linear",)
-    return (1 / w.tpu.chip.gain(w.matmul) if w.is_native else 1) * sum(
+    return sum(
         _matmul_seconds(w, w.tokens, p.inputs, p.outputs) * (2 + w.full + (p.name in again))
         for p in w.projections
         if not p.routed
@@ -133,7 +135,9 @@ def _rounding_bytes(w: Workload) -> float:
             (w.ffw_rows if p.routed else w.tokens) * (p.inputs + p.outputs) for p in w.projections
         )
         trips = _NATIVE_TRIPS if w.is_native else _ROUNDING_TRIPS
-        moved += trips * w.width * (uses * w.stored.blocks + (1 + w.full) * w.layers * activations)
+        moved += w.width * (
+            _ROUNDING_TRIPS * uses * w.stored.blocks + trips * (1 + w.full) * w.layers * activations
+        )
     return moved
 
 

@@ -100,6 +100,8 @@ class ChatEncoder:
         rendered = self._renderer.with_answers(self._renderer.guarded(chat))
         for what in left_out(self._renderer, chat):
             self._note(row.file, row.line, f"chat(s) with {what} that the template leaves out")
+        if any(m["role"] == "user" and not m["content"].strip() for m in chat.messages):
+            self._note(row.file, row.line, "chat(s) with a blank prompt, which are trained as they are")
         if GUARD in rendered.text:
             self._note(
                 row.file, row.line, "chat(s) that spell a special token, which is trained as plain text"
