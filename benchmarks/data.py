@@ -59,6 +59,20 @@ def tokenizer_alone(path):
     print(json.dumps(tokens / (time.perf_counter() - started)))
 
 
+def start_again(path):
+    """Prints the seconds from the first look at the model to a batch deep in the run, once all is
+    imported.
+    """
+    from tpu_tune.api.reading import read_corpus
+    from tpu_tune.settings import BatchSettings
+    from tpu_tune.train.stored import open_model
+
+    started, settings = time.perf_counter(), BatchSettings(seq_len=1024)
+    corpus = read_corpus([str(path)], settings, open_model(MODEL).with_chats(settings)).fitted(1024)
+    corpus.batches(1024, 8, packing=True).batch(10**6)
+    print(json.dumps(time.perf_counter() - started))
+
+
 def prepare(folder, text, gsm8k, megabytes):
     def write(name, pieces, size):
         with (folder / name).open("w") as file:
@@ -91,10 +105,11 @@ def prepare(folder, text, gsm8k, megabytes):
         )
         seconds, peak, result = measured(folder, *command)
         speed = result["tokens"] / seconds
+        whole, _, own = measured(folder, "benchmarks.data", "start", path)
         print(
             f"{name}: {seconds:.0f} s, {peak:.2f} GB, {speed:,.0f} tokens/s, which is {speed / peer:.0%} of "
             "the "
-            f"tokenizer's own. Again: {measured(folder, *command)[0]:.1f} s",
+            f"tokenizer's own. Again: {whole:.1f} s for the process, {own:.1f} s after its imports",
             flush=True,
         )
         path.unlink()
@@ -138,7 +153,7 @@ def clean(folder, text, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", choices=["prepare", "clean", "tokenizer"])
+    parser.add_argument("case", choices=["prepare", "clean", "tokenizer", "start"])
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--documents", type=int, default=100_000)
@@ -146,6 +161,8 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         if given.case == "tokenizer":
             tokenizer_alone(*given.files)
+        elif given.case == "start":
+            start_again(*given.files)
         elif given.case == "prepare":
             prepare(Path(folder), given.files[0].read_text(), given.files[1], given.megabytes)
         else:
