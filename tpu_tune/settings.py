@@ -379,6 +379,7 @@ class GrowSettings:
         at_least=0,
     )
     checkpoint: Step | None = _setting(None, "The step of a run, or best. Default: the last.")
+    use_ema: bool = _setting(False, "Take the averaged weights of a run with --ema.")
     dtype: Literal["float32", "bfloat16", "float16"] | None = _setting(
         None, "Type of the written weights. Default: the narrowest that rounds nothing."
     )

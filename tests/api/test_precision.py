@@ -6,6 +6,7 @@ import pytest
 import tpu_tune
 from tests.support import models, reference, runs
 from tpu_tune import UserError
+from tpu_tune.api import training
 
 IDS = np.arange(4, 24)[None]
 ODD = {"hidden_size": 96, "intermediate_size": 64}  # Three blocks of 32, which no mesh axis divides.
@@ -27,7 +28,7 @@ def rounded_by_hand(config, levels):
     [(models.LLAMA, "int4", 8, "fsdp=4,model=2"), (models.MIXTRAL, "int8", 128, "expert=4,fsdp=2")],
     ids=["dense", "experts"],
 )
-def test_a_quantized_base(tmp_path, id_rows, capsys, config, kind, levels, mesh):
+def test_a_quantized_base(tmp_path, id_rows, capsys, monkeypatch, config, kind, levels, mesh):
     base = models.write_model(tmp_path / "base", config | ODD)
     by_hand = models.write_model(
         tmp_path / "by-hand", config | ODD, tensors=rounded_by_hand(config | ODD, levels)
@@ -40,9 +41,19 @@ def test_a_quantized_base(tmp_path, id_rows, capsys, config, kind, levels, mesh)
     assert len(kernels) == 7
     assert not any(array.sharding.is_fully_replicated for array in kernels)
 
+    monkeypatch.setattr(training, "move_cost", lambda _: 0)
     run = runs.train(
-        base, id_rows, tmp_path / "run", steps=3, quantize=kind, mesh=mesh, simulate=8, learning_rate=1e-3
+        base,
+        id_rows,
+        tmp_path / "run",
+        migrate_every=1,
+        steps=3,
+        quantize=kind,
+        mesh=mesh,
+        simulate=8,
+        learning_rate=1e-3,
     )
+    assert ("Moving experts" in capsys.readouterr().err) == ("expert" in mesh)
     wide = runs.train(by_hand, id_rows, tmp_path / "wide", steps=3, learning_rate=1e-3)
     np.testing.assert_allclose(runs.losses(run), runs.losses(wide), atol=1e-4)
     assert tpu_tune.load(run.path, simulate=1).generate("a", max_new_tokens=4) == wide.generate(
@@ -119,6 +130,8 @@ def test_the_multi_token_loss_falls_and_exports_leave_its_block_out(
     model = request.getfixturevalue(name)
     run = runs.train(model, id_rows, tmp_path / "run", steps=20, mtp_weight=0.3, **settings)
     assert run.metrics[-1]["mtp_loss"] < run.metrics[0]["mtp_loss"] / 2
+    later = runs.train(run.path, id_rows, tmp_path / "later", steps=1, mtp_weight=0.3, **settings)
+    assert later.metrics[0]["mtp_loss"] < run.metrics[0]["mtp_loss"] / 2
     config, exported = reference.read_model(run.export(tmp_path / "out"))
     assert exported.keys() == reference.read_model(model)[1].keys()
     np.testing.assert_allclose(run.model(IDS)[0], reference.logits(config, exported, IDS[0]), atol=1e-4)
@@ -134,6 +147,10 @@ def test_plan_suggests_quantizing_and_says_what_a_precision_gains():
     assert plan("llama3.1_70b", quantize="int4").fits
     assert "fp8 gains nothing on v5e" in str(plan(matmul="fp8"))
     assert "gains nothing with tiles of 128" in str(plan(tpu="v7x-8", matmul="fp8"))
+    assert "--method lora --quantize int8 fits" in str(
+        plan("llama3.1_8b", "v5e-1", batch_size=1, method="full")
+    )
+    assert "of host memory" in str(plan("gemma_2b_en", method="full", ema=0.99))
     usual = plan()
     assert plan(matmul="int8").step_seconds < usual.step_seconds < plan(mtp_weight=0.3).step_seconds
     assert not {"--matmul", "--quantize"} & set(usual.command.split())
@@ -146,6 +163,7 @@ def test_plan_suggests_quantizing_and_says_what_a_precision_gains():
         ({"quantize": "int4", "recompute": "none"}, "undoes --quantize"),
         ({"matmul_tile": 256}, "for --matmul"),
         ({"ema": 1}, "below 1"),
+        ({"ema": 0.9, "ema_every": 50}, "nothing would be averaged"),
         ({"use_ema": True}, "not a run's folder"),
     ],
 )

@@ -140,10 +140,8 @@ def test_large_models_fit_in_int4(tmp_path, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("case", "kind", "seconds"), [("v5e-int8", "s8", 0.5), ("v7x-fp8", "f8e4m3fn", 0.125)]
-)
-def test_8_bit_operands_travel_and_reach_the_matrix_unit(tmp_path, case, kind, seconds):
+@pytest.mark.parametrize(("case", "kind", "gain"), [("v5e-int8", "s8", 1.1), ("v7x-fp8", "f8e4m3fn", 1.3)])
+def test_8_bit_operands_travel_and_reach_the_matrix_unit(tmp_path, case, kind, gain):
     plan, hlo = plan_and_hlo(
         tmp_path,
         **COMPILED[case] | GEMMA | {"tpu": COMPILED[case]["tpu"]},
@@ -151,4 +149,7 @@ def test_8_bit_operands_travel_and_reach_the_matrix_unit(tmp_path, case, kind, s
         recompute="projections",
     )
     assert re.search(rf"= {kind}\[3072,6144\]\S* all-gather", hlo)
-    assert plan.step_seconds < seconds
+    wide, _ = plan_and_hlo(
+        tmp_path, **COMPILED[case.partition("-")[0]], seq_len=2048, recompute="projections"
+    )
+    assert wide.step_seconds > gain * plan.step_seconds

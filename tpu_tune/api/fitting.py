@@ -63,7 +63,7 @@ class Fitting:
             f"in {job.how.dtype}. Attention: {kernel}{f' ({reason})' if reason else ''}. "
             f"Microbatch: {job.microbatch_size} rows. Recompute: {job.how.recompute}."
         )
-        for note in precision_notes(self.workload):
+        for note in precision_notes(self.workload, self.settings):
             say(note)
         if job.slots and self.settings.ema:
             say("With --ema, experts do not move between devices.")

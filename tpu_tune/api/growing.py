@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tpu_tune.display import warn
+from tpu_tune.display import say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.folders import whole_or_nothing
 from tpu_tune.moe.experts import Experts
@@ -22,7 +22,12 @@ def grow(model: Any, output: PathLike, **settings: Any) -> Path:
     """
     with live.named(model) as name:
         given = parse(GrowSettings, {"model": name, "output": output, **settings})
-        stored = open_model(given.model, given.checkpoint)
+        stored = open_model(given.model, given.checkpoint, given.use_ema)
+        if stored.spec.quantize:
+            say(
+                f"The run's adapters are merged into the original weights, not their {stored.spec.quantize} "
+                "copy."
+            )
         if given.experts:
             experts = Experts(given.experts, 2 if given.top_k is None else given.top_k, balance_weight=0.001)
             if experts.top_k == 1:

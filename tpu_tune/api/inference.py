@@ -96,7 +96,7 @@ def describe_layout(**settings: Any) -> Layout:
     """The layout that `train` would use. A mesh that is given needs no devices, so any size can be tried."""
     given = parse(LayoutSettings, settings)
     rules = read_rules(given.layout)
-    spec = spec_of(given.model, given.checkpoint)
+    spec = spec_of(given.model, given.checkpoint, given.use_ema)
     if given.mesh and not given.simulate:
         platform, shape = "tpu" if given.device == "auto" else given.device, given.mesh
     else:

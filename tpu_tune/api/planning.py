@@ -50,7 +50,7 @@ def _plan(given: PlanSettings) -> Plan:
             f"The mesh {mesh_text(given.mesh)} takes {math.prod(given.mesh.values())} device(s), but "
             f"{tpu.name} has {tpu.devices}. Change its sizes, or leave it out of the flags and the config."
         )
-    spec = spec_of(given.model, given.checkpoint)
+    spec = spec_of(given.model, given.checkpoint, given.use_ema)
     given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, spec))
     candidates = ranked(given, spec, tpu)
     notes: list[str] = []
@@ -63,7 +63,7 @@ def _plan(given: PlanSettings) -> Plan:
         warn(f"no step compiled, so {hlo_file} was not written.")
     if best.fits:
         notes += _caveats(best)
-    notes += precision_notes(best.candidate.workload)
+    notes += precision_notes(best.candidate.workload, given)
     changes = [] if best.fits else advice(given, spec, best.candidate, best.peak_bytes)
     return make_plan(given, options, steps, changes, notes)
 

@@ -27,7 +27,7 @@ from tpu_tune.settings import Sources, TrainSettings
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import find_devices
 from tpu_tune.train import defaults, locking, loop, resume, saving
-from tpu_tune.train.averaging import Average
+from tpu_tune.train.averaging import Average, check_length
 from tpu_tune.train.migration import Migration, Terms
 from tpu_tune.train.optimizer import learning_rates
 from tpu_tune.train.run_folder import Record, RunFolder
@@ -115,6 +115,8 @@ class _Training:
         self.steps = announced_steps(given, self.batches)
         if past and self.corpus.fingerprint() != past.record.data_sha256:
             raise past.refusal(f"{flag_value(given.data)} does not give the tokens that it was trained on")
+        if given.ema:
+            check_length(given.ema, given.ema_every or 1, self.steps)
         peak = defaults.LEARNING_RATES[given.method] if given.learning_rate is None else given.learning_rate
         warmup = defaults.warmup_steps(given.warmup_steps, self.steps)
         self.rates = learning_rates(given.schedule, peak, warmup, self.steps)

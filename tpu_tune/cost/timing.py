@@ -77,8 +77,7 @@ def _routing(w: Workload) -> Price:
 def matmul_seconds(w: Workload) -> float:
     """The step's matmuls at the chip's peak rate, apart from attention's."""
     head = _matmul_seconds(w, w.loss_tokens, w.hidden, w.local_vocab) * (3 if w.full else 2)
-    gain = w.tpu.chip.gain(w.matmul) if w.is_native else 1
-    return w.passes * (w.blocks_run * _block_matmul_seconds(w) / gain + w.heads_used * head)
+    return w.passes * (w.blocks_run * _block_matmul_seconds(w) / w.matmul_gain + w.heads_used * head)
 
 
 def _block_matmul_seconds(w: Workload) -> float:

@@ -83,6 +83,13 @@ class Workload:
         return self.tpu.chip.gain(self.matmul) > 1 and self.matmul_tile >= longest
 
     @property
+    def matmul_gain(self) -> float:
+        """Of the blocks' matmuls. The weight gradient, a third of them, sums over a whole pass's tokens."""
+        gain = self.tpu.chip.gain(self.matmul) if self.is_native else 1
+        is_partly_wide = self.full and self.microbatch_size * self.seq_len > self.matmul_tile
+        return 3 / (2 / gain + 1) if is_partly_wide else gain
+
+    @property
     def gathered_width(self) -> float:
         """Bytes for each parameter that travels."""
         if self.matmul:

@@ -49,7 +49,12 @@ def hidden_states(
 
 
 def block_function(
-    spec: Spec, how: Execution, whole: Params, positions: jax.Array, segments: jax.Array
+    spec: Spec,
+    how: Execution,
+    whole: Params,
+    positions: jax.Array,
+    segments: jax.Array,
+    is_scanned: bool = True,
 ) -> Callable[[jax.Array, Params], tuple[jax.Array, routing.Balance | None]]:
     """One block for training, as a function of its input and its own weights."""
     attend = functools.partial(
@@ -68,7 +73,7 @@ def block_function(
     if how.recompute == "none":
         return run_block
     policy = jax.checkpoint_policies.save_only_these_names(routing.SAVED, *_KEPT[how.recompute])
-    return jax.checkpoint(run_block, policy=policy, prevent_cse=False)
+    return jax.checkpoint(run_block, policy=policy, prevent_cse=not is_scanned)
 
 
 def embed_rows(

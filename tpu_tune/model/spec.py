@@ -12,7 +12,7 @@ from tpu_tune.ops.activations import Activation
 
 BLOCK = "decoder_block/"
 MTP = "decoder_block_mtp/"
-"""The multi-token block. Layouts' rules for blocks match it."""
+"""The multi-token block."""
 MTP_JOIN = f"{MTP}join/projection"
 EMBEDDINGS = "token_embedding/embeddings"
 HEAD = "token_embedding/reverse_embeddings"

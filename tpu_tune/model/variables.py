@@ -1,11 +1,11 @@
 """The decoder's weights as a layout sees them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import keras
 
 from tpu_tune.errors import UserError
-from tpu_tune.model.spec import MTP, MTP_JOIN, ROUTER_BIAS, Spec, quantized_paths, weights
+from tpu_tune.model.spec import BLOCK, MTP, MTP_JOIN, ROUTER_BIAS, Spec, Weight, quantized_paths, weights
 from tpu_tune.ops.quantized import SCALES, block_size
 from tpu_tune.sharding.placement import Layout, Variable
 from tpu_tune.sharding.resolve import resolve
@@ -51,8 +51,8 @@ def _variables(spec: Spec, dtype: str, wide: Iterable[str]) -> Iterable[Variable
             kernel = table[f"{weight.layer}/kernel"]
             shared = (None if dim == "rank" else 1 + kernel.dims.index(dim) for dim in weight.dims)
             follows = (kernel.path, (0, *shared))
-        elif path == MTP_JOIN:
-            follows = (f"{MTP}ffw_gating/kernel", (None, 0, 1))
+        elif path.startswith(MTP) and weight.inputs:
+            follows = _twin(weight, table)
         shape = (spec.layers, *weight.shape) if weight.stacked else weight.shape
         if path in quantized:
             yield Variable(path, shape, str(spec.quantize), stacked=True)
@@ -60,3 +60,11 @@ def _variables(spec: Spec, dtype: str, wide: Iterable[str]) -> Iterable[Variable
             yield Variable(path + SCALES, blocks, "bfloat16", True, (path, tuple(range(len(shape)))))
         else:
             yield Variable(path, shape, "float32" if path in wide else dtype, weight.stacked, follows)
+
+
+def _twin(weight: Weight, table: Mapping[str, Weight]) -> tuple[str, tuple[int | None, ...]]:
+    """The multi-token block's kernels are split as the other blocks' are, whatever the layout calls those."""
+    name = "ffw_gating/kernel" if weight.path == MTP_JOIN else weight.path.removeprefix(MTP)
+    twin = table.get(BLOCK + name) or table[f"{BLOCK}experts/{name}"]
+    dims = ["ffw" if dim == "joined" else dim for dim in weight.dims]
+    return twin.path, tuple(1 + twin.dims.index(dim) if dim in twin.dims else None for dim in dims)

@@ -7,7 +7,7 @@ from typing import Any
 from tpu_tune.cost.hardware import Slice
 from tpu_tune.errors import UserError
 from tpu_tune.model.spec import Spec
-from tpu_tune.parsing import flag, flag_value
+from tpu_tune.parsing import as_flags, flag, flag_value
 from tpu_tune.planning.search import Candidate, ranked
 from tpu_tune.settings import JobSettings
 
@@ -43,12 +43,13 @@ def advice(given: JobSettings, spec: Spec, failed: Candidate[Any], needed_bytes:
         sentences.append(
             "Neither a shorter row, a smaller batch, small adapters nor int4 make this model fit here."
         )
-    if failed.settings.method == "lora" and "--quantize" not in sentences[0]:
-        kinds = (
-            kind for kind in ("int8", "int4") if kind != given.quantize and fitting({"quantize": kind}, tpu)
-        )
-        if (kind := next(kinds, None)) and not fitting({}, tpu):
-            sentences.append(f"--quantize {kind} fits with no other change, at some cost in loss.")
+    lora: Change = {"method": "lora"} if failed.settings.method == "full" else {}
+    if "--quantize" not in sentences[0] and not fitting(lora, tpu):
+        changes = (lora | {"quantize": kind} for kind in ("int8", "int4") if kind != given.quantize)
+        if quantized := next((change for change in changes if fitting(change, tpu)), None):
+            sentences.append(
+                f"{' '.join(as_flags(quantized))} fits with no other change, at some cost in loss."
+            )
     larger = [Slice(tpu.chip, devices) for devices in tpu.chip.slice_sizes if devices > tpu.devices]
     for other in larger:
         if found := fitting({"mesh": None}, other):

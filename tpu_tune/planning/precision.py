@@ -1,12 +1,31 @@
-"""Says when an 8-bit matmul that was asked for will not pay. Nothing ever changes the precision by itself."""
+"""Says what 8-bit matmuls and a weight average will gain or cost. Nothing changes either by itself."""
 
 import dataclasses
 
 from tpu_tune.cost.timing import timing
 from tpu_tune.cost.workload import Workload
+from tpu_tune.display import byte_size
+from tpu_tune.settings import JobSettings
+
+_LARGE_AVERAGE = 2**28
+_HOST_COPIES = 4
+"""The average, its next value, and two steps' weights on their way."""
 
 
-def precision_notes(w: Workload) -> list[str]:
+def precision_notes(w: Workload, settings: JobSettings) -> list[str]:
+    size = 4 * w.trained
+    if not settings.ema or size < _LARGE_AVERAGE:
+        return _matmul_notes(w)
+    return [
+        *_matmul_notes(w),
+        f"--ema takes up to {byte_size(_HOST_COPIES * size)} of host memory for each device. Every "
+        f"{settings.ema_every or 1} step(s) it copies {byte_size(size)} off each, which the step time does "
+        "not "
+        "include. Raise --ema-every if the steps wait for it.",
+    ]
+
+
+def _matmul_notes(w: Workload) -> list[str]:
     if not w.matmul:
         return []
     chip, start = w.tpu.chip, f"--matmul {w.matmul} gains nothing"

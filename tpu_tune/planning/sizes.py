@@ -7,7 +7,7 @@ from tpu_tune.settings import Step
 from tpu_tune.train.stored import open_model
 
 
-def spec_of(model: str, checkpoint: Step | None) -> Spec:
+def spec_of(model: str, checkpoint: Step | None, use_ema: bool = False) -> Spec:
     """Built-in sizes serve a gated model, unless a folder has its name."""
-    known = None if checkpoint or user_path(model).exists() else known_spec(model)
-    return known or open_model(model, checkpoint).spec
+    known = None if checkpoint or use_ema or user_path(model).exists() else known_spec(model)
+    return known or open_model(model, checkpoint, use_ema).spec

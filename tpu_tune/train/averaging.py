@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from tpu_tune.display import warn
+from tpu_tune.errors import UserError
 from tpu_tune.model.block import Params
 from tpu_tune.sharding import hosts
 
@@ -42,6 +44,21 @@ def on_host(shards: Shards, like: Any) -> jax.Array:
     return jax.make_array_from_callback(like.shape, sharding, lambda index: shards[str(index)])
 
 
+def check_length(decay: float, every: int, steps: int) -> None:
+    if every > steps:
+        raise UserError(
+            f"--ema-every {every} is more than the run's {steps} steps, so nothing would be averaged. Lower "
+            "it."
+        )
+    if steps % every:
+        warn(f"with --ema-every {every}, the average lacks the last {steps % every} step(s).")
+    if decay**steps > 0.1:
+        warn(
+            f"after {steps} steps, {decay**steps:.0%} of the average is still the starting weights. Lower "
+            "--ema."
+        )
+
+
 class Average:
     """After every `every` steps, `average += (1 - decay**every) * (weights - average)`."""
 
@@ -59,7 +76,7 @@ class Average:
     def update(self, step: int, weights: Params) -> None:
         """Queues a copy behind the step, and leaves the arithmetic to a thread."""
         if step % self._every == 0:
-            self._wait(leave=2)  # Or copies would pile up on a slow host.
+            self._wait(leave=1)  # Or copies would pile up on a slow host.
             self._pending.append(self._thread.submit(self._add, _copied(weights)))
 
     def arrays(self) -> dict[str, jax.Array]:
@@ -67,14 +84,17 @@ class Average:
         return {path: on_host(shards, self._like[path]) for path, shards in self._shards.items()}
 
     def _add(self, weights: Mapping[str, jax.Array]) -> None:
-        for (
-            path,
-            array,
-        ) in weights.items():  # Into new arrays, since a checkpoint may be reading the old ones.
-            old = self._shards[path]
-            self._shards[path] = {
-                key: old[key] + self._share * (part - old[key]) for key, part in shards_of(array).items()
-            }
+        def one(path: str) -> Shards:
+            old, new = self._shards[path], {}
+            for key, part in shards_of(weights[path]).items():
+                new[key] = part - old[key]  # A new array, since a checkpoint may be reading the old one.
+                new[key] *= self._share
+                new[key] += old[key]
+            return new
+
+        with ThreadPoolExecutor(8) as threads:
+            for path, shards in zip(weights, threads.map(one, weights), strict=True):
+                self._shards[path] = shards
 
     def _wait(self, leave: int) -> None:
         while len(self._pending) > leave:

@@ -15,6 +15,7 @@ from tpu_tune.display import say
 from tpu_tune.model.block import Params
 from tpu_tune.model.spec import SLOTS, weights
 from tpu_tune.moe import placement
+from tpu_tune.ops.quantized import SCALES
 from tpu_tune.sharding import hosts
 from tpu_tune.train.optimizer import TrainState
 from tpu_tune.train.step import Job
@@ -48,7 +49,8 @@ class Migration:
         self._job, self._terms = job, terms
         self._devices = job.how.mesh.shape["expert"]
         self._recent: collections.deque[np.ndarray] = collections.deque(maxlen=_WINDOW)
-        self._banks = [path for path, weight in weights(job.spec).items() if weight.is_bank]
+        banks = [path for path, weight in weights(job.spec).items() if weight.is_bank]
+        self._banks = [*banks, *(path + SCALES for path in banks)]
         self._home = np.tile(
             np.arange(job.spec.experts.count if job.spec.experts else 0), (job.spec.layers, 1)
         )

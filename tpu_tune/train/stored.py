@@ -99,7 +99,12 @@ class StoredModel:
 
         def blocks(weight: Weight) -> Iterable[np.ndarray]:
             if weight.path.startswith(MTP):
-                return [multi_token.initial_weight(spec, weight, seed)]
+                trained = (
+                    (self.adapters or self.tuned)
+                    if self.run_settings and self.run_settings.mtp_weight
+                    else None
+                )
+                return trained.read(weight) if trained else [multi_token.initial_weight(spec, weight, seed)]
             if weight.is_adapter and not self.adapters:
                 return lora.initial_adapter(weight, spec.layers, seed)
             if weight.path == ROUTER_BIAS and ROUTER_BIAS not in weights(self.spec):
