@@ -70,7 +70,7 @@ def test_a_wrong_or_missing_base(tmp_path):
     config = json.loads((folder / "adapter_config.json").read_text())
     for base, message in (
         (saved.save(tmp_path / "other", "qwen3"), "has shape"),
-        (tmp_path / "gone", "needs its base"),
+        (tmp_path / "gone", "base_model_name_or_path names"),
     ):
         (folder / "adapter_config.json").write_text(
             json.dumps(config | {"base_model_name_or_path": str(base)})

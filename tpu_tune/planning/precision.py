@@ -44,4 +44,4 @@ def _matmul_notes(w: Workload) -> list[str]:
             f"{start} for this job, by the cost model: finding the scales takes what the matmuls "
             f"save.{experts}"
         ]
-    return [f"By the cost model, --matmul {w.matmul} makes this step {gain:.2f} times as fast.{experts}"]
+    return [f"--matmul {w.matmul} speeds up the attention's projections alone.{experts}"] if w.experts else []
