@@ -24,7 +24,7 @@ test: .venv/installed
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" --ignore tests/peers --ignore tests/tensorflow
 
 test-slow: .venv/installed
-	$(BIN)/pytest -q -rP --show-capture=stdout -m slow --ignore tests/peers --ignore tests/tensorflow
+	$(BIN)/pytest -q -n 2 -rP --show-capture=stdout -m slow --ignore tests/peers --ignore tests/tensorflow
 
 test-peers: .venv-peers/installed
 	$(PEERS)/pytest -q -rP --show-capture=stdout tests/peers --ignore tests/peers/test_granite.py
