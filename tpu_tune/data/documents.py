@@ -9,8 +9,6 @@ from typing import IO
 from tpu_tune.data.opening import File, unreadable
 from tpu_tune.data.rows import BadRow, Reading, Row
 
-COLUMNS = ("text", "path")
-
 # No token spans the gap between two words, or a lone line end. Text with neither is cut anywhere.
 _GAPS = (re.compile(r"(?<=\w) (?=[^\W\d])"), re.compile(r"(?<=\S\n)(?=\w)"))
 

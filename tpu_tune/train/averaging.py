@@ -12,6 +12,7 @@ from tpu_tune.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.model.block import Params
 from tpu_tune.sharding import hosts
+from tpu_tune.train.bits import bit_sum
 
 Shards = dict[str, np.ndarray]
 """The distinct parts of an array that this host has, by the text of their index."""
@@ -27,11 +28,7 @@ def shards_of(array: jax.Array) -> Shards:
 def checksums(arrays: Params) -> dict[str, int]:
     """As a checkpoint's other checksums, but without the devices."""
     own = {
-        name: sum(
-            int(np.asarray(s.data).view(np.uint32).sum(dtype=np.uint32))
-            for s in a.addressable_shards
-            if not s.replica_id
-        )
+        name: sum(int(bit_sum(np.asarray(s.data))) for s in a.addressable_shards if not s.replica_id)
         for name, a in arrays.items()
     }
     every = hosts.gather(own)

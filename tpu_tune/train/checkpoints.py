@@ -18,6 +18,7 @@ from tpu_tune.model.spec import Weight
 from tpu_tune.places import Place
 from tpu_tune.sharding import hosts
 from tpu_tune.train import averaging
+from tpu_tune.train.bits import bit_sum
 from tpu_tune.train.optimizer import TrainState
 
 _COMMITTED = "commit_success.txt"
@@ -46,7 +47,7 @@ def checksums(state: TrainState) -> dict[str, int]:
 
 @jax.jit
 def _bit_sums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    return {name: a.view(f"uint{8 * a.dtype.itemsize}").sum(dtype=jnp.uint32) for name, a in arrays.items()}
+    return {name: bit_sum(a) for name, a in arrays.items()}
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class Checkpoint:
             count = array.chunk_layout.read_chunk.shape[0] if weight.stacked else size
             for first in range(0, size, count):
                 chunk = array[first : min(first + count, size)].read().result()
-                total += int(chunk.view(f"uint{8 * chunk.itemsize}").sum(dtype=np.uint32))
+                total += int(bit_sum(chunk))
                 if first + count >= size:
                     self._verify(facts, name, total % 2**32)
                 yield from chunk if weight.stacked else [chunk]
