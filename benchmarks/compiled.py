@@ -10,11 +10,11 @@ import time
 
 from benchmarks import stock
 from benchmarks.cases import FULL, QV, case
-from tpu_tune.cost.hardware import GIB, parse_slice
 from tpu_tune.families.known import known_spec
 from tpu_tune.planning import compiler
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
+from tpu_tune.sharding.hardware import GIB, parse_slice
 from tpu_tune.train.jobs import make_job
 
 TPU = parse_slice("v5e-8")

@@ -6,7 +6,6 @@ import hashlib
 from pathlib import Path
 
 from benchmarks import cases
-from tpu_tune.cost.hardware import GIB, parse_slice
 from tpu_tune.files import read_json, write_json
 from tpu_tune.parsing import mesh_text
 from tpu_tune.planning.compiler import Verdict, absent_devices, judge
@@ -14,6 +13,7 @@ from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
 from tpu_tune.planning.sizes import spec_of
 from tpu_tune.planning.worker import compile_apart
+from tpu_tune.sharding.hardware import GIB, parse_slice
 
 RIVALS = 4
 

@@ -16,7 +16,6 @@ from jax.sharding import PartitionSpec
 
 from benchmarks.cases import QV, case
 from benchmarks.experts import granite_batches
-from tpu_tune.cost.hardware import GIB, parse_slice
 from tpu_tune.families.known import known_spec
 from tpu_tune.model import forward
 from tpu_tune.moe import exchange, layer, ragged
@@ -24,7 +23,9 @@ from tpu_tune.moe.peers import count_islands
 from tpu_tune.planning import compiler
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
+from tpu_tune.sharding.hardware import GIB, parse_slice
 from tpu_tune.sharding.mesh import make_mesh, on_each_device
+from tpu_tune.sharding.target import Target
 from tpu_tune.train.jobs import make_job
 
 QWEN = "Qwen/Qwen3-30B-A3B"
@@ -39,7 +40,7 @@ def hidden(given):
     for chunks in given.chunks:
         settings = case(QWEN, tpu.name, 4096, 8, "expert=8", 8, "full", exchange_chunks=chunks, **QV)
         chosen = ranked(settings, spec, tpu)[0]
-        verdict = compiler.judge(make_job(chosen.settings, spec, devices).lower().compile)
+        verdict = compiler.judge_job(make_job(chosen.settings, spec, devices))
         found, said = price(verdict.hlo, tpu), chosen.price
         print(
             f"| {chunks} | {verdict.peak_bytes / GIB:.1f} | {found.seconds:.3f} | "
@@ -113,16 +114,17 @@ def host(given):
 
         return run
 
-    def send(x, way, back, rows, own_rows, peers, native):
-        if not native:
-            return ragged._by_gathering(x, back, rows, peers)
+    def send(x, way, back, rows, own_rows, peers, transport):
+        if transport == "gather":
+            return real_send(x, way, back, rows, own_rows, peers, transport)
         row = x[0].size * x.dtype.itemsize
         to_each = way.send_sizes.reshape(peers.count, -1).sum(axis=1) * row
         note(peers.among["axis_index_groups"], to_each, (rows + own_rows) * row)
-        narrow = ragged._by_gathering(x[:, 0, 0], back, rows, _Uncounted(*dataclasses.astuple(peers)))
+        uncounted = _Uncounted(*dataclasses.astuple(peers))
+        narrow = real_send(x[:, 0, 0], way, back, rows, own_rows, uncounted, "gather")
         return jax.numpy.broadcast_to(narrow[:, None, None], (rows, *x.shape[1:]))
 
-    gather = jax.lax.all_gather
+    gather, real_send = jax.lax.all_gather, ragged.send
 
     class _Uncounted(exchange.Peers):
         def gather(self, x):
@@ -131,11 +133,11 @@ def host(given):
     jax.lax.all_gather, jax.lax.all_to_all = counted(gather, False), counted(jax.lax.all_to_all, True)
     ragged.send, report = send, {}
     compute = exchange.Compute(lambda x, _: x, lambda x, *_: x)
-    for way, islands in (("all_to_all", 1), ("two_level", count_islands(mesh))):
+    for way, islands in (("all_to_all", 1), ("two_level", count_islands(mesh, Target.of_mesh(mesh)))):
 
         def returns(slots, islands=islands):
             tokens = exchange.Chunk(jax.numpy.ones((slots.shape[1], HIDDEN), "bfloat16"), slots, 1.0 * slots)
-            route = exchange.Route("all_to_all", islands, chunks=1, native=True)
+            route = exchange.Route("all_to_all", islands, chunks=1, transport="native")
             y = exchange.across_devices(compute, EXPERTS, tokens, route, ("expert",))
             return jax.lax.pmin((y[:, 0] == (slots >= 0).sum(axis=0)).all().astype("int32"), "expert")
 

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from tpu_tune.cost.hardware import chip_of
 from tpu_tune.cost.tuning import MATMUL_TILES, has_kernels, has_ragged_exchange
 from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.layer import Bank, Weights, mixture
@@ -18,6 +17,7 @@ from tpu_tune.ops.attention import attend, causal
 from tpu_tune.ops.grouped import Grouping, Groups, grouped_matmul
 from tpu_tune.ops.loss import cross_entropy
 from tpu_tune.ops.matmul import Rounding, matmul
+from tpu_tune.sharding.hardware import chip_of
 from tpu_tune.sharding.mesh import make_mesh
 
 
@@ -30,18 +30,17 @@ class Check(NamedTuple):
     """On the relative error of the result and of each gradient. bfloat16 alone makes about 0.005."""
 
 
-def checks(devices):
-    """Off a TPU, Pallas is interpreted and the sizes are small."""
-    device = devices[0]
-    if has_kernels(device.device_kind):
-        yield from (_attention(device, *kind) for kind in ((None, None), (200, 5.0)))
-        yield _grouped(device)
+def checks(devices, target):
+    """`target` is a TPU. If it is simulated, the sizes are small."""
+    if has_kernels(target.device_kind):
+        yield from (_attention(target, *kind) for kind in ((None, None), (200, 5.0)))
+        yield _grouped(target)
     ways = [("gather", 1)]
-    if device.platform != "tpu" or has_ragged_exchange(device.device_kind, len(devices)):
+    if has_ragged_exchange(target.device_kind, len(devices)):
         ways += [("all_to_all", 1), ("all_to_all", 2)]
-    yield from (_experts(devices, *way) for way in ways[: len(ways) if len(devices) > 1 else 1])
-    yield _loss(devices)
-    yield from (_narrow(device, *kind) for kind in (("int8", 0.03), ("fp8", 0.06)))
+    yield from (_experts(devices, target, *way) for way in ways[: len(ways) if len(devices) > 1 else 1])
+    yield _loss(devices, target)
+    yield from (_narrow(target, *kind) for kind in (("int8", 0.03), ("fp8", 0.06)))
     yield from (_quantized(*kind) for kind in (("int8", 0.02), ("int4", 0.12)))
 
 
@@ -60,12 +59,12 @@ def error(check):
     return np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
 
 
-def _attention(device, window, cap):
-    tokens = 2048 if device.platform == "tpu" else 384
+def _attention(target, window, cap):
+    tokens = 384 if target.simulated else 2048
     slots = np.arange(tokens)
     segments = np.stack([np.ones(tokens), 1 + slots // (tokens * 3 // 8)]).astype("int32")
     allowed = (segments[:, :, None] == segments[:, None]) & causal(slots, slots, window)
-    how = {"device_kind": device.device_kind, "saved_as": "a", "interpret": device.platform != "tpu"}
+    how = {"target": target, "saved_as": "a"}
     return Check(
         f"Splash attention, packed{', with a window and a soft cap' if window else ''}",
         functools.partial(splash.attention, segments=segments, window=window, cap=cap, **how),
@@ -74,9 +73,9 @@ def _attention(device, window, cap):
     )
 
 
-def _grouped(device):
+def _grouped(target):
     sizes = np.array([300, 0, 13, 199], "int32")
-    how = Grouping(device, 512, interpret=device.platform != "tpu")
+    how = Grouping(target, 512)
     owner = np.eye(4, dtype="f")[np.repeat(range(4), sizes)]
     return Check(
         "Megablox",
@@ -86,7 +85,7 @@ def _grouped(device):
     )
 
 
-def _experts(devices, way, chunks):
+def _experts(devices, target, way, chunks):
     experts, mesh = Experts(4 * len(devices), 2), make_mesh({"expert": len(devices)}, devices).backend_mesh
     tokens, count = 64 * len(devices), experts.count
     # The router reads the first columns, in which two experts lead by more than any rounding.
@@ -96,7 +95,7 @@ def _experts(devices, way, chunks):
     router = np.eye(256, count, dtype="f")
 
     def ours(x, *banks):
-        how = {"activation": "silu", "mesh": mesh, "exchange": way, "chunks": chunks}
+        how = {"activation": "silu", "mesh": mesh, "target": target, "exchange": way, "chunks": chunks}
         return mixture(experts, Weights(router, *map(Bank, banks)), x + leads.astype(x.dtype), **how)[0]
 
     def plain(x, gate, up, down):
@@ -109,7 +108,7 @@ def _experts(devices, way, chunks):
     return Check(f"Experts, by {way} in {chunks} chunk(s)", ours, plain, shapes)
 
 
-def _loss(devices):
+def _loss(devices, target):
     mesh, shape = make_mesh({"fsdp": len(devices)}, devices).backend_mesh, (len(devices), 128)
     targets = np.random.default_rng(0).integers(-400, 1024, shape).clip(-1).astype("int32")
 
@@ -117,12 +116,12 @@ def _loss(devices):
         each = optax.softmax_cross_entropy_with_integer_labels(hidden @ table.T, targets.clip(0))
         return jnp.sum(each * (targets >= 0))
 
-    ours = functools.partial(cross_entropy, targets=targets, mesh=mesh)
+    ours = functools.partial(cross_entropy, targets=targets, mesh=mesh, target=target)
     return Check("Chunked loss", ours, plain, [(*shape, 128), (1024, 128)])
 
 
-def _narrow(device, kind, limit):
-    chip = chip_of(device.device_kind)
+def _narrow(target, kind, limit):
+    chip = chip_of(target.device_kind)
     rounding = Rounding(kind, MATMUL_TILES[kind], native=bool(chip and chip.gain(kind) > 1))
     ours = functools.partial(matmul, "ti,io->to", rounding=rounding)
     return Check(f"{kind} matmul", ours, jnp.matmul, [(256, 512), (512, 384)], limit)

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import tpu_tune
 from benchmarks.cases import FULL, case
-from tpu_tune.cost.hardware import parse_slice
 from tpu_tune.cost.pipeline import Pipeline
 from tpu_tune.families.known import known_spec
 from tpu_tune.parsing import OF_AN_AXIS
 from tpu_tune.planning.hlo import parse_module
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
+from tpu_tune.sharding.hardware import parse_slice
 
 GRANITE, MIXTRAL = "ibm-granite/granite-34b-code-base-8k", "mistralai/Mixtral-8x7B-v0.1"
 PODS = {

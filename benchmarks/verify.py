@@ -18,7 +18,6 @@ from benchmarks import kernels
 from benchmarks.cases import FULL, QV
 from tpu_tune import UserError
 from tpu_tune.api.fitting import slice_of
-from tpu_tune.cost.hardware import GIB
 from tpu_tune.data.batches import Batch
 from tpu_tune.families.known import known_spec
 from tpu_tune.parsing import parse
@@ -27,7 +26,8 @@ from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
 from tpu_tune.settings import JobSettings
 from tpu_tune.sharding import tpu_host
-from tpu_tune.sharding.devices import find_devices, peak_memory
+from tpu_tune.sharding.devices import find_devices, find_target, peak_memory
+from tpu_tune.sharding.hardware import GIB
 from tpu_tune.train.jobs import make_job
 
 # Model, the blocks that are kept of it, and settings. Each has 8 rows of 2,048 tokens.
@@ -40,9 +40,9 @@ JOBS = {
 TINY = {"vocab": 256, "hidden": 32, "head_dim": 4, "ffw": 32, "layers": 2}
 
 
-def check_kernels(devices):
+def check_kernels(devices, target):
     wrong = 0
-    for check in kernels.checks(devices):
+    for check in kernels.checks(devices, target):
         error = kernels.error(check)
         wrong += (is_wrong := not error <= check.limit)
         print(f"{'WRONG' if is_wrong else 'ok':5}  {check.name}: error {error:.4f}, limit {check.limit}")
@@ -60,21 +60,23 @@ def random_arrays(likes):
     return dict(zip(likes, made, strict=True))
 
 
-def time_steps(name, devices):
-    (model, layers, more), tpu = JOBS[name], slice_of(devices)
+def time_steps(name, devices, target):
+    (model, layers, more), tpu = JOBS[name], slice_of(target, devices)
     spec = known_spec(model)
-    spec = dataclasses.replace(spec, **({"layers": layers or spec.layers} if tpu.is_tpu else TINY))
+    spec = dataclasses.replace(spec, **(TINY if target.simulated else {"layers": layers or spec.layers}))
     more = more | ({"mesh": {"expert": len(devices)}} if spec.experts else {})
     given = parse(
-        JobSettings, {"model": model, "seq_len": 2048 if tpu.is_tpu else 32, "batch_size": 8} | more
+        JobSettings, {"model": model, "seq_len": 32 if target.simulated else 2048, "batch_size": 8} | more
     )
     chosen = ranked(given, spec, tpu)[0]
     print(f"\n{model}, {spec.layers} blocks, {given.method}: {chosen.flags}")
     if not chosen.is_safe:
         print(f"Left out, since the plan needs {chosen.memory.peak / GIB:.1f} GiB a device.")
         return True
-    job = make_job(chosen.settings, spec, devices)
-    step = job.lower().compile()
+    job = make_job(chosen.settings, spec, devices, target)
+    step = job.compile()
+    if step.warning:
+        print(f"Warning: {step.warning}")
     state, frozen = job.initial_state(random_arrays(job.trained)), random_arrays(job.frozen)
     for path, like in job.slots.items():
         frozen[path] = jax.device_put(np.indices(like.shape, "int32")[1], like.sharding)
@@ -83,13 +85,13 @@ def time_steps(name, devices):
     seconds = []
     for _ in range(7):
         started = time.perf_counter()
-        state, metrics = jax.block_until_ready(step(state, frozen, batch, np.float32(1e-4)))
+        state, metrics = jax.block_until_ready(step.run(state, frozen, batch, np.float32(1e-4)))
         seconds.append(time.perf_counter() - started)
     measured = statistics.median(seconds[2:]), peak_memory(devices)
     print(f"  Measured    {measured[0]:8.3f} s         {measured[1] / GIB:6.2f} GiB")
     planned = {"Cost model": (chosen.price.seconds, chosen.memory.peak)}
-    if tpu.is_tpu:
-        verdict = compiler.judge(lambda: step)
+    if not target.simulated:
+        verdict = compiler.judge(lambda: step.program)
         planned["Compiled"] = price(verdict.hlo, tpu, chosen.workload.local_share).seconds, verdict.peak_bytes
     for kind, (taken, size) in planned.items():
         print(
@@ -104,10 +106,12 @@ def time_steps(name, devices):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=["kernels", *JOBS], default=["kernels", *JOBS])
-    parser.add_argument("--simulate", type=int, help="try this script on so many CPU devices, at tiny sizes")
+    parser.add_argument(
+        "--simulate", help="try this script at tiny sizes, on a simulated slice such as v5e-4"
+    )
     given = parser.parse_args()
     if not (given.simulate or tpu_host.chips()):
-        parser.error("this machine has no TPU. To try the script itself, give --simulate 4.")
+        parser.error("this machine has no TPU. To try the script itself, give --simulate v5e-4.")
     if not given.simulate and tpu_host.has_other_hosts():
         parser.error("this slice has several hosts. Take one with a single host, such as v5e-8.")
     if len(given.only) > 1:  # A process for each, since a device's peak memory cannot be reset.
@@ -124,10 +128,11 @@ def main():
         devices = find_devices("cpu" if given.simulate else "tpu", given.simulate)
     except UserError as error:
         parser.error(str(error))
+    target = find_target(devices, given.simulate)
     if given.only == ["kernels"]:
-        print(f"{len(devices)} × {devices[0].device_kind}, jax {jax.__version__}")
-        return not check_kernels(devices)
-    return not time_steps(given.only[0], devices)
+        print(f"{target}, jax {jax.__version__}")
+        return not check_kernels(devices, target)
+    return not time_steps(given.only[0], devices, target)
 
 
 if __name__ == "__main__":

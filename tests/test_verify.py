@@ -8,16 +8,18 @@ import jax
 import pytest
 
 from benchmarks import kernels, verify
+from tests.support.targets import SIMULATED_V5E
 
 COMPILE = """
 import functools, tpu_tune, jax
 from benchmarks import kernels
-from tpu_tune.cost.hardware import parse_slice
+from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.planning.compiler import absent_devices
 from tpu_tune.sharding.mesh import make_mesh
+from tpu_tune.sharding.target import Target
 
 devices = absent_devices(parse_slice("v5e-4"))
-for check in kernels.checks(devices):
+for check in kernels.checks(devices, Target.of_devices(devices)):
     is_spread = check.name.startswith(("Experts", "Chunked"))
     mesh = make_mesh({"expert" if "Experts" in check.name else "fsdp": 4}, devices).backend_mesh
     where = jax.NamedSharding(mesh, jax.P()) if is_spread else jax.sharding.SingleDeviceSharding(devices[0])
@@ -33,7 +35,7 @@ def python(*arguments):
 
 @pytest.mark.slow
 def test_it_runs_on_simulated_devices():
-    done = python("-m", "benchmarks.verify", "--simulate", "2", "--only", "kernels", "full", "experts")
+    done = python("-m", "benchmarks.verify", "--simulate", "v5e-4", "--only", "kernels", "full", "experts")
     assert done.returncode == 0, done.stdout + done.stderr
     assert (done.stdout.count("ok  "), done.stdout.count("Measured")) == (11, 2)
 
@@ -48,9 +50,12 @@ def test_the_tpu_compiler_accepts_every_check():
 
 @pytest.mark.parametrize("wrong", [lambda x: 1.05 * x, lambda x: x * float("nan"), jax.lax.stop_gradient])
 def test_a_wrong_result_or_gradient_fails(monkeypatch, wrong):
-    monkeypatch.setattr(kernels, "checks", lambda _: [kernels.Check("it", wrong, lambda x: x, [(8, 8)])])
-    assert not verify.check_kernels(jax.devices())
+    monkeypatch.setattr(kernels, "checks", lambda *_: [kernels.Check("it", wrong, lambda x: x, [(8, 8)])])
+    assert not verify.check_kernels(jax.devices(), SIMULATED_V5E)
 
 
-def test_without_a_tpu_it_says_so():
-    assert "this machine has no TPU" in python("-m", "benchmarks.verify").stderr
+def test_without_a_tpu_it_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["verify"])
+    with pytest.raises(SystemExit):
+        verify.main()
+    assert "this machine has no TPU" in capsys.readouterr().err

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 
 from tpu_tune.errors import UserError, suggest
 from tpu_tune.files import read_yaml, user_path
-from tpu_tune.settings import Duration, MeshShape, Sources, Step
+from tpu_tune.settings import Duration, MeshShape, Simulation, Sources, Step
 
 Settings = TypeVar("Settings")
 PathLike = str | os.PathLike[str]
@@ -32,6 +32,7 @@ RUN_RECORD_KEYS = ("format_version", "record")
 """Keys of a run's config.yaml that are not settings. With them set aside, that file is a config too."""
 
 _LIMITS = {"at_least": operator.ge, "above": operator.gt, "below": operator.lt, "at_most": operator.le}
+_MOST_SIMULATED = 1024
 _ALTERNATIVES = ({"steps", "epochs"}, {"eval_data", "eval_split"})
 
 
@@ -62,8 +63,9 @@ def parse(kind: type[Settings], given: Mapping[str, Any], config: PathLike | Non
 
 def plain_type(field: dataclasses.Field[Any]) -> Any:
     """The field's type without its `| None`."""
-    if field.type == Step | None:
-        return Step
+    for union in (Step, Simulation):
+        if field.type == union | None:
+            return union
     if typing.get_origin(field.type) in (typing.Union, types.UnionType):
         return typing.get_args(field.type)[0]
     return field.type
@@ -100,6 +102,8 @@ def _convert(value: Any, kind: Any) -> Any:
         if value != "best" and not (re.fullmatch("[0-9]+", str(value)) and int(value) >= 1):
             raise ValueError("It must be a step, from 1, or best.")
         return value if value == "best" else int(value)
+    if kind == Simulation:
+        return _simulation(value)
     if kind is Duration:
         if not re.fullmatch(r"(\d+(\.\d+)?[dhms])+", str(value)):
             raise ValueError("Write it with its units, such as 8h, 90m or 1h30m.")
@@ -141,6 +145,15 @@ def _number(value: Any, kind: type) -> int | float:
     if isinstance(value, bool) or not math.isfinite(number) or (kind is int and not number.is_integer()):
         raise ValueError(f"It must be {wanted}.")
     return kind(number)
+
+
+def _simulation(value: Any) -> Simulation:
+    """Whether there is such a slice is checked with the devices."""
+    if isinstance(value, str) and value.strip()[:1].isalpha():
+        return value.strip().lower()
+    if not 1 <= (count := _number(value, int)) <= _MOST_SIMULATED:
+        raise ValueError(f"It must be from 1 to {_MOST_SIMULATED}, or a slice such as v5e-8.")
+    return int(count)
 
 
 def _mesh(value: Any) -> MeshShape:

@@ -15,6 +15,8 @@ Narrow = Literal["fp8", "int8"]
 Exchange = Literal["all_to_all", "gather", "two_level"]
 MeshShape = dict[str, int]
 Step = int | Literal["best"]
+Simulation = int | str
+"""A number of plain CPU devices, or the name of a TPU slice."""
 TRACKERS = {"tensorboard": "tensorboardX", "wandb": "wandb"}
 """Each is also the name of the extra that brings its library."""
 
@@ -80,8 +82,10 @@ class LoadSettings(HostSettings, ModelSettings):
     device: Literal["auto", "tpu", "gpu", "cpu"] = _setting(
         "auto", "Where to run. A device that is asked for and missing is an error."
     )
-    simulate: int | None = _setting(
-        None, "Simulate this many CPU devices in each process.", at_least=1, at_most=1024
+    simulate: Simulation | None = _setting(
+        None,
+        "Run on the CPU: the program of a TPU slice such as v5e-8, or a number of plain devices in each "
+        "process.",
     )
 
 
@@ -320,7 +324,7 @@ class PlanSettings(JobSettings):
     data_weights: tuple[float, ...] | None = _setting(None, _WEIGHTS)
     output: str | None = _setting(None, "The run's folder, for the command that is printed.")
     profile: bool = _setting(False, "Add --profile to the command that is printed.")
-    compile: bool = _setting(True, "Check the best candidates with the TPU compiler.")
+    compile: bool = _setting(True, "Check the best candidates with the TPU compiler, or by lowering.")
     save_hlo: str | None = _setting(None, "Write the chosen step's optimized HLO text to this file.")
 
     def __post_init__(self) -> None:

@@ -7,7 +7,7 @@ import yaml
 from tests.support import models, runs
 from tpu_tune import UserError
 from tpu_tune.api import fitting
-from tpu_tune.cost.hardware import parse_slice
+from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.train import loop
 from tpu_tune.train.step import Job
 

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from tpu_tune.cost import experts, kernels
-from tpu_tune.cost.hardware import CHIPS
+from tpu_tune.sharding.hardware import CHIPS
 
 
 @pytest.mark.parametrize(

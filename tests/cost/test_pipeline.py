@@ -2,8 +2,8 @@ import pytest
 
 import tpu_tune
 from tpu_tune.cost import kernels
-from tpu_tune.cost.hardware import parse_slice
 from tpu_tune.cost.pipeline import Pipeline
+from tpu_tune.sharding.hardware import parse_slice
 
 
 def test_the_schedule_by_hand():

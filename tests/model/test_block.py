@@ -21,7 +21,7 @@ def test_the_feed_forward_in_pieces_is_the_whole_one():
     def run(pieces):
         out, backward = jax.vjp(
             lambda p, x: block(
-                spec, p, x, Context(None, angles, None, lambda y, _: y, pieces), lambda q, k, v, _: q
+                spec, p, x, Context(None, None, angles, None, lambda y, _: y, pieces), lambda q, k, v, _: q
             )[0],
             params,
             x,

@@ -6,6 +6,7 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from tests.moe.test_layer import USUAL, assert_matches_dense, dense, inputs, mesh_of, with_gradients
+from tests.support.targets import CPU
 from tpu_tune import UserError
 from tpu_tune.moe import exchange, layer, peers
 
@@ -62,14 +63,14 @@ def passed_through(slots, route):
 
 def test_one_chunk_may_overflow_although_the_whole_would_not():
     slots = np.tile([1] * 16 + [-1] * 48, 8)[None]
-    route = exchange.Route("all_to_all", islands=1, chunks=2, native=False)
+    route = exchange.Route("all_to_all", islands=1, chunks=2, transport="gather")
     np.testing.assert_array_equal(passed_through(slots, route), slots[0] + 1)
 
 
 def test_a_device_may_have_too_much_to_pass_on_although_no_experts_get_too_much():
     # The first device of each of four islands sends all to the first island, and the others only pad.
     slots = np.where(np.arange(128) // 16 % 2 == 0, np.arange(128) % 4, -1)[None]
-    route = exchange.Route("all_to_all", islands=4, chunks=1, native=False)
+    route = exchange.Route("all_to_all", islands=4, chunks=1, transport="gather")
     np.testing.assert_array_equal(passed_through(slots, route), slots[0] + 1)
 
 
@@ -78,7 +79,7 @@ def test_two_levels_in_chunks_inside_a_pipelines_axes(islands):
     experts, mesh = USUAL, mesh_of({"stage": 2, "expert": 4})
 
     def on_a_stage(weights, x, real):
-        how = {"activation": "silu", "mesh": mesh, "exchange": "two_level", "chunks": 2}
+        how = {"activation": "silu", "mesh": mesh, "target": CPU, "exchange": "two_level", "chunks": 2}
         return layer.mixture(experts, weights, x, real, **how)[0]
 
     rows = PartitionSpec("stage")
@@ -110,5 +111,10 @@ def test_two_levels_are_refused_without_even_islands(islands, shape, size, messa
     islands(size)
     with pytest.raises(UserError, match=message):
         layer.mixture(
-            USUAL, *inputs(USUAL, "usual"), activation="silu", mesh=mesh_of(shape), exchange="two_level"
+            USUAL,
+            *inputs(USUAL, "usual"),
+            activation="silu",
+            mesh=mesh_of(shape),
+            target=CPU,
+            exchange="two_level",
         )

@@ -1,5 +1,6 @@
 """The layer against a dense one, in which every expert sees every token."""
 
+import dataclasses
 import functools
 
 import jax
@@ -7,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.support.targets import CPU, SIMULATED_V5E
 from tpu_tune import UserError
-from tpu_tune.moe import layer, peers, ragged
+from tpu_tune.moe import layer
 from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.layer import Bank, Weights, mixture
 from tpu_tune.ops import grouped
@@ -69,8 +71,14 @@ def mesh_of(shape):
     return make_mesh(shape, jax.devices()[: np.prod(list(shape.values()))]).backend_mesh
 
 
-def assert_matches_dense(experts, shape, exchange, chunks=1):
-    how = {"activation": "silu", "mesh": mesh_of(shape), "exchange": exchange, "chunks": chunks}
+def assert_matches_dense(experts, shape, exchange, chunks=1, target=CPU):
+    how = {
+        "activation": "silu",
+        "mesh": mesh_of(shape),
+        "target": target,
+        "exchange": exchange,
+        "chunks": chunks,
+    }
     ours = with_gradients(lambda *a: mixture(experts, *a, **how)[0])
     for routing in ("usual", "all pick the same", "one gets none", "padding"):
         given = inputs(experts, routing)
@@ -108,19 +116,18 @@ def test_outputs_and_gradients_for_other_routers(experts, shape):
 
 @pytest.mark.parametrize(("exchange", "chunks"), [("all_to_all", 1), ("two_level", 2)])
 def test_whatever_a_tpu_leaves_in_spare_rows_reaches_nothing(monkeypatch, exchange, chunks):
+    """A simulated TPU leaves NaN in the rows that nothing is sent to, and this does so after each matmul."""
+
     def product(x, bank, groups, *rest, **more):
         used = jnp.arange(len(x))[:, None] < groups.sizes.sum()
         return jnp.where(used, real_product(x, bank, groups, *rest, **more), jnp.nan)
 
-    def send(x, *rest):
-        return jnp.where(real_send(jnp.ones_like(x), *rest) > 0, real_send(x, *rest), jnp.nan)
-
-    real_product, real_send = grouped._product, ragged._by_gathering
+    real_product = grouped._product
     monkeypatch.setattr(grouped, "_product", product)
-    monkeypatch.setattr(ragged, "_by_gathering", send)
-    monkeypatch.setattr(peers, "island_of", lambda device: device.id // 2)
+    monkeypatch.setattr(grouped.Grouping, "megablox", False)  # tests/train/test_simulation.py has it on.
     monkeypatch.setattr(layer, "choose_exchange", lambda *_: "all_to_all")
-    assert_matches_dense(USUAL, {"expert": 4}, exchange, chunks)
+    two_slices = dataclasses.replace(SIMULATED_V5E, slice_devices=2, slices=2)
+    assert_matches_dense(USUAL, {"expert": 4}, exchange, chunks, two_slices)
 
 
 def test_the_balance_loss_by_hand_ignores_padding_and_reaches_the_router():
@@ -130,7 +137,13 @@ def test_the_balance_loss_by_hand_ignores_padding_and_reaches_the_router():
 
     def balance(router):
         return mixture(
-            experts, Weights(router, *banks), x, np.array([1, 1, 1, 0]), activation="silu", mesh=None
+            experts,
+            Weights(router, *banks),
+            x,
+            np.array([1, 1, 1, 0]),
+            activation="silu",
+            mesh=None,
+            target=CPU,
         )[1]
 
     found, chance = jax.jit(balance)(np.eye(2, dtype="f")), (3 / 4 + 1 / 5 + 9 / 10) / 3

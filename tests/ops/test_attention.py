@@ -6,8 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tpu_tune.ops import attention, splash
+from tests.support.targets import CPU, SIMULATED_V5E
+from tpu_tune.ops import attention, cudnn, splash
 from tpu_tune.sharding.mesh import make_mesh
+from tpu_tune.sharding.target import Target
+
+JAX_CUDNN = "jax._src.cudnn.fused_attention_stablehlo"
 
 
 def inputs(rows, heads, kv_heads, tokens, size):
@@ -44,27 +48,43 @@ def assert_matches_plain(function, arrays, segments, window, cap=None):
 def test_few_kv_heads_on_eight_devices(heads, kv_heads):
     mesh = make_mesh({"model": 8}, jax.devices()).backend_mesh
     assert_matches_plain(
-        functools.partial(attention.attention, mesh=mesh), *inputs(2, heads, kv_heads, 20, 8), None
+        functools.partial(attention.attention, mesh=mesh, target=CPU),
+        *inputs(2, heads, kv_heads, 20, 8),
+        None,
     )
 
 
 @pytest.mark.parametrize("window", [None, 40])
 def test_long_rows(window):
     mesh = make_mesh({"fsdp": 2}, jax.devices()[:2]).backend_mesh
-    assert_matches_plain(functools.partial(attention.attention, mesh=mesh), *inputs(2, 4, 2, 300, 8), window)
+    assert_matches_plain(
+        functools.partial(attention.attention, mesh=mesh, target=CPU), *inputs(2, 4, 2, 300, 8), window
+    )
 
 
 @pytest.mark.parametrize(("window", "cap"), [(None, None), (40, 1.5)])
 def test_splash_in_interpret_mode(window, cap):
-    kernel = functools.partial(splash.attention, device_kind="TPU v5 lite", saved_as="a", interpret=True)
+    kernel = functools.partial(splash.attention, target=SIMULATED_V5E, saved_as="a")
     assert_matches_plain(kernel, *inputs(2, 2, 1, 300, 64), window, cap)
 
 
 def test_what_cudnn_is_asked_for_is_the_same_attention(monkeypatch):
     """There is no GPU here, so JAX's XLA form of the same call stands in for the kernel."""
+    monkeypatch.setattr(cudnn, "_SKIPS_MASK_GRADIENT", (0,))
     real = jax.nn.dot_product_attention
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *a, implementation, **k: real(*a, **k))
     assert_matches_plain(lambda *a, cap, **k: attention._cudnn(*a, **k), *inputs(2, 4, 2, 21, 8), 7)
+
+
+def test_cudnn_is_asked_for_no_gradient_of_its_mask(monkeypatch):
+    """Traced with a stand-in for the card, which JAX asks for its versions."""
+    monkeypatch.setattr(f"{JAX_CUDNN}.check_cudnn_version", lambda: 91300)
+    monkeypatch.setattr(f"{JAX_CUDNN}.check_compute_capability", lambda _: True)
+    arrays, segments = inputs(2, 4, 2, 22, 8)
+    gradient = jax.grad(lambda *a: attention._cudnn(*a, segments, None).sum(), (0, 1, 2))
+    program = jax.make_jaxpr(gradient)(*(array.astype(jnp.bfloat16) for array in arrays))
+    (backward,) = (step for step in program.eqns if "attention_bwd" in step.primitive.name)
+    assert [result.aval.shape for result in backward.outvars] == [(2, 22, n, 8) for n in (4, 2, 2)]
 
 
 @pytest.mark.parametrize(
@@ -82,5 +102,5 @@ def test_the_device_picks_the_kernel_and_a_fallback_has_a_reason(
     platform, kind, capability, dtype, size, kernel
 ):
     device = types.SimpleNamespace(platform=platform, device_kind=kind, compute_capability=capability)
-    chosen, reason = attention.choose_kernel(device, dtype, size)
+    chosen, reason = attention.choose_kernel(Target.of_devices([device]), dtype, size)
     assert (chosen, bool(reason)) == (kernel, kernel == "xla")

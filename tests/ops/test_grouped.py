@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from tests.support.targets import CPU, SIMULATED_V5E
 from tpu_tune.ops.grouped import Grouping, Groups, grouped_matmul
 
 
@@ -12,7 +13,7 @@ def test_each_group_meets_its_own_matrix_and_spare_rows_are_never_read(megablox)
         random.normal(size=shape).astype("f") for shape in ((200, 24), (4, 24, 16), (200, 16))
     )
     x[174:] = d_y[174:] = np.nan
-    how = Grouping(jax.devices()[0], usual_rows=200, interpret=megablox)
+    how = Grouping(SIMULATED_V5E if megablox else CPU, usual_rows=200)
     stack = jax.device_put(random.normal(size=(3, 4, 24, 16)).astype("f"))
 
     @jax.jit

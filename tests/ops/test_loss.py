@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 
+from tests.support.targets import CPU
 from tpu_tune.ops.loss import cross_entropy
 from tpu_tune.sharding.mesh import make_mesh
 
@@ -35,7 +36,7 @@ def test_loss_and_gradients_match_whole_logits(shape, vocab, cap):
         return 0.3 * jnp.sum(each * (targets >= 0))
 
     def chunked(hidden, table):
-        return 0.3 * cross_entropy(hidden, table, targets, mesh=mesh_of(shape), cap=cap, chunk=16)
+        return 0.3 * cross_entropy(hidden, table, targets, mesh=mesh_of(shape), target=CPU, cap=cap, chunk=16)
 
     ours, expected = (jax.jit(jax.value_and_grad(f, (0, 1)))(hidden, table) for f in (chunked, whole))
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True):
@@ -44,7 +45,7 @@ def test_loss_and_gradients_match_whole_logits(shape, vocab, cap):
 
 def test_all_the_logits_are_never_built():
     tokens, vocab = 8192, 32_000
-    gradient = jax.grad(lambda *a: cross_entropy(*a, mesh=mesh_of({"batch": 1})), (0, 1))
+    gradient = jax.grad(lambda *a: cross_entropy(*a, mesh=mesh_of({"batch": 1}), target=CPU), (0, 1))
     shapes = [((4, tokens // 4, 16), "float32"), ((vocab, 16), "float32"), ((4, tokens // 4), "int32")]
     compiled = jax.jit(gradient).lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < tokens * vocab * 4 / 8

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
+from tests.support.targets import CPU
 from tpu_tune.ops.grouped import Grouping, Groups, grouped_matmul
 from tpu_tune.ops.matmul import Rounding, matmul
 from tpu_tune.sharding.mesh import make_mesh
@@ -59,11 +60,16 @@ def test_each_product_has_the_recipes_tiles(way):
         rounded(d_y, 1, tile) @ rounded(kernel, block, tile).T,
         rounded(x, tile, 1).T @ rounded(d_y, tile, 1),
     )
-    how = Grouping(jax.devices()[0], 200, rounding=way)
-    y, backward = jax.vjp(
-        lambda x, k: grouped_matmul(x, [k[None]], Groups(jnp.array([200])), how)[0], x, kernel
-    )
-    for products in (three_products("th,hf->tf", way, x, kernel, d_y), (y, *backward(d_y))):
+    how = Grouping(CPU, 200, rounding=way)
+
+    @jax.jit
+    def grouped_products(x, kernel, d_y):
+        y, backward = jax.vjp(
+            lambda x, k: grouped_matmul(x, [k[None]], Groups(jnp.array([200])), how)[0], x, kernel
+        )
+        return y, *backward(d_y)
+
+    for products in (three_products("th,hf->tf", way, x, kernel, d_y), grouped_products(x, kernel, d_y)):
         assert max(map(error, products, expected)) < 1e-3
 
 
@@ -89,10 +95,8 @@ def test_tiles_beat_one_scale_where_a_channel_is_an_outlier(name, outlier):
     x[:, 3] *= outlier
     kernel[3] /= outlier
     one_scale = by_hand(x, *x.shape, name) @ by_hand(kernel, *kernel.shape, name)
-    assert (
-        error(matmul("th,hf->tf", x, kernel, Rounding(name, 128)), x @ kernel)
-        < error(one_scale, x @ kernel) / 2
-    )
+    in_tiles = jax.jit(lambda *a: matmul("th,hf->tf", *a, Rounding(name, 128)))(x, kernel)
+    assert error(in_tiles, x @ kernel) < error(one_scale, x @ kernel) / 2
 
 
 @pytest.mark.parametrize("way", WAYS, ids=str)

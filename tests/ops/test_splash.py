@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from tpu_tune.ops import splash, splash_blocks
+from tpu_tune.sharding.target import Target
 
 V5E, V3, BLOCK, TOKENS = "TPU v5 lite", "TPU v3", 128, 640
 
@@ -39,7 +40,11 @@ def results(function, query, key, value, d_out):
 
 def kernel(segments, window=None, cap=None, device_kind=V5E):
     attend = functools.partial(
-        splash.attention, window=window, cap=cap, device_kind=device_kind, saved_as="a", interpret=True
+        splash.attention,
+        window=window,
+        cap=cap,
+        target=Target("tpu", device_kind, simulated=True),
+        saved_as="a",
     )
     return jax.jit(functools.partial(results, functools.partial(attend, segments=segments)))
 
@@ -54,7 +59,8 @@ def assert_matches_plain(segments, window=None, cap=None, device_kind=V5E):
     real = (segments != 0)[:, None, :, None]
     *arrays, d_out = random_arrays(*segments.shape)
     ours = kernel(segments, window, cap, device_kind)(*arrays, d_out * real)
-    expected = results(functools.partial(plain, allowed(segments, window), cap), *arrays, d_out * real)
+    reference = functools.partial(plain, allowed(segments, window), cap)
+    expected = jax.jit(functools.partial(results, reference))(*arrays, d_out * real)
     np.testing.assert_allclose(ours[0] * real, expected[0] * real, atol=3e-5, equal_nan=False)
     for gradient, reference in zip(ours[1:], expected[1:], strict=True):
         np.testing.assert_allclose(gradient, reference, atol=3e-5, equal_nan=False)
@@ -84,6 +90,9 @@ def test_all_three_kernels_skip_the_blocks_of_other_examples_and_of_padding():
         assert np.isnan(ours[~clean]).all()
 
 
+steps = jax.jit(splash_blocks.steps, static_argnums=(1, 2))
+
+
 def tabled(steps):
     """The blocks that are computed, as (held, other). No other block may be fetched."""
     computed, fetched = np.array(steps)
@@ -105,7 +114,7 @@ def test_the_tables_against_a_dense_mask(window, in_order):
     for n, mask in enumerate(allowed(segments, window)):
         own = slice(n * side, (n + 1) * side)
         needed[own, own] |= mask.reshape(side, block, side, block).any(axis=(1, 3))
-    by_query, by_key = map(tabled, splash_blocks.steps(jnp.asarray(segments), block, window))
+    by_query, by_key = map(tabled, steps(segments, block, window))
     np.testing.assert_array_equal(by_query, by_key.T)
     assert (by_query == needed).all() if in_order else (by_query >= needed).all()
     assert (by_query <= np.kron(np.eye(rows), np.tri(side))).all()
@@ -113,13 +122,14 @@ def test_the_tables_against_a_dense_mask(window, in_order):
 
 COMPILE = """
 import functools, sys, jax
-from tpu_tune.cost.hardware import parse_slice
+from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.ops import splash
 from tpu_tune.planning.compiler import absent_devices
+from tpu_tune.sharding.target import Target
 
 device = absent_devices(parse_slice(sys.argv[1]))[0]
 rows, tokens, window = map(int, sys.argv[2:])
-attend = functools.partial(splash.attention, window=window, device_kind=device.device_kind, saved_as="a")
+attend = functools.partial(splash.attention, window=window, target=Target.of_devices([device]), saved_as="a")
 array = functools.partial(jax.ShapeDtypeStruct, sharding=jax.sharding.SingleDeviceSharding(device))
 arrays = *(array((rows, n, tokens, 128), "bfloat16") for n in (2, 1, 1)), array((rows, tokens), "int32")
 print(jax.jit(jax.grad(lambda *a: attend(*a).sum(), (0, 1, 2))).lower(*arrays).compile().as_text())

@@ -9,12 +9,12 @@ import pytest
 
 from tpu_tune import UserError
 from tpu_tune.cost import routing
-from tpu_tune.cost.hardware import Slice, parse_slice, stand_in
 from tpu_tune.families.known import known_spec
 from tpu_tune.parsing import every_axis, parse
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
 from tpu_tune.settings import PlanSettings
+from tpu_tune.sharding.hardware import Slice, parse_slice, stand_in
 
 QWEN = "Qwen/Qwen3-30B-A3B"
 
@@ -51,26 +51,29 @@ LAYER = """
 import json, sys
 import tpu_tune, jax
 from jax.sharding import NamedSharding, PartitionSpec
-from tpu_tune.cost.hardware import parse_slice
+from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.cost.tuning import compiler_options
 from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.layer import Bank, Weights, mixture
 from tpu_tune.planning import compiler
 from tpu_tune.sharding.mesh import make_mesh
+from tpu_tune.sharding.target import Target
 
 name, slices, way, chunks, tokens, width = json.loads(sys.argv[1])
 devices = compiler.absent_devices(parse_slice(name, slices))
 mesh = make_mesh({"expert": 8}, devices).backend_mesh
+target = Target.of_devices(devices)
 
 def array(shape, *axes):
     return jax.ShapeDtypeStruct(shape, "bfloat16", sharding=NamedSharding(mesh, PartitionSpec(*axes)))
 
 def loss(weights, x):
-    y, _ = mixture(Experts(32, 2), weights, x, activation="silu", mesh=mesh, exchange=way, chunks=chunks)
+    how = {"mesh": mesh, "target": target, "exchange": way, "chunks": chunks}
+    y, _ = mixture(Experts(32, 2), weights, x, activation="silu", **how)
     return (y**2).sum()
 
 weights = Weights(array((width, 32)), *[Bank(array((32, width, width), "expert"))] * 3)
-step = jax.jit(jax.grad(loss, 1), compiler_options=compiler_options(devices[0].device_kind, chunks))
+step = jax.jit(jax.grad(loss, 1), compiler_options=compiler_options(target, chunks))
 print(step.lower(weights, array((8 * tokens, width), "expert")).compile().as_text())
 """
 

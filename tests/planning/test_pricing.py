@@ -2,8 +2,8 @@
 
 import pytest
 
-from tpu_tune.cost.hardware import parse_slice
 from tpu_tune.planning.pricing import price
+from tpu_tune.sharding.hardware import parse_slice
 
 SHARD = "%shard = s8[11250000]{0} parameter(0)"
 WHOLE = "%whole = s8[90000000]{0} parameter(1)"

@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tpu_tune.cost.hardware import Slice, chip_of, stand_in
 from tpu_tune.cost.timing import timing
 from tpu_tune.cost.workload import Workload
 from tpu_tune.display import byte_size, duration, say, show, warn
@@ -25,8 +24,13 @@ from tpu_tune.planning.compiler import needed_bytes
 from tpu_tune.planning.precision import precision_notes
 from tpu_tune.planning.search import SAFE_SHARE, Candidate, ranked
 from tpu_tune.settings import TrainSettings
-from tpu_tune.sharding.mesh import slice_count
+from tpu_tune.sharding.devices import find_target
+from tpu_tune.sharding.hardware import Slice, chip_of, stand_in
+from tpu_tune.sharding.target import Target
+from tpu_tune.train.compiling import is_out_of_memory
 from tpu_tune.train.jobs import make_job
+
+_SMALLER = "Rehearse with a smaller model or shorter rows, and check the real job with plan."
 
 
 class Fitting:
@@ -34,8 +38,11 @@ class Fitting:
 
     def __init__(self, given: TrainSettings, spec: Spec, devices: Sequence[jax.Device]) -> None:
         self._given, self._spec, self._devices = given, spec, devices
-        self._candidates = ranked(given, spec, slice_of(devices))
+        self._target = find_target(devices, given.simulate)
+        self._candidates = ranked(given, spec, slice_of(self._target, devices))
         self._choose(self._candidates[0])
+        if self._target.simulated:
+            self._check_simulation()
 
     @property
     def settings(self) -> TrainSettings:
@@ -46,20 +53,17 @@ class Fitting:
         return self._chosen.workload
 
     def announce(self) -> None:
-        job = self.job
-        devices = job.how.mesh.devices
-        kernel, reason = choose_kernel(
-            devices.flat[0], job.how.dtype, job.spec.head_dim, job.spec.attention_cap
-        )
+        job, target = self.job, self._target
+        kernel, reason = choose_kernel(target, job.how.dtype, job.spec.head_dim, job.spec.attention_cap)
         trained = sum(math.prod(weight.shape) for weight in job.trained.values())
         table = job.layout.table()
-        if devices.size == 1:  # Nothing is split, so the rows would say nothing.
+        if len(self._devices) == 1:  # Nothing is split, so the rows would say nothing.
             table = dataclasses.replace(
                 table, header=(), rows=(), notes=[table.notes[0], *job.layout.warnings()]
             )
         show(table)
         say(
-            f"Training {trained:,} parameters on {devices.size} × {devices.flat[0].device_kind} "
+            f"Training {trained:,} parameters on {target} "
             f"in {job.how.dtype}. Attention: {kernel}{f' ({reason})' if reason else ''}. "
             f"Microbatch: {job.microbatch_size} row(s). Recompute: {job.how.recompute}."
         )
@@ -72,7 +76,7 @@ class Fitting:
         if job.slots and self.settings.ema:
             say("With --ema, experts do not move between devices.")
         if experts := job.spec.experts:
-            kernel = "Megablox" if Grouping(devices.flat[0], 0).megablox else "a loop of tiles"
+            kernel = "Megablox" if Grouping(target, 0).megablox else "a loop of tiles"
             exchange: str = job.how.exchange or "none"
             exchange += f" in {job.how.exchange_chunks} chunks" * (job.how.exchange_chunks > 1)
             say(
@@ -92,16 +96,20 @@ class Fitting:
                 except jax.errors.JaxRuntimeError as error:
                     if not self._choose_smaller(needed_bytes(error)):
                         raise
+        if step.warning:
+            warn(step.warning)
         say(f"Compiled the step in {duration(time.perf_counter() - started)}.")
-        return step
+        return step.run
 
     @contextlib.contextmanager
     def out_of_memory_explained(self) -> Iterator[None]:
         try:
             yield
         except (jax.errors.JaxRuntimeError, ValueError) as error:  # An allocation fails with a ValueError.
-            if isinstance(error, UserError) or not _is_out_of_memory(error):
+            if isinstance(error, UserError) or not is_out_of_memory(error):
                 raise
+            if self._target.simulated:
+                raise UserError(f"This machine ran out of memory for the simulation. {_SMALLER}") from None
             needed = needed_bytes(error)
             room = byte_size(self._chosen.workload.tpu.hbm_bytes)
             size = (
@@ -115,6 +123,13 @@ class Fitting:
     def report_speed(self, seconds: Sequence[float]) -> None:
         """Holds these steps' time against the cost model's. The first is left out, since it warms up."""
         workload, basis = self._chosen.workload, ""
+        measured = statistics.median(seconds[1:] or seconds)
+        if self._target.simulated:
+            say(
+                f"Step time: {measured:.3g} s measured in the simulation, which says nothing of a TPU. The "
+                f"estimate for {workload.tpu.name} is {timing(workload).seconds:.3g} s."
+            )
+            return
         if not workload.tpu.is_tpu:
             chip, share = (
                 workload.tpu.chip,
@@ -125,8 +140,23 @@ class Fitting:
             )
             workload = dataclasses.replace(workload, tpu=Slice(chip, workload.tpu.devices))
             basis = f", roughly, from this {chip.name.upper()}'s matmul rate"
-        measured = statistics.median(seconds[1:] or seconds)
         say(f"Step time: {measured:.3g} s measured, {timing(workload).seconds:.3g} s predicted{basis}.")
+
+    def _check_simulation(self) -> None:
+        """The CPU's compiler knows neither the chip's memory, nor that its devices share the host's."""
+        memory, tpu = self._chosen.memory, self.workload.tpu
+        held = (memory.weights + memory.optimizer) * len(_local(self._devices))
+        if held > _host_memory():
+            raise UserError(
+                f"Simulating {tpu.name} takes at least {byte_size(held)}, and this machine has "
+                f"{byte_size(_host_memory())}. {_SMALLER}"
+            )
+        if not self._chosen.fits:
+            needs = (
+                f"this would not fit on a real {tpu.name}: by the cost model, the step needs "
+                f"{byte_size(memory.peak)} on each device, which has {byte_size(tpu.hbm_bytes)}."
+            )
+            warn(" ".join([needs, *advice(self._given, self._spec, self._chosen, None)]))
 
     def _choose_smaller(self, needed: float | None) -> bool:
         if needed is None:
@@ -142,27 +172,25 @@ class Fitting:
 
     def _choose(self, candidate: Candidate[TrainSettings]) -> None:
         self._chosen = candidate
-        self.job = make_job(candidate.settings, self._spec, self._devices)
+        self.job = make_job(candidate.settings, self._spec, self._devices, self._target)
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    """A kernel that lacks vector memory gives the same code, but no setting of the user's would help."""
-    return "RESOURCE_EXHAUSTED" in str(error) and "vmem" not in str(error)[:200].lower()
-
-
-def slice_of(devices: Sequence[jax.Device]) -> Slice:
-    chip = chip_of(devices[0].device_kind)
+def slice_of(target: Target, devices: Sequence[jax.Device]) -> Slice:
+    """The target as the cost model sees it."""
+    chip = chip_of(target.device_kind)
     if chip is None:
-        if devices[0].platform == "tpu":
-            warn(
-                f"tpu-tune has no figures for the {devices[0].device_kind}, so its choices may be slow ones."
-            )
+        if target.is_tpu:
+            warn(f"tpu-tune has no figures for the {target.device_kind}, so its choices may be slow ones.")
         # CPU devices share the host's memory, and the host needs some itself.
-        host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        room = (_local(devices)[0].memory_stats() or {}).get("bytes_limit", 0.6 * host / len(_local(devices)))
-        chip = stand_in(devices[0].platform, room)
-    count = slice_count(devices) if chip.network_bandwidth else 1
+        local = _local(devices)
+        room = (local[0].memory_stats() or {}).get("bytes_limit", 0.6 * _host_memory() / len(local))
+        chip = stand_in(target.platform, room)
+    count = target.slices if chip.network_bandwidth else 1
     return Slice(chip, len(devices) // count, count)
+
+
+def _host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _local(devices: Sequence[jax.Device]) -> list[jax.Device]:

@@ -5,7 +5,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import jax
+
 from tpu_tune.sharding import hosts
+
+WORTH_COLLECTING = 2**25
+"""Bytes on the devices. A collection takes up to half a second, which is wasted on fewer."""
 
 _HOLDERS: "weakref.WeakKeyDictionary[Any, Callable[[Any], None]]" = weakref.WeakKeyDictionary()
 
@@ -16,8 +21,14 @@ def on_demand(holder: Any, let_go: Callable[[Any], None]) -> None:
 
 
 def free_devices() -> None:
-    gc.collect()  # A Keras model's layers refer to each other, so one that was dropped waits for this.
+    _collect_garbage()  # First, so that a run which was dropped is not copied to the host.
     if hosts.count() == 1 and _HOLDERS:
         for holder, let_go in list(_HOLDERS.items()):
             let_go(holder)
+        _collect_garbage()
+
+
+def _collect_garbage() -> None:
+    """A Keras model's layers refer to each other, so the arrays of one that was dropped wait for this."""
+    if sum(array.nbytes for array in jax.live_arrays()) >= WORTH_COLLECTING:
         gc.collect()

@@ -19,7 +19,7 @@ from tpu_tune.settings import (
     SamplingSettings,
 )
 from tpu_tune.sharding import hosts
-from tpu_tune.sharding.devices import find_devices
+from tpu_tune.sharding.devices import find_devices, find_target
 from tpu_tune.sharding.mesh import make_mesh
 from tpu_tune.sharding.placement import Layout
 from tpu_tune.sharding.rules import read_rules
@@ -104,13 +104,14 @@ def _load(settings: LoadSettings, stored: StoredModel, needs_tokenizer: bool) ->
 def arrange(settings: LoadSettings, stored: StoredModel, rows: int | None) -> tuple[Execution, Layout]:
     rules = read_rules(settings.layout)
     devices = find_devices(settings.device, settings.simulate, settings)
+    target = find_target(devices, settings.simulate)
     free_devices()
     mesh = make_mesh(
         settings.mesh or defaults.inference_mesh(len(devices), rows, rules, stored.spec), devices
     )
-    dtype = defaults.dtype(settings.dtype, devices[0].platform)
+    dtype = defaults.dtype(settings.dtype, target.platform)
     layout = lay_out(stored.spec, rules, mesh, dtype, training=False)
-    say(f"Devices: {len(devices)} × {devices[0].device_kind}, mesh {mesh_text(layout.mesh_shape)}, {dtype}.")
+    say(f"Devices: {target}, mesh {mesh_text(layout.mesh_shape)}, {dtype}.")
     for note in layout.warnings():
         say(note)
-    return Execution(mesh.backend_mesh, dtype), layout
+    return Execution(mesh.backend_mesh, target, dtype), layout

@@ -12,7 +12,7 @@ from tpu_tune.settings import (
     JobSettings,
     LayoutSettings,
 )
-from tpu_tune.sharding.devices import find_devices
+from tpu_tune.sharding.devices import find_devices, find_target
 from tpu_tune.sharding.mesh import absent_mesh
 from tpu_tune.sharding.placement import Layout
 from tpu_tune.sharding.rules import read_rules
@@ -28,13 +28,13 @@ def describe_layout(model: PathLike, **settings: Any) -> Layout:
     given = parse(LayoutSettings, {"model": model, **settings})
     rules = read_rules(given.layout)
     spec = spec_of(given.model, given.checkpoint, given.use_ema)
+    platform: str
     if given.mesh and not given.simulate:
         platform, shape = "tpu" if given.device == "auto" else given.device, given.mesh
     else:
         devices = find_devices(given.device, given.simulate, given)
         job = JobSettings(**dataclasses.asdict(given))
-        platform, shape = devices[0].platform, ranked(job, spec, slice_of(devices))[0].workload.mesh
+        target = find_target(devices, given.simulate)
+        platform, shape = target.platform, ranked(job, spec, slice_of(target, devices))[0].workload.mesh
     spec = tuned_spec(spec, defaults.with_method(given, spec))
-    return lay_out(
-        spec, rules, absent_mesh(shape, platform), defaults.dtype(given.dtype, platform), training=True
-    )
+    return lay_out(spec, rules, absent_mesh(shape), defaults.dtype(given.dtype, platform), training=True)

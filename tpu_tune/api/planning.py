@@ -6,7 +6,6 @@ import os
 from pathlib import Path
 from typing import Any, cast
 
-from tpu_tune.cost.hardware import parse_slice
 from tpu_tune.data import objects
 from tpu_tune.data.corpus import Corpus, look_at
 from tpu_tune.data.preparing import reading_for
@@ -23,6 +22,7 @@ from tpu_tune.planning.report import Plan, make_plan
 from tpu_tune.planning.search import Candidate, ranked
 from tpu_tune.planning.sizes import spec_of
 from tpu_tune.settings import PlanSettings
+from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.train import defaults
 from tpu_tune.train.stored import StoredModel, open_model
 from tpu_tune.weights import live
@@ -95,16 +95,21 @@ def _hlo_file(name: str | None) -> Path | None:
 def _options(
     given: PlanSettings, candidates: list[Candidate[Any]], notes: list[str]
 ) -> list[checking.Option]:
-    if not given.compile:
-        reason = "--no-compile was given."
-    elif not worker.has_compiler():
-        reason = _NO_COMPILER
-    else:
-        try:
+    has_compiler = worker.has_compiler()
+    reason = "--no-compile was given." if not given.compile else _NO_COMPILER
+    try:
+        if given.compile and has_compiler:
             return checking.checked(candidates)
-        except worker.CompilerFailed as error:
-            reason = f"the TPU compiler failed: {error}"
-            warn(reason)
+        if given.compile and candidates[0].fits:
+            options = checking.lowered(candidates)
+            notes.append(
+                "The first choice lowers for this TPU, kernels included, which says nothing of its memory. "
+                f"The figures are from the cost model, since {_NO_COMPILER}"
+            )
+            return options
+    except worker.CompilerFailed as error:
+        reason = f"{'the TPU compiler' if has_compiler else 'lowering for the TPU'} failed: {error}"
+        warn(reason)
     notes.append(f"These figures are from the cost model alone: {reason}")
     return [checking.estimated(candidate) for candidate in candidates]
 

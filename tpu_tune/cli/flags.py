@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from cyclopts import Group, Parameter
 
 from tpu_tune.parsing import OF_AN_AXIS, plain_type
-from tpu_tune.settings import BatchSettings, Duration, HostSettings, MeshShape, Sources, Step
+from tpu_tune.settings import BatchSettings, Duration, HostSettings, MeshShape, Simulation, Sources, Step
 
 Command = Callable[..., None]
 Json = Annotated[bool, Parameter(name="--json", negative="", help="Print one JSON object on stdout.")]
@@ -58,7 +58,9 @@ def flags_from(*settings: Any, positional: str | None = None) -> Callable[[Comma
 
 def _parameter(field: dataclasses.Field[Any], is_long: bool) -> inspect.Parameter:
     kind = plain_type(field)
-    kind = str if kind in (MeshShape, Step, Duration, tuple[str, ...], tuple[float, ...]) else kind
+    kind = (
+        str if kind in (MeshShape, Step, Simulation, Duration, tuple[str, ...], tuple[float, ...]) else kind
+    )
     several: dict[str, Any] = {"negative": "", "json_list": False} if kind is Sources else {}
     kind = list[str] if several else kind
     # A required setting may come from a config file instead, so `parse` is what insists on it.

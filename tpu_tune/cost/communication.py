@@ -4,6 +4,7 @@ import math
 
 from tpu_tune.cost import kernels
 from tpu_tune.cost.kernels import Price
+from tpu_tune.cost.tuning import hides_gathers
 from tpu_tune.cost.workload import Workload
 from tpu_tune.sharding.mesh import GATHERED_AXES, WEIGHT_AXES, axis_size
 
@@ -18,8 +19,9 @@ def price(w: Workload, cover: float) -> Price:
     )
     blocking = calls * (_tensor_seconds(w) + _sequence_seconds(w)) + _stage_seconds(w) + _head_seconds(w)
     gradients = _gradient_seconds(w)
-    # v2 and v3 hide nothing, and v7x hands reductions to its sparse cores as well.
-    hidden = {"v2": 0, "v3": 0, "v7x": gathers + gradients}.get(w.tpu.chip.name, gathers)
+    hidden = gathers if hides_gathers(w.tpu.chip.device_kind) else 0
+    if w.tpu.chip.name == "v7x":  # It hands reductions to its sparse cores as well.
+        hidden += gradients
     # The first piece's weights have nothing to run under.
     hidden = min(hidden - gathers / (8 * w.pieces) * bool(hidden), cover)
     traffic = blocking + gathers + gradients

@@ -3,9 +3,9 @@
 import math
 
 from tpu_tune.cost import kernels
-from tpu_tune.cost.hardware import Chip, Slice, chip_of
 from tpu_tune.cost.tuning import has_ragged_exchange
 from tpu_tune.settings import Exchange
+from tpu_tune.sharding.hardware import Chip, Slice, chip_of
 
 _HEADROOM = 2
 """A device's buffer holds this many times the mean load."""

@@ -6,8 +6,8 @@ The cost model and the pricing of compiled programs both use these.
 import math
 from dataclasses import dataclass
 
-from tpu_tune.cost.hardware import Chip, Slice
 from tpu_tune.cost.tuning import grouped_tiles
+from tpu_tune.sharding.hardware import Chip, Slice
 
 SPLASH_MATMULS = {"fwd": 2, "dq": 3, "dkv": 4}
 """The block-sized matmuls in each of Splash's kernels."""

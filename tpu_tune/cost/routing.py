@@ -4,13 +4,13 @@ import math
 
 from tpu_tune.cost import kernels
 from tpu_tune.cost.experts import choose_exchange, exchange_seconds, hidden_share
-from tpu_tune.cost.hardware import Slice
 from tpu_tune.cost.kernels import Price
 from tpu_tune.cost.tuning import has_kernels, has_ragged_exchange, hides_exchange
 from tpu_tune.cost.workload import RECOMPUTED, Workload
 from tpu_tune.errors import UserError
 from tpu_tune.parsing import mesh_text
 from tpu_tune.settings import Exchange, MeshShape
+from tpu_tune.sharding.hardware import Slice
 from tpu_tune.sharding.mesh import slices_spanned
 
 _CHUNKS = (1, 2, 4)

@@ -2,8 +2,9 @@
 
 import math
 
-from tpu_tune.cost.hardware import chip_of
+from tpu_tune.sharding.hardware import chip_of
 from tpu_tune.sharding.mesh import WEIGHT_AXES
+from tpu_tune.sharding.target import Target
 
 LANES = 128
 QUANTIZED_BLOCK = 32
@@ -78,20 +79,29 @@ def hides_exchange(device_kind: str) -> bool:
     return chip is not None and chip.name not in ("v2", "v3")
 
 
-def compiler_options(device_kind: str, exchange_chunks: int = 1) -> dict[str, int | str]:
+def hides_gathers(device_kind: str) -> bool:
+    """Whether weights are gathered under the matmuls. v5e and v7x do so by default, and v4 when told to.
+
+    v5p and v6e would have to be told to as well, but libtpu refuses that option on a live v6e, and Google's
+    own recipes keep it off on both.
+    """
     chip = chip_of(device_kind)
-    if chip is None:
+    return chip is None or chip.name in ("v4", "v5e", "v7x")
+
+
+def compiler_options(target: Target, exchange_chunks: int = 1) -> dict[str, int | str]:
+    chip = chip_of(target.device_kind)
+    if chip is None or target.simulated:
         return {}
     # XLA would turn each large gather into a loop of thin matmuls, which doubles the time of an fsdp step.
     options: dict[str, int | str] = {"xla_jf_spmd_threshold_for_windowed_einsum_mib": 2**20}
     if chip.name == "v5e":
         # Smaller tiles than the default's 16 MiB compile in two thirds of the time, for 3% of the speed.
         options["xla_tpu_scoped_vmem_limit_kib"] = 12 * 1024
-    if chip.name in ("v4", "v5p", "v6e"):
-        # v5e gathers weights under the matmuls by default. These generations have to be told to.
+    if chip.name == "v4":  # See `hides_gathers`.
         options["xla_enable_async_all_gather"] = "true"
         options["xla_tpu_enable_async_collective_fusion"] = "true"
         options["xla_tpu_enable_async_collective_fusion_fuse_all_gather"] = "true"
-    if exchange_chunks > 1 and hides_exchange(device_kind):
+    if exchange_chunks > 1 and hides_exchange(target.device_kind):
         options["xla_tpu_enable_async_ragged_all_to_all"] = "true"
     return options

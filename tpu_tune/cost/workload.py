@@ -6,9 +6,9 @@ from functools import cached_property
 
 from tpu_tune.cost import tuning
 from tpu_tune.cost.experts import buffer_rows, overflow_rounds
-from tpu_tune.cost.hardware import Slice
 from tpu_tune.cost.pipeline import Pipeline
 from tpu_tune.settings import Exchange, MeshShape, Recompute
+from tpu_tune.sharding.hardware import Slice
 from tpu_tune.sharding.mesh import GATHERED_AXES, axis_size, row_shards, slices_spanned
 
 RECOMPUTED: dict[str, tuple[str, ...]] = {

@@ -120,7 +120,7 @@ def devices() -> Iterator[Finding]:
         yield Finding("TPU in use", "ok", "no other process holds one")
         finding, answer = _probe("Devices", "devices")
         if (kind := answer.get("kind", "")) == "cpu":
-            fix = "In Colab or Kaggle, choose a TPU runtime. To try without one, pass --simulate 8."
+            fix = "In Colab or Kaggle, choose a TPU runtime. To try without one, pass --simulate v5e-8."
             is_hidden = tpu_host.chips() > 0
             finding = Finding(
                 "Devices",
@@ -155,6 +155,8 @@ def _probe(check: str, *arguments: str) -> tuple[Finding, dict[str, Any]]:
     answer = json.loads(done.stdout.splitlines()[-1])
     if "problem" in answer:
         return Finding(check, "problem", "they do not start", answer["problem"]), {}
+    if warning := answer.get("warning"):
+        return Finding(check, "note", answer["found"], f"As in training, {warning}"), answer
     return Finding(check, "ok", answer["found"]), answer
 
 

@@ -18,6 +18,7 @@ from tpu_tune.ops.matmul import Rounding, matmul
 from tpu_tune.ops.quantized import SCALES, widened
 from tpu_tune.settings import Exchange
 from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, WEIGHT_AXES, Axes, axis_size, constrain, fitting_spec
+from tpu_tune.sharding.target import Target
 
 Params = Mapping[str, jax.Array]
 """Arrays by the path of their variable."""
@@ -46,6 +47,7 @@ class Context(NamedTuple):
     """What every block of a pass shares."""
 
     mesh: Mesh
+    target: Target
     rotations: tuple[Rotation, ...]
     """None, one, or a second for the local blocks."""
     real: jax.Array
@@ -67,6 +69,8 @@ def block(
 
     def heads(name: str) -> jax.Array:
         y = _project(spec, params, context, f"attention/{name}", normed)
+        if spec.query_key_norm:  # The norm's gradient needs its input, so that is kept and not its result.
+            y = checkpoint_name(y, "qkv")
         return norm(spec, params, f"{BLOCK}attention/{name}_norm", y)
 
     local = params.get(LOCAL)
@@ -75,7 +79,9 @@ def block(
         rotations = jax.tree.map(functools.partial(jnp.where, local), rotations[1:], rotations[:1])
     query = _rotate(heads("query"), rotations, spec.attention_scale or spec.head_dim**-0.5)
     key = _rotate(heads("key"), rotations)
-    query, key, value = (checkpoint_name(part, "qkv") for part in (query, key, heads("value")))
+    value = heads("value")
+    if not spec.query_key_norm:
+        query, key, value = (checkpoint_name(part, "qkv") for part in (query, key, value))
     attended = attend(query, key, value, local)
     output = _project(spec, params, context, "attention/attention_output", attended)
     x = checkpoint_name(x + _branch(spec, params, "attention", output), "residual")
@@ -89,6 +95,7 @@ def block(
             _by_device(context.real, context.mesh),
             activation=spec.activation,
             mesh=context.mesh,
+            target=context.target,
             exchange=context.exchange,
             chunks=context.exchange_chunks,
             rounding=context.rounding,

@@ -103,7 +103,9 @@ def extend(
     near, far = (causal(slots, all_slots, window) & started for window in (spec.window, None))
     positions = slots - starts[:, None]
     # With so few tokens it is cheaper to move activations than weights, so the compiler places them.
-    context = Context(how.mesh, rotations(spec, positions), positions >= 0, lambda activation, _: activation)
+    context = Context(
+        how.mesh, how.target, rotations(spec, positions), positions >= 0, lambda activation, _: activation
+    )
 
     stacks, whole = forward.block_weights(spec, how, params, frozen=True)
 

@@ -21,7 +21,8 @@ from tpu_tune.ops import attention
 from tpu_tune.ops.activations import soft_cap
 from tpu_tune.ops.matmul import Rounding
 from tpu_tune.settings import Exchange, Recompute
-from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, WEIGHT_AXES, Axes, axis_size, constrain, platform
+from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, WEIGHT_AXES, Axes, axis_size, constrain
+from tpu_tune.sharding.target import Target
 
 # What each policy keeps of a block for the backward pass, beside the block's input.
 _KEPT = {
@@ -37,6 +38,7 @@ class Execution:
     """How a decoder runs. None of this changes its mathematics beyond rounding."""
 
     mesh: Mesh
+    target: Target
     dtype: str
     recompute: Recompute = "full"
     rounding: Rounding | None = None
@@ -81,15 +83,21 @@ def block_function(
 ) -> stages.RunBlock:
     """One block for training, as a function of its input and its own weights."""
     attend = functools.partial(
-        attention.attention, segments=segments, mesh=how.mesh, window=spec.window, cap=spec.attention_cap
+        attention.attention,
+        segments=segments,
+        mesh=how.mesh,
+        target=how.target,
+        window=spec.window,
+        cap=spec.attention_cap,
     )
-    pieces = ffw_pieces(spec.ffw, how.mesh.shape["model"]) if platform(how.mesh) == "tpu" else 1
+    pieces = ffw_pieces(spec.ffw, how.mesh.shape["model"]) if how.target.is_tpu else 1
 
     def split(x: jax.Array, axes: tuple[Axes, ...]) -> jax.Array:
         return constrain(x, how.mesh, ROW_AXES, *axes)
 
     context = Context(
         how.mesh,
+        how.target,
         rotations(spec, positions),
         segments != 0,
         split,

@@ -37,7 +37,7 @@ class Route:
     islands: int
     """1 for a flat exchange, wherever its devices are."""
     chunks: int
-    native: bool
+    transport: ragged.Transport
 
 
 class Chunk(NamedTuple):
@@ -127,7 +127,7 @@ def _exchange(
         sums = [_gather_and_scatter(compute, experts, chunk, rows, inside) for chunk in chunks]
     else:
         with jax.named_scope(f"sending_{usual_rows}_rows"):  # How much of the buffers an even load fills.
-            sums = _all_to_all(compute, experts, chunks, rows, inside, route.native)
+            sums = _all_to_all(compute, experts, chunks, rows, inside, route.transport)
     return [_sent_home(part, between) for part in sums] if route.islands > 1 else sums
 
 
@@ -153,7 +153,7 @@ def _gather_and_scatter(compute: Compute, experts: int, chunk: Chunk, rows: int,
 
 
 def _all_to_all(
-    compute: Compute, experts: int, chunks: list[Chunk], rows: int, peers: Peers, native: bool
+    compute: Compute, experts: int, chunks: list[Chunk], rows: int, peers: Peers, transport: ragged.Transport
 ) -> list[jax.Array]:
     """A token travels once for each expert that it chose, and to that expert's device alone.
 
@@ -166,19 +166,19 @@ def _all_to_all(
     here = sizes.sum(axis=1).reshape(len(chunks), peers.count, -1)[:, peers.me]
     weights = jnp.stack([dispatch.sorted_weights(c.weights, o) for c, o in zip(chunks, orders, strict=True)])
     # The native operation would pad each single number to a whole tile.
-    weights = jax.vmap(lambda *a: ragged.send(*a, rows, own_rows, peers, False))(weights, *ways)
+    weights = jax.vmap(lambda *a: ragged.send(*a, rows, own_rows, peers, "gather"))(weights, *ways)
     out, back = ([ragged.Transfer(*parts) for parts in zip(*way, strict=True)] for way in ways)
     parts = [ragged.fold(dispatch.spread(c.x, o)) for c, o in zip(chunks, orders, strict=True)]
     if len(parts) > 1:
         parts[0], weights = jax.lax.optimization_barrier((parts[0], weights))
     parts = overlap.send_then_work(
-        lambda n, x: ragged.send(x, out[n], back[n], rows, own_rows, peers, native),
+        lambda n, x: ragged.send(x, out[n], back[n], rows, own_rows, peers, transport),
         lambda n, x: compute.widen(ragged.unfold(x), here[n]),
         parts,
     )
     parts = overlap.work_then_send(
         lambda n, wide: ragged.fold(compute.narrow(wide, weights[n], here[n])),
-        lambda n, y: ragged.send(y, back[n], out[n], own_rows, rows, peers, native),
+        lambda n, y: ragged.send(y, back[n], out[n], own_rows, rows, peers, transport),
         parts,
     )
     return [dispatch.collect(ragged.unfold(y), order) for y, order in zip(parts, orders, strict=True)]

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from tpu_tune.cost.experts import choose_exchange, overflow_rounds
 from tpu_tune.moe import exchange as exchanges
+from tpu_tune.moe import ragged
 from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.peers import count_islands
 from tpu_tune.moe.routing import Balance, route
@@ -19,7 +20,8 @@ from tpu_tune.ops.activations import ACTIVATIONS
 from tpu_tune.ops.grouped import Grouping, Groups, grouped_matmul
 from tpu_tune.ops.matmul import Rounding
 from tpu_tune.settings import Exchange
-from tpu_tune.sharding.mesh import on_each_device, open_axes, slice_count
+from tpu_tune.sharding.mesh import on_each_device, open_axes
+from tpu_tune.sharding.target import Target
 
 
 class Bank(NamedTuple):
@@ -53,6 +55,7 @@ def mixture(
     *,
     activation: str,
     mesh: Mesh | None,
+    target: Target,
     exchange: Exchange | None = None,
     chunks: int = 1,
     rounding: Rounding | None = None,
@@ -77,6 +80,7 @@ def mixture(
         experts,
         activation,
         mesh,
+        target,
         exchange,
         chunks,
         rounding,
@@ -96,6 +100,7 @@ def _sharded(
     experts: Experts,
     activation: str,
     mesh: Mesh | None,
+    target: Target,
     exchange: Exchange | None,
     chunks: int,
     rounding: Rounding | None,
@@ -106,27 +111,25 @@ def _sharded(
     shares: jax.Array,
 ) -> jax.Array:
     sizes = {axis: mesh.shape[axis] for axis in open_axes(mesh)} if mesh else {}
-    device = mesh.devices.flat[0] if mesh else jax.devices()[0]
     devices = sizes.get("expert", 1)
     experts.check_axis(devices)
     expert = "expert" if "expert" in sizes else None
     model = "model" if "model" in sizes and banks[2].kernel.shape[-2] % sizes["model"] == 0 else None
     token_axes = tuple(axis for axis in sizes if axis != "model")
-    islands = count_islands(mesh) if mesh and exchange == "two_level" else 1
-    in_slice = mesh.size // slice_count(mesh.devices.flat) if mesh else 1
-    usual = choose_exchange(device.device_kind, in_slice, experts.top_k, devices // islands)
+    islands = count_islands(mesh, target) if mesh and exchange == "two_level" else 1
+    usual = choose_exchange(target.device_kind, target.slice_devices, experts.top_k, devices // islands)
     way = usual if exchange in (None, "two_level") else exchange
 
     # Where the load can overflow, a saved array would be kept for every round, at its worst-case size.
     name = checkpoint_name if overflow_rounds(experts.count, experts.top_k, devices) == 1 else lambda y, _: y
 
     def on_device(banks: Any, layer: Any, x: jax.Array, slots: jax.Array, shares: jax.Array) -> jax.Array:
-        how = Grouping(device, -(-slots.size // (chunks if devices > 1 else 1)), rounding=rounding)
+        how = Grouping(target, -(-slots.size // (chunks if devices > 1 else 1)), rounding=rounding)
         compute = _feed_forward(activation, how, name, banks, layer)
         if devices == 1:
             y = exchanges.on_one_device(compute, experts.count, x, slots, shares, slots.size)
         else:
-            path = exchanges.Route(way, islands, chunks, native=how.megablox)
+            path = exchanges.Route(way, islands, chunks, ragged.transport_for(target))
             tokens = exchanges.Chunk(x, slots, shares)
             y = exchanges.across_devices(
                 compute, experts.count, tokens, path, mesh.axis_names if mesh else ()

@@ -9,9 +9,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from tpu_tune.errors import UserError
+from tpu_tune.sharding.mesh import slices_spanned
+from tpu_tune.sharding.target import Target
 
 AXIS = "expert"
 
@@ -50,10 +52,12 @@ def island_sizes(mesh: Mesh) -> set[int]:
     return {len(list(run)) for line in lines for _, run in itertools.groupby(line, island_of)}
 
 
-def count_islands(mesh: Mesh) -> int:
+def count_islands(mesh: Mesh, target: Target) -> int:
     """How many the axis runs over. Refuses a mesh on which the two-level exchange cannot run."""
+    if target.simulated or isinstance(mesh, AbstractMesh):  # It stands for the slices' own mesh.
+        return slices_spanned(mesh.shape, target.slices)[AXIS]
     sizes, devices = island_sizes(mesh), mesh.shape.get(AXIS, 1)
-    kind = "slice" if mesh.devices.flat[0].platform == "tpu" else "process"
+    kind = "slice" if target.is_tpu else "process"
     if len(sizes) == 1 and devices not in sizes:
         return devices // min(sizes)
     fault = (

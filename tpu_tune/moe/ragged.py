@@ -2,13 +2,17 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from tpu_tune.cost.tuning import LANES
+from tpu_tune.cost.tuning import LANES, has_kernels
 from tpu_tune.moe.peers import Peers
+from tpu_tune.sharding.target import Target
+
+Transport = Literal["native", "stand_in", "gather"]
+"""`lax.ragged_all_to_all`, which only TPUs have; a CPU's imitation of it; or an all-gather of the rows."""
 
 
 class Transfer(NamedTuple):
@@ -19,6 +23,12 @@ class Transfer(NamedTuple):
     output_offsets: jax.Array
     """Where each slice that is sent starts on the device that gets it."""
     recv_sizes: jax.Array
+
+
+def transport_for(target: Target) -> Transport:
+    if not (target.is_tpu and has_kernels(target.device_kind)):
+        return "gather"
+    return "stand_in" if target.simulated else "native"
 
 
 def transfers(sizes: jax.Array, me: Any) -> tuple[Transfer, Transfer]:
@@ -51,11 +61,13 @@ def unfold(x: jax.Array) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5, 6))
 def send(
-    x: jax.Array, way: Transfer, back: Transfer, rows: int, own_rows: int, peers: Peers, native: bool
+    x: jax.Array, way: Transfer, back: Transfer, rows: int, own_rows: int, peers: Peers, transport: Transport
 ) -> jax.Array:
-    """x (own_rows, ...) to the (rows, ...) that arrive here. Only TPUs have a `native` operation."""
-    if not native:
-        return _by_gathering(x, back, rows, peers)
+    """x (own_rows, ...) to the (rows, ...) that arrive here."""
+    if transport == "gather":  # The way back says where each slice comes from.
+        return _gathered_slices(x, back.output_offsets, back.send_sizes, back.input_offsets, rows, peers, 0)
+    if transport == "stand_in":
+        return _stand_in(x, way, rows, peers)
     return jax.lax.ragged_all_to_all(x, jax.lax.empty((rows, *x.shape[1:]), x.dtype), *way, **peers.among)
 
 
@@ -63,18 +75,39 @@ def _send_forward(x: jax.Array, way: Transfer, back: Transfer, *static: Any) -> 
     return send(x, way, back, *static), (way, back)
 
 
-def _send_backward(rows: int, own_rows: int, peers: Peers, native: bool, ways: Any, d_y: jax.Array) -> Any:
-    return send(d_y, ways[1], ways[0], own_rows, rows, peers, native), None, None
+def _send_backward(
+    rows: int, own_rows: int, peers: Peers, transport: Transport, ways: Any, d_y: jax.Array
+) -> Any:
+    return send(d_y, ways[1], ways[0], own_rows, rows, peers, transport), None, None
 
 
 send.defvjp(_send_forward, _send_backward)
 
 
-def _by_gathering(x: jax.Array, back: Transfer, rows: int, peers: Peers) -> jax.Array:
-    """What `lax.ragged_all_to_all` does, from a gather. The way back says where each slice comes from."""
-    targets, sizes, sources, _ = back
+def _stand_in(x: jax.Array, way: Transfer, rows: int, peers: Peers) -> jax.Array:
+    """`lax.ragged_all_to_all` by its documented meaning, from the same arguments.
+
+    On a TPU, rows that nothing is sent to hold whatever was in memory. Here they hold NaN, and so does a
+    slice whose sender and receiver disagree on its size, so that any use of them shows.
+    """
+    sent = jnp.stack([way.input_offsets, way.send_sizes, way.output_offsets])
+    sources, sizes, targets = jax.lax.all_to_all(sent, split_axis=1, concat_axis=1, tiled=True, **peers.among)
+    agreed = jnp.where(sizes == way.recv_sizes, sizes, 0)
+    return _gathered_slices(x, sources, agreed, targets, rows, peers, jnp.nan)
+
+
+def _gathered_slices(
+    x: jax.Array,
+    sources: jax.Array,
+    sizes: jax.Array,
+    targets: jax.Array,
+    rows: int,
+    peers: Peers,
+    fill: float,
+) -> jax.Array:
+    """Each slice that arrives here has `sizes` rows, at `sources` on its sender and at `targets` here."""
     senders = jnp.arange(len(sources)) // (len(sources) // peers.count)
     within = jnp.arange(rows)[:, None] - targets
     inside = (within >= 0) & (within < sizes)
     origins = jnp.where(inside, senders * len(x) + sources + within, 0).sum(axis=1)
-    return jnp.where(inside.any(axis=1).reshape(-1, *[1] * (x.ndim - 1)), peers.gather(x)[origins], 0)
+    return jnp.where(inside.any(axis=1).reshape(-1, *[1] * (x.ndim - 1)), peers.gather(x)[origins], fill)

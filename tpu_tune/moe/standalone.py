@@ -10,6 +10,7 @@ from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.layer import Bank, Weights, mixture
 from tpu_tune.moe.routing import Balance
 from tpu_tune.ops.activations import ACTIVATIONS
+from tpu_tune.sharding.target import Target
 
 
 def check(width: int, shared_width: int, activation: str) -> None:
@@ -56,4 +57,5 @@ def apply(
         mask,
         activation=activation,
         mesh=mesh,
+        target=Target.of_mesh(mesh),
     )

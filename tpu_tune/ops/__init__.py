@@ -1,1 +1,1 @@
-"""Pure JAX operations. Each picks its kernel by the platform of the target mesh."""
+"""Pure JAX operations. Each picks its kernel by the `Target` that it is given."""

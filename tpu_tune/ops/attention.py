@@ -16,9 +16,10 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
 from tpu_tune.cost.tuning import has_kernels
-from tpu_tune.ops import splash
+from tpu_tune.ops import cudnn, splash
 from tpu_tune.ops.activations import soft_cap
 from tpu_tune.sharding.mesh import ROW_AXES, axis_size, fitting_spec, on_each_device
+from tpu_tune.sharding.target import Target
 
 SAVED = "attention"
 """The name under which a recomputation policy can keep this op's results."""
@@ -28,20 +29,19 @@ WINDOWED = "windowed_attention"
 
 
 def choose_kernel(
-    device: jax.Device, dtype: DTypeLike, head_dim: int, cap: float | None = None
+    target: Target, dtype: DTypeLike, head_dim: int, cap: float | None = None
 ) -> tuple[str, str]:
-    """The kernel for `device`, and a phrase that says why if it is not the platform's fused one."""
-    if device.platform == "tpu":
-        return ("splash", "") if has_kernels(device.device_kind) else ("xla", "Splash needs a v3 or later")
-    if device.platform == "gpu":
-        major = int(str(getattr(device, "compute_capability", "")).partition(".")[0] or 0)
+    """The kernel for `target`, and a phrase that says why if it is not the platform's fused one."""
+    if target.is_tpu:
+        return ("splash", "") if has_kernels(target.device_kind) else ("xla", "Splash needs a v3 or later")
+    if target.platform == "gpu":
         if jnp.dtype(dtype) != jnp.bfloat16:
             return "xla", "cuDNN needs bfloat16"
         if cap:
             return "xla", "cuDNN has no soft cap"
-        if "NVIDIA" not in device.device_kind or major < 8:
+        if "NVIDIA" not in target.device_kind or target.compute_capability < 8:
             return "xla", "cuDNN needs an NVIDIA Ampere or later"
-        if head_dim % 8 or head_dim > (256 if major >= 9 else 128):
+        if head_dim % 8 or head_dim > (256 if target.compute_capability >= 9 else 128):
             return "xla", f"cuDNN does not take heads of size {head_dim} on this card"
         return "cudnn", ""
     return "xla", ""
@@ -55,19 +55,17 @@ def attention(
     *,
     segments: jax.Array,
     mesh: Mesh,
+    target: Target,
     window: int | None,
     cap: float | None = None,
 ) -> jax.Array:
-    """Runs the mesh's kernel on each device's own rows and heads. A false `local` lifts the window."""
-    device = mesh.devices.flat[0]
+    """Runs the target's kernel on each device's own rows and heads. A false `local` lifts the window."""
     kernels: dict[str, Callable[..., jax.Array]] = {
         "xla": functools.partial(_xla, cap=cap),
         "cudnn": _cudnn,
-        "splash": functools.partial(
-            splash.attention, cap=cap, device_kind=device.device_kind, saved_as=SAVED
-        ),
+        "splash": functools.partial(splash.attention, cap=cap, target=target, saved_as=SAVED),
     }
-    kernel, _ = choose_kernel(device, query.dtype, query.shape[-1], cap)
+    kernel, _ = choose_kernel(target, query.dtype, query.shape[-1], cap)
     spec = fitting_spec(mesh, query.shape, ROW_AXES, "model", "seq", None)
     if spec[1] and key.shape[1] % mesh.shape["model"]:
         # Too few kv heads to go round: each device gets a copy of the one that its queries use.
@@ -140,13 +138,4 @@ def _xla(
 def _cudnn(
     query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, window: int | None
 ) -> jax.Array:
-    tokens = query.shape[2]
-    extra = (0, tokens % 2)  # cuDNN takes a mask only at even lengths.
-    query, key, value = (
-        jnp.pad(x, ((0, 0), (0, 0), extra, (0, 0))).swapaxes(1, 2) for x in (query, key, value)
-    )
-    mask = _allowed(jnp.pad(segments, ((0, 0), extra)), window)[:, None]
-    out = jax.nn.dot_product_attention(
-        query, key, value, mask=mask, scale=1.0, is_causal=True, implementation="cudnn"
-    )
-    return checkpoint_name(out.swapaxes(1, 2)[:, :, :tokens], SAVED)
+    return checkpoint_name(cudnn.attention(query, key, value, _allowed(segments, window)), SAVED)

@@ -14,24 +14,24 @@ from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 
 from tpu_tune.cost.tuning import grouped_tiles, has_kernels, kernels_need_float32
 from tpu_tune.ops.matmul import Rounding, rounded
+from tpu_tune.sharding.target import Target
 
 
 @dataclass(frozen=True)
 class Grouping:
-    device: Any
+    target: Target
     usual_rows: int
     """The rows in all groups together when the load is even. It sizes the tiles."""
-    interpret: bool = False
     rounding: Rounding | None = None
     """Megablox takes no scales, so the operands are rounded to 8 bits and multiplied wide."""
 
     @property
     def megablox(self) -> bool:
-        return self.interpret or (self.device.platform == "tpu" and has_kernels(self.device.device_kind))
+        return self.target.is_tpu and has_kernels(self.target.device_kind)
 
     def operand_type(self, x: jax.Array) -> Any:
         """The kernel widens the other side itself."""
-        return jnp.dtype(jnp.float32) if kernels_need_float32(self.device.device_kind) else x.dtype
+        return jnp.dtype(jnp.float32) if kernels_need_float32(self.target.device_kind) else x.dtype
 
 
 class Groups(NamedTuple):
@@ -93,7 +93,14 @@ def _product(
             # The kernel reads each group's matrix at the group's number less this offset.
             offset = jnp.asarray(-first, jnp.int32)
             y = gmm(
-                _operand(x, tiles, how), bank, sizes, x.dtype, tiles, offset, None, transposed, how.interpret
+                _operand(x, tiles, how),
+                bank,
+                sizes,
+                x.dtype,
+                tiles,
+                group_offset=offset,
+                transpose_rhs=transposed,
+                interpret=how.target.simulated,
             )
         return y[: len(x)] if add_to is None else y[: len(x)] + add_to
     tile, ends = _loop_tile(len(x), len(sizes), how), jnp.cumsum(sizes)
@@ -132,7 +139,7 @@ def _outer_product(x: jax.Array, d_y: jax.Array, sizes: jax.Array, how: Grouping
                 sizes,
                 x.dtype,
                 tiles,
-                interpret=how.interpret,
+                interpret=how.target.simulated,
             )
     tile = _loop_tile(len(x), len(sizes), how)
 

@@ -16,7 +16,8 @@ from jax.sharding import Mesh, PartitionSpec
 
 from tpu_tune.cost.tuning import loss_chunk, vocabulary_axes
 from tpu_tune.ops.activations import soft_cap
-from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, axis_size, fitting_spec, platform
+from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, axis_size, fitting_spec
+from tpu_tune.sharding.target import Target
 
 
 def cross_entropy(
@@ -25,6 +26,7 @@ def cross_entropy(
     targets: jax.Array,
     *,
     mesh: Mesh,
+    target: Target,
     cap: float | None = None,
     chunk: int | None = None,
 ) -> jax.Array:
@@ -42,7 +44,7 @@ def cross_entropy(
     hidden = jnp.pad(hidden, (*extra, (0, 0)))
     targets = jnp.pad(targets, extra, constant_values=-1)
     table = jnp.pad(table, ((0, -vocab % shards), (0, 0)))
-    chunk = chunk or loss_chunk(table.shape[0] // shards, platform(mesh))
+    chunk = chunk or loss_chunk(table.shape[0] // shards, target.platform)
     return _loss(hidden, table, targets, mesh, axes, vocab, cap, max(1, chunk // shards))
 
 

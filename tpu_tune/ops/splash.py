@@ -11,6 +11,7 @@ from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel im
 
 from tpu_tune.cost.tuning import kernels_need_float32, splash_block
 from tpu_tune.ops import splash_blocks
+from tpu_tune.sharding.target import Target
 
 
 def attention(
@@ -20,10 +21,9 @@ def attention(
     segments: jax.Array,
     *,
     window: int | None,
-    device_kind: str,
+    target: Target,
     saved_as: str,
     cap: float | None = None,
-    interpret: bool = False,
 ) -> jax.Array:
     """See `tpu_tune.ops.attention` for the shapes.
 
@@ -33,7 +33,7 @@ def attention(
     dtype = query.dtype
     block = splash_block(tokens)
     extra = (0, -tokens % block)
-    inner = jnp.float32 if kernels_need_float32(device_kind) else dtype
+    inner = jnp.float32 if kernels_need_float32(target.device_kind) else dtype
     arrays = [jnp.pad(x.astype(inner), ((0, 0), (0, 0), extra, (0, 0))) for x in (query, key, value)]
     arrays.append(jnp.pad(segments, ((0, 0), extra)))
     square = (block, block)  # Only the mask's function is kept, and that is the same at any size.
@@ -50,10 +50,10 @@ def attention(
         ),
         residual_checkpoint_name=saved_as,
         attn_logits_soft_cap=cap,
-        interpret=interpret,
+        interpret=target.simulated,
     )
     run = functools.partial(_end_to_end, static, block, window)
-    at_once = splash_blocks.rows_at_once(rows, sum(extra, tokens), block, window, device_kind)
+    at_once = splash_blocks.rows_at_once(rows, sum(extra, tokens), block, window, target.device_kind)
     if at_once == rows:
         out = run(*arrays)
     else:

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from tpu_tune.cost.hardware import Slice
 from tpu_tune.errors import UserError
 from tpu_tune.model.spec import Spec
 from tpu_tune.parsing import OF_AN_AXIS, as_flags, flag, flag_value
 from tpu_tune.planning.search import Candidate, ranked
 from tpu_tune.settings import JobSettings
+from tpu_tune.sharding.hardware import Slice
 
 Change = dict[str, Any]
 

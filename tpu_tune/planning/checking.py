@@ -29,10 +29,21 @@ class Option:
     price: Price
     compiled: bool = False
     hlo: str = ""
+    lowered: bool = False
+    """Whether its step was lowered for the TPU, in place of being compiled."""
 
 
 def estimated(candidate: Candidate[Any]) -> Option:
     return Option(candidate, candidate.fits, candidate.memory.peak, candidate.price)
+
+
+def lowered(candidates: Sequence[Candidate[Any]]) -> list[Option]:
+    """Every candidate with the cost model's figures, once the first is known to lower for its TPU."""
+    first, *others = map(estimated, candidates)
+    tpu = first.candidate.workload.tpu
+    say(f"Lowering for {tpu.label}: {first.candidate.flags}")
+    worker.lower_apart(first.candidate.settings, tpu)
+    return [dataclasses.replace(first, lowered=True), *others]
 
 
 def checked(candidates: Sequence[Candidate[Any]]) -> list[Option]:
@@ -53,6 +64,8 @@ def checked(candidates: Sequence[Candidate[Any]]) -> list[Option]:
                     raise
                 warn(f"the TPU compiler failed on that one, so it keeps the cost model's figures: {error}")
                 break
+            if verdict.warning:
+                warn(verdict.warning)
             cost = price(verdict.hlo, tpu, candidate.workload.local_share) if verdict.hlo else candidate.price
             done[index] = Option(candidate, bool(verdict.hlo), verdict.peak_bytes, cost, True, verdict.hlo)
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from tpu_tune.cost import routing
-from tpu_tune.cost.hardware import Slice
 from tpu_tune.cost.pipeline import pipelines
 from tpu_tune.cost.tuning import LANES
 from tpu_tune.errors import UserError
@@ -15,6 +14,7 @@ from tpu_tune.model.spec import Spec
 from tpu_tune.parsing import MESH_AXES, OF_AN_AXIS, flag, mesh_text
 from tpu_tune.settings import JobSettings, MeshShape, Recompute
 from tpu_tune.sharding.division import divisors
+from tpu_tune.sharding.hardware import Slice
 from tpu_tune.sharding.mesh import row_shards, slices_spanned
 
 _ENOUGH_TOKENS = 4096

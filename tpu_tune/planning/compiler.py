@@ -1,5 +1,6 @@
 """The real TPU compiler, in a process that has no TPU."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Callable
@@ -10,7 +11,8 @@ import jax
 from jax._src import cloud_tpu_init
 from jax.experimental import topologies
 
-from tpu_tune.cost.hardware import Slice
+from tpu_tune.sharding.hardware import Slice
+from tpu_tune.train.step import Job
 
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -21,6 +23,8 @@ class Verdict:
 
     peak_bytes: float
     hlo: str = ""
+    warning: str | None = None
+    """Names the options that it rejected, if any."""
 
 
 def environment(tpu: Slice) -> dict[str, str]:
@@ -65,6 +69,19 @@ def judge(compile_step: Callable[[], jax.stages.Compiled]) -> Verdict:
         return Verdict(needed)
     sizes: Any = compiled.memory_analysis()
     return Verdict(sizes.peak_memory_in_bytes, compiled.as_text() or "")
+
+
+def judge_job(job: Job) -> Verdict:
+    """With the options that `train` would end up with."""
+    warnings = []
+
+    def compile_step() -> jax.stages.Compiled:
+        step = job.compile()
+        warnings.append(step.warning)
+        return step.program
+
+    verdict = judge(compile_step)
+    return dataclasses.replace(verdict, warning=warnings[0] if warnings else None)
 
 
 def needed_bytes(error: Exception) -> float | None:

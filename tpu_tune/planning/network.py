@@ -1,8 +1,8 @@
 """Prices what a compiled step sends between slices. The compiler hands that to the hosts, as sends."""
 
 from tpu_tune.cost import kernels
-from tpu_tune.cost.hardware import Slice
 from tpu_tune.planning.hlo import Instruction
+from tpu_tune.sharding.hardware import Slice
 
 
 def meeting(op: Instruction) -> str:

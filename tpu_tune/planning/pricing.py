@@ -10,12 +10,12 @@ import math
 import re
 
 from tpu_tune.cost import kernels
-from tpu_tune.cost.hardware import Slice
 from tpu_tune.cost.kernels import Price
 from tpu_tune.moe.exchange import SCOPE
 from tpu_tune.ops.attention import WINDOWED
 from tpu_tune.planning import network
 from tpu_tune.planning.hlo import Computation, Instruction, Module, parse_module
+from tpu_tune.sharding.hardware import Slice
 
 _COLLECTIVES = (
     "all-gather",

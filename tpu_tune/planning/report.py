@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_tune.cost.hardware import GIB
 from tpu_tune.cost.timing import matmul_seconds
 from tpu_tune.display import ShownAsTable, Table, duration
 from tpu_tune.parsing import OF_AN_AXIS, as_flags, flag_value
 from tpu_tune.planning.checking import Option
 from tpu_tune.planning.search import Candidate
 from tpu_tune.settings import MeshShape, PlanSettings, TrainSettings
+from tpu_tune.sharding.hardware import GIB
 
 _SHOWN = 8
 _HEADER = (
@@ -49,6 +49,8 @@ class Plan(ShownAsTable):
     """Of all collectives' time, what runs under compute. None if there are none."""
     compiled: bool
     """Whether these figures come from the compiler, and not from the cost model."""
+    lowered: bool
+    """Whether the step lowered for the TPU. Where the compiler is missing, that is the only check."""
     command: str | None
     steps: int | None
     run_seconds: float | None
@@ -110,6 +112,7 @@ def make_plan(
             name: best[name]
             for name in ("fits", "mesh", "peak_hbm_gib", "step_seconds", "tokens_per_second", "compiled")
         },
+        lowered=options[0].lowered or options[0].compiled,
         idle_share=best["idle_share"],
         hidden_share=best["hidden_share"],
         command=_command(given, options[0].candidate) if best["fits"] else None,

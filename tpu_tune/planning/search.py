@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from tpu_tune.cost.hardware import Slice
 from tpu_tune.cost.kernels import Price
 from tpu_tune.cost.memory import Memory, memory
 from tpu_tune.cost.timing import timing
@@ -20,6 +19,7 @@ from tpu_tune.ops.quantized import SCALES
 from tpu_tune.parsing import as_flags, every_axis, listed_axes
 from tpu_tune.planning import choices
 from tpu_tune.settings import JobSettings
+from tpu_tune.sharding.hardware import Slice
 from tpu_tune.sharding.mesh import GATHERED_AXES, absent_mesh, axis_names, axis_size, check_mesh_size
 from tpu_tune.sharding.placement import Layout
 from tpu_tune.sharding.rules import read_rules
@@ -92,7 +92,7 @@ def _candidates(given: Settings, spec: Spec, tpu: Slice) -> Iterator[Candidate[S
         try:
             choices.check_mesh(given, mesh, tpu, seq_len)
             try:
-                layout = lay_out(spec, rules, absent_mesh(mesh, "tpu"), dtype, training=True)
+                layout = lay_out(spec, rules, absent_mesh(mesh), dtype, training=True)
             except UserError as error:
                 layout_refusals.append(error)
                 raise

@@ -1,4 +1,4 @@
-"""Compiles one candidate in a process of its own, which leaves the caller's JAX and its TPU alone."""
+"""Compiles or lowers a candidate in its own process, which leaves the caller's JAX and its TPU alone."""
 
 import dataclasses
 import importlib.util
@@ -8,8 +8,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any, Literal
 
-from tpu_tune.cost.hardware import Slice, parse_slice
 from tpu_tune.files import read_json, write_json
 from tpu_tune.parsing import parse
 from tpu_tune.planning import compiler
@@ -17,11 +17,12 @@ from tpu_tune.planning.compiler import Verdict
 from tpu_tune.planning.sizes import spec_of
 from tpu_tune.settings import JobSettings
 from tpu_tune.sharding import tpu_host
-from tpu_tune.train.jobs import make_job
+from tpu_tune.sharding.hardware import Slice, parse_slice
+from tpu_tune.train.jobs import job_without_devices, make_job
 
 
 class CompilerFailed(RuntimeError):
-    """The compiler stopped for another reason than a lack of device memory."""
+    """Compiling or lowering stopped for another reason than a lack of device memory."""
 
 
 def has_compiler() -> bool:
@@ -30,7 +31,17 @@ def has_compiler() -> bool:
 
 def compile_apart(settings: JobSettings, tpu: Slice) -> Verdict:
     """The verdict on the very step that `train` compiles for these settings."""
+    return Verdict(**_ask("compile", settings, tpu))
+
+
+def lower_apart(settings: JobSettings, tpu: Slice) -> None:
+    """Lowers that step and its kernels for the TPU, which takes no libtpu. Raises if they do not lower."""
+    _ask("lower", settings, tpu)
+
+
+def _ask(check: Literal["compile", "lower"], settings: JobSettings, tpu: Slice) -> dict[str, Any]:
     request = {
+        "check": check,
         "tpu": [tpu.name, tpu.count],
         "settings": {f.name: getattr(settings, f.name) for f in dataclasses.fields(JobSettings)},
     }
@@ -47,7 +58,7 @@ def compile_apart(settings: JobSettings, tpu: Slice) -> Verdict:
             errors="replace",
         )
         if done.returncode == 0:
-            return Verdict(**read_json(answer))
+            return read_json(answer)
     if done.returncode == -9:
         raise CompilerFailed("it was killed, most likely because this machine ran out of memory")
     errors = [line for line in done.stderr.splitlines() if "Error" in line.partition(": ")[0]]
@@ -57,9 +68,13 @@ def compile_apart(settings: JobSettings, tpu: Slice) -> Verdict:
 def _main(answer: Path) -> None:
     request = json.load(sys.stdin)
     settings = parse(JobSettings, request["settings"])
-    devices = compiler.absent_devices(parse_slice(*request["tpu"]))
-    job = make_job(settings, spec_of(settings.model, settings.checkpoint), devices)
-    write_json(answer, dataclasses.asdict(compiler.judge(job.lower().compile)))
+    spec, tpu = spec_of(settings.model, settings.checkpoint), parse_slice(*request["tpu"])
+    if request["check"] == "lower":
+        job_without_devices(settings, spec, tpu).lower()
+        write_json(answer, {})
+    else:
+        verdict = compiler.judge_job(make_job(settings, spec, compiler.absent_devices(tpu)))
+        write_json(answer, dataclasses.asdict(verdict))
 
 
 if __name__ == "__main__":

@@ -8,8 +8,8 @@ import jinja2
 from markupsafe import Markup
 
 from tpu_tune import charts
-from tpu_tune.cost.hardware import GIB
 from tpu_tune.reporting.facts import RunFacts
+from tpu_tune.sharding.hardware import GIB
 from tpu_tune.train.metrics_file import Series, loss_curves
 
 

@@ -11,30 +11,41 @@ import jax
 from tpu_tune.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.folders import cache_folder
-from tpu_tune.settings import HostSettings
+from tpu_tune.settings import HostSettings, Simulation
 from tpu_tune.sharding import hosts, tpu_host
+from tpu_tune.sharding.hardware import Slice, parse_slice
+from tpu_tune.sharding.target import Target
 
 # XLA ends the process when a CPU collective waits 40 s, which is normal with more devices than cores.
 _SIMULATION_FLAGS = {
     "--xla_cpu_collective_call_warn_stuck_timeout_seconds": 1800,
     "--xla_cpu_collective_call_terminate_timeout_seconds": 3600,
 }
+_MOST_SIMULATED_CHIPS = 16
 
 
 def find_devices(
-    device: str = "auto", simulate: int | None = None, others: HostSettings = HostSettings()
+    device: str = "auto", simulate: Simulation | None = None, others: HostSettings = HostSettings()
 ) -> list[jax.Device]:
     """The devices of all hosts that the settings ask for, and never others in their place."""
     _use_compile_cache()
     keep_tensorflow_off_accelerators()
     if simulate and device not in ("auto", "cpu"):
         raise UserError(f"--simulate runs on the CPU, but --device is {device}. Drop one of them.")
+    tpu = _simulated_slice(simulate) if isinstance(simulate, str) else None
     preset = (jax.config.values["jax_platforms"] or "").split(",")[0]
     is_tpu_default = preset == "tpu" or (not preset and tpu_host.chips() > 0)
     on_tpu = not simulate and (device == "tpu" or (device == "auto" and is_tpu_default))
     hosts.join(others, on_tpu and tpu_host.chips() > 0)
+    if tpu:
+        if tpu.devices % hosts.count():
+            raise UserError(
+                f"{hosts.count()} processes cannot share the {tpu.devices} devices of {tpu.name} evenly. "
+                "Change --num-processes or the slice."
+            )
+        return _simulated(tpu.devices // hosts.count(), tpu.name)
     if simulate:
-        return _simulated(simulate)
+        return _simulated(int(simulate), simulate)
     if on_tpu:
         return _tpus()
     if device == "cpu" or (not preset and importlib.util.find_spec("jax_plugins") is None):
@@ -49,6 +60,13 @@ def find_devices(
         ) from None
 
 
+def find_target(devices: Sequence[jax.Device], simulate: Simulation | None = None) -> Target:
+    """What programs for `devices` are built for: themselves, or the slice that they simulate."""
+    if isinstance(simulate, str):
+        return Target.of_slice(_simulated_slice(simulate), simulated=True)
+    return Target.of_devices(devices)
+
+
 def peak_memory(devices: Sequence[jax.Device]) -> int:
     """The most bytes that any of these has held so far. CPU devices share the process's memory."""
     if stats := [found for device in devices if (found := device.memory_stats())]:
@@ -57,7 +75,18 @@ def peak_memory(devices: Sequence[jax.Device]) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _simulated(count: int) -> list[jax.Device]:
+def _simulated_slice(name: str) -> Slice:
+    tpu = parse_slice(name)
+    if tpu.devices > _MOST_SIMULATED_CHIPS:
+        raise UserError(
+            f"--simulate takes a slice of up to {_MOST_SIMULATED_CHIPS} devices, and {tpu.name} has "
+            f"{tpu.devices}. Rehearse on a smaller one, and check this one with plan --tpu {tpu.name}."
+        )
+    return tpu
+
+
+def _simulated(count: int, asked: Simulation) -> list[jax.Device]:
+    """`count` CPU devices in each process."""
     flags = os.environ.get("XLA_FLAGS", "")
     added = [f"{name}={value}" for name, value in _SIMULATION_FLAGS.items() if name not in flags]
     os.environ["XLA_FLAGS"] = " ".join([flags, *added]).strip()
@@ -70,13 +99,13 @@ def _simulated(count: int) -> list[jax.Device]:
     if hosts.count() > 1:
         if len(devices) != count * hosts.count():
             raise UserError(
-                f"The processes have {len(devices)} devices in all. Give each --simulate {count}."
+                f"The processes have {len(devices)} devices in all. Give each --simulate {asked}."
             )
         return devices
     if len(devices) < count:
         raise UserError(
             f"Cannot simulate {count} devices: JAX has already started in this process with {len(devices)}. "
-            f"Restart Python, and pass simulate={count} to the first call of tpu_tune."
+            f"Restart Python, and pass simulate={asked!r} to the first call of tpu_tune."
         )
     return devices[:count]
 
@@ -85,7 +114,7 @@ def _tpus() -> list[jax.Device]:
     if not tpu_host.chips():
         raise UserError(
             "A TPU was asked for, but this machine has none. In Colab or Kaggle, choose a TPU runtime. "
-            "To try without one, pass --simulate 8."
+            "To try without one, pass --simulate v5e-8."
         )
     if importlib.util.find_spec("libtpu") is None:
         raise UserError("This machine has a TPU, but not its library. Run: pip install -U 'jax[tpu]'")

@@ -1,17 +1,18 @@
 """The device mesh, and how rows of data are split over it."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import keras
 from jax.experimental import mesh_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from tpu_tune.errors import UserError
 from tpu_tune.parsing import MESH_AXES, every_axis, mesh_text
 from tpu_tune.settings import MeshShape
+from tpu_tune.sharding.target import Target, slice_count
 
 ROW_AXES = ("batch", "expert", "stage", "fsdp")
 """The axes that split rows of data. Inside a pipeline, `stage` splits the blocks instead."""
@@ -79,15 +80,22 @@ def slices_spanned(shape: Mapping[str, int], slices: int) -> MeshShape:
     return across
 
 
-def slice_count(devices: Iterable[jax.Device]) -> int:
-    return len({getattr(device, "slice_index", 0) for device in devices if device.platform == "tpu"}) or 1
+def absent_mesh(shape: MeshShape, target: Target | None = None) -> keras.distribution.DeviceMesh:
+    """A mesh without devices. Layouts resolve on it and programs lower for `target`, but nothing runs."""
+    return _AbsentMesh(every_axis(shape), target)
 
 
-def absent_mesh(shape: MeshShape, platform: str) -> keras.distribution.DeviceMesh:
-    """A mesh of names alone. Layouts resolve on it, and no device is started."""
-    shape = every_axis(shape)
-    names = [f"{platform}:{index}" for index in range(math.prod(shape.values()))]
-    return keras.distribution.DeviceMesh(tuple(shape.values()), tuple(shape), names)
+class _AbsentMesh(keras.distribution.DeviceMesh):
+    def __init__(self, shape: MeshShape, target: Target | None) -> None:
+        super().__init__(tuple(shape.values()), tuple(shape), range(math.prod(shape.values())))
+        self._target = target
+
+    @property
+    def backend_mesh(self) -> AbstractMesh:
+        target = self._target
+        device = AbstractDevice(target.device_kind, 1, target.platform) if target else None
+        axis_types = (AxisType.Auto,) * len(self.shape)
+        return AbstractMesh(self.shape, self.axis_names, axis_types, abstract_device=device)
 
 
 def row_shards(shape: Mapping[str, int]) -> int:
@@ -100,11 +108,6 @@ def axis_size(shape: Mapping[str, int], axes: Axes) -> int:
 
 def axis_names(axes: Axes) -> tuple[str, ...]:
     return (axes,) if isinstance(axes, str) else axes or ()
-
-
-def platform(mesh: Mesh) -> str:
-    """Where the mesh's programs run. This is not the default backend when they are compiled ahead."""
-    return mesh.devices.flat[0].platform
 
 
 def fitting_spec(mesh: Mesh, shape: Sequence[int], *wanted: Axes) -> PartitionSpec:

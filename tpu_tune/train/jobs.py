@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import jax
+import keras
 
-from tpu_tune.cost.hardware import chip_of
 from tpu_tune.cost.pipeline import Pipeline
 from tpu_tune.cost.tuning import MATMUL_TILES
 from tpu_tune.model.forward import Execution
@@ -13,21 +13,37 @@ from tpu_tune.model.variables import lay_out
 from tpu_tune.moe.peers import count_islands
 from tpu_tune.ops.matmul import Rounding
 from tpu_tune.settings import JobSettings
-from tpu_tune.sharding.mesh import make_mesh
+from tpu_tune.sharding.hardware import Slice, chip_of
+from tpu_tune.sharding.mesh import absent_mesh, make_mesh
 from tpu_tune.sharding.rules import read_rules
+from tpu_tune.sharding.target import Target
 from tpu_tune.train.optimizer import AdamW
 from tpu_tune.train.step import Job
 from tpu_tune.train.stored import tuned_spec
 
 
-def make_job(settings: JobSettings, spec: Spec, devices: Sequence[jax.Device]) -> Job:
+def make_job(
+    settings: JobSettings, spec: Spec, devices: Sequence[jax.Device], target: Target | None = None
+) -> Job:
     """`settings` must leave nothing open: `planning.search` fills them in."""
+    assert settings.mesh
+    return _job(settings, spec, make_mesh(settings.mesh, devices), target or Target.of_devices(devices))
+
+
+def job_without_devices(settings: JobSettings, spec: Spec, tpu: Slice) -> Job:
+    """One that can be lowered for `tpu` on any machine, but not compiled."""
+    assert settings.mesh
+    target = Target.of_slice(tpu)
+    return _job(settings, spec, absent_mesh(settings.mesh, target), target)
+
+
+def _job(settings: JobSettings, spec: Spec, mesh: keras.distribution.DeviceMesh, target: Target) -> Job:
     s = settings
     assert s.mesh and s.dtype and s.recompute and s.seq_len and s.batch_size and s.microbatch_size
-    spec, mesh = tuned_spec(spec, s), make_mesh(s.mesh, devices)
+    spec = tuned_spec(spec, s)
     if s.exchange == "two_level":
-        count_islands(mesh.backend_mesh)  # Refuses a mesh that has none, before any weight is read.
-    chip, rounding = chip_of(devices[0].device_kind), None
+        count_islands(mesh.backend_mesh, target)  # Refuses a mesh that has none, before any weight is read.
+    chip, rounding = chip_of(target.device_kind), None
     if s.matmul:
         rounding = Rounding(
             s.matmul, s.matmul_tile or MATMUL_TILES[s.matmul], bool(chip and chip.gain(s.matmul) > 1)
@@ -38,7 +54,14 @@ def make_job(settings: JobSettings, spec: Spec, devices: Sequence[jax.Device]) -
     return Job(
         spec,
         Execution(
-            mesh.backend_mesh, s.dtype, s.recompute, rounding, s.exchange, s.exchange_chunks or 1, pipeline
+            mesh.backend_mesh,
+            target,
+            s.dtype,
+            s.recompute,
+            rounding,
+            s.exchange,
+            s.exchange_chunks or 1,
+            pipeline,
         ),
         lay_out(spec, read_rules(s.layout), mesh, s.dtype, training=True),
         AdamW(s.weight_decay, s.max_grad_norm, s.moments),

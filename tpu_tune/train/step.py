@@ -4,13 +4,13 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from tpu_tune.cost.tuning import compiler_options
 from tpu_tune.data.batches import Batch
@@ -24,7 +24,15 @@ from tpu_tune.ops.loss import cross_entropy
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.mesh import ROW_AXES
 from tpu_tune.sharding.placement import Layout
+from tpu_tune.train.compiling import Options, with_accepted_options
 from tpu_tune.train.optimizer import AdamW, TrainState
+
+
+class CompiledStep(NamedTuple):
+    run: Callable[..., Any]
+    program: jax.stages.Compiled
+    warning: str | None
+    """Names the options that the compiler rejected, if any."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,8 @@ class Job:
 
     spec: Spec
     how: Execution
-    layout: Layout
+    layout: Layout = dataclasses.field(compare=False)
+    """The step sees it only in its arguments' shardings."""
     optimizer: AdamW
     seq_len: int
     batch_size: int
@@ -91,17 +100,33 @@ class Job:
         return hosts.own_rows(self._batch_array.sharding, self._batch_array.shape)
 
     def lower(self) -> jax.stages.Lowered:
-        """The step `(state, frozen, batch, learning_rate) -> (state, metrics)`. It donates the state."""
-        return self._jitted.lower(*self._arguments)
+        """The step `(state, frozen, batch, learning_rate) -> (state, metrics)`. It donates the state.
 
-    def compile(self) -> Callable[..., Any]:
-        compiled = self.lower().compile()
+        On a mesh without devices, this needs neither the target nor its compiler.
+        """
+        return self._lowered(self._options)
+
+    def compile(self) -> CompiledStep:
+        def compile_with(options: Options) -> tuple[jax.stages.Compiled, Any]:
+            return self._lowered(options).compile(), self._jitted(options)
+
+        (program, jitted), warning = with_accepted_options(compile_with, self._options)
+
+        def through_jit(state: TrainState, frozen: Params, batch: Batch, learning_rate: Any) -> Any:
+            rate = hosts.put(np.asarray(learning_rate), self._arguments[3].sharding)
+            return jitted(self, state, frozen, batch, rate)
+
         # JAX's check of a compiled call misreads the layout of int4 arrays. A jitted call reuses the program.
-        if self.spec.quantize != "int4":
-            return compiled
-        return lambda *given: self._jitted(
-            *given[:3], hosts.put(np.asarray(given[3]), self._arguments[3].sharding)
-        )
+        return CompiledStep(through_jit if self.spec.quantize == "int4" else program, program, warning)
+
+    @property
+    def _options(self) -> Options:
+        return compiler_options(self.how.target, self.how.exchange_chunks)
+
+    def _lowered(self, options: Options) -> jax.stages.Lowered:
+        traced = self._jitted(options).trace(self, *self._arguments)
+        is_absent = isinstance(self.how.mesh, AbstractMesh)
+        return traced.lower(lowering_platforms=(self.how.target.platform,) if is_absent else None)
 
     @functools.cached_property
     def _arguments(self) -> tuple[Any, ...]:
@@ -112,15 +137,14 @@ class Job:
             self._array((), jnp.float32),
         )
 
-    @functools.cached_property
-    def _jitted(self) -> Any:
+    def _jitted(self, options: Options) -> Any:
+        """The job is a static argument, so JAX traces equal jobs once in a process."""
         shardings = jax.tree.map(lambda array: array.sharding, self._arguments)
         return jax.jit(
-            functools.partial(train_step, self),
-            donate_argnums=0,
-            compiler_options=compiler_options(
-                self.how.mesh.devices.flat[0].device_kind, self.how.exchange_chunks
-            ),
+            train_step,
+            static_argnums=0,
+            donate_argnums=1,
+            compiler_options=dict(options),
             in_shardings=shardings,
             out_shardings=(shardings[0], shardings[3]),
         )
@@ -143,7 +167,7 @@ def _head_loss(
     spec: Spec, how: Execution, params: Params, hidden: jax.Array, targets: jax.Array
 ) -> jax.Array:
     table = forward.output_table(spec, params, how.dtype)
-    return cross_entropy(hidden, table, targets, mesh=how.mesh, cap=spec.logit_cap)
+    return cross_entropy(hidden, table, targets, mesh=how.mesh, target=how.target, cap=spec.logit_cap)
 
 
 def train_step(

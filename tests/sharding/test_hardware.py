@@ -1,7 +1,7 @@
 import pytest
 
 from tpu_tune import UserError
-from tpu_tune.cost.hardware import parse_slice
+from tpu_tune.sharding.hardware import parse_slice
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,116 @@
+"""The whole step that a TPU would run, on CPU devices with its kernels interpreted, against the plain one."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from tests.support import models
+from tpu_tune.data.batches import Batch
+from tpu_tune.parsing import parse
+from tpu_tune.planning.search import ranked
+from tpu_tune.settings import JobSettings
+from tpu_tune.sharding.hardware import parse_slice
+from tpu_tune.sharding.target import Target
+from tpu_tune.train.jobs import make_job
+from tpu_tune.train.stored import open_model
+
+TOKENS = 384  # Three of Splash's blocks, so that some are skipped.
+QWEN = {name: value for name, value in models.LLAMA.items() if "bias" not in name}
+CONFIGS = {
+    "dense": models.LLAMA | {"intermediate_size": 4096},  # The narrowest that runs in pieces.
+    "windowed": QWEN
+    | {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+    | {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1},
+    "experts": models.MIXTRAL,
+}
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+def packed_batch():
+    random = np.random.default_rng(0)
+    lengths = [[384], [128, 256], [100, 29, 200], [5] * 60, [300], [], [129, 127, 100], [1, 383]]
+    segments, positions = np.zeros((2, 8, TOKENS), np.int32)
+    for row, examples in enumerate(lengths):
+        segments[row, : sum(examples)] = [n for n, size in enumerate(examples, 1) for _ in range(size)]
+        positions[row, : sum(examples)] = [place for size in examples for place in range(size)]
+    tokens, targets = random.integers(4, models.VOCAB, (2, 8, TOKENS), np.int32)
+    is_trained = (segments > 0) & (random.random(segments.shape) < 0.7)
+    return Batch(tokens, np.where(is_trained, targets, -100), positions, segments)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return functools.cache(
+        lambda name: open_model(str(models.write_model(tmp_path_factory.mktemp(name), CONFIGS[name])))
+    )
+
+
+def settings_for(**settings):
+    usual = {"model": "m", "seq_len": TOKENS, "batch_size": 8, "dtype": "float32", "max_grad_norm": 0}
+    return parse(JobSettings, usual | settings)
+
+
+def one_step(job, stored):
+    """The loss, the gradients, and the program's text. No adapter starts at zero, which would hide half."""
+    weights, random = stored.load(job.spec, job.trained, order=job.block_order), np.random.default_rng(1)
+    for path in sorted(path for path in weights if "lora" in path):
+        values = random.normal(0, 0.05, weights[path].shape).astype("f")[job.block_order]
+        weights[path] = jax.device_put(values, weights[path].sharding)
+    frozen = stored.load(job.spec, job.frozen, order=job.block_order)
+    for path, like in job.slots.items():
+        frozen[path] = jax.device_put(np.indices(like.shape, "int32")[1], like.sharding)
+    step = job.compile()
+    state, metrics = step.run(job.initial_state(weights), frozen, job.put(packed_batch()), np.float32(0))
+    gradients = {path: np.asarray(moment) / 0.1 for path, moment in state.mu.items()}  # Adam's β1 is 0.9.
+    return float(metrics["loss"]), gradients, step.program.as_text()
+
+
+@pytest.fixture(scope="module")
+def plain(model):
+    @functools.cache
+    def plain(name, **settings):
+        given = settings_for(mesh="batch=1", microbatch_size=8, recompute="ffw", **settings)
+        chosen = ranked(given, model(name).spec, parse_slice("v5e-1"))[0].settings
+        return one_step(make_job(chosen, model(name).spec, jax.devices()[:1]), model(name))
+
+    return plain
+
+
+FULL = {"method": "full"}
+
+
+@pytest.mark.parametrize(
+    ("name", "tuning", "where"),
+    [
+        ("dense", {"quantize": "int4"}, {"mesh": "fsdp=8"}),
+        ("experts", FULL, {"mesh": "expert=8", "exchange": "all_to_all", "exchange_chunks": 1}),
+        slow("dense", {}, {"mesh": "fsdp=8"}),
+        slow("windowed", FULL, {"mesh": "fsdp=2,seq=2,model=2"}),
+        slow("windowed", FULL, {"mesh": "batch=2,stage=2,model=2", "virtual_stages": 1}),
+        slow("experts", FULL, {"mesh": "expert=8", "exchange": "gather"}),
+        slow("experts", FULL, {"mesh": "expert=8", "exchange": "two_level", "slices": 2}),
+        slow("experts", {"lora_targets": "query"}, {"mesh": "expert=8", "exchange_chunks": 2}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else ",".join(map(str, value.values())),
+)
+def test_the_gradients_are_the_plain_paths(model, plain, name, tuning, where):
+    slices, where = where.get("slices", 1), {key: value for key, value in where.items() if key != "slices"}
+    tpu, stored = parse_slice(f"v5e-{8 // slices}", slices), model(name)
+    chosen = ranked(settings_for(**tuning, **where), stored.spec, tpu)[0].settings
+    job = make_job(chosen, stored.spec, jax.devices(), Target.of_slice(tpu, simulated=True))
+    loss, gradients, program = one_step(job, stored)
+    plain_loss, expected, plain_program = plain(name, **tuning)
+
+    for kernel in ("splash_mha", *["gmm"] * (name == "experts")):
+        assert (kernel in program, kernel in plain_program) == (True, False)
+    if name == "dense":
+        assert ",2048]" in program, "the feed-forward is not in pieces"
+    print(f"largest difference: {max(np.abs(gradients[p] - g).max() for p, g in expected.items()):.1e}")
+    assert loss == pytest.approx(plain_loss, abs=1e-5)
+    for path, gradient in expected.items():
+        np.testing.assert_allclose(
+            gradients[path], gradient, atol=1e-5, rtol=0, equal_nan=False, err_msg=path
+        )
+    assert np.median([np.abs(gradient).max() for gradient in expected.values()]) > 1e-3
