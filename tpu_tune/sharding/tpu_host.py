@@ -8,12 +8,14 @@ from pathlib import Path
 import requests
 
 from tpu_tune.display import warn
+from tpu_tune.errors import UserError
 
 ROOT = Path("/")
 
 _GOOGLE = "0x1ae0"
-# PCI device ids of v2 and v3, v4, v5p, v5e, v6e and v7x. Google's disks and network cards share the vendor.
-_TPUS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
+# PCI device ids of v2 and v3, v4, v5p, v5e, v6e, v7x, 8i and 8t. Google's disks and network cards share the
+# vendor.
+_TPUS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x0083", "0x007c")
 _CHIP_FILE = re.compile(r"/dev/(accel|vfio/)\d+")
 
 
@@ -42,7 +44,7 @@ def has_other_hosts() -> bool:
     """Whether this TPU is part of a slice of several hosts, or of several slices."""
     if os.environ.get("MEGASCALE_NUM_SLICES", "1") not in ("", "1"):
         return True
-    if workers := os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES"):
+    if workers := _listed_workers():
         return "," in workers
     if "TPU_SKIP_MDS_QUERY" in os.environ:
         return False
@@ -62,6 +64,21 @@ def has_other_hosts() -> bool:
             "cannot learn whether this TPU has other hosts, so it runs alone. If it has, give --coordinator."
         )
         return False
+
+
+def _listed_workers() -> str | None:
+    """The slice's hosts, with commas between them, from the places and in the order that JAX looks."""
+    if not (file := os.environ.get("TPU_PROCESS_ADDRESSES_PATH")):
+        return os.environ.get("TPU_PROCESS_ADDRESSES") or os.environ.get("TPU_WORKER_HOSTNAMES")
+    try:
+        if workers := Path(file).read_text(encoding="utf-8", errors="replace").strip():
+            return workers
+        problem = "It is empty"
+    except OSError as error:
+        problem = str(error.strerror)
+    raise UserError(
+        f"Cannot learn the TPU's hosts from {file}: {problem}. Correct or unset TPU_PROCESS_ADDRESSES_PATH."
+    )
 
 
 def environment_without_chips() -> dict[str, str]:
