@@ -13,7 +13,7 @@ from typing import Any, Self
 import jax
 
 from tpu_tune import buckets
-from tpu_tune.display import byte_size, warn
+from tpu_tune.display import byte_size, duration, warn
 from tpu_tune.errors import UserError
 from tpu_tune.model.block import Params
 from tpu_tune.places import Place
@@ -25,11 +25,22 @@ from tpu_tune.train.optimizer import TrainState
 _CHUNK_BYTES = 2**26
 """Stacks are cut between blocks, so that an export reads a few at a time."""
 _USUAL_BYTES_A_SECOND = 1e8
+_SLOWEST_BYTES_A_SECOND = 1e6
+_LONGEST_SECONDS = 7 * 24 * 3600
 _writes: weakref.WeakSet[Future[None]] = weakref.WeakSet()
 
 
 def size_of(tree: Any) -> int:
     return sum(math.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(tree))
+
+
+def _timeout_seconds(size: int) -> int:
+    """Far above any write that moves, even of all hosts to one disk, so that only one that hangs fails.
+
+    It takes the place of Orbax's 20 minutes for the write, the commit and the barriers after them. Orbax's
+    other limits are on the making of folders, which takes no longer for a large checkpoint.
+    """
+    return min(3600 + int(size / _SLOWEST_BYTES_A_SECOND), _LONGEST_SECONDS)
 
 
 def best_of(steps: Sequence[int], losses: Mapping[int, float]) -> int | None:
@@ -85,7 +96,10 @@ class Saver:
         import orbax.checkpoint as ocp  # Slow, and only training needs it.
 
         self._ocp, self._run, self._keep, self._losses = ocp, run, keep, losses
-        self._writer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+        self._timeout = _timeout_seconds(size_of(like))
+        self._writer = ocp.AsyncCheckpointer(
+            ocp.CompositeCheckpointHandler(), async_options=ocp.AsyncOptions(timeout_secs=self._timeout)
+        )
         self._finisher = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
         self.seconds = 1 + size_of(like) / hosts.count() / _USUAL_BYTES_A_SECOND
@@ -153,8 +167,10 @@ class Saver:
                 if hosts.is_first():
                     remove_unfinished(self._run)
             last = max(saved_steps(self._run), default=0)
+            reason = "the disk is full" if is_full else str(error)[:300]
+            if isinstance(error, TimeoutError) and not is_full:
+                reason = f"the write timed out, with a limit of {duration(self._timeout)} ({reason})"
             raise UserError(
-                f"Could not save step {step} in {self._run}: "
-                f"{'the disk is full' if is_full else str(error)[:300]}. "
+                f"Could not save step {step} in {self._run}: {reason}. "
                 f"Free some space or restore the access, and the same command goes on after step {last}."
             ) from None
