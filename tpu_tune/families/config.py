@@ -109,7 +109,11 @@ class Config:
         """From transformers 5's `rope_parameters`, or from the older `rope_theta` and `rope_scaling`."""
         self.refuse_partial_rotation()
         theta = self.number("rope_theta", usual_theta)
-        return self.part("rope_scaling" if self.get("rope_scaling") else "rope_parameters").as_rope(theta)
+        rope = self.part("rope_scaling" if self.get("rope_scaling") else "rope_parameters").as_rope(theta)
+        has_both = self.get("rope_scaling") and self.get("rope_parameters")  # As our exports have.
+        if has_both and self.part("rope_parameters").as_rope(theta) != rope:
+            self.refuse("rope_parameters", "rope_theta and rope_scaling say otherwise. Keep one spelling")
+        return rope
 
     def as_rope(self, usual_theta: float) -> Rope:
         self.refuse_partial_rotation()

@@ -10,9 +10,10 @@ import numpy as np
 
 from tpu_tune.data import templates
 from tpu_tune.data.tokenizer import Tokenizer
+from tpu_tune.families.config import rope_fields
 from tpu_tune.families.family import Family
 from tpu_tune.families.storage import Stored
-from tpu_tune.files import write_json
+from tpu_tune.files import read_json, write_json
 from tpu_tune.model.spec import Spec, Weight
 from tpu_tune.presets import vision
 from tpu_tune.weights import tensor_files
@@ -39,7 +40,7 @@ def write_model(
     """The weights and config of a model made from `source`."""
     family, config = form
     tensor_files.write_model(folder, tensors(family.storage(spec), read, source.carried(), dtype))
-    write_json(folder / "config.json", _with_dtype(config, dtype))
+    write_json(folder / "config.json", _with_dtype(_with_rope_theta(config, spec), dtype))
     if isinstance(source, PresetSource) and source.vision_encoder:
         write_json(folder / "preprocessor_config.json", vision.image_processor(source.vision_encoder))
 
@@ -51,8 +52,24 @@ def write_tokenizer(folder: Path, source: Source, chat: Tokenizer | None) -> Non
             shutil.copyfile(file, folder / file.name)
     if chat and not chat.has_own_template:
         (folder / templates.FILE).write_text(chat.template, encoding="utf-8")
+    _repeat_template_in_config(folder)
     ends = {"eos_token_id": chat.stop_ids} if chat and set(chat.stop_ids) != set(source.end_ids) else {}
     write_json(folder / "generation_config.json", source.generation_config | ends)
+
+
+def _repeat_template_in_config(folder: Path) -> None:
+    """transformers prefers the Jinja file, but Ollama reads only tokenizer_config.json."""
+    if (folder / templates.FILE).is_file():
+        file = folder / "tokenizer_config.json"
+        config = read_json(file) if file.is_file() else {}
+        write_json(file, config | {"chat_template": (folder / templates.FILE).read_text(encoding="utf-8")})
+
+
+def _with_rope_theta(config: dict[str, Any], spec: Spec) -> dict[str, Any]:
+    """Repeats transformers 5's `rope_parameters` in the older spelling, the only one that Ollama reads."""
+    if not config.get("rope_parameters") or spec.local_rope:  # Gemma 3 has a set for each kind of block.
+        return config
+    return config | {name: value for name, value in rope_fields(spec.rope).items() if value}
 
 
 def _with_dtype(config: dict[str, Any], dtype: str, add: bool = True) -> dict[str, Any]:
