@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tpu_tune import buckets
+from tpu_tune import buckets, disk
 from tpu_tune.errors import UserError
 from tpu_tune.files import user_path
 from tpu_tune.folders import cache_folder, key_of, link_tree
@@ -72,6 +72,13 @@ class Place:
         with self._bucket() as bucket:
             return bucket.isfile(self.name)
 
+    def size(self) -> int:
+        """A file's bytes."""
+        if self.path:
+            return self.path.stat().st_size
+        with self._bucket() as bucket:
+            return bucket.size(self.name)
+
     def children(self) -> list[str]:
         if self.path:
             return sorted(child.name for child in self.path.iterdir()) if self.path.is_dir() else []
@@ -122,8 +129,11 @@ class Place:
             if target.path:
                 target.path.parent.mkdir(parents=True, exist_ok=True)
                 draft = target.path.with_name(f".{uuid.uuid4().hex}.draft")
-                bucket.get_file(self.name, str(draft))
-                draft.replace(target.path)
+                try:
+                    bucket.get_file(self.name, str(draft))
+                    draft.replace(target.path)
+                finally:
+                    draft.unlink(missing_ok=True)
             else:
                 (bucket.put_file if self.path else bucket.cp_file)(self.name, target.name)
 
@@ -147,6 +157,8 @@ class Mirror:
         self.name, self.folder = self._place.name, cache_folder("buckets") / key_of([name, self._files])
 
     def fetch(self, names: Sequence[str]) -> None:
-        for name in names:
-            if name in self._files and not (self.folder / name).is_file():
-                (self._place / name).copy_file(Place(str(self.folder / name)))
+        missing = [name for name in names if name in self._files and not (self.folder / name).is_file()]
+        missing_bytes = sum((self._place / name).size() for name in missing)
+        disk.require_download_space(self.name, missing_bytes, self.folder, "XDG_CACHE_HOME")
+        for name in missing:
+            (self._place / name).copy_file(Place(str(self.folder / name)))

@@ -3,40 +3,78 @@
 import contextlib
 import http.server
 import json
+import re
 import threading
+from unittest import mock
+
+from kagglesdk.kaggle_http_client import KaggleHttpClient
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def answer(self, status, body=b"{}", cut_after=None, **headers):
+        self.send_response(status)
+        for name, value in {
+            "Content_Length": len(body),
+            "Content_Type": "application/json",
+            **headers,
+        }.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        self.wfile.write(body[:cut_after])
+
+    def do_POST(self):
+        server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server.requests.append(request)
+        if server.status:
+            return self.answer(server.status)
+        if self.path.endswith("ListModelInstanceVersionFiles"):
+            return self.listing(int(request.get("pageToken") or 0))
+        if not self.path.endswith("DownloadModelInstanceVersion"):
+            return self.answer(200, json.dumps({"versionNumber": server.version}).encode())
+        if not (server.folder / request.get("path", "")).is_file():
+            return self.answer(404)
+        return self.answer(302, Location=f"/{request['path']}")
+
+    def listing(self, first):
+        """Three files a page."""
+        folder = self.server.folder
+        files = sorted(filter(lambda file: file.is_file(), folder.rglob("*")))
+        page = [
+            {"name": str(f.relative_to(folder)), "size": f.stat().st_size} for f in files[first : first + 3]
+        ]
+        more = {"nextPageToken": str(first + 3)} if files[first + 3 :] else {}
+        self.answer(200, json.dumps({"files": page} | more).encode())
+
+    def do_GET(self):
+        """The storage that Kaggle sends a download on to."""
+        name, start = self.path[1:], int(re.sub(r"\D", "", self.headers.get("Range", "0")))
+        self.server.sent.append((name, start))
+        with contextlib.suppress(ConnectionError):  # To resume, kagglehub drops one answer and asks again.
+            self.answer(
+                206 if start else 200,
+                (self.server.folder / name).read_bytes()[start:],
+                self.server.cuts.get(name),
+                Content_Type="application/octet-stream",
+                Accept_Ranges="bytes",
+            )
 
 
 @contextlib.contextmanager
 def serving(folder, version=3):
-    """Every model is `folder`. The server's `status`, if set, answers each request instead."""
+    """Every model is `folder`. The server's `status`, if set, answers each request instead.
 
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            server.requests.append(request)
-            status, kind, body = (
-                server.status or 200,
-                "application/json",
-                json.dumps({"versionNumber": version}).encode(),
-            )
-            if self.path.endswith("DownloadModelInstanceVersion") and not server.status:
-                file = folder / request.get("path", "")
-                status, kind, body = (
-                    (200, "application/octet-stream", file.read_bytes())
-                    if file.is_file()
-                    else (404, kind, b"{}")
-                )
-            self.send_response(status)
-            self.send_header("Content-Type", kind)
-            self.send_header("Content-Length", str(len(body)))
-            self.end_headers()
-            self.wfile.write(body)
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("localhost", 7777), Handler) as server:
-        server.requests, server.status = [], None
+    Its `cuts` has the bytes after which each answer with a file ends, and `sent` lists files and offsets.
+    """
+    # Told to test, the client prints each answer, and so reads a file whole where it would stream it.
+    streaming = mock.patch.object(KaggleHttpClient, "_print_response")
+    with streaming, http.server.ThreadingHTTPServer(("localhost", 7777), _Handler) as server:
+        server.folder, server.version, server.status = folder, version, None
+        server.requests, server.cuts, server.sent = [], {}, []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

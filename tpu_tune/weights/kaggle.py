@@ -2,21 +2,27 @@
 
 import contextlib
 import errno
+import functools
 import importlib.util
 import json
 import os
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import requests
 
+from tpu_tune import disk
 from tpu_tune.display import warn
 from tpu_tune.errors import UserError, suggest
 
 PREFIX = "kaggle://"
+_TRIES = 5
+"""A download that is cut ends after this many tries in a row that get no further."""
+_PAUSE_SECONDS = 2.0
 
 # In a process of its own, so that TensorFlow stays out of this one and JAX off the accelerator.
 _LIST_PRESETS = """
@@ -31,6 +37,11 @@ _LOG_IN = (
 )
 
 
+def is_named(name: str) -> bool:
+    """Whether a model's name that is no folder is a Kaggle handle or a preset's name."""
+    return name.startswith(PREFIX) or "/" not in name
+
+
 def preset_handle(name: str) -> str:
     """The Kaggle handle that the installed KerasHub has for a preset's name."""
     start = f"'{name}' is not a folder here, nor a Hugging Face id such as HuggingFaceTB/SmolLM2-135M"
@@ -39,23 +50,29 @@ def preset_handle(name: str) -> str:
             f"{start}. If it is a KerasHub preset, run: pip install --no-deps keras-hub (which leaves out "
             "TensorFlow), or give its kaggle:// handle."
         )
-    environment = os.environ | {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}
-    done = subprocess.run(
-        [sys.executable, "-P", "-c", _LIST_PRESETS], env=environment, capture_output=True, text=True
-    )
-    if done.returncode:
+    try:
+        handles = _preset_handles()
+    except subprocess.CalledProcessError as error:
         raise UserError(
-            f"{start}, and keras-hub cannot list its presets ({done.stderr.strip().splitlines()[-1:]}). "
+            f"{start}, and keras-hub cannot list its presets ({error.stderr.strip().splitlines()[-1:]}). "
             "Install the versions that go together with: pip install 'tpu-tune[keras-hub]', or give a "
             "kaggle:// handle."
-        )
-    handles = json.loads(done.stdout.splitlines()[-1])
+        ) from None
     if name not in handles:
         near = suggest(name, handles)
         raise UserError(
             f"{start}, nor a KerasHub preset. {near if near.endswith('?') else 'Check the spelling.'}"
         )
     return handles[name]
+
+
+def _preset_handles() -> dict[str, str]:
+    if loaded := sys.modules.get("keras_hub"):  # As in a notebook, which is spared seconds of imports.
+        return {name: preset["kaggle_handle"] for name, preset in loaded.models.CausalLM.presets.items()}
+    environment = os.environ | {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-P", "-c", _LIST_PRESETS]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 class Download:
@@ -86,6 +103,7 @@ class Download:
 
     def fetch(self, names: Sequence[str]) -> None:
         """Puts those of `names` that the model has beside its config.json."""
+        self._require_space(names)
         for name in names:
             try:
                 if not self.offline:
@@ -95,8 +113,81 @@ class Download:
             except _Unreachable as error:
                 self.offline = error
                 warn(f"Kaggle cannot be reached, so only the files of {self.name} in the cache are used.")
+            if self.offline and self._partial_bytes(name) is not None:
+                raise self.offline
+
+    def _require_space(self, names: Sequence[str]) -> None:
+        missing = [name for name in names if not self._is_whole(name)]
+        # In Kaggle's and Colab's notebooks the model is mounted, and takes no space.
+        if missing and not self.offline and self.folder == self._cached("config.json").parent:
+            left = sum(max(0, self._sizes.get(n, 0) - (self._partial_bytes(n) or 0)) for n in missing)
+            disk.require_download_space(self.name, left, self.folder, "KAGGLEHUB_CACHE")
+
+    @functools.cached_property
+    def _sizes(self) -> dict[str, int]:
+        """The bytes of each file, which kagglehub does not tell."""
+        from kagglehub.clients import build_kaggle_client
+        from kagglehub.handle import parse_model_handle
+        from kagglesdk.models.types import model_api_service as api  # type: ignore[import-untyped]
+
+        handle, request = parse_model_handle(self._handle), api.ApiListModelInstanceVersionFilesRequest()
+        request.owner_slug, request.model_slug = handle.owner, handle.model
+        request.framework, request.instance_slug = handle.framework_enum(), handle.variation
+        request.version_number, request.page_size = handle.version, 100
+        sizes: dict[str, int] = {}
+        try:
+            with build_kaggle_client() as client:
+                while True:
+                    page = client.models.model_api_client.list_model_instance_version_files(request)
+                    sizes |= {file.name: int(file.size) for file in page.files}
+                    if not page.next_page_token:
+                        break
+                    request.page_token = page.next_page_token
+        except requests.ConnectionError:
+            pass  # The download is about to say so.
+        except requests.RequestException:
+            warn(f"Kaggle does not list the files of {self.name}, so the free disk is not checked.")
+        return sizes
+
+    def _cached(self, name: str) -> Path:
+        from kagglehub.cache import Cache
+        from kagglehub.handle import parse_model_handle
+
+        return Path(Cache().get_path(parse_model_handle(self._handle), name))
+
+    def _is_whole(self, name: str) -> bool:
+        """kagglehub writes a file in its place, and then marks it, or the whole model, as complete."""
+        from kagglehub.cache import Cache
+        from kagglehub.handle import parse_model_handle
+
+        return any(Cache().load_from_cache(parse_model_handle(self._handle), part) for part in (name, None))
+
+    def _partial_bytes(self, name: str) -> int | None:
+        """How much has come of a file that is begun and not whole."""
+        file = self._cached(name)
+        return file.stat().st_size if file.is_file() and not self._is_whole(name) else None
 
     def _get(self, path: str | None) -> Path:
+        """kagglehub resumes a file that it has begun, but does not try again by itself."""
+        tries, furthest = 0, 0
+        while True:
+            try:
+                return self._try(path)
+            except (_Cut, _Unreachable) as error:
+                reached = self._partial_bytes(path) if path else None
+                if reached is None and isinstance(error, _Unreachable):
+                    raise
+                tries = 1 if (reached or 0) > furthest else tries + 1
+                furthest = max(furthest, reached or 0)
+                if tries == _TRIES:
+                    raise UserError(
+                        f"The download of {PREFIX}{self._handle} was cut off, and {_TRIES} tries got no "
+                        "further. Check the network, and run the same command again: it goes on from there."
+                    ) from None
+                warn(f"the download of {path or 'the model'} from Kaggle was cut off. Resuming it.")
+                time.sleep(_PAUSE_SECONDS * tries)
+
+    def _try(self, path: str | None) -> Path:
         with contextlib.redirect_stdout(sys.stderr):  # Its progress would mix with our results.
             import kagglehub
 
@@ -107,6 +198,7 @@ class Download:
 
     def _explained(self, error: Exception) -> Exception:
         from kagglehub.config import get_kaggle_credentials
+        from kagglehub.exceptions import DataCorruptionError
 
         status = getattr(getattr(error, "response", None), "status_code", None)
         name, page = (
@@ -128,6 +220,8 @@ class Download:
             )
         if status:
             return UserError(f"Kaggle answered {status} for {name}. Try again later.")
+        if isinstance(error, requests.exceptions.ChunkedEncodingError | DataCorruptionError):
+            return _Cut()
         if isinstance(error, requests.RequestException):
             return _Unreachable(
                 f"{name} is not whole in the download cache, and Kaggle cannot be reached. Check the "
@@ -149,4 +243,8 @@ class Download:
 
 
 class _Unreachable(UserError):
+    pass
+
+
+class _Cut(Exception):
     pass

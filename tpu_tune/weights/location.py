@@ -21,7 +21,7 @@ class Location:
     def __init__(self, name: str, revision: str | None = None) -> None:
         path = user_path(name)
         self.revision: str | None = None
-        self._download: kaggle.Download | Mirror | None = None
+        self._download: hub.Download | kaggle.Download | Mirror | None = None
         if path.is_dir():
             self.folder = path.resolve()
             self.name = str(self.folder)
@@ -36,13 +36,13 @@ class Location:
             raise UserError(
                 f"The model folder {name} does not exist. Give the folder that holds config.json."
             )
-        elif name.startswith(kaggle.PREFIX) or "/" not in name:
+        elif kaggle.is_named(name):
             self._download = kaggle.Download(name if "/" in name else kaggle.preset_handle(name))
             self.name, self.folder = self._download.name, self._download.folder
         else:
-            self.name = name.removeprefix("hf://")
-            self.folder = hub.fetch_config(self.name, revision).parent
-            self.revision = self.folder.name
+            self._download = hub.Download(name, revision)
+            self.name, self.folder = self._download.name, self._download.folder
+            self.revision = self._download.revision
 
     @property
     def is_adapter(self) -> bool:
@@ -50,9 +50,7 @@ class Location:
 
     def files(self, names: Sequence[str]) -> list[Path]:
         """Those of `names` that the model has."""
-        if self.revision:
-            hub.fetch(self.name, self.revision, names)
-        elif self._download:
+        if self._download:
             self._download.fetch(names)
         return [self.folder / name for name in names if (self.folder / name).is_file()]
 

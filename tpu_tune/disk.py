@@ -1,0 +1,23 @@
+"""Whether a download fits its cache, before any of it is fetched."""
+
+import shutil
+from pathlib import Path
+
+from tpu_tune.display import byte_size
+from tpu_tune.errors import UserError
+
+
+def space_fix(variable: str) -> str:
+    """`variable` is the one that moves the cache."""
+    return f"Free some space, or move the cache to a larger disk with {variable} (for launch, --cache-dir)."
+
+
+def require_download_space(name: str, missing_bytes: int, folder: Path, variable: str) -> None:
+    """`folder` need not exist yet."""
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    free = shutil.disk_usage(existing).free
+    if missing_bytes > free:
+        raise UserError(
+            f"{name} has {byte_size(missing_bytes)} left to download, and {folder} has {byte_size(free)} "
+            f"free. {space_fix(variable)}"
+        )
