@@ -435,6 +435,9 @@ class LaunchSettings:
     zone: str | None = _setting(None, "Its zone.")
     project: str | None = _setting(None, "Its project. Default: gcloud's.")
     internal_ip: bool = _setting(False, "Reach its workers by their internal addresses.")
+    cache_dir: str | None = _setting(
+        None, "The workers' folder for downloads, tokens and compiled programs. Default: their ~/.cache."
+    )
     local: int | None = _setting(
         None, "Run this many processes on this machine instead.", at_least=1, at_most=64
     )
@@ -452,5 +455,7 @@ class LaunchSettings:
             raise UserError(
                 "--detach is for --local. A launch on a TPU always returns once the run has started."
             )
+        if self.cache_dir and "://" in self.cache_dir:
+            raise UserError("--cache-dir is a folder on the workers, such as /mnt/disks/data, and no bucket.")
         if self.status + self.logs + self.stop > 1:
             raise UserError("Give one of --status, --logs and --stop at a time.")

@@ -40,6 +40,10 @@ def main(words):
         return 0
     if words[3] in ("create", "delete"):
         return 0
+    if words[3] == "scp" and given.worker == "all" and len(homes) > 1 and (root / "agent").is_file():
+        key = (Path.home() / ".ssh/google_compute_engine.pub").read_text().split()[1]
+        if key not in (root / "agent").read_text():
+            sys.exit("ERROR: (gcloud.compute.tpus.tpu-vm.scp) The SSH key is not present in the ssh-agent.")
     codes = [0]
     for home in homes if given.worker == "all" else [homes[int(given.worker or 0)]]:
         if words[3] == "scp":
@@ -48,7 +52,7 @@ def main(words):
             kept = {
                 k: v
                 for k, v in os.environ.items()
-                if not k.startswith(("HF_TOKEN", "KAGGLE_API_TOKEN", "PYTHONPATH"))
+                if not k.startswith(("HF_TOKEN", "KAGGLE_API_TOKEN", "KAGGLE_KEY", "PYTHONPATH"))
             }
             codes.append(
                 subprocess.run(

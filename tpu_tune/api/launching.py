@@ -4,14 +4,20 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from tpu_tune import buckets
+from tpu_tune.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.files import user_path
+from tpu_tune.launch import bundle
 from tpu_tune.launch.cloud import Cloud
 from tpu_tune.launch.local import Local
 from tpu_tune.parsing import PathLike, parse
 from tpu_tune.settings import LaunchSettings, TrainSettings
+from tpu_tune.train.run_folder import RunFolder
 from tpu_tune.train.stored import open_model
 from tpu_tune.weights import kaggle
+from tpu_tune.weights.location import Location
+from tpu_tune.weights.peft_source import PeftAdapter
 
 
 def launch(config: PathLike | None = None, **settings: Any) -> None:
@@ -47,4 +53,28 @@ def launch(config: PathLike | None = None, **settings: Any) -> None:
             )
         if "/" not in run.model:  # The workers then need no KerasHub.
             run = dataclasses.replace(run, model=kaggle.preset_handle(run.model))
-    Cloud(given).launch(run)
+    cloud = Cloud(given)
+    downloads = [name for name in (run.model, _base(run.model)) if name and _is_download(name)]
+    cloud.launch(run, bundle.needed_credentials(run, downloads))
+
+
+def _is_download(model: str) -> bool:
+    """Whether it comes from the Hugging Face Hub or from Kaggle."""
+    return not (buckets.is_bucket(model) or model.startswith(("/", ".", "~")) or user_path(model).is_dir())
+
+
+def _base(model: str) -> str | None:
+    """The model under a run or an adapter. Only their configs are read."""
+    if model.startswith(kaggle.PREFIX):
+        return None
+    try:
+        if (run := RunFolder(model)).exists():
+            return run.read()[1].source
+        location = Location(model)
+        return PeftAdapter(location).base if location.is_adapter else None
+    except UserError as error:  # The workers may reach what this machine cannot.
+        warn(
+            f"cannot see from here whether {model} sits on another model, so no credentials for one are "
+            f"sent. {error}"
+        )
+        return None

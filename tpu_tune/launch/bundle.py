@@ -6,6 +6,7 @@ import json
 import os
 import tarfile
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +20,23 @@ from tpu_tune.files import user_path, write_json
 from tpu_tune.launch import packaging, worker
 from tpu_tune.parsing import as_config
 from tpu_tune.settings import Sources, TrainSettings
+from tpu_tune.weights import kaggle
 
 NAME = "tpu-tune-bundle.tar"
 _EXTRAS = {"tfds": "tfds", "hf": "datasets"}
 _WANDB = [f"WANDB_{name}" for name in ("API_KEY", "BASE_URL", "ENTITY", "MODE", "NAME", "PROJECT")]
 
 
-def write_job(folder: Path, settings: TrainSettings, cwd: Path | None = None) -> None:
+def write_job(folder: Path, settings: TrainSettings, cache_dir: str | None, cwd: Path | None = None) -> None:
     (folder / worker.CONFIG).write_text(
         yaml.safe_dump(as_config(settings), sort_keys=False), encoding="utf-8"
     )
-    about = {"output": settings.output, "launch": uuid.uuid4().hex, "cwd": cwd and str(cwd)}
+    about = {
+        "output": settings.output,
+        "launch": uuid.uuid4().hex,
+        "cwd": cwd and str(cwd),
+        "cache_dir": cache_dir,
+    }
     write_json(folder / worker.ABOUT, about)
 
 
@@ -57,9 +64,11 @@ def local_inputs(settings: TrainSettings) -> tuple[TrainSettings, dict[str, Path
     return dataclasses.replace(settings, **changed), files
 
 
-def write_bundle(folder: Path, settings: TrainSettings, files: dict[str, Path]) -> None:
+def write_bundle(
+    folder: Path, settings: TrainSettings, files: dict[str, Path], cache_dir: str | None
+) -> None:
     (job := folder / "job").mkdir()
-    write_job(job, settings)
+    write_job(job, settings, cache_dir)
     kinds = {
         name.partition(":")[0]
         for name in (*settings.data, *(settings.eval_data or ()))
@@ -79,17 +88,27 @@ def write_bundle(folder: Path, settings: TrainSettings, files: dict[str, Path]) 
         ) from None
 
 
-def write_credentials(folder: Path, settings: TrainSettings) -> None:
-    """As the variables that the hubs' and the tracker's libraries read. Only the owner can read the file."""
+def write_credentials(folder: Path, variables: dict[str, str]) -> None:
+    """Only the owner can read the file."""
+    with os.fdopen(os.open(folder / worker.CREDENTIALS, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+        json.dump(variables, file)
+
+
+def needed_credentials(settings: TrainSettings, models: Sequence[str]) -> dict[str, str]:
+    """As the variables that the hubs' and the tracker's libraries read. The workers download `models`."""
     import huggingface_hub
 
-    found = {"HF_TOKEN": huggingface_hub.get_token(), **kaggle_credentials()}
+    data = filter(catalogs.is_named, (*settings.data, *(settings.eval_data or ())))
+    found: dict[str, str | None] = {}
+    if any(not kaggle.is_named(name) for name in models) or any(name.startswith("hf:") for name in data):
+        found["HF_TOKEN"] = huggingface_hub.get_token()
+    if any(map(kaggle.is_named, models)):
+        found |= kaggle_credentials()
     if "wandb" in (settings.trackers or ()):
         found |= {name: os.environ.get(name) for name in _WANDB}
         if not (found["WANDB_API_KEY"] or found["WANDB_MODE"] in ("offline", "disabled")):
             raise UserError("The workers need a key for --trackers wandb. Set WANDB_API_KEY here.")
-    with os.fdopen(os.open(folder / worker.CREDENTIALS, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-        json.dump({name: value for name, value in found.items() if value}, file)
+    return {name: value for name, value in found.items() if value}
 
 
 def kaggle_credentials() -> dict[str, str]:

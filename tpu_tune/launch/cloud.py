@@ -8,12 +8,13 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from tpu_tune import buckets
 from tpu_tune.display import printable, say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.folders import cache_folder
-from tpu_tune.launch import bundle, worker
+from tpu_tune.launch import bundle, ssh_agent, worker
 from tpu_tune.settings import LaunchSettings, TrainSettings
 
 _HOME = ".tpu-tune"
@@ -27,6 +28,14 @@ test -x tools/bin/uv || python3 -m pip install --quiet --target tools uv
 tools/bin/uv venv -q --allow-existing --python {sys.version_info.major}.{sys.version_info.minor} venv
 tools/bin/uv pip install -q --python venv/bin/python --reinstall-package tpu-tune -r job/requirements.txt"""
 
+_BY_HAND = "install tpu-tune[tpu] on every host, and run the same `tpu-tune train` on each"
+_SEVERAL_SLICES = f"launch reaches one slice only. For several, {_BY_HAND}, with an --output in gs://."
+_NOT_FOUND = (
+    "Check the name, the zone and the project. launch cannot reach v7x and later, which are Compute Engine "
+    f"instances that `gcloud compute tpus tpu-vm` does not serve. There, {_BY_HAND}."
+)
+_TRY_AGAIN = "Correct that, and run the same command again."
+
 
 class Cloud:
     def __init__(self, settings: LaunchSettings) -> None:
@@ -36,14 +45,22 @@ class Cloud:
             raise UserError(
                 f"'{self._name}' cannot be a TPU's name. `gcloud compute tpus tpu-vm list` has the names."
             )
+        if "," in self._name:
+            raise UserError(f"--tpu-name names several TPUs. {_SEVERAL_SLICES}")
         if not (s.dry_run or shutil.which("gcloud")):
             raise UserError("launch needs gcloud. Install the Google Cloud CLI, and run: gcloud auth login")
         self._where = [f"--zone={s.zone}", *([f"--project={s.project}"] if s.project else [])]
         self._reach = [*self._where, *["--internal-ip"] * s.internal_ip]
 
-    def launch(self, settings: TrainSettings) -> None:
+    def launch(self, settings: TrainSettings, credentials: dict[str, str]) -> None:
         settings, files = bundle.local_inputs(settings)
-        workers = self._workers()
+        workers = "WORKERS"
+        if about := self._describe():
+            if about.get("multisliceNode"):  # Alone, it would wait for the other slices.
+                raise UserError(f"The TPU {self._name} is one of several slices. {_SEVERAL_SLICES}")
+            workers = str(len(about["networkEndpoints"]))
+            if workers != "1":
+                ssh_agent.require_key(["ssh", self._name, *self._reach, "--command=true"])
         if not buckets.is_bucket(settings.output):
             warn(
                 f"{settings.output} is a path on the TPU's workers, and their own disks go when the TPU "
@@ -52,20 +69,23 @@ class Cloud:
         cache_folder("scratch").mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as scratch:
             if not self._settings.dry_run:
-                bundle.write_bundle(Path(scratch), settings, files)
-                bundle.write_credentials(Path(scratch), settings)
+                bundle.write_bundle(Path(scratch), settings, files, self._settings.cache_dir)
+                bundle.write_credentials(Path(scratch), credentials)
             self._copy(f"Copying tpu-tune, the config and {len(files):,} file(s)", scratch, bundle.NAME, "")
             self._ssh("Installing", _INSTALL)
-            self._act("Checking that every worker can write the output", "probe")
+            self._act("Checking that every worker can write the output and the cache", "probe")
             self._act("Checking that they share it", "count", workers)
-            self._copy("Passing on the credentials", scratch, worker.CREDENTIALS, f"{_HOME}/job/")
+            if credentials:
+                self._copy(
+                    f"Passing on {', '.join(credentials)}", scratch, worker.CREDENTIALS, f"{_HOME}/job/"
+                )
         self._act("Starting the run", "start")
         if not self._settings.dry_run:
             where = shlex.join(["--tpu-name", self._name, *self._reach])
             say(f"The run has started. Next: tpu-tune launch {where} with --logs, --status or --stop")
 
     def status(self) -> None:
-        self._workers()
+        self._describe()
         self._act("Asking the workers", "status")
 
     def logs(self) -> None:
@@ -74,19 +94,19 @@ class Cloud:
     def stop(self) -> None:
         self._act("Having the run save and stop", "stop")
 
-    def _workers(self) -> str:
-        answer = self._gcloud(
-            "Looking for the TPU", "describe", self._name, *self._where, "--format=json", capture=True
-        )
+    def _describe(self) -> dict[str, Any] | None:
+        """The TPU, which must be ready. None in a dry run."""
+        arguments = ["describe", self._name, *self._where, "--format=json"]
+        answer = self._gcloud("Looking for the TPU", *arguments, capture=True, fix=_NOT_FOUND)
         if self._settings.dry_run:
-            return "WORKERS"
+            return None
         about = json.loads(answer)
         if about.get("state") != "READY":
             raise UserError(
                 f"The TPU {self._name} is {about.get('state')}, not READY. Wait for it or start it. If it "
                 "was preempted, delete it, create it again and launch again: the run resumes from its output."
             )
-        return str(len(about["networkEndpoints"]))
+        return about
 
     def _act(self, doing: str, action: str, *arguments: str, only_first: bool = False) -> None:
         python = f"~/{_HOME}/venv/bin/python"
@@ -103,7 +123,14 @@ class Cloud:
             doing, "scp", name, f"{self._name}:{target}{name}", *self._reach, "--worker=all", cwd=folder
         )
 
-    def _gcloud(self, doing: str, *arguments: str, cwd: str | None = None, capture: bool = False) -> str:
+    def _gcloud(
+        self,
+        doing: str,
+        *arguments: str,
+        cwd: str | None = None,
+        capture: bool = False,
+        fix: str = _TRY_AGAIN,
+    ) -> str:
         command = ["gcloud", "compute", "tpus", "tpu-vm", *arguments]
         if self._settings.dry_run:
             print(printable(f"# {doing}\n{shlex.join(command)}"))
@@ -111,7 +138,5 @@ class Cloud:
         say(f"{doing}.")
         done = subprocess.run(command, cwd=cwd, stdout=subprocess.PIPE if capture else None, text=True)
         if done.returncode:
-            raise UserError(
-                f"{doing} failed, for the reason above. Correct that, and run the same command again."
-            )
+            raise UserError(f"{doing} failed, for the reason above. {fix}")
         return done.stdout

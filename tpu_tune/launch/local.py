@@ -9,9 +9,10 @@ from pathlib import Path
 from tpu_tune.data.sources import require_data
 from tpu_tune.display import printable, say
 from tpu_tune.errors import UserError
+from tpu_tune.files import user_path
 from tpu_tune.folders import cache_folder, key_of
 from tpu_tune.launch import bundle
-from tpu_tune.launch.worker import BUSY, Worker
+from tpu_tune.launch.worker import BUSY, Worker, cache_variables
 from tpu_tune.parsing import as_flags
 from tpu_tune.places import Place
 from tpu_tune.settings import LaunchSettings, TrainSettings
@@ -33,21 +34,23 @@ class Local:
             settings, output=self._output, coordinator=address, num_processes=len(self._workers)
         )
         each = [dataclasses.replace(shared, process_id=number) for number in range(len(self._workers))]
+        cache = user_path(self._settings.cache_dir).resolve() if self._settings.cache_dir else None
         if self._settings.dry_run:
+            moved = ["env", *map("=".join, cache_variables(cache).items())] if cache else []
             for own in each:
                 given = {
                     f.name: value
                     for f in dataclasses.fields(own)
                     if (value := getattr(own, f.name)) != f.default
                 }
-                print(printable(shlex.join(["tpu-tune", "train", *as_flags(given)])), "&")
+                print(printable(shlex.join([*moved, "tpu-tune", "train", *as_flags(given)])), "&")
             return
         if self._workers[0].is_running:
             raise UserError(BUSY)
         for worker, own in zip(self._workers, each, strict=True):
             shutil.rmtree(worker.job, ignore_errors=True)
             worker.job.mkdir(parents=True)
-            bundle.write_job(worker.job, own, Path.cwd())
+            bundle.write_job(worker.job, own, str(cache) if cache else None, Path.cwd())
         for worker in self._workers:
             worker.start()
         say(f"The run has started, with its logs in {self._folder}. The same command with --stop ends it.")

@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from pathlib import Path
@@ -19,12 +20,26 @@ import filelock
 
 from tpu_tune.display import printable
 from tpu_tune.errors import UserError
-from tpu_tune.files import read_json
+from tpu_tune.files import read_json, user_path
 from tpu_tune.places import Place
 
 CONFIG, ABOUT, CREDENTIALS = "config.yaml", "about.json", "credentials.json"
 BUSY = "A run is going on here. Wait for it, or end it with launch --stop."
 _STOP_SECONDS = 600
+
+
+def cache_variables(folder: Path) -> dict[str, str]:
+    """The variables that put downloads, tokens and compiled programs in `folder`."""
+    from huggingface_hub import constants
+
+    return {
+        "XDG_CACHE_HOME": str(folder),
+        "HF_HOME": str(folder / "huggingface"),
+        "HF_HUB_CACHE": str(folder / "huggingface/hub"),
+        "HF_TOKEN_PATH": constants.HF_TOKEN_PATH,  # A login on this machine would move with HF_HOME.
+        "KAGGLEHUB_CACHE": str(folder / "kagglehub"),
+        "TFDS_DATA_DIR": os.environ.get("TFDS_DATA_DIR") or str(folder / "tensorflow_datasets"),
+    }
 
 
 class Worker:
@@ -46,7 +61,8 @@ class Worker:
         return int((self.job / "exit").read_text()) if (self.job / "exit").is_file() else None
 
     def probe(self) -> None:
-        """Writes a file to the output, for all workers to look for."""
+        """Tries the cache folder, and writes a file to the output for all workers to look for."""
+        self._cache_variables()
         output, mark = self._output()
         try:
             (output / f"{mark}{uuid.uuid4().hex}").write(b"")
@@ -71,13 +87,14 @@ class Worker:
         if (file := self.job / CREDENTIALS).is_file():
             credentials = json.loads(file.read_text())
             file.unlink()
+        environment = os.environ | self._cache_variables() | credentials
         output, mark = self._output()
         for name in (name for name in output.children() if name.startswith(mark)):
             (output / name).remove()
         with (self.job / "log").open("wb") as log:
             supervisor = subprocess.Popen(
                 [sys.executable, "-P", "-m", "tpu_tune.launch.worker", "supervise", self.folder],
-                env=os.environ | credentials,
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -135,6 +152,21 @@ class Worker:
         self.ask_to_stop()
         self.wait()
         self.status()
+
+    def _cache_variables(self) -> dict[str, str]:
+        """Makes the job's cache folder, if it names one. A relative one starts at the home folder."""
+        if not (name := read_json(self.job / ABOUT).get("cache_dir")):
+            return {}
+        folder = Path.home() / user_path(name)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise UserError(
+                f"This worker cannot write the cache {folder}: {error.strerror}. Mount its disk for writing "
+                "on every worker, or choose another --cache-dir."
+            ) from None
+        return cache_variables(folder)
 
     def _output(self) -> tuple[Place, str]:
         about = read_json(self.job / ABOUT)
