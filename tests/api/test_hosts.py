@@ -1,9 +1,12 @@
 """Two real processes of four devices, on loopback."""
 
 import json
+import os
 import shutil
 import signal
 import socket
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -12,29 +15,48 @@ import pytest
 import tpu_tune
 from tests.support import buckets, models, runs
 from tests.support.processes import finish, start, steps_logged, wait_until
+from tpu_tune.cli.main import main
 
 pytestmark = pytest.mark.slow
+
+# Several commands in one process, since starting it costs more than they do. After an error on several hosts
+# the command ends the process, so only the last may do that; for the others, its code is printed instead.
+IN_TURN = """
+import json, sys
+from unittest import mock
+from tpu_tune.cli import main as cli
+
+*earlier, last = json.loads(sys.argv[1])
+for command in earlier:
+    with mock.patch.object(cli, "_leave_other_hosts"):
+        code = cli.main(command)
+    print("Ended with", code, file=sys.stderr)
+sys.exit(cli.main(last))
+"""
 
 
 @pytest.fixture
 def pair(tmp_path):
-    """Starts a command on two workers that have been wiped. `second` adds to the second's arguments."""
+    """Starts commands, in turn, on two workers that have been wiped. `second` are the second's own."""
 
-    def run(*arguments, second=None):
+    def run(*commands, second=None):
         with socket.create_server(("127.0.0.1", 0)) as free:
             shared = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", 2]
         shutil.rmtree(tmp_path / "workers", ignore_errors=True)
-        return [
-            start(
-                *own,
-                *shared,
-                "--process-id",
-                n,
-                log=tmp_path / f"log{n}",
-                XDG_CACHE_HOME=str(tmp_path / f"workers/{n}"),
-            )
-            for n, own in enumerate((arguments, second or arguments))
-        ]
+        both = []
+        for n, own in enumerate((commands, second or commands)):
+            words = [list(map(str, [*command, *shared, "--process-id", n])) for command in own]
+            with (log := tmp_path / f"log{n}").open("w") as file:
+                process = subprocess.Popen(
+                    [sys.executable, "-c", IN_TURN, json.dumps(words)],
+                    env=os.environ | {"XDG_CACHE_HOME": str(tmp_path / f"workers/{n}")},
+                    stdout=subprocess.PIPE,
+                    stderr=file,
+                    text=True,
+                )
+            process.log = log
+            both.append(process)
+        return both
 
     return run
 
@@ -59,7 +81,7 @@ def test_two_match_one_through_a_kill_and_a_stop(request, pair, id_rows, tmp_pat
     alone = runs.train(model, id_rows, tmp_path / "alone", simulate=8, **settings)
     command = ["train", *runs.flags(model, id_rows, run, simulate=4, **settings)]
 
-    both = pair(*command)
+    both = pair(command)
     wait_until(lambda: (run / "checkpoints/4").exists(), *both)
     victim = int(name == "llama")
     both[victim].kill()
@@ -67,13 +89,13 @@ def test_two_match_one_through_a_kill_and_a_stop(request, pair, id_rows, tmp_pat
     assert both[1 - victim].wait(timeout=60) != 0
     print(f"{name}: process {1 - victim} ended {time.monotonic() - killed:.0f} s after the other was killed")
 
-    both = pair(*command)
+    both = pair(command)
     wait_until(lambda: "/24" in both[0].log.read_text(), *both)
     both[1].send_signal(signal.SIGTERM)
     finish(*both, code=143)
     assert str(steps_logged(run)) in runs.saved(run)
 
-    finish(*(both := pair(*command)))
+    finish(*(both := pair(command)))
     assert "Resuming after" in both[0].log.read_text()
     assert "Resuming after" not in both[1].log.read_text()
     print(
@@ -82,22 +104,31 @@ def test_two_match_one_through_a_kill_and_a_stop(request, pair, id_rows, tmp_pat
     np.testing.assert_allclose(losses(run), runs.losses(alone), atol=1e-4, rtol=0)
 
     on_both = ["--model", run, "--simulate", 4, "--mesh", mesh, "--json"]
-    evaluated = json.loads(finish(*pair("eval", *on_both, "--data", id_rows))[1])
+    evaluate = ["eval", *on_both, "--data", id_rows]
+    generate = ["generate", *on_both, "--prompt", "a", "--max-new-tokens", 4]
+    export = ["export", run, "--output", tmp_path / "out"]
+    # Between the two cases, each of these commands is once the one that joins the hosts.
+    if name == "llama":
+        printed = finish(*pair(evaluate, generate, export))
+    else:
+        printed = finish(*pair(generate, evaluate))
+        finish(*pair(export))
+    results = [[json.loads(line) for line in out.splitlines()] for out in printed]
+    evaluated = next(result for result in results[1] if "completion" not in result)
     assert evaluated == pytest.approx(tpu_tune.evaluate(alone.path, id_rows, simulate=1), abs=1e-4)
-    generated = finish(*pair("generate", *on_both, "--prompt", "a", "--max-new-tokens", 4))
-    assert [json.loads(out)["completion"] for out in generated] == [alone.generate("a", max_new_tokens=4)] * 2
-    finish(*pair("export", run, "--output", tmp_path / "out"))
+    generated = [result["completion"] for own in results for result in own if "completion" in result]
+    assert generated == [alone.generate("a", max_new_tokens=4)] * 2
     assert tpu_tune.evaluate(tmp_path / "out", id_rows, seq_len=32, simulate=1) == pytest.approx(
         evaluated, abs=1e-4
     )
 
 
-def test_two_write_to_a_bucket_and_one_goes_on(pair, llama, id_rows, tmp_path):
+def test_two_that_are_launched_write_to_a_bucket_and_one_goes_on(llama, id_rows, tmp_path, capfd):
     settings = {"schedule": "constant", "mesh": "fsdp=8", "checkpoint_every": 1, "keep_checkpoints": 1}
     with buckets.serving() as server:
-        finish(
-            *pair("train", *runs.flags(llama, id_rows, "gs://bucket/run", simulate=4, steps=3, **settings))
-        )
+        flags = runs.flags(llama, id_rows, "gs://bucket/run", simulate=4, steps=3, **settings)
+        assert main(["launch", "--local", "2", *flags]) == 0
+        assert "on 8 × cpu" in capfd.readouterr().out
         finish(
             start(
                 "train",
@@ -113,18 +144,16 @@ def test_two_write_to_a_bucket_and_one_goes_on(pair, llama, id_rows, tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    ("differs", "message"),
-    [("output", "do not share"), ("data", "differ in their data"), ("model", "does not exist")],
-)
-def test_what_differs_between_hosts_stops_both_at_the_start(pair, llama, id_rows, tmp_path, differs, message):
+def test_what_differs_between_hosts_stops_both_at_the_start(pair, llama, id_rows, tmp_path):
     first = {"model": llama, "data": id_rows, "output": tmp_path / "run", "simulate": 4, "steps": 2}
-    other = (
-        models.write_rows(tmp_path / "a.jsonl", models.random_examples(9))
-        if differs == "data"
-        else tmp_path / "other"
-    )
-    both = pair("train", *runs.flags(**first), second=["train", *runs.flags(**first | {differs: other})])
-    finish(*both, code=2)
-    assert all(message in process.log.read_text() for process in both)
+    differences = {
+        "do not share": {"output": tmp_path / "other"},
+        "differ in their data": {"data": models.write_rows(tmp_path / "a.jsonl", models.random_examples(9))},
+        "does not exist": {"model": tmp_path / "no-model"},
+    }
+    second = [["train", *runs.flags(**first | own)] for own in differences.values()]
+    finish(*(both := pair(*[["train", *runs.flags(**first)]] * 3, second=second)), code=2)
+    for process in both:
+        logs = process.log.read_text().split("Ended with 2")
+        assert [message in log for message, log in zip(differences, logs, strict=True)] == [True] * 3
     assert not (tmp_path / "run").exists()
