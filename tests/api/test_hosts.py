@@ -42,7 +42,9 @@ def pair(tmp_path):
     def run(*commands, second=None):
         with socket.create_server(("127.0.0.1", 0)) as free:
             shared = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", 2]
-        shutil.rmtree(tmp_path / "workers", ignore_errors=True)
+        for folder in tmp_path.glob("workers/*/tpu-tune/*"):
+            if folder.name != "steps":  # The first host keeps its compiled step too, in the tests' cache.
+                shutil.rmtree(folder)
         both = []
         for n, own in enumerate((commands, second or commands)):
             words = [list(map(str, [*command, *shared, "--process-id", n])) for command in own]
