@@ -8,7 +8,7 @@ from tests.support import models, runs
 from tpu_tune import UserError
 from tpu_tune.api import fitting
 from tpu_tune.sharding.hardware import parse_slice
-from tpu_tune.train import loop
+from tpu_tune.train import loop, step
 from tpu_tune.train.step import Job
 
 # As libtpu words it.
@@ -23,16 +23,16 @@ def compile_fails(monkeypatch):
     """Takes the one simulated device for a v5e, on which the first compiles run out of memory."""
 
     def fails(times):
-        lower, tried = Job.lower, []
+        compile_step, tried = Job.compile, []
 
         def failing(job):
             tried.append(job)
             if len(tried) <= times:
                 raise jax.errors.JaxRuntimeError(TOO_LARGE)
-            return lower(job)
+            return compile_step(job)
 
-        monkeypatch.setattr(fitting, "slice_of", lambda _: parse_slice("v5e-1"))
-        monkeypatch.setattr(Job, "lower", failing)
+        monkeypatch.setattr(fitting, "slice_of", lambda *_: parse_slice("v5e-1"))
+        monkeypatch.setattr(Job, "compile", failing)
         return tried
 
     return fails
@@ -48,6 +48,15 @@ def test_a_choice_that_does_not_compile_gives_way_to_a_smaller(
         yaml.safe_load((run.path / "config.yaml").read_text())["microbatch_size"] == tried[1].microbatch_size
     )
     assert "needs 16.50 GiB on each device, which is too much. Trying" in capsys.readouterr().err
+
+
+def test_a_run_goes_on_without_the_options_that_the_compiler_rejects(
+    llama, id_rows, tmp_path, monkeypatch, capsys
+):
+    """The CPU's compiler really does reject a TPU's."""
+    monkeypatch.setattr(step, "compiler_options", lambda *_: {"xla_tpu_scoped_vmem_limit_kib": 12288})
+    assert runs.train(llama, id_rows, tmp_path, steps=1).finished
+    assert "compiled without xla_tpu_scoped_vmem_limit_kib" in capsys.readouterr().err
 
 
 def test_running_out_of_memory_becomes_advice(compile_fails, id_rows, tmp_path):

@@ -10,7 +10,13 @@ import numpy as np
 import pytest
 
 from tests.support import notebooks, runs
+from tpu_tune.api import freeing
 from tpu_tune.api.freeing import free_devices
+
+
+@pytest.fixture(autouse=True)
+def small_models_count(monkeypatch):
+    monkeypatch.setattr(freeing, "WORTH_COLLECTING", 0)
 
 
 def held_bytes():

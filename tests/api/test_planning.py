@@ -142,14 +142,34 @@ def test_what_the_compiler_refuses_does_not_fit(compiler_says):
     assert "--recompute" in plan.advice[0]
 
 
-def test_without_libtpu_the_cost_model_answers_and_says_so(monkeypatch, capsys, tmp_path):
+def test_without_libtpu_the_choice_is_lowered_and_the_plan_says_so(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(worker, "has_compiler", lambda: False)
     command = ["plan", "--model", "gemma_7b_en", "--tpu", "v5e-8", "--json"]
     assert main(command) == 0
     answer = json.loads(capsys.readouterr().out)
     assert {"fits", "mesh", "peak_hbm_gib", "step_seconds", "tokens_per_second"} <= answer.keys()
-    assert "cost model alone: the TPU compiler is not installed" in " ".join(answer["notes"])
+    assert (answer["lowered"], answer["compiled"]) == (True, False)
+    notes = " ".join(answer["notes"])
+    assert "lowers for this TPU" in notes
+    assert "from the cost model, since the TPU compiler is not installed" in notes
     assert main([*command, "--save-hlo", str(tmp_path / "a")]) == 2
+    assert not tpu_tune.plan(**GEMMA).lowered
+
+
+def test_a_step_that_does_not_lower_is_reported(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(worker, "has_compiler", lambda: False)
+    (tmp_path / "jax.py").write_text("raise ValueError('no such kernel')")
+    monkeypatch.syspath_prepend(tmp_path)  # The process that lowers gets this one's path.
+    plan = tpu_tune.plan(**GEMMA | {"compile": True})
+    assert not plan.lowered
+    assert "cost model alone: lowering for the TPU failed: ValueError: no such kernel" in " ".join(plan.notes)
+    assert "Warning: lowering for the TPU failed" in capsys.readouterr().err
+
+
+def test_options_that_the_compiler_rejected_are_named(compiler_says, capsys):
+    compiler_says(Verdict(9 * GIB, module_of(0.7), "it compiled without xla_some_option."))
+    tpu_tune.plan(**GEMMA | {"compile": True}, mesh="fsdp=8", recompute="projections")
+    assert "Warning: it compiled without xla_some_option." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -171,6 +191,7 @@ def test_a_runs_config_can_be_planned(llama, id_rows, tmp_path):
     assert tpu_tune.plan(run.path / "config.yaml", tpu="v6e-1", compile=False).steps == 2
 
 
+@pytest.mark.slow
 def test_planning_starts_no_jax_backend():
     code = f"import tpu_tune, jax; tpu_tune.plan(**{GEMMA});"
     code += "jax.config.update('jax_num_cpu_devices', 3); print(jax.device_count())"

@@ -1,12 +1,16 @@
 import importlib.util
 import json
 import shutil
+import subprocess
 
+import jax
 import pytest
 
+from tests.support.targets import SIMULATED_V5E
 from tpu_tune.cli.main import main
-from tpu_tune.doctor import checks
-from tpu_tune.sharding import tpu_host
+from tpu_tune.doctor import checks, probe, programs
+from tpu_tune.sharding import devices, tpu_host
+from tpu_tune.sharding.target import Target
 
 
 def test_this_machine(capsys, monkeypatch):
@@ -38,3 +42,18 @@ def test_each_problem_comes_with_its_fix(capsys, monkeypatch, tmp_path):
     assert "jax[tpu]" in problems["libtpu"]["fix"]
     assert "<3.16" in problems["keras"]["fix"]
     assert problems["Kernels"]["found"] == "ImportError: broken"
+
+
+def test_a_live_tpu_is_given_the_real_options(monkeypatch):
+    """CPU devices pass for a v5e here, and their compiler rejects every one."""
+    monkeypatch.setattr(devices, "find_target", lambda _: Target("tpu", "TPU v5 lite", 8))
+    answer = json.dumps(probe.devices_here())
+    monkeypatch.setattr(checks.subprocess, "run", lambda *a, **_: subprocess.CompletedProcess(a, 0, answer))
+    _, finding, *_ = checks.devices()
+    assert (finding.state, finding.found) == ("note", "8 × TPU v5 lite")
+    assert all(name in finding.fix for name in ("windowed_einsum", "scoped_vmem", "ragged_all_to_all"))
+
+
+def test_the_kernels_are_given_the_real_options(monkeypatch):
+    monkeypatch.setattr(programs, "compiler_options", lambda *_, **__: {"xla_tpu_made_up": 1})
+    assert "compiled without xla_tpu_made_up" in programs.try_kernels(jax.devices()[0], SIMULATED_V5E)

@@ -74,6 +74,8 @@ def _caveats(best: checking.Option) -> list[str]:
         notes.append("The fit is too tight for the cost model to be sure of it.")
     if tpu.count > 1:
         notes.append("Start the same command on every host of all slices, as Cloud TPU Multislice does.")
+    elif tpu.devices > 8 and tpu.chip.name == "v7x":  # `launch` cannot reach Compute Engine instances.
+        notes.append(f"{tpu.name} has several hosts. Start the same command on each of them.")
     elif tpu.devices > 8:
         notes.append(f"{tpu.name} has several hosts. `tpu-tune launch` starts the run on all of them.")
     return notes

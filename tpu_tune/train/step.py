@@ -22,6 +22,7 @@ from tpu_tune.model.variables import trained_paths
 from tpu_tune.moe.routing import nudged_bias
 from tpu_tune.ops.loss import cross_entropy
 from tpu_tune.sharding import hosts
+from tpu_tune.sharding.compile_cache import compile_or_load
 from tpu_tune.sharding.mesh import ROW_AXES
 from tpu_tune.sharding.placement import Layout
 from tpu_tune.train.compiling import Options, with_accepted_options
@@ -108,7 +109,8 @@ class Job:
 
     def compile(self) -> CompiledStep:
         def compile_with(options: Options) -> tuple[jax.stages.Compiled, Any]:
-            return self._lowered(options).compile(), self._jitted(options)
+            program = compile_or_load(self._lowered(options), self.how.mesh, options)
+            return program, self._jitted(options)
 
         (program, jitted), warning = with_accepted_options(compile_with, self._options)
 

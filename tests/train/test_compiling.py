@@ -1,0 +1,80 @@
+import dataclasses
+
+import jax
+import pytest
+
+from benchmarks.cases import case
+from tests.support import models
+from tpu_tune.cost.tuning import compiler_options
+from tpu_tune.families import recognize
+from tpu_tune.families.known import known_spec
+from tpu_tune.planning.search import ranked
+from tpu_tune.sharding.hardware import parse_slice
+from tpu_tune.sharding.target import Target
+from tpu_tune.train.compiling import with_accepted_options
+from tpu_tune.train.jobs import make_job
+
+FUSION = "xla_tpu_enable_async_collective_fusion"
+OPTIONS = {FUSION: "true", f"{FUSION}_fuse_all_gather": "true", "xla_tpu_scoped_vmem_limit_kib": 1}
+
+
+@pytest.mark.parametrize(("tpu", "is_told"), [("v4-8", True), ("v5p-8", False), ("v6e-8", False)])
+def test_only_v4_is_told_to_fuse_gathers_and_the_others_wait_for_them(tpu, is_told):
+    options = compiler_options(Target.of_slice(parse_slice(tpu)))
+    assert any("gather" in name or "fusion" in name for name in options) == is_told
+    settings = case("llama3.1_8b", tpu, 4096, 8, f"fsdp={parse_slice(tpu).devices}")
+    price = ranked(settings, known_spec(settings.model), parse_slice(tpu))[0].price
+    assert (price.waiting < price.traffic) == is_told
+
+
+def compiler_that_says(message, unless_without):
+    def compile_with(options):
+        if unless_without in options or unless_without is None:
+            raise jax.errors.JaxRuntimeError(message)
+        return list(options)
+
+    return compile_with
+
+
+def test_an_option_that_the_error_names_is_left_out():
+    rejected = f"{FUSION}_fuse_all_gather"
+    compiler = compiler_that_says(f"INVALID_ARGUMENT: {rejected} is not supported here", rejected)
+    used, warning = with_accepted_options(compiler, OPTIONS)
+    assert used == [FUSION, "xla_tpu_scoped_vmem_limit_kib"]
+    assert f"is not supported here), so it compiled without {rejected}. " in warning
+
+
+def test_an_error_that_names_none_is_tried_without_all():
+    message = "RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem"
+    used, warning = with_accepted_options(compiler_that_says(message, FUSION), OPTIONS)
+    assert (used, ", ".join(OPTIONS) in warning) == ([], True)
+    assert with_accepted_options(list, OPTIONS) == (list(OPTIONS), None)
+
+
+@pytest.mark.parametrize(
+    ("message", "unless_without"), [("RESOURCE_EXHAUSTED: out of HBM", FUSION), ("INTERNAL: a bug", None)]
+)
+def test_other_errors_are_passed_on(message, unless_without):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=message):
+        with_accepted_options(compiler_that_says(message, unless_without), OPTIONS)
+
+
+def test_equal_jobs_are_traced_once_and_other_layouts_are_not_mistaken_for_them():
+    spec, tpu = recognize(models.LLAMA, "llama")[1], parse_slice("v5e-4")
+    settings = ranked(case("m", tpu.name, 32, 8, "fsdp=2,model=2", dtype="float32"), spec, tpu)[0].settings
+
+    def lowered(**changes):
+        traced = []
+
+        def listen(event, *_, fun_name="", **__):
+            traced.extend([event] * (event.endswith("jaxpr_to_mlir_module_duration") and "train" in fun_name))
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        job = make_job(dataclasses.replace(settings, **changes), spec, jax.devices()[:4])
+        text = job.lower().as_text()
+        jax.monitoring.unregister_event_duration_listener(listen)
+        return text, bool(traced)
+
+    first, _ = lowered()
+    assert lowered(learning_rate=0.5, steps=7) == (first, False)
+    assert lowered(layout="gemma-tutorial")[0] != first
