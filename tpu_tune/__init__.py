@@ -59,6 +59,10 @@ _HOMES = {
 
 # Keras reads this once, when it is imported. Hosted notebooks may preset another backend.
 os.environ["KERAS_BACKEND"] = "jax"
+# To load a tokenizer, transformers imports torch and accelerate where they are installed. Those would import
+# torch's TPU backends, torch_tpu and torch_xla, which set libtpu up for torch.
+os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+os.environ.setdefault("USE_TORCH_XLA", "0")
 
 
 def __getattr__(name: str) -> Any:
