@@ -110,9 +110,17 @@ def test_a_bucket(tokenizer, wanted):
 
 
 @pytest.mark.parametrize(
-    ("name", "extra"), [("tfds:imdb_reviews:train[:10%]", "tfds"), ("hf:a/b:main:test", "datasets")]
+    ("name", "extra"),
+    [("tfds:imdb_reviews:train[:10%]", "tfds,tensorflow"), ("hf:a/b:main:test", "datasets")],
 )
 def test_a_missing_extra_gets_its_install_command(name, extra, monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=rf"pip install 'tpu-tune\[{extra}\]'"):
         data.corpus(name)
+
+
+@pytest.mark.parametrize("present", [["tensorflow"], ["tensorflow", "tensorflow_datasets"]], ids=str)
+def test_tensorflow_is_not_advised_where_a_build_of_it_is(present, monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: name in present or None)
+    with pytest.raises(UserError, match=r"pip install 'tpu-tune\[tfds\]'$"):
+        data.corpus("tfds:imdb_reviews")

@@ -16,7 +16,11 @@ from tpu_tune.display import say
 from tpu_tune.errors import UserError
 from tpu_tune.folders import cached, key_of
 
-_NEEDS = {"tfds": ("tfds", ("tensorflow_datasets", "tensorflow")), "hf": ("datasets", ("datasets",))}
+_NEEDS = {
+    "tfds": {"tensorflow_datasets": "tfds", "importlib_resources": "tfds", "tensorflow": "tensorflow"},
+    "hf": {"datasets": "datasets"},
+}
+"""Modules, and their extras. TensorFlow has its own, since a second build would overwrite the first."""
 
 
 def is_named(name: str) -> bool:
@@ -29,9 +33,7 @@ def fetch(name: str) -> Path:
     state = [(file.url, file.version) for file in find_files(dataset)[0]] if is_folder else None
 
     def make(folder: Path) -> None:
-        extra, modules = _NEEDS[kind]
-        if not all(map(importlib.util.find_spec, modules)):
-            raise UserError(f"{name} needs the extra '{extra}': pip install 'tpu-tune[{extra}]'")
+        _check_libraries(name, kind)
         say(f"Fetching {name}, once.")
         command = [sys.executable, "-m", "tpu_tune.data.catalog_worker", kind, dataset, config, split]
         off_the_accelerator = {
@@ -48,6 +50,15 @@ def fetch(name: str) -> Path:
 
     key = key_of([kind, dataset, config, split, state, kind == "tfds" and os.environ.get("TFDS_DATA_DIR")])
     return cached("catalogs", key, make) / FILE
+
+
+def _check_libraries(name: str, kind: str) -> None:
+    missing = {
+        module: extra for module, extra in _NEEDS[kind].items() if not importlib.util.find_spec(module)
+    }
+    if missing:
+        extras = ",".join(dict.fromkeys(missing.values()))
+        raise UserError(f"{name} needs {', '.join(missing)}. Run: pip install 'tpu-tune[{extras}]'")
 
 
 def _parse(name: str) -> tuple[str, str, str, str]:
