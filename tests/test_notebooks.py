@@ -2,24 +2,20 @@
 
 import json
 import re
-import subprocess
-from pathlib import Path
 
-import jax
 import nbformat
 import pytest
 from nbclient.exceptions import CellExecutionError
 
-from tests.support import models, notebooks, presets
+from tests.support import models, notebooks, platforms, presets
 from tests.support.notebooks import printed, shown
 
-NOTEBOOKS = Path(__file__).parent.parent / "notebooks"
 SECRET = "hf_notebooksecret"
+PLATFORMS = f"import pytest, runpy; platforms = runpy.run_path({platforms.__file__!r})"
 KAGGLE = f"""
-import os, sys, types, huggingface_hub
-os.environ["KAGGLE_KERNEL_RUN_TYPE"] = "Interactive"
-client = types.SimpleNamespace(get_secret={{"HF_TOKEN": "{SECRET}"}}.get)
-sys.modules["kaggle_secrets"] = types.SimpleNamespace(UserSecretsClient=lambda: client, BackendError=KeyError)
+{PLATFORMS}
+import huggingface_hub
+platforms["kaggle"](pytest.MonkeyPatch(), {{"HF_TOKEN": "{SECRET}"}})
 
 class Hub:
     def create_repo(self, name, private, exist_ok):
@@ -31,17 +27,8 @@ class Hub:
 
 huggingface_hub.HfApi = Hub
 """
-COLAB = """
-import os, sys, types
-os.environ["COLAB_RELEASE_TAG"] = "test"
-drive = types.SimpleNamespace(mount=os.mkdir)
-sys.modules["google.colab"] = types.SimpleNamespace(drive=drive, output=None)
-"""
-slow = pytest.mark.slow
-
-
-def cells_of(name):
-    return nbformat.read(NOTEBOOKS / f"{name}.ipynb", as_version=4).cells
+COLAB = f"{PLATFORMS}; platforms['colab'](pytest.MonkeyPatch())"
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -49,7 +36,7 @@ def execute(tmp_path, monkeypatch):
     def run(name, devices=8, platform="", **parameters):
         monkeypatch.setenv("JAX_NUM_CPU_DEVICES", str(devices))
         monkeypatch.setenv("PIP_NO_INDEX", "1")  # The install cell must not change the tests' environment.
-        cells = cells_of(name)
+        cells = notebooks.cells_of(name)
         (cell,) = (cell for cell in cells if "parameters" in cell.metadata.get("tags", ()))
         cell.source += "".join(f"\n{key} = {value!r}" for key, value in parameters.items())
         return notebooks.execute([nbformat.v4.new_code_cell(platform), *cells], tmp_path)[0]
@@ -57,33 +44,6 @@ def execute(tmp_path, monkeypatch):
     return run
 
 
-def test_the_cells_that_notebooks_share_are_alike():
-    names = sorted(path.stem for path in NOTEBOOKS.glob("*.ipynb"))
-    assert names == ["experts", "gemma", "moe-layer", "planning", "quickstart"]
-    for mark, count in (('"pip"', 5), ("kaggle_secrets", 3), ("upload_folder", 3)):
-        found = [cell.source for name in names for cell in cells_of(name) if mark in cell.source]
-        assert len(found) == count
-        assert len({re.sub(r"wanted \+= .*\n", "", source) for source in found}) == 1
-
-
-@pytest.mark.parametrize("status", [0, 1])
-def test_the_install_cell_holds_jax_and_says_if_its_libtpu_is_not_served(monkeypatch, capsys, status):
-    asked = []
-
-    def pip(command, **_):
-        asked.append(command[-1])
-        return subprocess.CompletedProcess(command, status, stderr="No matching distribution")
-
-    monkeypatch.setattr("subprocess.run", pip)
-    monkeypatch.setattr("sys.platform", "linux")
-    monkeypatch.setattr("platform.machine", lambda: "x86_64")
-    (source,) = (cell.source for cell in cells_of("planning") if '"pip"' in cell.source)
-    exec(source, {})
-    assert asked == [f"jax[tpu]=={jax.__version__}"]
-    assert bool(re.search(r"(?s)A TPU needs it.*No matching", capsys.readouterr().out)) == bool(status)
-
-
-@slow
 def test_the_quick_start_uploads_from_kaggle_and_goes_on_the_next_day(execute, tmp_path):
     given = {"MODEL": str(models.write_model(tmp_path / "model", models.GEMMA)), "platform": KAGGLE}
     first = execute("quickstart", **given, STEPS=5, UPLOAD_TO="user/new")
@@ -101,13 +61,11 @@ def test_the_quick_start_uploads_from_kaggle_and_goes_on_the_next_day(execute, t
     assert (tmp_path / "runs/quickstart-hf-7/model.safetensors").is_file()
 
 
-@slow
 def test_the_install_cell_asks_for_a_restart_after_an_upgrade(execute):
     with pytest.raises(CellExecutionError, match=r"numpy was upgraded while in use\. Restart"):
         execute("planning", platform="import numpy; numpy.__version__ = '1.0'")
 
 
-@slow
 @pytest.mark.parametrize(
     ("devices", "more", "written"),
     [
@@ -130,7 +88,6 @@ def test_the_gemma_tutorial_runs_on_a_preset(execute, tmp_path, devices, more, w
     assert (tmp_path / f"runs/gemma-{written}").is_file()
 
 
-@slow
 def test_the_experts_notebook_keeps_its_run_on_colabs_drive(execute, mixtral, tmp_path):
     done = execute("experts", platform=COLAB, MODEL=str(mixtral), STEPS=4, SEQ_LEN=64, DRIVE="drive")
     assert "on the mesh expert=8" in shown(done)
@@ -138,14 +95,12 @@ def test_the_experts_notebook_keeps_its_run_on_colabs_drive(execute, mixtral, tm
     assert (tmp_path / "drive/MyDrive/tpu-tune/experts-peft-4/adapter_model.safetensors").is_file()
 
 
-@slow
 def test_the_planning_notebook_shows_tables(execute):
     done = execute("planning", COMPILE=False)
     assert all(part in shown(done) for part in ("Peak GiB", "tpu-tune train", "Per device"))
     assert "The smallest change that fits" in printed(done)
 
 
-@slow
 @pytest.mark.parametrize("devices", [8, 1])
 def test_the_keras_notebook_trains_all_three_models(execute, devices):
     done = printed(execute("moe-layer", devices))

@@ -1,7 +1,21 @@
 """Runs cells in a real kernel, and reads what they showed."""
 
+from pathlib import Path
+
 import nbclient
 import nbformat
+
+FOLDER = Path(__file__).parents[2] / "notebooks"
+
+
+def cells_of(name):
+    return nbformat.read(FOLDER / f"{name}.ipynb", as_version=4).cells
+
+
+def source_with(name, mark):
+    """That of the notebook's one cell that holds `mark`."""
+    (source,) = (cell.source for cell in cells_of(name) if mark in cell.source)
+    return source
 
 
 def execute(cells, folder):
