@@ -1,6 +1,7 @@
 """What pyproject.toml allows, against what the code relies on."""
 
 import ast
+import json
 import re
 import sys
 import tomllib
@@ -9,6 +10,9 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from tests.support import notebooks
 
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -96,9 +100,10 @@ def test_the_extra_for_tfds_leaves_the_choice_of_tensorflow_open():
     assert extras["tensorflow"] == ["tensorflow"]
 
 
-@pytest.mark.parametrize(
-    "name", ["fsspec", "huggingface-hub", "numpy", "orbax-checkpoint", "requests", "transformers"]
-)
-def test_colab_can_keep_what_its_datasets_and_its_kernel_rely_on(name):
-    lines = re.findall(r"(?m)^(\w.*)==(.*)", (ROOT / "requirements/colab.txt").read_text())
-    assert {canonicalize_name(package): version for package, version in lines}[name] in NEEDS[name].specifier
+def test_the_notebooks_ask_for_what_the_extras_do():
+    cell = notebooks.source_with("quickstart", '"pip"')
+    for extra in ("datasets", "flax"):
+        assert json.dumps(PROJECT["optional-dependencies"][extra]) in cell
+    for name in ("numpy", "requests"):  # A version is held only if we can use it.
+        (oldest,) = NEEDS[name].specifier
+        assert f'("{name}", {Version(oldest.version).release})' in cell

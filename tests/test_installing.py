@@ -8,20 +8,31 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import runs
+from tests.support import notebooks, runs
 from tests.support.processes import users_environment
 
 ROOT = Path(__file__).parent.parent
 
+AFTERWARDS = """
+import datasets, flax.nnx, tpu_tune
+assert datasets.load_dataset("json", data_files=sys.argv[2], cache_dir="cache")["train"].num_rows == 96
+assert tpu_tune.finetune(model=sys.argv[1], data=sys.argv[2], output="run", seq_len=32, steps=2).metrics
+"""
 
-@pytest.mark.slow
-def test_from_the_wheel_and_from_a_git_url(llama, id_rows, tmp_path):
+
+@pytest.fixture
+def run(tmp_path):
     def run(*command, cwd=tmp_path):
         environment = {name: value for name, value in users_environment().items() if name != "PYTHONPATH"}
         done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-3000:]
         return done.stdout
 
+    return run
+
+
+@pytest.mark.slow
+def test_from_the_wheel_and_from_a_git_url(run, llama, id_rows, tmp_path):
     ignored = shutil.ignore_patterns(".git", ".venv*", ".*_cache", "__pycache__", "runs", "dist")
     shutil.copytree(ROOT, source := tmp_path / "source", ignore=ignored)
     git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false")
@@ -31,7 +42,7 @@ def test_from_the_wheel_and_from_a_git_url(llama, id_rows, tmp_path):
     run(sys.executable, "-m", "venv", "venv")
     pip, command = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/tpu-tune"
     for name, package in (("wheel", *tmp_path.glob("*.whl")), ("git", f"git+{source.as_uri()}")):
-        run(pip, "install", package)
+        run(pip, "install", "--no-compile", package)  # Python then compiles only what is imported.
         run(pip, "check")
         layout = json.loads(run(command, "layout", "--model", llama, "--mesh", "fsdp=2", "--json"))
         assert any("fsdp" in variable["axes"] for variable in layout["variables"])
@@ -40,4 +51,18 @@ def test_from_the_wheel_and_from_a_git_url(llama, id_rows, tmp_path):
         run(command, "report", name, "--samples", "0")
         run(pip, "uninstall", "-y", "tpu-tune")
         assert not command.exists()
+    shutil.rmtree(tmp_path / "venv")
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_install_cell_leaves_colabs_packages_working_and_needs_no_restart(run, llama, id_rows, tmp_path):
+    run(sys.executable, "-m", "venv", "venv")
+    python = tmp_path / "venv/bin/python"
+    run(python, "-m", "pip", "install", "--no-compile", "-r", ROOT / "requirements/colab.txt")
+    kernel = f"import matplotlib, numpy, os; os.environ['HF_HUB_OFFLINE'] = '1'; SOURCE = {str(ROOT)!r}"
+    cell = notebooks.source_with("quickstart", '"pip"')
+    run(python, "-c", "\n".join([kernel, cell, AFTERWARDS]), llama, id_rows)
+    assert "No broken requirements" in run(python, "-m", "pip", "check")
+    assert {"numpy==2.1.3", "requests==2.32.4"} <= set(run(python, "-m", "pip", "freeze").split())
     shutil.rmtree(tmp_path / "venv")

@@ -66,7 +66,7 @@ def test_pip_is_told_to_keep_the_images_packages_working(install):
     assert install("quickstart", image)[0] == [
         "our.whl",
         *FLAX,
-        "datasets",
+        "datasets>=5.2",
         "numpy==2.1.3",
         "requests==2.32.4",
     ]
