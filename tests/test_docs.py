@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import tpu_tune
-from tests.support import models, presets
+from tests.support import models, presets, warm
 from tests.support.workers import executable, fake_cloud
 from tpu_tune import settings
 from tpu_tune.parsing import flag
@@ -20,13 +21,14 @@ from tpu_tune.sharding.rules import read_rules
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NARROW = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}  # For those that are trained.
 # A folder wins over a model's name, so these small models stand in for the real ones.
 STAND_INS = {
-    SMOLLM: models.MISTRAL,
+    SMOLLM: models.MISTRAL | NARROW,
     "HuggingFaceTB/SmolLM2-135M": models.LLAMA,
     "google/gemma-7b": models.GEMMA,
     "gemma_7b_en": models.GEMMA,
-    "ibm-granite/granite-3.1-1b-a400m-instruct": models.MIXTRAL,
+    "ibm-granite/granite-3.1-1b-a400m-instruct": models.MIXTRAL | NARROW,
     "ibm-granite/granite-20b-code-base-8k": models.LLAMA | {"num_hidden_layers": 17},
 }
 # make only has to know the target. test_installing.py runs pip, and the docs say that servers are not run.
@@ -74,7 +76,7 @@ def readers_folder(tmp_path_factory):
     shutil.copytree(ROOT / "examples", folder / "examples")
     for name, config in STAND_INS.items():
         (folder / name).mkdir(parents=True)
-        models.write_model(folder / name, config | {"max_position_embeddings": 256})
+        models.write_model(folder / name, config | {"max_position_embeddings": 128})
     presets.save(folder / "preset", "llama3")
     for name in ("chats.jsonl", "test.jsonl"):
         shutil.copy(ROOT / "examples/pirate.jsonl", folder / name)
@@ -86,16 +88,23 @@ def readers_folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def python():
+    with warm.serving() as command:
+        yield command
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "(?:sh|python)")], ids=lambda page: page.name)
-def test_the_commands_and_the_code_run(page, readers_folder, tmp_path, monkeypatch):
+def test_the_commands_and_the_code_run(page, python, readers_folder, tmp_path, monkeypatch):
     shutil.copytree(readers_folder, folder := tmp_path / "here")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     fake_cloud(tmp_path, monkeypatch, "my-tpu", "us-west4-a")(1)
-    for name, script in OTHER_PROGRAMS.items():
+    ours = shlex.join([*python, str(Path(sys.executable).with_name("tpu-tune"))])
+    for name, script in (OTHER_PROGRAMS | {"tpu-tune": f'exec {ours} "$@"'}).items():
         executable(tmp_path / "bin" / name, f"#!/bin/sh\n{script}\n")
     added = {"JAX_NUM_CPU_DEVICES": "8", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     code = "\n".join(blocks(page, "python")).replace('from_preset("llama3.2_1b"', 'from_preset("preset"')
-    for command in (["bash", "-exc", "\n".join(blocks(page, "sh"))], [sys.executable, "-c", code]):
+    for command in (["bash", "-exc", "\n".join(blocks(page, "sh"))], [*python, "-c", code]):
         done = subprocess.run(command, cwd=folder, env=os.environ | added, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-3000:]

@@ -2,12 +2,13 @@
 
 import json
 import re
+import sys
 
 import nbformat
 import pytest
 from nbclient.exceptions import CellExecutionError
 
-from tests.support import models, notebooks, platforms, presets
+from tests.support import models, notebooks, platforms, presets, warm
 from tests.support.notebooks import printed, shown
 
 SECRET = "hf_notebooksecret"
@@ -31,22 +32,29 @@ COLAB = f"{PLATFORMS}; platforms['colab'](pytest.MonkeyPatch())"
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(scope="module")
+def warm_python():
+    with warm.serving() as command:
+        yield command
+
+
 @pytest.fixture
-def execute(tmp_path, monkeypatch):
-    def run(name, devices=8, platform="", **parameters):
+def execute(warm_python, tmp_path, monkeypatch):
+    def run(name, devices=8, platform="", python=warm_python, **parameters):
         monkeypatch.setenv("JAX_NUM_CPU_DEVICES", str(devices))
         monkeypatch.setenv("PIP_NO_INDEX", "1")  # The install cell must not change the tests' environment.
         cells = notebooks.cells_of(name)
         (cell,) = (cell for cell in cells if "parameters" in cell.metadata.get("tags", ()))
         cell.source += "".join(f"\n{key} = {value!r}" for key, value in parameters.items())
-        return notebooks.execute([nbformat.v4.new_code_cell(platform), *cells], tmp_path)[0]
+        return notebooks.execute([nbformat.v4.new_code_cell(platform), *cells], tmp_path, python)[0]
 
     return run
 
 
 def test_the_quick_start_uploads_from_kaggle_and_goes_on_the_next_day(execute, tmp_path):
     given = {"MODEL": str(models.write_model(tmp_path / "model", models.GEMMA)), "platform": KAGGLE}
-    first = execute("quickstart", **given, STEPS=5, UPLOAD_TO="user/new")
+    # This kernel starts cold, so that its cells make every import.
+    first = execute("quickstart", python=[sys.executable], **given, STEPS=5, UPLOAD_TO="user/new")
     assert "on 8 × cpu" in printed(first)
     assert "Uploaded runs/quickstart-hf-5 with a token: True" in printed(first)
     assert all(part in shown(first) for part in ("<mark>", "Per device", "step 5/5", "<iframe"))

@@ -1,5 +1,6 @@
 """Runs cells in a real kernel, and reads what they showed."""
 
+import sys
 from pathlib import Path
 
 import nbclient
@@ -18,7 +19,7 @@ def source_with(name, mark):
     return source
 
 
-def execute(cells, folder):
+def execute(cells, folder, python=(sys.executable,)):
     """Gives the notebook, and each output that replaced another while its cell ran."""
     notebook, updates = nbformat.v4.new_notebook(cells=cells), []
 
@@ -27,7 +28,10 @@ def execute(cells, folder):
             updates.extend([message["content"]] * (message["msg_type"] == "update_display_data"))
             return super().process_message(message, *more)
 
-    Client(notebook, timeout=900, resources={"metadata": {"path": str(folder)}}).execute()
+    client = Client(notebook, timeout=900, resources={"metadata": {"path": str(folder)}})
+    client.km = client.create_kernel_manager()
+    client.km.kernel_spec.argv[:1] = python
+    client.execute()
     return notebook, updates
 
 
