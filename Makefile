@@ -78,7 +78,7 @@ lint: .venv/installed
 # The extras as a user installs them, with TensorFlow.
 .venv-tensorflow/installed: pyproject.toml requirements/pins.txt
 	$(PYTHON) -m venv .venv-tensorflow
-	$(TENSORFLOW)/pip install -q -c requirements/pins.txt -e ".[keras-hub,tfds,datasets]" pytest
+	$(TENSORFLOW)/pip install -q -c requirements/pins.txt -e ".[keras-hub,tfds,tensorflow,datasets]" pytest
 	touch $@
 
 # No pins: the newest of everything that pyproject.toml allows.

@@ -162,6 +162,7 @@ def main():
     parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("--steps", type=int, default=6, help="timed steps, after two that warm up")
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=list(TRAINERS))
+    parser.add_argument("--model", help="a local folder with a Llama-style model, in place of SmolLM2")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     given = parser.parse_args()
     if given.child:
@@ -169,7 +170,8 @@ def main():
 
     import huggingface_hub
 
-    folder = huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    files = ["*.json", "*.txt", "model.safetensors"]
+    folder = given.model or huggingface_hub.snapshot_download(MODEL, allow_patterns=files)
     print("| Trainer | Real tokens a second | Real tokens a step | Peak host memory, GB |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         data = Path(scratch) / "ids.jsonl"
