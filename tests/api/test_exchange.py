@@ -13,7 +13,7 @@ from tpu_tune import UserError
 def test_two_levels_give_the_flat_result(pair, mixtral, id_rows, tmp_path):  # noqa: F811
     settings = {"steps": 6, "mesh": "expert=8", "method": "full", "learning_rate": 1e-3, "simulate": 4}
     for way in ("all_to_all", "two_level"):
-        both = pair("train", *runs.flags(mixtral, id_rows, tmp_path / way, exchange=way, **settings))
+        both = pair(["train", *runs.flags(mixtral, id_rows, tmp_path / way, exchange=way, **settings)])
         finish(*both)
         assert f"Exchange: {way}" in both[0].log.read_text()
     flat, two_level = losses(tmp_path / "all_to_all"), losses(tmp_path / "two_level")

@@ -29,11 +29,15 @@ def test_a_rehearsal_with_default_settings_makes_the_plans_choices(llama, id_row
     planned = json.loads(capsys.readouterr().out)["candidates"][0]
     config = yaml.safe_load((tmp_path / "config.yaml").read_text())
     assert all(config[name] == planned[name] for name in ("mesh", "microbatch_size", "recompute"))
-    assert tpu_tune.describe_layout(llama, simulate="v5e-4").to_dict()["mesh"] == planned["mesh"]
 
     simulated = [json.loads(line)["loss"] for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     plain = runs.train(llama, id_rows, tmp_path / "plain", steps=3, learning_rate=2e-4)
     np.testing.assert_allclose(simulated, runs.losses(plain), rtol=0.01)
+
+
+def test_layout_shows_the_mesh_that_the_slice_would_get(llama):
+    planned = tpu_tune.plan(model=llama, tpu="v5e-4", compile=False).to_dict()["candidates"][0]
+    assert tpu_tune.describe_layout(llama, simulate="v5e-4").to_dict()["mesh"] == planned["mesh"]
 
 
 @pytest.mark.slow

@@ -59,7 +59,7 @@ def test_other_errors_are_passed_on(message, unless_without):
         with_accepted_options(compiler_that_says(message, unless_without), OPTIONS)
 
 
-def test_equal_jobs_are_traced_once_and_other_layouts_are_not_mistaken_for_them():
+def test_equal_jobs_are_traced_once_and_other_layouts_are_not_mistaken_for_them(tmp_path):
     spec, tpu = recognize(models.LLAMA, "llama")[1], parse_slice("v5e-4")
     settings = ranked(case("m", tpu.name, 32, 8, "fsdp=2,model=2", dtype="float32"), spec, tpu)[0].settings
 
@@ -77,4 +77,5 @@ def test_equal_jobs_are_traced_once_and_other_layouts_are_not_mistaken_for_them(
 
     first, _ = lowered()
     assert lowered(learning_rate=0.5, steps=7) == (first, False)
-    assert lowered(layout="gemma-tutorial")[0] != first
+    (rules := tmp_path / "rules.yaml").write_text("rules:\n  .*/ffw_linear/kernel: [fsdp, model]\n")
+    assert lowered(layout=str(rules))[0] != first
