@@ -30,6 +30,8 @@ _UNREACHABLE = re.compile(
 DAMAGED = "is damaged"
 """In the message of a checkpoint that was reached, and is not whole. It is the same on every host."""
 
+_bit_sum = jax.jit(bit_sum)
+
 
 def by_name(state: TrainState) -> dict[str, Any]:
     parts = {
@@ -42,12 +44,8 @@ def by_name(state: TrainState) -> dict[str, Any]:
 
 def checksums(state: TrainState) -> dict[str, int]:
     """The sum of each array's bit patterns, which is the same on any mesh."""
-    return {name: int(total) for name, total in jax.device_get(_bit_sums(by_name(state))).items()}
-
-
-@jax.jit
-def _bit_sums(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    return {name: bit_sum(a) for name, a in arrays.items()}
+    sums = {name: _bit_sum(array) for name, array in by_name(state).items()}  # One program for each shape.
+    return {name: int(total) for name, total in jax.device_get(sums).items()}
 
 
 @dataclass(frozen=True)

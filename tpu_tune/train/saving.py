@@ -24,6 +24,8 @@ from tpu_tune.train.optimizer import TrainState
 
 _CHUNK_BYTES = 2**26
 """Stacks are cut between blocks, so that an export reads a few at a time."""
+_SHARED_WRITE_BYTES = 2**23
+"""Replicas each write a part of an array only if they get this much. Each part costs Orbax a compile."""
 _USUAL_BYTES_A_SECOND = 1e8
 _SLOWEST_BYTES_A_SECOND = 1e6
 _LONGEST_SECONDS = 7 * 24 * 3600
@@ -41,6 +43,24 @@ def _timeout_seconds(size: int) -> int:
     other limits are on the making of folders, which takes no longer for a large checkpoint.
     """
     return min(3600 + int(size / _SLOWEST_BYTES_A_SECOND), _LONGEST_SECONDS)
+
+
+def _writer(timeout: int) -> Any:
+    import orbax.checkpoint as ocp
+    from orbax.checkpoint._src.metadata import array_metadata_store
+
+    arrays = ocp.type_handlers.ArrayHandler(
+        min_slice_bytes_for_replica_parallel=_SHARED_WRITE_BYTES,
+        array_metadata_store=array_metadata_store.Store(),  # As in the default handler.
+    )
+    state = ocp.PyTreeCheckpointHandler(
+        type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
+    )
+    parts = ocp.handlers.create_default_handler_registry(state=state, facts=ocp.JsonCheckpointHandler())
+    return ocp.AsyncCheckpointer(
+        ocp.CompositeCheckpointHandler(handler_registry=parts),
+        async_options=ocp.AsyncOptions(timeout_secs=timeout),
+    )
 
 
 def best_of(steps: Sequence[int], losses: Mapping[int, float]) -> int | None:
@@ -97,9 +117,7 @@ class Saver:
 
         self._ocp, self._run, self._keep, self._losses = ocp, run, keep, losses
         self._timeout = _timeout_seconds(size_of(like))
-        self._writer = ocp.AsyncCheckpointer(
-            ocp.CompositeCheckpointHandler(), async_options=ocp.AsyncOptions(timeout_secs=self._timeout)
-        )
+        self._writer = _writer(self._timeout)
         self._finisher = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
         self.seconds = 1 + size_of(like) / hosts.count() / _USUAL_BYTES_A_SECOND
