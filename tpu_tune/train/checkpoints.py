@@ -44,8 +44,8 @@ def by_name(state: TrainState) -> dict[str, Any]:
 
 def checksums(state: TrainState) -> dict[str, int]:
     """The sum of each array's bit patterns, which is the same on any mesh."""
-    sums = {name: _bit_sum(array) for name, array in by_name(state).items()}  # One program for each shape.
-    return {name: int(total) for name, total in jax.device_get(sums).items()}
+    # Each is waited for, since CPU devices deadlock when dozens of programs with collectives are queued.
+    return {name: int(_bit_sum(array)) for name, array in by_name(state).items()}
 
 
 @dataclass(frozen=True)
