@@ -53,7 +53,9 @@ def main():
                 jnp.linalg.norm(ours - theirs) / jnp.linalg.norm(theirs)
                 for ours, theirs in zip(run(), exact, strict=True)
             )
-            seconds = np.median(timeit.repeat(lambda run=run: jax.block_until_ready(run()), number=1, repeat=20))
+            seconds = np.median(
+                timeit.repeat(lambda run=run: jax.block_until_ready(run()), number=1, repeat=20)
+            )
             megabytes = compiled.memory_analysis().temp_size_in_bytes / 1e6
             print(f"| {length} | {name} | {seconds * 1e3:.2f} | {megabytes:.0f} | {error:.1e} |", flush=True)
 

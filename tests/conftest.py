@@ -1,5 +1,6 @@
 """Every test runs on 8 simulated CPU devices, away from cloud metadata and from the user's caches."""
 
+import gc
 import importlib.metadata
 import importlib.util
 import os
@@ -16,6 +17,7 @@ if importlib.metadata.version("jaxlib").startswith(
     "0.10."
 ):  # A flag that XLA does not know ends the process.
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # A traceback for each op is a fifth of lowering.
 # Tests share compiled programs within one run, and never between runs.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _compile_cache = tempfile.TemporaryDirectory()
@@ -28,12 +30,21 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 
 import pytest
 
-from tests.support import models
+import tpu_tune  # noqa: F401 (It sets the environment, which `warm` then notes.)
+from tests.support import models, warm  # noqa: F401
 from tpu_tune.sharding.devices import find_devices
 
 find_devices(simulate=8)
 # A shell starts a background job with SIGINT ignored, which a run respects. Some tests interrupt runs.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# JAX's caches grow to millions of objects, which every full collection would scan again.
+gc.set_threshold(50_000, 20, 100)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown():
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

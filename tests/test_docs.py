@@ -88,23 +88,17 @@ def readers_folder(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def python():
-    with warm.serving() as command:
-        yield command
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "(?:sh|python)")], ids=lambda page: page.name)
-def test_the_commands_and_the_code_run(page, python, readers_folder, tmp_path, monkeypatch):
+def test_the_commands_and_the_code_run(page, readers_folder, tmp_path, monkeypatch):
     shutil.copytree(readers_folder, folder := tmp_path / "here")
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     fake_cloud(tmp_path, monkeypatch, "my-tpu", "us-west4-a")(1)
-    ours = shlex.join([*python, str(Path(sys.executable).with_name("tpu-tune"))])
+    ours = shlex.join([*warm.python(), str(Path(sys.executable).with_name("tpu-tune"))])
     for name, script in (OTHER_PROGRAMS | {"tpu-tune": f'exec {ours} "$@"'}).items():
         executable(tmp_path / "bin" / name, f"#!/bin/sh\n{script}\n")
     added = {"JAX_NUM_CPU_DEVICES": "8", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     code = "\n".join(blocks(page, "python")).replace('from_preset("llama3.2_1b"', 'from_preset("preset"')
-    for command in (["bash", "-exc", "\n".join(blocks(page, "sh"))], [*python, "-c", code]):
+    for command in (["bash", "-exc", "\n".join(blocks(page, "sh"))], [*warm.python(), "-c", code]):
         done = subprocess.run(command, cwd=folder, env=os.environ | added, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-3000:]

@@ -8,7 +8,7 @@ import nbformat
 import pytest
 from nbclient.exceptions import CellExecutionError
 
-from tests.support import models, notebooks, platforms, presets, warm
+from tests.support import models, notebooks, platforms, presets
 from tests.support.notebooks import printed, shown
 
 SECRET = "hf_notebooksecret"
@@ -32,15 +32,9 @@ COLAB = f"{PLATFORMS}; platforms['colab'](pytest.MonkeyPatch())"
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def warm_python():
-    with warm.serving() as command:
-        yield command
-
-
 @pytest.fixture
-def execute(warm_python, tmp_path, monkeypatch):
-    def run(name, devices=8, platform="", python=warm_python, **parameters):
+def execute(tmp_path, monkeypatch):
+    def run(name, devices=8, platform="", python=None, **parameters):
         monkeypatch.setenv("JAX_NUM_CPU_DEVICES", str(devices))
         monkeypatch.setenv("PIP_NO_INDEX", "1")  # The install cell must not change the tests' environment.
         cells = notebooks.cells_of(name)

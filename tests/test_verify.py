@@ -8,8 +8,10 @@ import jax
 import pytest
 
 from benchmarks import kernels, verify
+from tests.support import warm
 from tests.support.targets import SIMULATED_V5E
 
+ROOT = Path(__file__).parent.parent
 COMPILE = """
 import functools, tpu_tune, jax
 from benchmarks import kernels
@@ -28,14 +30,10 @@ for check in kernels.checks(devices, Target.of_devices(devices)):
 """
 
 
-def python(*arguments):
-    root = Path(__file__).parent.parent
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, cwd=root)
-
-
 @pytest.mark.slow
 def test_it_runs_on_simulated_devices():
-    done = python("-m", "benchmarks.verify", "--simulate", "v5e-4", "--only", "kernels", "full", "experts")
+    command = ["-m", "benchmarks.verify", "--simulate", "v5e-4", "--only", "kernels", "full", "experts"]
+    done = subprocess.run([*warm.python(), *command], capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stdout + done.stderr
     assert (done.stdout.count("ok  "), done.stdout.count("Measured")) == (11, 2)
 
@@ -43,7 +41,7 @@ def test_it_runs_on_simulated_devices():
 @pytest.mark.slow
 @pytest.mark.libtpu
 def test_the_tpu_compiler_accepts_every_check():
-    done = python("-c", COMPILE)
+    done = subprocess.run([sys.executable, "-c", COMPILE], capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr[-2000:]
     assert all(name in done.stdout for name in ("splash_mha_dkv", "tgmm", "ragged-all-to-all"))
 

@@ -1,12 +1,9 @@
 """Two real processes of four devices, on loopback."""
 
 import json
-import os
 import shutil
 import signal
 import socket
-import subprocess
-import sys
 import time
 
 import numpy as np
@@ -19,46 +16,25 @@ from tpu_tune.cli.main import main
 
 pytestmark = pytest.mark.slow
 
-# Several commands in one process, since starting it costs more than they do. After an error on several hosts
-# the command ends the process, so only the last may do that; for the others, its code is printed instead.
-IN_TURN = """
-import json, sys
-from unittest import mock
-from tpu_tune.cli import main as cli
-
-*earlier, last = json.loads(sys.argv[1])
-for command in earlier:
-    with mock.patch.object(cli, "_leave_other_hosts"):
-        code = cli.main(command)
-    print("Ended with", code, file=sys.stderr)
-sys.exit(cli.main(last))
-"""
-
 
 @pytest.fixture
 def pair(tmp_path):
-    """Starts commands, in turn, on two workers that have been wiped. `second` are the second's own."""
+    """Starts a command on two workers that have been wiped. `second` is the second's own."""
 
-    def run(*commands, second=None):
+    def run(command, second=None):
         with socket.create_server(("127.0.0.1", 0)) as free:
             shared = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes", 2]
         for folder in tmp_path.glob("workers/*/tpu-tune/*"):
             if folder.name != "steps":  # The first host keeps its compiled step too, in the tests' cache.
                 shutil.rmtree(folder)
-        both = []
-        for n, own in enumerate((commands, second or commands)):
-            words = [list(map(str, [*command, *shared, "--process-id", n])) for command in own]
-            with (log := tmp_path / f"log{n}").open("w") as file:
-                process = subprocess.Popen(
-                    [sys.executable, "-c", IN_TURN, json.dumps(words)],
-                    env=os.environ | {"XDG_CACHE_HOME": str(tmp_path / f"workers/{n}")},
-                    stdout=subprocess.PIPE,
-                    stderr=file,
-                    text=True,
-                )
-            process.log = log
-            both.append(process)
-        return both
+        return [
+            start(
+                *[*own, *shared, "--process-id", n],
+                log=tmp_path / f"log{n}",
+                XDG_CACHE_HOME=str(tmp_path / f"workers/{n}"),
+            )
+            for n, own in enumerate((command, second or command))
+        ]
 
     return run
 
@@ -106,20 +82,11 @@ def test_two_match_one_through_a_kill_and_a_stop(request, pair, id_rows, tmp_pat
     np.testing.assert_allclose(losses(run), runs.losses(alone), atol=1e-4, rtol=0)
 
     on_both = ["--model", run, "--simulate", 4, "--mesh", mesh, "--json"]
-    evaluate = ["eval", *on_both, "--data", id_rows]
-    generate = ["generate", *on_both, "--prompt", "a", "--max-new-tokens", 4]
-    export = ["export", run, "--output", tmp_path / "out"]
-    # Between the two cases, each of these commands is once the one that joins the hosts.
-    if name == "llama":
-        printed = finish(*pair(evaluate, generate, export))
-    else:
-        printed = finish(*pair(generate, evaluate))
-        finish(*pair(export))
-    results = [[json.loads(line) for line in out.splitlines()] for out in printed]
-    evaluated = next(result for result in results[1] if "completion" not in result)
+    evaluated = json.loads(finish(*pair(["eval", *on_both, "--data", id_rows]))[1])
     assert evaluated == pytest.approx(tpu_tune.evaluate(alone.path, id_rows, simulate=1), abs=1e-4)
-    generated = [result["completion"] for own in results for result in own if "completion" in result]
-    assert generated == [alone.generate("a", max_new_tokens=4)] * 2
+    printed = finish(*pair(["generate", *on_both, "--prompt", "a", "--max-new-tokens", 4]))
+    assert [json.loads(out)["completion"] for out in printed] == [alone.generate("a", max_new_tokens=4)] * 2
+    finish(*pair(["export", run, "--output", tmp_path / "out"]))
     assert tpu_tune.evaluate(tmp_path / "out", id_rows, seq_len=32, simulate=1) == pytest.approx(
         evaluated, abs=1e-4
     )
@@ -153,9 +120,8 @@ def test_what_differs_between_hosts_stops_both_at_the_start(pair, llama, id_rows
         "differ in their data": {"data": models.write_rows(tmp_path / "a.jsonl", models.random_examples(9))},
         "does not exist": {"model": tmp_path / "no-model"},
     }
-    second = [["train", *runs.flags(**first | own)] for own in differences.values()]
-    finish(*(both := pair(*[["train", *runs.flags(**first)]] * 3, second=second)), code=2)
-    for process in both:
-        logs = process.log.read_text().split("Ended with 2")
-        assert [message in log for message, log in zip(differences, logs, strict=True)] == [True] * 3
+    for message, own in differences.items():
+        both = pair(["train", *runs.flags(**first)], second=["train", *runs.flags(**first | own)])
+        finish(*both, code=2)
+        assert all(message in process.log.read_text() for process in both)
     assert not (tmp_path / "run").exists()

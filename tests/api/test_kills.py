@@ -23,7 +23,11 @@ CASES = {
     ),
 }
 # A move of experts would not pay in so short a run.
-FREE_MOVES = "import tpu_tune.api.training as training; training.move_cost = lambda _: 0"
+WITH_FREE_MOVES = """
+import sys, tpu_tune.api.training, tpu_tune.cli.main
+tpu_tune.api.training.move_cost = lambda _: 0
+sys.exit(tpu_tune.cli.main.main(sys.argv[1:]))
+"""
 
 
 @pytest.mark.parametrize(
@@ -31,7 +35,6 @@ FREE_MOVES = "import tpu_tune.api.training as training; training.move_cost = lam
 )
 def test_twenty_kills_change_no_bit(request, id_rows, tmp_path, case):
     model, settings = request.getfixturevalue(CASES[case][0]), CASES[case][1]
-    (tmp_path / "sitecustomize.py").write_text(FREE_MOVES * (case == "moe"))
 
     def train(name):
         flags = runs.flags(
@@ -44,7 +47,7 @@ def test_twenty_kills_change_no_bit(request, id_rows, tmp_path, case):
             eval_every=9,
             **settings,
         )
-        return start("train", *flags, log=tmp_path / "log", PYTHONPATH=str(tmp_path))
+        return start("train", *flags, log=tmp_path / "log", program=["-c", WITH_FREE_MOVES])
 
     finish(train("unbroken"))
     assert ("Moving experts" in (tmp_path / "log").read_text()) == (case == "moe")

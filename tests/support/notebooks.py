@@ -1,10 +1,11 @@
 """Runs cells in a real kernel, and reads what they showed."""
 
-import sys
 from pathlib import Path
 
 import nbclient
 import nbformat
+
+from tests.support import warm
 
 FOLDER = Path(__file__).parents[2] / "notebooks"
 
@@ -19,7 +20,7 @@ def source_with(name, mark):
     return source
 
 
-def execute(cells, folder, python=(sys.executable,)):
+def execute(cells, folder, python=None):
     """Gives the notebook, and each output that replaced another while its cell ran."""
     notebook, updates = nbformat.v4.new_notebook(cells=cells), []
 
@@ -30,7 +31,7 @@ def execute(cells, folder, python=(sys.executable,)):
 
     client = Client(notebook, timeout=900, resources={"metadata": {"path": str(folder)}})
     client.km = client.create_kernel_manager()
-    client.km.kernel_spec.argv[:1] = python
+    client.km.kernel_spec.argv[:1] = python or warm.python()
     client.execute()
     return notebook, updates
 

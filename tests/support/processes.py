@@ -5,6 +5,8 @@ import subprocess
 import sys
 import time
 
+from tests.support import warm
+
 COMMAND = [sys.executable, "-m", "tpu_tune.cli.main"]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -26,11 +28,11 @@ def tpu_tune_command(*arguments, cwd=None, **environment):
     return done
 
 
-def start(*arguments, log, **environment):
+def start(*arguments, log, program=COMMAND[1:], **environment):
     """The command in the background, with the tests' quick compiler settings and their compile cache."""
     with log.open("w") as file:
         process = subprocess.Popen(
-            [*COMMAND, *map(str, arguments)],
+            [*warm.python(), *program, *map(str, arguments)],
             env=os.environ | environment,
             stdout=subprocess.PIPE,
             stderr=file,
