@@ -6,7 +6,10 @@ TENSORFLOW := .venv-tensorflow/bin
 NEWEST := .venv-newest/bin
 NEWEST_PYTHON ?= python3.13
 TPU := .venv-tpu/bin
-QUICK := -q -n 2 --dist loadfile -m "not slow" --ignore tests/peers --ignore tests/tensorflow
+# A file's tests share their compiled programs, so they stay in one process.
+MAIN := -q -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/peers --ignore tests/tensorflow
+QUICK := $(MAIN) -m "not slow"
+FIGURES := -rP --show-capture=stdout
 ASK := --prompt "What is the capital of France?" --max-new-tokens 24
 
 # Only a real TPU's library may ask the cloud about its machine.
@@ -21,9 +24,11 @@ add_libtpu = $(1)/pip install -q $(2) "jax[tpu]==$$($(1)/python -c 'import jax; 
 	|| { echo "libtpu is NOT INSTALLED: nothing can be compiled for a TPU. To try again, delete $@."; \
 	test -z "$(REQUIRE_LIBTPU)"; }
 
-.PHONY: install demo test test-slow test-long test-peers test-tensorflow test-newest lint verify-tpu
+.PHONY: install install-all demo test test-slow test-long test-peers test-tensorflow test-newest lint verify-tpu
 
 install: .venv/installed
+
+install-all: .venv/installed .venv-peers/installed .venv-tensorflow/installed
 
 demo: .venv/installed
 	@echo "== Before"
@@ -37,14 +42,14 @@ test: .venv/installed
 	$(BIN)/pytest $(QUICK)
 
 test-slow: .venv/installed
-	$(BIN)/pytest -q -n 2 -rP --show-capture=stdout -m "slow and not long" --ignore tests/peers --ignore tests/tensorflow
+	$(BIN)/pytest $(MAIN) $(FIGURES) -m "slow and not long"
 
 test-long: .venv/installed .venv-peers/installed
-	$(BIN)/pytest -q -n 2 -rP --show-capture=stdout -m long --ignore tests/peers --ignore tests/tensorflow
-	$(PEERS)/pytest -q -rP --show-capture=stdout tests/peers/test_granite.py  # Apart, for the memory that it takes.
+	$(BIN)/pytest $(MAIN) $(FIGURES) --dist load -m long
+	$(PEERS)/pytest -q $(FIGURES) -m long tests/peers
 
 test-peers: .venv-peers/installed
-	$(PEERS)/pytest -q -rP --show-capture=stdout tests/peers --ignore tests/peers/test_granite.py
+	$(PEERS)/pytest -q $(FIGURES) -m "not long" tests/peers
 
 test-tensorflow: .venv-tensorflow/installed
 	$(TENSORFLOW)/pytest -q tests/tensorflow

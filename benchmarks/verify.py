@@ -83,7 +83,7 @@ def time_steps(name, devices, target):
     tokens = np.random.default_rng(0).integers(0, spec.vocab, (job.batch_size, job.seq_len), "int32")
     batch = job.put(Batch(tokens, tokens, np.indices(tokens.shape, "int32")[1], np.ones_like(tokens)))
     seconds = []
-    for _ in range(7):
+    for _ in range(3 if target.simulated else 7):
         started = time.perf_counter()
         state, metrics = jax.block_until_ready(step.run(state, frozen, batch, np.float32(1e-4)))
         seconds.append(time.perf_counter() - started)

@@ -12,11 +12,9 @@ os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", JAX_PLATFORMS="cp
 # kagglehub then talks to a port of this machine, where tests/support/kaggle.py may be listening.
 os.environ["KAGGLE_API_ENVIRONMENT"] = "TEST"
 # The test models are tiny, so compiling is all that takes time. Unoptimized code compiles 8 times as fast.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
-if importlib.metadata.version("jaxlib").startswith(
-    "0.10."
-):  # A flag that XLA does not know ends the process.
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
+is_known = importlib.metadata.version("jaxlib").startswith("0.10.")  # An unknown flag ends the process.
+os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false" if is_known else ""
 os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # A traceback for each op is a fifth of lowering.
 # Tests share compiled programs within one run, and never between runs.
 if "PYTEST_XDIST_WORKER" not in os.environ:
@@ -28,6 +26,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["XDG_CACHE_HOME"] = _compile_cache.name
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
+import jax
 import pytest
 
 import tpu_tune  # noqa: F401 (It sets the environment, which `warm` then notes.)
@@ -58,6 +57,15 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(
             f"NOT CHECKED: {skipped} tests need libtpu, the TPU's compiler.", red=True
         )
+
+
+@pytest.fixture
+def optimized(monkeypatch):
+    """For a test that computes more than it compiles, here and in the processes that it starts."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "false")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(scope="session")

@@ -41,16 +41,23 @@ def test_from_the_wheel_and_from_a_git_url(run, llama, id_rows, tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path, source)  # The wheel is made from the sdist.
     run(sys.executable, "-m", "venv", "venv")
     pip, command = tmp_path / "venv/bin/pip", tmp_path / "venv/bin/tpu-tune"
-    for name, package in (("wheel", *tmp_path.glob("*.whl")), ("git", f"git+{source.as_uri()}")):
+
+    def install(package):
+        """Gives each file's name and hash, as pip recorded them."""
         run(pip, "install", "--no-compile", package)  # Python then compiles only what is imported.
-        run(pip, "check")
-        layout = json.loads(run(command, "layout", "--model", llama, "--mesh", "fsdp=2", "--json"))
-        assert any("fsdp" in variable["axes"] for variable in layout["variables"])
-        trained = run(command, "train", *runs.flags(llama, id_rows, name, steps=2, simulate=2), "--json")
-        assert json.loads(trained)["step"] == 2
-        run(command, "report", name, "--samples", "0")
-        run(pip, "uninstall", "-y", "tpu-tune")
-        assert not command.exists()
+        (record,) = tmp_path.glob("venv/lib/*/site-packages/tpu_tune-*.dist-info/RECORD")
+        return sorted(line for line in record.read_text().splitlines() if "direct_url.json" not in line)
+
+    from_git = install(f"git+{source.as_uri()}")
+    run(pip, "uninstall", "-y", "tpu-tune")
+    assert not command.exists()
+    assert install(*tmp_path.glob("*.whl")) == from_git
+    run(pip, "check")
+    layout = json.loads(run(command, "layout", "--model", llama, "--mesh", "fsdp=2", "--json"))
+    assert any("fsdp" in variable["axes"] for variable in layout["variables"])
+    trained = run(command, "train", *runs.flags(llama, id_rows, "run", steps=2, simulate=2), "--json")
+    assert json.loads(trained)["step"] == 2
+    run(command, "report", "run", "--samples", "0")
     shutil.rmtree(tmp_path / "venv")
 
 

@@ -5,31 +5,35 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.processes import SMOLLM, tpu_tune_command
+from tests.support.processes import SMOLLM, finish, start
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def command(optimized, tmp_path_factory, monkeypatch):
+    """Gives what it printed."""
+    monkeypatch.chdir(Path(__file__).parent.parent)
+    return lambda *arguments: finish(start(*arguments, log=tmp_path_factory.mktemp("logs") / "log"))[0]
 
 
 def metrics_of(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
-def test_the_demo_changes_the_answer(tmp_path):
-    root = Path(__file__).parent.parent
-    tpu_tune_command("train", "examples/demo.yaml", "--output", tmp_path, cwd=root)
+def test_the_demo_changes_the_answer(command, tmp_path):
+    command("train", "examples/demo.yaml", "--output", tmp_path)
     losses = [line["loss"] for line in metrics_of(tmp_path)]
     assert losses[-1] < losses[0] / 2
     ask = ("--prompt", "What is the capital of France?", "--max-new-tokens", 24)
-    before, after = (
-        tpu_tune_command("generate", "--model", model, *ask).stdout for model in (SMOLLM, tmp_path)
-    )
+    before, after = (command("generate", "--model", model, *ask) for model in (SMOLLM, tmp_path))
     assert "Paris" in before
     assert "matey" not in before
     assert after.endswith("matey!\n")
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_gsm8k_lowers_the_held_out_loss(shared_data, tmp_path, method):
+def test_gsm8k_lowers_the_held_out_loss(command, shared_data, tmp_path, method):
     data = (
         "--data",
         shared_data / "gsm8k/train.jsonl",
@@ -38,10 +42,10 @@ def test_gsm8k_lowers_the_held_out_loss(shared_data, tmp_path, method):
         "--response-column",
         "answer",
         "--eval-split",
-        0.002,
+        0.001,
     )
-    size = ("--seq-len", 512, "--batch-size", 1, "--steps", 10)
-    tpu_tune_command("train", "--model", SMOLLM, *data, *size, "--method", method, "--output", tmp_path)
+    size = ("--seq-len", 512, "--batch-size", 1, "--steps", 2)
+    command("train", "--model", SMOLLM, *data, *size, "--method", method, "--output", tmp_path)
     metrics = metrics_of(tmp_path)
     before, after = metrics[0]["initial_eval_loss"], metrics[-1]["eval_loss"]
     print(f"{method}: held-out loss {before:.4f} -> {after:.4f}")

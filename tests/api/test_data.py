@@ -108,7 +108,7 @@ def test_inspect_by_hand(llama, tmp_path, capsys):
     ],
 )
 @pytest.mark.slow
-def test_the_public_data_trains_as_it_is(shared_data, tmp_path, name, columns, examples):
+def test_the_public_data_trains_as_it_is(optimized, shared_data, tmp_path, name, columns, examples):
     found = tpu_tune.inspect_data(SMOLLM, shared_data / name, **columns)
     print(f"{name}: {found.fill:.1%} full, and {found.unpacked_fill:.1%} without packing")
     assert (found.examples, found.skipped, found.seq_len) == (examples, 0, 1024)

@@ -47,10 +47,12 @@ def test_dealing_evens_the_work_and_changes_neither_losses_nor_gradients(train, 
         np.testing.assert_allclose(ours, expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_model_with_a_window_is_dealt_by_the_pairs_inside_it(train):
     assert_no_assignment_is_better(pairs(train(3)[1], window=3))
 
 
+@pytest.mark.slow
 def test_a_pipeline_keeps_its_rows_where_they_are(llama, id_rows, tmp_path, monkeypatch):
     monkeypatch.setattr(loop, "deal", lambda *_: pytest.fail("the rows were dealt"))
     run = runs.train(llama, id_rows, tmp_path, mesh="batch=2,stage=2", simulate=4, steps=1)

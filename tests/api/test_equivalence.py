@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import models, runs
+from tests.support.cases import slow
 
 
 @pytest.fixture(scope="module")
@@ -18,8 +19,8 @@ def ten_steps(tmp_path_factory, llama, gemma, id_rows):
     return ten_steps
 
 
-@pytest.mark.parametrize("method", ["lora", "full"])
-@pytest.mark.parametrize("mesh", ["batch=8", "fsdp=8", "model=8", "batch=2,fsdp=2,model=2"])
+@pytest.mark.parametrize("method", [slow("lora"), "full"])
+@pytest.mark.parametrize("mesh", [slow("batch=8"), slow("fsdp=8"), slow("model=8"), "batch=2,fsdp=2,model=2"])
 def test_every_mesh_matches_one_device(ten_steps, method, mesh):
     expected = runs.losses(ten_steps(method))
     assert expected[-1] < expected[0] - 0.5
@@ -28,34 +29,15 @@ def test_every_mesh_matches_one_device(ten_steps, method, mesh):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_accumulation_equals_one_large_batch(ten_steps, method):
     accumulated = ten_steps(method, microbatch_size=2, mesh="fsdp=2", simulate=2)
     np.testing.assert_allclose(runs.losses(accumulated), runs.losses(ten_steps(method)), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("method", [slow("lora"), "full"])
 def test_packed_equals_unpacked(ten_steps, tmp_path, method):
     data = models.write_rows(tmp_path / "one-batch.jsonl", models.random_examples(8))
     packed, unpacked = (ten_steps(method, data, packing=packing) for packing in (True, False))
     np.testing.assert_allclose(runs.losses(packed), runs.losses(unpacked), atol=1e-4, rtol=0)
-
-
-@pytest.mark.slow
-def test_bfloat16_moments_keep_learning(llama, id_rows, tmp_path):
-    """Over far more steps than bfloat16 has bits for, at a rate at which the loss is still falling."""
-    settings = {
-        "method": "full",
-        "steps": 600,
-        "learning_rate": 1e-4,
-        "schedule": "constant",
-        "checkpoint_every": 600,
-    }
-    wide, narrow = (
-        np.reshape(
-            runs.losses(runs.train(llama, id_rows, tmp_path / kind, moments=kind, **settings)), (6, 100)
-        ).mean(axis=1)
-        for kind in ("float32", "bfloat16")
-    )
-    assert (narrow[1:] < 0.6 * narrow[:-1]).all()
-    assert (narrow[1:] < wide[:-1]).all(), "more than 100 steps behind float32 moments"

@@ -9,6 +9,7 @@ import pytest
 
 import tpu_tune
 from tests.support import models, reference, runs
+from tests.support.cases import slow
 from tpu_tune import UserError
 from tpu_tune.api import training
 from tpu_tune.model import decoding
@@ -50,7 +51,7 @@ def test_logits_and_decoding_match_the_reference(mixtral):
     assert new == reference.greedy(*reference.read_model(mixtral), IDS[0].tolist(), 6)
 
 
-@pytest.mark.parametrize(("method", "mesh"), [("lora", "expert=4"), ("full", "expert=2,fsdp=2")])
+@pytest.mark.parametrize(("method", "mesh"), [slow("lora", "expert=4"), ("full", "expert=2,fsdp=2")])
 def test_moving_experts_changes_nothing_and_a_run_resumes_across_it(
     run_of, mixtral, id_rows, tmp_path, monkeypatch, capsys, moves_are_free, method, mesh
 ):
@@ -87,6 +88,7 @@ def test_moving_experts_changes_nothing_and_a_run_resumes_across_it(
     np.testing.assert_allclose(exported, reference_logits(still.export(tmp_path / "still")), atol=5e-3)
 
 
+@pytest.mark.slow
 def test_a_move_that_does_not_pay_is_not_made(mixtral, id_rows, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(training, "move_cost", lambda _: 100)
     runs.train(mixtral, id_rows, tmp_path, steps=4, migrate_every=1, **APART)
@@ -118,6 +120,7 @@ def test_a_router_bias_follows_the_load_and_is_kept(run_of, tmp_path, capsys):
     assert "cannot hold the routers' bias" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_no_expert_is_gathered(mixtral, id_rows, tmp_path, monkeypatch):
     programs, compile_step = [], jax.stages.Lowered.compile
     monkeypatch.setattr(

@@ -33,7 +33,7 @@ sys.exit(tpu_tune.cli.main.main(sys.argv[1:]))
 @pytest.mark.parametrize(
     "case", [pytest.param(case, marks=() if case == "moe" else pytest.mark.long) for case in CASES]
 )
-def test_twenty_kills_change_no_bit(request, id_rows, tmp_path, case):
+def test_twenty_kills_change_no_bit(request, optimized, id_rows, tmp_path, case):
     model, settings = request.getfixturevalue(CASES[case][0]), CASES[case][1]
 
     def train(name):

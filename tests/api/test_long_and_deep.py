@@ -48,6 +48,7 @@ def assert_same_run(run, expected, names=("loss",)):
         np.testing.assert_allclose(ours, theirs, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("mesh", [*DENSE_MESHES, "stage=2,expert=4"])
 def test_every_mesh_matches_one_device(ten_steps, method, mesh):
@@ -56,6 +57,7 @@ def test_every_mesh_matches_one_device(ten_steps, method, mesh):
     assert_same_run(ten_steps(name, method, mesh, **interleaved), ten_steps(name, method))
 
 
+@pytest.mark.slow
 def test_windows_and_experts_survive_a_split_sequence(ten_steps):
     run = ten_steps("mixtral", "full", "expert=2,seq=4")
     assert_same_run(run, ten_steps("mixtral", "full"), ("loss", "router_z_loss"))
@@ -70,6 +72,7 @@ def test_each_block_keeps_its_own_window_in_a_pipeline_of_many_microbatches(ten_
     assert run.metrics[-1]["eval_loss"] == pytest.approx(expected.metrics[-1]["eval_loss"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_idle_ticks_count_in_no_router_statistic_and_experts_move_inside_a_pipeline(
     ten_steps, monkeypatch, capsys
 ):
@@ -80,6 +83,7 @@ def test_idle_ticks_count_in_no_router_statistic_and_experts_move_inside_a_pipel
     assert_same_run(run, ten_steps("mixtral", "lora", **more), ("loss", "router_z_loss", "expert_load"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "method"), [("gemma", "lora"), ("llama", "full"), ("mixtral", "full")])
 def test_checkpoints_move_between_the_meshes(ten_steps, model, id_rows, tmp_path, name, method):
     meshes = [*DENSE_MESHES[:2], "stage=2,expert=4"] * 2 if name == "mixtral" else DENSE_MESHES
@@ -96,6 +100,7 @@ def test_checkpoints_move_between_the_meshes(ten_steps, model, id_rows, tmp_path
         assert ours == pytest.approx(theirs, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_in_a_pipeline_is_used_on_its_mesh(ten_steps, id_rows):
     run, expected = (
         ten_steps("gemma", "lora", "batch=2,stage=4", virtual_stages=2),
@@ -106,6 +111,7 @@ def test_a_run_that_ends_in_a_pipeline_is_used_on_its_mesh(ten_steps, id_rows):
     assert ours == pytest.approx(tpu_tune.evaluate(expected.path, id_rows, simulate=1)["loss"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_runs_config_goes_on_under_another_mesh(ten_steps, tmp_path):
     before = ten_steps("gemma", "lora", "batch=2,stage=4", virtual_stages=2).path
     run = tpu_tune.finetune(

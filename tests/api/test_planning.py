@@ -101,6 +101,7 @@ def test_the_smallest_slice_that_fits():
     assert tpu_tune.plan(**settings | {"tpu": "v5e-16"}).fits
 
 
+@pytest.mark.slow
 def test_the_command_trains_the_planned_run(llama, id_rows, tmp_path):
     output = tmp_path / "it's $HOME"
     plan = tpu_tune.plan(

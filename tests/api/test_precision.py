@@ -5,6 +5,7 @@ import pytest
 
 import tpu_tune
 from tests.support import models, reference, runs
+from tests.support.cases import slow
 from tpu_tune import UserError
 from tpu_tune.api import training
 
@@ -25,7 +26,7 @@ def rounded_by_hand(config, levels):
 
 @pytest.mark.parametrize(
     ("config", "kind", "levels", "mesh"),
-    [(models.LLAMA, "int4", 8, "fsdp=4,model=2"), (models.MIXTRAL, "int8", 128, "expert=4,fsdp=2")],
+    [(models.LLAMA, "int4", 8, "fsdp=4,model=2"), slow(models.MIXTRAL, "int8", 128, "expert=4,fsdp=2")],
     ids=["dense", "experts"],
 )
 def test_a_quantized_base(tmp_path, id_rows, capsys, monkeypatch, config, kind, levels, mesh):
@@ -72,7 +73,7 @@ def test_a_quantized_base(tmp_path, id_rows, capsys, monkeypatch, config, kind, 
     [
         ("llama", {"matmul": "fp8", "method": "full", "mesh": "fsdp=2,model=2", "simulate": 4}, 0.02),
         # One step of a tiny mixture is off by about 2%, either way, at some seeds.
-        ("mixtral", {"matmul": "int8", "quantize": "int8", "mesh": "expert=2", "simulate": 2}, 0.03),
+        slow("mixtral", {"matmul": "int8", "quantize": "int8", "mesh": "expert=2", "simulate": 2}, 0.03),
     ],
 )
 def test_8_bit_matmuls_train_like_wide_ones(request, id_rows, tmp_path, capsys, name, settings, worst):
@@ -89,7 +90,7 @@ def test_8_bit_matmuls_train_like_wide_ones(request, id_rows, tmp_path, capsys, 
     assert "gains nothing on cpu" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("every", [1, 2])
+@pytest.mark.parametrize("every", [slow(1), 2])
 def test_the_average_by_hand_across_a_resume(llama, id_rows, tmp_path, every):
     settings = {"method": "full", "schedule": "constant", "checkpoint_every": 1, "keep_checkpoints": 9}
     settings |= {"ema": 0.75, "ema_every": every}
@@ -125,7 +126,8 @@ def test_the_average_takes_no_device_memory(llama, id_rows, tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("name", "settings"), [("llama", {}), ("mixtral", {"method": "full", "mesh": "expert=2", "simulate": 2})]
+    ("name", "settings"),
+    [("llama", {}), slow("mixtral", {"method": "full", "mesh": "expert=2", "simulate": 2})],
 )
 def test_the_multi_token_loss_falls_and_exports_leave_its_block_out(
     request, id_rows, tmp_path, name, settings

@@ -1,4 +1,4 @@
-"""`--simulate v5e-8`, as people use it. tests/train/test_simulation.py holds the step against the plain one."""
+"""`--simulate v5e-8`, as people use it. tests/train/test_simulation.py has its gradients."""
 
 import json
 
@@ -93,7 +93,7 @@ def test_a_rehearsal_says_what_would_not_fit_the_chip_or_this_machine(tmp_path, 
 
 @pytest.mark.long
 @pytest.mark.slow
-def test_the_real_smollm2_has_the_plain_paths_losses(shared_data, tmp_path):
+def test_the_real_smollm2_has_the_plain_paths_losses(optimized, shared_data, tmp_path):
     job = {"model": SMOLLM, "data": shared_data / "gsm8k/train.jsonl", "dtype": "float32", "steps": 3}
     job |= {"prompt_column": "question", "response_column": "answer", "seq_len": 384, "batch_size": 4}
     simulated, plain = (

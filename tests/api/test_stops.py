@@ -126,6 +126,7 @@ def test_a_read_only_run_resumes_with_its_model_and_data_elsewhere(unbroken, lla
     assert {path: path.stat().st_mtime_ns for path in earlier.rglob("*")} == before
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_meshes(train, unbroken, monkeypatch):
     for step in (2, 6):
         runs.after_step(monkeypatch, step, lambda: signal.raise_signal(signal.SIGINT))
@@ -176,6 +177,7 @@ assert [line["step"] for line in resumed.metrics] == [*range(1, 161)]
 """
 
 
+@pytest.mark.slow
 def test_a_disk_that_really_fills(llama, id_rows, tmp_path):
     mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=4m none "$0" && exec "$@"', tmp_path]
     if not shutil.which("unshare") or subprocess.run([*mounted, "true"]).returncode:

@@ -8,6 +8,7 @@ import yaml
 
 import tpu_tune
 from tests.support import models, reference, runs
+from tests.support.cases import slow
 from tpu_tune import UserError
 from tpu_tune.train.progress import Progress
 
@@ -41,7 +42,7 @@ def test_an_epoch_counts_every_token_once_and_few_steps_warn(llama, id_rows, tmp
     assert f"packing leaves only {len(run.metrics)} step(s)" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("elsewhere", [{}, {"mesh": "fsdp=2", "simulate": 2, "microbatch_size": 2}])
+@pytest.mark.parametrize("elsewhere", [{}, slow({"mesh": "fsdp=2", "simulate": 2, "microbatch_size": 2})])
 def test_an_interrupted_run_resumes_from_a_copy(finished, llama, id_rows, tmp_path, monkeypatch, elsewhere):
     def interrupt(self, metrics):
         if metrics["step"] == 3:
@@ -117,6 +118,7 @@ def test_a_new_run_starts_from_a_runs_weights(llama, tmp_path, first, second):
     assert loss_b < run.metrics[-1]["loss"] < loss_a
 
 
+@pytest.mark.slow
 def test_a_chat_model_learns_its_answer_and_stops(gemma, tmp_path):
     (tmp_path / "pets.csv").write_text("prompt,response\ncat,meow\ndog,007\n")
     run = runs.train(gemma, tmp_path / "pets.csv", tmp_path / "run", steps=60)

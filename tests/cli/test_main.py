@@ -67,6 +67,7 @@ def test_mistakes_exit_2_before_weights_are_needed(cli, id_rows, tmp_path, argum
     assert message in err.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_new_process_needs_no_environment_and_fills_the_compile_cache(llama, id_rows, tmp_path):
     files = ("--model", llama, "--data", id_rows, "--output", tmp_path / "run")
     settings = ("--simulate", 2, "--seq-len", 32, "--steps", 2, "--lora-targets", "query")

@@ -6,6 +6,7 @@ import pytest
 from jax.sharding import PartitionSpec
 
 from tests.moe.test_layer import USUAL, assert_matches_dense, dense, inputs, mesh_of, with_gradients
+from tests.support.cases import slow
 from tests.support.targets import CPU
 from tpu_tune import UserError
 from tpu_tune.moe import exchange, layer, peers
@@ -20,6 +21,7 @@ def islands(monkeypatch):
     return of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "way", "chunks"),
     [
@@ -36,9 +38,9 @@ def test_chunks_change_neither_outputs_nor_gradients(shape, way, chunks):
 @pytest.mark.parametrize(
     ("shape", "size", "inside", "chunks"),
     [
-        ({"expert": 8}, 4, "gather", 1),
-        ({"expert": 8}, 2, "all_to_all", 1),
-        ({"batch": 2, "expert": 4}, 2, "gather", 2),
+        slow({"expert": 8}, 4, "gather", 1),
+        slow({"expert": 8}, 2, "all_to_all", 1),
+        slow({"batch": 2, "expert": 4}, 2, "gather", 2),
         ({"expert": 2, "fsdp": 2, "model": 2}, 4, "all_to_all", 1),
     ],
     ids=str,
@@ -74,6 +76,7 @@ def test_a_device_may_have_too_much_to_pass_on_although_no_experts_get_too_much(
     np.testing.assert_array_equal(passed_through(slots, route), slots[0] + 1)
 
 
+@pytest.mark.slow
 def test_two_levels_in_chunks_inside_a_pipelines_axes(islands):
     islands(2, "all_to_all")
     experts, mesh = USUAL, mesh_of({"stage": 2, "expert": 4})

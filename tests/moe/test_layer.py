@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.support.cases import slow
 from tests.support.targets import CPU, SIMULATED_V5E
 from tpu_tune import UserError
 from tpu_tune.moe import layer
@@ -90,10 +91,10 @@ def assert_matches_dense(experts, shape, exchange, chunks=1, target=CPU):
 @pytest.mark.parametrize(
     "shape",
     [
-        {"expert": 2},
-        {"expert": 4},
-        {"expert": 8},
-        {"batch": 2, "expert": 4},
+        slow({"expert": 2}),
+        slow({"expert": 4}),
+        slow({"expert": 8}),
+        slow({"batch": 2, "expert": 4}),
         {"expert": 2, "fsdp": 2, "model": 2},
     ],
     ids=str,
@@ -105,16 +106,16 @@ def test_outputs_and_gradients_with_experts_on_many_devices(shape, exchange):
 @pytest.mark.parametrize(
     ("experts", "shape"),
     [
-        (USUAL, {"expert": 1}),
+        slow(USUAL, {"expert": 1}),
         (Experts(16, 3, "sigmoid"), {"fsdp": 4, "model": 2}),
-        (Experts(8, 1, renormalize=False), {"expert": 8}),
+        slow(Experts(8, 1, renormalize=False), {"expert": 8}),
     ],
 )
 def test_outputs_and_gradients_for_other_routers(experts, shape):
     assert_matches_dense(experts, shape, "all_to_all")
 
 
-@pytest.mark.parametrize(("exchange", "chunks"), [("all_to_all", 1), ("two_level", 2)])
+@pytest.mark.parametrize(("exchange", "chunks"), [slow("all_to_all", 1), ("two_level", 2)])
 def test_whatever_a_tpu_leaves_in_spare_rows_reaches_nothing(monkeypatch, exchange, chunks):
     """A simulated TPU leaves NaN in the rows that nothing is sent to, and this does so after each matmul."""
 

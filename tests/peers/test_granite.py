@@ -4,6 +4,7 @@ import json
 import resource
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
@@ -12,6 +13,7 @@ from benchmarks import host_memory
 from tests.support.processes import tpu_tune_command
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+pytestmark = pytest.mark.usefixtures("optimized")
 PROMPTS = [
     "The capital of France is Paris, and the capital of Spain is",
     "def add(a, b):\n    return a + b\n",
@@ -39,6 +41,7 @@ def difference_from_transformers(ours, theirs):
     return difference
 
 
+@pytest.mark.long
 def test_loading_and_exporting_take_little_host_memory():
     sizes = host_memory.measure(GRANITE)
     print(sizes)
@@ -49,6 +52,7 @@ def test_logits_match():
     assert difference_from_transformers(GRANITE, GRANITE) < 1e-3
 
 
+@pytest.mark.long
 def test_tuning_with_experts_on_four_devices(shared_data, tmp_path):
     data = (
         "--data",

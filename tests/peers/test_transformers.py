@@ -47,7 +47,7 @@ def test_the_numpy_reference_of_the_other_tests(tmp_path, config):
     assert_close(np.stack([reference.logits(*stored, ids) for ids in IDS]), saved.logits(loaded(tmp_path)))
 
 
-def test_smollm2_before_and_after_training(tmp_path):
+def test_smollm2_before_and_after_training(optimized, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     chat = [{"role": "user", "content": "What is 12 times 7?"}, {"role": "assistant", "content": "It is 84."}]
     ids = tokenizer.apply_chat_template(chat)["input_ids"]

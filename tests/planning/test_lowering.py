@@ -11,6 +11,7 @@ import pytest
 
 from benchmarks.cases import FULL, QV, case
 from tests.support import models
+from tests.support.cases import slow
 from tests.support.lowered import work_of
 from tpu_tune.families import recognize
 from tpu_tune.families.known import known_spec
@@ -158,7 +159,7 @@ def test_experts_on_eight_chips_exchange_in_four_chunks():
 
 @pytest.mark.parametrize(
     ("m", "seq_len", "stages", "repeats", "microbatches", "chunks"),
-    [(QWEN, 4096, 8, 6, 8, 16), pytest.param(MIXTRAL, 2048, 2, 16, 2, 1, marks=pytest.mark.slow)],
+    [(QWEN, 4096, 8, 6, 8, 16), slow(MIXTRAL, 2048, 2, 16, 2, 1)],
     ids=["qwen", "mixtral"],
 )
 def test_experts_in_a_pipeline(m, seq_len, stages, repeats, microbatches, chunks):
@@ -185,12 +186,12 @@ def test_mixtral_in_full_on_two_pods():
 @pytest.mark.parametrize(
     ("tpu", "slices", "exchange"),
     [
-        ("v4-8", 1, "all_to_all"),
-        ("v5e-4", 1, "all_to_all"),
-        ("v5p-8", 1, "all_to_all"),
+        slow("v4-8", 1, "all_to_all"),
+        slow("v5e-4", 1, "all_to_all"),
+        slow("v5p-8", 1, "all_to_all"),
         ("v6e-4", 1, "all_to_all"),
-        ("v7x-8", 1, "all_to_all"),
-        pytest.param("v6e-4", 2, "two_level", marks=pytest.mark.slow),
+        slow("v7x-8", 1, "all_to_all"),
+        slow("v6e-4", 2, "two_level"),
     ],
 )
 def test_every_generation_lowers_a_step_with_all_its_kernels(tpu, slices, exchange):

@@ -12,7 +12,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def users_environment(**added):
-    ours = ("JAX_PLATFORMS", "JAX_COMPILATION_CACHE_DIR", "XLA_FLAGS", "KERAS_BACKEND")
+    ours = {"JAX_PLATFORMS", "JAX_COMPILATION_CACHE_DIR", "XLA_FLAGS", "KERAS_BACKEND"}
+    ours |= {"JAX_DISABLE_MOST_OPTIMIZATIONS", "JAX_TRACEBACK_IN_LOCATIONS_LIMIT"}
     return {name: value for name, value in os.environ.items() if name not in ours} | added
 
 
@@ -62,7 +63,7 @@ def wait_until(condition, *processes):
         assert all(process.poll() is None for process in processes), [
             p.log.read_text()[-2000:] for p in processes
         ]
-        time.sleep(0.002)
+        time.sleep(0.005)
 
 
 def steps_logged(run):

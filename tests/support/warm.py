@@ -3,7 +3,7 @@
 Each call is still a process of its own, with the caller's arguments, folder, environment and streams, which
 imports tpu_tune and starts JAX's devices by itself. It takes `SCRIPT`, `-m MODULE` and `-c CODE`. SIGINT and
 SIGTERM are passed on to it, and it is killed with its caller. What the dependencies read from the environment
-when they are imported is the server's, except for the number of devices.
+when they are imported is the server's, except for the number of devices and the compiler's effort.
 """
 
 import atexit
@@ -100,7 +100,9 @@ def _serve(descriptor):
     os.environ.clear()
     os.environ.update(environment)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    sys.modules["jax"].config.update("jax_num_cpu_devices", int(environment.get("JAX_NUM_CPU_DEVICES", -1)))
+    config = sys.modules["jax"].config
+    config.update("jax_num_cpu_devices", int(environment.get("JAX_NUM_CPU_DEVICES", -1)))
+    config.update("jax_disable_most_optimizations", environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] == "true")
     return arguments
 
 

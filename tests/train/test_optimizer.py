@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import optax
 import pytest
 
 from tpu_tune.train.optimizer import AdamW, TrainState, learning_rates
@@ -33,3 +34,25 @@ def test_adamw_by_hand_with_clipping_and_no_decay_on_norms_or_biases():
         direction = mu / (1 - 0.9**step) / (np.sqrt(nu / (1 - 0.999**step)) + 1e-8)
         weights = weights - 0.1 * (direction + np.array([0.5, 0, 0]) * weights)
     np.testing.assert_allclose([state.weights[path] for path in paths], weights, rtol=1e-5)
+
+
+def test_bfloat16_moments_keep_learning():
+    """Over far more steps than bfloat16 has bits for, while the gradients shrink by orders of magnitude."""
+    inputs = np.random.default_rng(0).normal(size=(600, 16, 32)).astype("f")
+
+    def loss_of(weights, x):
+        return optax.softmax_cross_entropy_with_integer_labels(x @ weights["kernel"], classes).mean()
+
+    def losses(moments):
+        def step(state, x):
+            loss, gradients = jax.value_and_grad(loss_of)(state.weights, x)
+            return AdamW(0.01, 1.0, moments).update(state, gradients, 1e-3), loss
+
+        zeros = {"kernel": jax.numpy.zeros((32, 16), moments)}
+        state = TrainState(np.int32(0), {"kernel": np.zeros((32, 16), "f")}, zeros, zeros)
+        return jax.lax.scan(step, state, 3 * inputs[0] + inputs)[1].reshape(6, 100).mean(axis=1)
+
+    classes = np.arange(16)
+    wide, narrow = losses("float32"), losses("bfloat16")
+    assert (narrow[1:] < 0.6 * narrow[:-1]).all()
+    assert (narrow[1:] < wide[:-1]).all(), "more than 100 steps behind float32 moments"

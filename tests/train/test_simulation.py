@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from tests.support import models
+from tests.support.cases import slow
 from tpu_tune.data.batches import Batch
 from tpu_tune.parsing import parse
 from tpu_tune.planning.search import ranked
@@ -25,7 +26,6 @@ CONFIGS = {
     | {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1},
     "experts": models.MIXTRAL,
 }
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def packed_batch():
@@ -85,7 +85,7 @@ FULL = {"method": "full"}
     ("name", "tuning", "where"),
     [
         ("dense", {"quantize": "int4"}, {"mesh": "fsdp=8"}),
-        ("experts", FULL, {"mesh": "expert=8", "exchange": "all_to_all", "exchange_chunks": 1}),
+        slow("experts", FULL, {"mesh": "expert=8", "exchange": "all_to_all", "exchange_chunks": 1}),
         slow("dense", {}, {"mesh": "fsdp=8"}),
         slow("windowed", FULL, {"mesh": "fsdp=2,seq=2,model=2"}),
         slow("windowed", FULL, {"mesh": "batch=2,stage=2,model=2", "virtual_stages": 1}),
@@ -95,7 +95,9 @@ FULL = {"method": "full"}
     ],
     ids=lambda value: value if isinstance(value, str) else ",".join(map(str, value.values())),
 )
-def test_the_gradients_are_the_plain_paths(model, plain, name, tuning, where):
+def test_the_gradients_are_the_plain_paths(request, model, plain, name, tuning, where):
+    if name == "dense":
+        request.getfixturevalue("optimized")
     slices, where = where.get("slices", 1), {key: value for key, value in where.items() if key != "slices"}
     tpu, stored = parse_slice(f"v5e-{8 // slices}", slices), model(name)
     chosen = ranked(settings_for(**tuning, **where), stored.spec, tpu)[0].settings

@@ -78,6 +78,7 @@ def test_a_batch_of_padding_gives_finite_gradients(llama):
     assert all(np.isfinite(array).all() for array in jax.tree.leaves(state))
 
 
+@pytest.mark.slow
 def test_every_recomputation_policy_gives_the_same_gradients(llama):
     first, *others = (
         one_step(llama, 1, recompute=r)[1].mu for r in ("none", "projections", "ffw", "matmuls", "full")

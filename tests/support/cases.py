@@ -1,0 +1,7 @@
+"""`make test` takes one case of a matrix, and `make test-slow` the rest."""
+
+import functools
+
+import pytest
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
