@@ -13,9 +13,10 @@ os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", JAX_PLATFORMS="cp
 os.environ["KAGGLE_API_ENVIRONMENT"] = "TEST"
 # The test models are tiny, so compiling is all that takes time. Unoptimized code compiles 8 times as fast.
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
-is_known = importlib.metadata.version("jaxlib").startswith("0.10.")  # An unknown flag ends the process.
-os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false" if is_known else ""
-os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # A traceback for each op is a fifth of lowering.
+os.environ["XLA_FLAGS"] = ""
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # An unknown flag ends the process.
+    os.environ["XLA_FLAGS"] = "--xla_cpu_use_fusion_emitters=false"
+os.environ["JAX_TRACEBACK_IN_LOCATIONS_LIMIT"] = "0"  # Lowering is quicker without them.
 # Tests share compiled programs within one run, and never between runs.
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _compile_cache = tempfile.TemporaryDirectory()

@@ -13,6 +13,7 @@ import pytest
 
 import tpu_tune
 from tests.support import buckets, models, runs
+from tests.support.cases import slow
 from tpu_tune import UserError
 from tpu_tune.train import locking, stopping
 from tpu_tune.train.checkpoints import Checkpoint
@@ -31,7 +32,7 @@ def unbroken(tmp_path_factory, llama, id_rows):
 
 
 @pytest.mark.parametrize(
-    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), slow(signal.SIGTERM, SystemExit)]
 )
 def test_a_signal_saves_and_then_stops(train, unbroken, tmp_path, monkeypatch, number, raised):
     before = signal.getsignal(number)
@@ -42,6 +43,7 @@ def test_a_signal_saves_and_then_stops(train, unbroken, tmp_path, monkeypatch, n
     assert runs.losses(train()) == runs.losses(unbroken)
 
 
+@pytest.mark.slow
 def test_max_time_and_checkpoints_by_the_clock(train, unbroken, monkeypatch):
     real, ahead = time.monotonic, [0]
     monkeypatch.setattr(stopping, "time", namedtuple("Clock", "monotonic")(lambda: real() + ahead[0]))
@@ -55,6 +57,7 @@ def test_max_time_and_checkpoints_by_the_clock(train, unbroken, monkeypatch):
     assert runs.losses(train()) == runs.losses(unbroken)
 
 
+@pytest.mark.slow
 def test_the_last_few_and_the_best_are_kept(llama, id_rows, tmp_path):
     held = [{"input_ids": row["input_ids"][::-1]} for row in models.random_examples(8)]
     run = runs.train(llama, id_rows, tmp_path, steps=12, eval_data=held, eval_every=2, keep_checkpoints=1)
@@ -85,7 +88,7 @@ def test_a_diverging_run_stops_with_advice(train, tmp_path):
     assert not list(tmp_path.glob("run/checkpoints/*"))
 
 
-@pytest.mark.parametrize("damage", ["cut", "flipped", "missing"])
+@pytest.mark.parametrize("damage", [slow("cut"), "flipped", slow("missing")])
 def test_a_damaged_checkpoint_falls_back_loudly(train, unbroken, tmp_path, capsys, damage):
     run = shutil.copytree(unbroken.path, tmp_path / "run")
     file = max((path for path in (run / "checkpoints/12").rglob("*") if path.is_file()), key=os.path.getsize)
@@ -97,6 +100,7 @@ def test_a_damaged_checkpoint_falls_back_loudly(train, unbroken, tmp_path, capsy
     assert runs.saved(run) == ["12", "12.damaged", "4", "8"]
 
 
+@pytest.mark.slow
 def test_a_second_run_is_refused(train, monkeypatch):
     def second():
         with pytest.raises(UserError, match="Another run is training in"):
@@ -142,6 +146,7 @@ def test_a_run_moves_between_meshes(train, unbroken, monkeypatch):
     np.testing.assert_allclose(runs.losses(run), runs.losses(unbroken), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_free_space_is_checked_before_step_1(train, tmp_path, monkeypatch, capsys):
     size, usage = 3 * 4 * 22_016, shutil.disk_usage(tmp_path)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=4 * size + 999))

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from orbax.checkpoint._src.futures import future
 
+from tests.support.disks import leave_free
 from tpu_tune import UserError
 from tpu_tune.places import Place
 from tpu_tune.train.checkpoints import Checkpoint, saved_steps
 from tpu_tune.train.optimizer import TrainState
-from tpu_tune.train.saving import Saver
+from tpu_tune.train.saving import Saver, require_space, worth_keeping
 
 
 def save(folder, monkeypatch, gigabytes, hours):
@@ -46,3 +47,21 @@ def test_replicas_share_the_write_of_a_large_array_and_not_of_a_small_one(tmp_pa
     written = {entry["param_name"]: entry["write_shape"] for entry in entries}
     assert (written["weights.small"], written["weights.large"]) == ([4, 8], [2, 2**20])
     jax.tree.map(np.testing.assert_array_equal, Checkpoint(Place.of(tmp_path), 1).restore(state), state)
+
+
+def test_the_last_few_and_the_best_are_worth_keeping():
+    assert worth_keeping([2, 4, 6, 8, 10], {2: 1.0, 4: 0.5, 8: 0.7, 3: 0.1}, keep=2) == [4, 8, 10]
+    assert worth_keeping([2, 4, 6], {}, keep=1) == [6]
+
+
+def test_space_for_what_is_sure_what_may_come_and_an_export(tmp_path, monkeypatch, capsys):
+    def said(free):
+        leave_free(monkeypatch, free)
+        require_space(Place.of(tmp_path), size=100, planned=2, most=4, export_size=300)
+        return capsys.readouterr().err
+
+    assert not said(500)
+    assert "a merged export takes 300" in said(499)
+    assert "if this run is stopped or takes long" in said(399)
+    with pytest.raises(UserError, match=r"checkpoints need 200.*--keep-checkpoints"):
+        said(199)
