@@ -20,7 +20,7 @@ NEEDS = {canonicalize_name(need.name): need for need in map(Requirement, PROJECT
 DISTRIBUTIONS = {"orbax": "orbax-checkpoint", "yaml": "pyyaml", "jaxlib": "jax"}
 # Modules with no promise of stability: by the usual names, and those whose names do not tell.
 PRIVATE = re.compile(
-    r"\.(_(?!_)\w+|experimental|src|internal)\b|^transformers\.utils\.|^kagglehub\.\w+\.|_pb2\b"
+    r"\.(_(?!_)\w+|experimental|src|internal)\b|^transformers\.utils\.|^kaggle(hub|sdk)\.\w+\.|_pb2\b"
 )
 # What we rely on without importing it.
 FORMATS = {

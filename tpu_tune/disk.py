@@ -12,10 +12,14 @@ def space_fix(variable: str) -> str:
     return f"Free some space, or move the cache to a larger disk with {variable} (for launch, --cache-dir)."
 
 
+def nearest_existing(folder: Path) -> Path:
+    """The folder, or the one in which it would be made."""
+    return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+
+
 def require_download_space(name: str, missing_bytes: int, folder: Path, variable: str) -> None:
     """`folder` need not exist yet."""
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    free = shutil.disk_usage(existing).free
+    free = shutil.disk_usage(nearest_existing(folder)).free
     if missing_bytes > free:
         raise UserError(
             f"{name} has {byte_size(missing_bytes)} left to download, and {folder} has {byte_size(free)} "

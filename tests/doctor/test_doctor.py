@@ -25,9 +25,9 @@ def test_this_machine(capsys, monkeypatch):
 
 
 def test_each_problem_comes_with_its_fix(capsys, monkeypatch, tmp_path):
-    real, usage = checks._version, shutil.disk_usage(tmp_path)
+    real, usage = checks.installed_version, shutil.disk_usage(tmp_path)
     wrong = {"libtpu": "0.0.17", "keras": "3.16.0", "tokenizers": "1.0.0"}
-    monkeypatch.setattr(checks, "_version", lambda name: wrong.get(name) or real(name))
+    monkeypatch.setattr(checks, "installed_version", lambda name: wrong.get(name) or real(name))
     monkeypatch.setattr(tpu_host, "holder", lambda: "python3 (pid 7)")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=99))
     (tmp_path / "jax.py").write_text("raise ImportError('broken')")
@@ -39,7 +39,7 @@ def test_each_problem_comes_with_its_fix(capsys, monkeypatch, tmp_path):
     }
     assert problems.keys() >= {*wrong, "TPU in use", "Kernels", "Disk for runs"}
     assert all(problem["fix"] for problem in problems.values())
-    assert "jax[tpu]" in problems["libtpu"]["fix"]
+    assert "'jax[tpu]<0.12.3,>=0.10.2'" in problems["libtpu"]["fix"]
     assert "<3.16" in problems["keras"]["fix"]
     assert problems["Kernels"]["found"] == "ImportError: broken"
 

@@ -13,7 +13,9 @@ from tests.support import buckets, hub, runs
 from tests.support.processes import steps_logged, wait_until
 from tests.support.workers import fake_cloud, without_training
 from tpu_tune.cli.main import main
-from tpu_tune.launch import ssh_agent
+from tpu_tune.launch import bundle, ssh_agent
+from tpu_tune.parsing import parse
+from tpu_tune.settings import TrainSettings
 
 NAME, ODD = "my tpu's", 'it\'s "$(touch pwned)" ; `x`'
 WHERE = ["--tpu-name", NAME, "--zone", "some zone"]
@@ -234,3 +236,9 @@ def test_the_real_installation_on_a_bare_worker(tpu, config, capfd, monkeypatch)
     assert "Saved step 2" in capfd.readouterr().out
     assert list(root.glob("worker0/.tpu-tune/venv/lib/*/site-packages/libtpu"))
     shutil.rmtree(root)
+
+
+def test_a_worker_gets_tensorflow_with_tfds(tmp_path):
+    settings = parse(TrainSettings, {"model": "a/b", "data": "tfds:imdb_reviews", "output": "run"})
+    bundle.write_bundle(tmp_path, settings, {}, None)
+    assert (tmp_path / "job/requirements.txt").read_text().splitlines()[0].endswith("[tpu,tfds,tensorflow]")

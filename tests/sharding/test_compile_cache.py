@@ -93,6 +93,19 @@ def test_a_damaged_file_is_replaced(second_host, tmp_path, capsys):
     assert "compiled again" in capsys.readouterr().err
 
 
+def test_a_file_that_another_user_could_have_written_is_not_loaded(second_host, tmp_path, monkeypatch):
+    second_host(lambda x: x + 8)
+    (file,) = (tmp_path / "tpu-tune/steps").iterdir()
+    monkeypatch.setattr(
+        compile_cache.serialize_executable, "deserialize_and_load", lambda *_: pytest.fail("it was loaded")
+    )
+    file.chmod(0o666)
+    assert second_host(lambda x: x + 8) == ([8, 9, 10, 11], True)
+    file.chmod(0o644)
+    monkeypatch.setattr(os, "getuid", lambda: file.stat().st_uid + 1)
+    assert second_host(lambda x: x + 8) == ([8, 9, 10, 11], True)
+
+
 def test_a_cache_that_cannot_be_written_does_not_stop_the_run(second_host, tmp_path, capsys):
     (tmp_path / "tpu-tune").write_text("")
     assert second_host(lambda x: x + 6) == ([6, 7, 8, 9], True)

@@ -36,7 +36,7 @@ def test_an_absent_tpu(machine):
 def test_a_tpu_without_its_library(machine, monkeypatch):
     add_device(machine, "0x0063")
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(UserError, match=r"pip install -U 'jax\[tpu\]'"):
+    with pytest.raises(UserError, match=r"pip install -U 'jax\[tpu\]<[\d.]+,>="):
         find_devices("tpu")
 
 

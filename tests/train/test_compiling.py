@@ -44,8 +44,11 @@ def test_an_option_that_the_error_names_is_left_out():
     assert f"is not supported here), so it compiled without {rejected}. " in warning
 
 
-def test_an_error_that_names_none_is_tried_without_all():
+def test_an_error_that_names_none_gives_the_first_option_up_last():
     message = "RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem"
+    used, _ = with_accepted_options(compiler_that_says(message, "xla_tpu_scoped_vmem_limit_kib"), OPTIONS)
+    assert used == [FUSION]
+    assert "windowed_einsum" in next(iter(compiler_options(Target.of_slice(parse_slice("v5e-8")))))
     used, warning = with_accepted_options(compiler_that_says(message, FUSION), OPTIONS)
     assert (used, ", ".join(OPTIONS) in warning) == ([], True)
     assert with_accepted_options(list, OPTIONS) == (list(OPTIONS), None)

@@ -10,6 +10,7 @@ from tpu_tune.data import objects
 from tpu_tune.data.corpus import Corpus, look_at
 from tpu_tune.data.preparing import reading_for
 from tpu_tune.data.sources import require_data
+from tpu_tune.dependencies import pip_for_tpu
 from tpu_tune.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.files import user_path
@@ -28,7 +29,7 @@ from tpu_tune.train.stored import StoredModel, open_model
 from tpu_tune.weights import live
 
 _BYTES_PER_TOKEN = 4
-_NO_COMPILER = "the TPU compiler is not installed. On Linux, pip install -U 'jax[tpu]' brings it."
+_NO_COMPILER = f"the TPU compiler is not installed. On Linux, {pip_for_tpu()} brings it."
 
 
 def plan(config: PathLike | None = None, **settings: Any) -> Plan:

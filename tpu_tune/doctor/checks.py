@@ -1,6 +1,5 @@
 """The checks. None prints a credential or tries one."""
 
-import importlib.metadata
 import json
 import os
 import shutil
@@ -11,16 +10,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from packaging.requirements import Requirement
 from packaging.version import Version
 
+from tpu_tune.dependencies import installed_version, needs, pip_for_keras_hub, pip_for_tpu
+from tpu_tune.disk import nearest_existing
 from tpu_tune.display import ShownAsTable, Table, byte_size
 from tpu_tune.files import user_path
 from tpu_tune.folders import cache_folder
 from tpu_tune.launch.bundle import kaggle_credentials
 from tpu_tune.sharding import tpu_host
 
-_UPGRADE = "Run pip install -U 'jax[tpu]', which brings a matching set, and restart Python."
+_UPGRADE = f"Run {pip_for_tpu()}, which brings a matching set, and restart Python."
 _LITTLE, _TOO_LITTLE = 20 * 2**30, 2**30
 _PROBE_SECONDS = 180
 
@@ -56,36 +56,22 @@ def diagnose() -> Diagnosis:
     return Diagnosis([*versions(), *devices(), *credentials(), *disks()])
 
 
-def _version(name: str) -> str | None:
-    try:
-        return importlib.metadata.version(name)
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def _needs(package: str, extra: str = "") -> list[Requirement]:
-    needs = map(Requirement, importlib.metadata.requires(package) or ()) if _version(package) else ()
-    return [need for need in needs if not need.marker or need.marker.evaluate({"extra": extra})]
-
-
 def versions() -> Iterator[Finding]:
     """Holds each package against what tpu-tune, jax and keras-hub say that they need."""
-    needs = [("tpu-tune", n) for n in _needs("tpu-tune")] + [("jax", n) for n in _needs("jax", "tpu")]
-    needs += [("keras-hub", n) for n in _needs("keras-hub") if n.name == "keras"]
-    needs += [("tpu-tune", n) for n in _needs("tpu-tune", "keras-hub") if n.name == "keras-hub"]
+    wanted = [("tpu-tune", n) for n in needs("tpu-tune")] + [("jax", n) for n in needs("jax", "tpu")]
+    wanted += [("keras-hub", n) for n in needs("keras-hub") if n.name == "keras"]
+    wanted += [("tpu-tune", n) for n in needs("tpu-tune", "keras-hub") if n.name == "keras-hub"]
     shown = ("jax", "jaxlib", "libtpu", "keras", "keras-hub")
-    for name in dict.fromkeys([*shown, *(need.name for _, need in needs)]):
-        version = _version(name)
-        own = [(who, need) for who, need in needs if need.name == name]
+    for name in dict.fromkeys([*shown, *(need.name for _, need in wanted)]):
+        version = installed_version(name)
+        own = [(who, need) for who, need in wanted if need.name == name]
         unmet = [
             (who, need)
             for who, need in own
             if not version or not need.specifier.contains(Version(version), True)
         ]
         if not version and name == "keras-hub":
-            yield Finding(
-                name, "note", "not installed", "For presets by name: pip install --no-deps keras-hub"
-            )
+            yield Finding(name, "note", "not installed", f"For presets by name: {pip_for_keras_hub()}")
         elif not version and name == "libtpu":
             yield Finding(
                 name,
@@ -129,7 +115,7 @@ def devices() -> Iterator[Finding]:
                 "This machine has a TPU. Unset JAX_PLATFORMS." if is_hidden else fix,
             )
         yield finding
-    if _version("libtpu"):
+    if installed_version("libtpu"):
         yield _probe("Kernels", "kernels", kind)[0]
 
 
@@ -196,7 +182,7 @@ def disks() -> Iterator[Finding]:
             "set KAGGLEHUB_CACHE",
         ),
     ):
-        existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+        existing = nearest_existing(folder)
         free = shutil.disk_usage(existing).free
         found = f"{byte_size(free)} free in {folder}"
         if not os.access(existing, os.W_OK):

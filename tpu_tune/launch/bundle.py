@@ -23,7 +23,7 @@ from tpu_tune.settings import Sources, TrainSettings
 from tpu_tune.weights import kaggle
 
 NAME = "tpu-tune-bundle.tar"
-_EXTRAS = {"tfds": "tfds", "hf": "datasets"}
+_EXTRAS = {"tfds": "tfds,tensorflow", "hf": "datasets"}  # A worker's new environment has no TensorFlow.
 _WANDB = [f"WANDB_{name}" for name in ("API_KEY", "BASE_URL", "ENTITY", "MODE", "NAME", "PROJECT")]
 
 

@@ -5,12 +5,15 @@ compile. A shared folder does not mend that where the cache key differs between 
 `jax_share_binary_between_hosts` passes nothing on when process 0 has a cache hit. So each other host keeps
 its own executable, in its own cache folder.
 
-An executable is code. None is ever read from a run's folder, a model's folder or a bucket.
+An executable is code. None is ever read from a run's folder, a model's folder or a bucket, nor from a
+file that another user could have written.
 """
 
 import os
 import re
+import stat
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -37,7 +40,7 @@ def compile_or_load(
         return lowered.compile()
     file = Place(str(cache_folder("steps") / _key(program, devices, options)))
     try:
-        if stored := file.read():
+        if stored := _read_own(Path(file.name)):
             return serialize_executable.deserialize_and_load(
                 stored, lowered.in_tree, lowered.out_tree, devices[0].client, devices
             )
@@ -50,6 +53,17 @@ def compile_or_load(
     except (OSError, ValueError, NotImplementedError, jax.errors.JaxRuntimeError) as error:
         warn(f"cannot keep the compiled step in {file} ({error}), so the next start compiles it again.")
     return compiled
+
+
+def _read_own(path: Path) -> bytes | None:
+    """A cache folder may lie on a disk that others can write to."""
+    if not path.exists():
+        return None
+    with path.open("rb") as file:
+        about = os.fstat(file.fileno())
+        if about.st_uid != os.getuid() or about.st_mode & stat.S_IWOTH:
+            raise PermissionError("another user can write it")
+        return file.read()
 
 
 def _compile(lowered: jax.stages.Lowered) -> tuple[jax.stages.Compiled, bool]:

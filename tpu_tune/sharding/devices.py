@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import jax
 
+from tpu_tune.dependencies import pip_for_tpu
 from tpu_tune.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.folders import cache_folder
@@ -117,7 +118,7 @@ def _tpus() -> list[jax.Device]:
             "To try without one, pass --simulate v5e-8."
         )
     if importlib.util.find_spec("libtpu") is None:
-        raise UserError("This machine has a TPU, but not its library. Run: pip install -U 'jax[tpu]'")
+        raise UserError(f"This machine has a TPU, but not its library. Run: {pip_for_tpu()}")
     try:
         return jax.devices("tpu")
     except RuntimeError as error:
@@ -127,7 +128,7 @@ def _tpus() -> list[jax.Device]:
             ) from None
         raise UserError(
             f"This machine has a TPU, but JAX could not start it ({error}). Unset JAX_PLATFORMS if it is "
-            "set, upgrade jax and libtpu together with pip install -U 'jax[tpu]', and restart Python."
+            f"set, upgrade jax and libtpu together with {pip_for_tpu()}, and restart Python."
         ) from None
 
 

@@ -15,7 +15,8 @@ def with_accepted_options(
 ) -> tuple[Program, str | None]:
     """The program, and a sentence for the user if it had to do without some of `options`.
 
-    They only tune speed. An error that names none of them may still come from one, so all are then left out.
+    They only tune speed. An error that names none of them may still come from one, so all but the first are
+    then left out, and that one next. The first should be the one that matters most.
     """
     kept, reasons = dict(options), []
     while True:
@@ -26,14 +27,15 @@ def with_accepted_options(
             if not kept or is_out_of_memory(error):
                 raise
             named = kept.keys() & re.findall(r"\w+", str(error))
-            kept = {name: value for name, value in kept.items() if named and name not in named}
+            suspects = named or list(kept)[1:] or list(kept)
+            kept = {name: value for name, value in kept.items() if name not in suspects}
             reasons.append(str(error).partition("\n")[0][:200])
     if not reasons:
         return program, None
     dropped = ", ".join(name for name in options if name not in kept)
     return program, (
-        f"the compiler rejected an option ({reasons[0]}), so it compiled without {dropped}. The results are "
-        "the same, but a step may be slower than planned."
+        f"the compiler failed with tpu-tune's options ({reasons[0]}), so it compiled without {dropped}. The "
+        "results are the same, but a step may be slower than planned."
     )
 
 

@@ -108,8 +108,13 @@ class Job:
         return self._lowered(self._options)
 
     def compile(self) -> CompiledStep:
+        # JAX's check of a compiled call misreads the layout of int4 arrays. A jitted call reuses a program
+        # that this process compiled, but not one that it loaded.
+        needs_jit = self.spec.quantize == "int4"
+
         def compile_with(options: Options) -> tuple[jax.stages.Compiled, Any]:
-            program = compile_or_load(self._lowered(options), self.how.mesh, options)
+            lowered = self._lowered(options)
+            program = lowered.compile() if needs_jit else compile_or_load(lowered, self.how.mesh, options)
             return program, self._jitted(options)
 
         (program, jitted), warning = with_accepted_options(compile_with, self._options)
@@ -118,8 +123,7 @@ class Job:
             rate = hosts.put(np.asarray(learning_rate), self._arguments[3].sharding)
             return jitted(self, state, frozen, batch, rate)
 
-        # JAX's check of a compiled call misreads the layout of int4 arrays. A jitted call reuses the program.
-        return CompiledStep(through_jit if self.spec.quantize == "int4" else program, program, warning)
+        return CompiledStep(through_jit if needs_jit else program, program, warning)
 
     @property
     def _options(self) -> Options:

@@ -16,6 +16,7 @@ from pathlib import Path
 import requests
 
 from tpu_tune import disk
+from tpu_tune.dependencies import pip_for_keras_hub
 from tpu_tune.display import warn
 from tpu_tune.errors import UserError, suggest
 
@@ -47,7 +48,7 @@ def preset_handle(name: str) -> str:
     start = f"'{name}' is not a folder here, nor a Hugging Face id such as HuggingFaceTB/SmolLM2-135M"
     if importlib.util.find_spec("keras_hub") is None:
         raise UserError(
-            f"{start}. If it is a KerasHub preset, run: pip install --no-deps keras-hub (which leaves out "
+            f"{start}. If it is a KerasHub preset, run: {pip_for_keras_hub()} (which leaves out "
             "TensorFlow), or give its kaggle:// handle."
         )
     try:
@@ -143,8 +144,6 @@ class Download:
                     if not page.next_page_token:
                         break
                     request.page_token = page.next_page_token
-        except requests.ConnectionError:
-            pass  # The download is about to say so.
         except requests.RequestException:
             warn(f"Kaggle does not list the files of {self.name}, so the free disk is not checked.")
         return sizes
