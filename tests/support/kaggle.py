@@ -72,7 +72,9 @@ def serving(folder, version=3):
     """
     # Told to test, the client prints each answer, and so reads a file whole where it would stream it.
     streaming = mock.patch.object(KaggleHttpClient, "_print_response")
-    with streaming, http.server.ThreadingHTTPServer(("localhost", 7777), _Handler) as server:
+    # For its user agent, kagglehub searches the call stack for modules, which takes half a second a request.
+    agent = mock.patch("kagglehub.clients.get_user_agent", return_value="tests")
+    with streaming, agent, http.server.ThreadingHTTPServer(("localhost", 7777), _Handler) as server:
         server.folder, server.version, server.status = folder, version, None
         server.requests, server.cuts, server.sent = [], {}, []
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
