@@ -49,7 +49,8 @@ test-long: .venv/installed .venv-peers/installed
 	$(PEERS)/pytest -q $(FIGURES) -m long tests/peers
 
 test-peers: .venv-peers/installed
-	$(PEERS)/pytest -q $(FIGURES) -m "not long" tests/peers
+	$(PEERS)/pytest -q $(FIGURES) -m "not long" tests/peers --ignore tests/peers/test_granite.py
+	$(PEERS)/pytest -q $(FIGURES) -m "not long" tests/peers/test_granite.py  # Apart, for the memory that it takes.
 
 test-tensorflow: .venv-tensorflow/installed
 	$(TENSORFLOW)/pytest -q tests/tensorflow

@@ -44,6 +44,7 @@ def test_a_run_remembers_how_its_prompts_are_written(llama, tmp_path, capsys, mo
     assert "{size} {pet}" in (tmp_path / "out/README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_mix_trains_and_its_config_repeats_it(llama, id_rows, tmp_path, capsys):
     run = runs.train(llama, [id_rows, ["some text"] * 9], tmp_path / "run", steps=2, data_weights=[3, 1])
     assert "ids.jsonl: 75% of the tokens" in capsys.readouterr().err

@@ -36,7 +36,8 @@ def test_accumulation_equals_one_large_batch(ten_steps, method):
     np.testing.assert_allclose(runs.losses(accumulated), runs.losses(ten_steps(method)), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("method", [slow("lora"), "full"])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["lora", "full"])
 def test_packed_equals_unpacked(ten_steps, tmp_path, method):
     data = models.write_rows(tmp_path / "one-batch.jsonl", models.random_examples(8))
     packed, unpacked = (ten_steps(method, data, packing=packing) for packing in (True, False))

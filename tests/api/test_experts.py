@@ -95,6 +95,7 @@ def test_a_move_that_does_not_pay_is_not_made(mixtral, id_rows, tmp_path, monkey
     assert "Moving experts" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_metrics_count_each_real_token_top_k_times(run_of):
     for line in run_of("lora").metrics:
         assert np.sum(line["expert_load"], axis=1).tolist() == [2 * line["tokens"]] * 2
@@ -102,6 +103,7 @@ def test_the_metrics_count_each_real_token_top_k_times(run_of):
         assert line["balance_loss"] > 1.9
 
 
+@pytest.mark.slow
 def test_the_balance_loss_follows_the_config_and_evens_the_load(run_of):
     usual, strong = run_of("full"), run_of("full", balance_weight=5.0)
     assert "balance_weight: 0.02" in (usual.path / "config.yaml").read_text()

@@ -46,6 +46,7 @@ def test_peft_adapters_give_the_tuned_logits(tuned, llama, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_base_model_keeps_its_dtype_and_gains_the_template_it_was_trained_with(tmp_path):
     tensors = {name: t.astype(ml_dtypes.bfloat16) for name, t in models.random_tensors(models.LLAMA).items()}
     base = models.write_model(tmp_path / "base", models.LLAMA | {"torch_dtype": "bfloat16"}, None, tensors)
@@ -58,6 +59,7 @@ def test_a_base_model_keeps_its_dtype_and_gains_the_template_it_was_trained_with
     assert exported.generate("a", max_new_tokens=6) == run.generate("a", max_new_tokens=6, chat=True)
 
 
+@pytest.mark.slow
 def test_saving_and_exporting_put_no_whole_variable_on_a_device(llama, id_rows, tmp_path):
     run = runs.train(llama, id_rows, tmp_path / "run", method="full", steps=1, mesh="fsdp=8", simulate=8)
     (stored,) = (run.path / "checkpoints/1/state/array_metadatas").iterdir()

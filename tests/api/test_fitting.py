@@ -50,6 +50,7 @@ def test_a_choice_that_does_not_compile_gives_way_to_a_smaller(
     assert "needs 16.50 GiB on each device, which is too much. Trying" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_without_the_options_that_the_compiler_rejects(
     llama, id_rows, tmp_path, monkeypatch, capsys
 ):
@@ -87,6 +88,7 @@ def test_only_a_lack_of_memory_is_explained_while_running(
         runs.train(llama, id_rows, tmp_path, steps=2)
 
 
+@pytest.mark.slow
 def test_simulated_devices_split_the_weights_and_the_rows(llama, id_rows, tmp_path):
     run = runs.train(llama, id_rows, tmp_path, steps=1, simulate=8, batch_size=4)
     assert yaml.safe_load((run.path / "config.yaml").read_text())["mesh"] == {

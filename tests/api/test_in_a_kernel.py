@@ -45,6 +45,7 @@ def test_an_earlier_run_leaves_the_devices_and_keeps_its_weights(
     np.testing.assert_array_equal(first.model(np.arange(8)[None]), logits)
 
 
+@pytest.mark.slow
 def test_an_interrupts_traceback_holds_no_weights(llama, id_rows, tmp_path, monkeypatch):
     free_devices()
     before, during = held_bytes(), []

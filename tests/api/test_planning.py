@@ -187,6 +187,7 @@ def test_mistakes(settings, message):
         tpu_tune.plan(**GEMMA | settings)
 
 
+@pytest.mark.slow
 def test_a_runs_config_can_be_planned(llama, id_rows, tmp_path):
     run = runs.train(llama, id_rows, tmp_path, steps=2)
     assert tpu_tune.plan(run.path / "config.yaml", tpu="v6e-1", compile=False).steps == 2

@@ -68,12 +68,13 @@ def test_a_quantized_base(tmp_path, id_rows, capsys, monkeypatch, config, kind, 
         assert f"an {kind} copy of the base, and are merged into its original weights" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings", "worst"),
     [
         ("llama", {"matmul": "fp8", "method": "full", "mesh": "fsdp=2,model=2", "simulate": 4}, 0.02),
         # One step of a tiny mixture is off by about 2%, either way, at some seeds.
-        slow("mixtral", {"matmul": "int8", "quantize": "int8", "mesh": "expert=2", "simulate": 2}, 0.03),
+        ("mixtral", {"matmul": "int8", "quantize": "int8", "mesh": "expert=2", "simulate": 2}, 0.03),
     ],
 )
 def test_8_bit_matmuls_train_like_wide_ones(request, id_rows, tmp_path, capsys, name, settings, worst):
@@ -111,6 +112,7 @@ def test_the_average_by_hand_across_a_resume(llama, id_rows, tmp_path, every):
     assert tpu_tune.evaluate(later.path, rows, simulate=1)["loss"] == pytest.approx(loss, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_average_takes_no_device_memory(llama, id_rows, tmp_path, monkeypatch):
     def on_devices():
         """Counts the arrays of one adapter's shape."""
@@ -125,9 +127,10 @@ def test_the_average_takes_no_device_memory(llama, id_rows, tmp_path, monkeypatc
     assert counts == [3, 3]  # The adapter and its two moments.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("llama", {}), slow("mixtral", {"method": "full", "mesh": "expert=2", "simulate": 2})],
+    [("llama", {}), ("mixtral", {"method": "full", "mesh": "expert=2", "simulate": 2})],
 )
 def test_the_multi_token_loss_falls_and_exports_leave_its_block_out(
     request, id_rows, tmp_path, name, settings

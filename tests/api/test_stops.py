@@ -82,6 +82,7 @@ def test_a_step_that_is_not_finite_changes_nothing(id_rows, tmp_path, capsys):
     assert "so it changed no weight" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_diverging_run_stops_with_advice(train, tmp_path):
     with pytest.raises(UserError, match=r"not finite at step 6.* lower --learning-rate"):
         train(learning_rate=1e30, checkpoint_every=2)
@@ -223,6 +224,7 @@ def test_a_run_in_a_bucket(train, unbroken, llama, id_rows, tmp_path, monkeypatc
     )
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_cannot_be_reached_is_not_taken_for_damaged(train, unbroken, tmp_path, monkeypatch):
     def refuse(*arguments):
         raise ValueError("UNAUTHENTICATED: the token has expired")
@@ -249,6 +251,7 @@ def test_nothing_of_the_users_is_written_over(train, unbroken, tmp_path):
     assert list(server.objects) == ["train.jsonl"]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_settings(train, tmp_path):
     train(steps=4, checkpoint_every=1, keep_checkpoints=9)
     assert len(runs.saved(train(steps=5).path)) == 5

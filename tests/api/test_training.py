@@ -34,6 +34,7 @@ def test_the_run_folder(finished):
     assert "decoder_block/attention/query/lora_a" in stored["weights"]
 
 
+@pytest.mark.slow
 def test_an_epoch_counts_every_token_once_and_few_steps_warn(llama, id_rows, tmp_path, capsys):
     run = runs.train(llama, id_rows, tmp_path)
     assert sum(m["tokens"] for m in run.metrics) == sum(
@@ -108,7 +109,7 @@ def test_held_out_loss_is_logged_and_falls(llama, id_rows, tmp_path):
         )
 
 
-@pytest.mark.parametrize(("first", "second"), [("lora", "lora"), ("lora", "full"), ("full", "lora")])
+@pytest.mark.parametrize(("first", "second"), [slow("lora", "lora"), slow("lora", "full"), ("full", "lora")])
 def test_a_new_run_starts_from_a_runs_weights(llama, tmp_path, first, second):
     data = models.write_rows(tmp_path / "one-batch.jsonl", models.random_examples(8))
     runs.train(llama, data, tmp_path / "a", steps=3, method=first)
@@ -147,6 +148,7 @@ def test_someone_elses_folder_is_not_written_to(llama, id_rows, tmp_path):
         runs.train(llama, id_rows, tmp_path)
 
 
+@pytest.mark.slow
 def test_adapters_outlive_the_fully_tuned_run_under_them(llama, id_rows, tmp_path):
     runs.train(llama, id_rows, tmp_path / "a", steps=3, method="full")
     runs.train(tmp_path / "a", id_rows, tmp_path / "b", steps=3)
@@ -155,6 +157,7 @@ def test_adapters_outlive_the_fully_tuned_run_under_them(llama, id_rows, tmp_pat
     assert tpu_tune.evaluate((tmp_path / "b").rename(tmp_path / "moved"), id_rows, simulate=1) == before
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_length_when_none_is_given(finished, llama, id_rows, tmp_path):
     copy = shutil.copytree(finished.path, tmp_path / "run")
     config = copy / "config.yaml"

@@ -52,6 +52,7 @@ def test_a_tokenizer_without_the_markers(llama):
         data.items(["a"], data.tokenizer_in(llama), fim_rate=0.5)
 
 
+@pytest.mark.slow
 def test_the_two_phase_example_runs(tmp_path, monkeypatch, tokenizer, capsys):
     config = models.LLAMA | {"vocab_size": 400}
     safetensors.numpy.save_file(models.random_tensors(config), tmp_path / "model.safetensors")

@@ -1,5 +1,6 @@
 """The real Granite mixture of experts."""
 
+import gc
 import json
 import resource
 
@@ -35,6 +36,7 @@ def difference_from_transformers(ours, theirs):
     with torch.no_grad():
         expected = model(torch.tensor(ids)).logits.numpy()
     del model
+    gc.collect()  # Two float32 copies would take 11 GB.
     assert min(margins) > 1e-5, "a near tie could flip an expert: choose other prompts"
     difference = np.abs(tpu_tune.load(ours, mesh="expert=4", simulate=4)(ids) - expected).max()
     print(f"largest difference in logits: {difference:.1e}; smallest router margin: {min(margins):.1e}")

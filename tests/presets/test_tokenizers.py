@@ -106,6 +106,7 @@ def test_a_damaged_vocabulary_is_named(tmp_path, case, file):
         open_model(str(tmp_path)).tokenizer()
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_kerashub_cannot_hold_is_reported(id_rows, tmp_path, capsys):
     gemma = models.write_model(tmp_path / "base", models.GEMMA | {"rope_theta": 1e4, "rms_norm_eps": 1e-6})
     out = runs.train(gemma, id_rows, tmp_path / "run", steps=1).export(tmp_path / "out", format="keras-hub")

@@ -76,6 +76,7 @@ def test_the_page_stands_alone_and_shows_markup_as_text(run, llama, capsys):
     assert expected == "<b>no"
 
 
+@pytest.mark.slow
 def test_a_run_on_another_run_shows_that_one_as_before(run, tmp_path):
     second = runs.train(run.path, run.path.parent / "rows.jsonl", tmp_path, steps=1, seq_len=64)
     sample = next(
@@ -84,6 +85,7 @@ def test_a_run_on_another_run_shows_that_one_as_before(run, tmp_path):
     assert sample[1] == run.generate(MARKUP, max_new_tokens=48)
 
 
+@pytest.mark.slow
 def test_changed_data_gives_no_samples_and_none_are_remembered(llama, tmp_path):
     data = models.write_rows(tmp_path / "rows.jsonl", models.random_examples(8))
     trained = runs.train(llama, data, tmp_path / "run", steps=1)
@@ -93,6 +95,7 @@ def test_changed_data_gives_no_samples_and_none_are_remembered(llama, tmp_path):
     assert "for training examples" in Page(trained.report().path).text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_the_start_is_found_after_its_run_has_trained_on(llama, id_rows, tmp_path, method):
     runs.train(llama, id_rows, tmp_path / "parent", steps=1, method=method)

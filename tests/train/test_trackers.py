@@ -34,6 +34,7 @@ def test_tensorboard_has_each_step_once_after_a_resume(llama, id_rows, tmp_path)
     assert [event.value for event in logged] == pytest.approx(runs.losses(run))
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_the_steps_of_the_folder_that_is_resumed_from(llama, id_rows, tmp_path):
     old = runs.train(llama, id_rows, tmp_path / "old", steps=3)
     run = runs.train(llama, id_rows, tmp_path / "new", steps=5, trackers="tensorboard", resume_from=old.path)
@@ -54,6 +55,7 @@ def test_wandb_keeps_one_id_and_its_key_stays_out_of_the_run(llama, id_rows, tmp
     assert not [file for file in run.path.rglob("*") if file.is_file() and key.encode() in file.read_bytes()]
 
 
+@pytest.mark.slow
 def test_a_tracker_that_fails_does_not_end_the_run(llama, id_rows, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("tensorboardX.SummaryWriter.add_scalar", lambda *_: 1 / 0)
     assert runs.train(llama, id_rows, tmp_path / "run", steps=3, trackers="tensorboard").finished
