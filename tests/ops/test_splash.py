@@ -151,6 +151,7 @@ print(jax.jit(jax.grad(lambda *a: attend(*a).sum(), (0, 1, 2))).lower(*arrays).c
 )
 def test_the_tpu_compiler_accepts_the_kernels(monkeypatch, tpu, rows, tokens, window, at_once):
     monkeypatch.delenv("XLA_FLAGS")
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
     command = [sys.executable, "-c", COMPILE, *map(str, (tpu, rows, tokens, window))]
     hlo = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     calls = re.findall(r"joins_(\d+)_rows[^\"]*splash_mha_(fwd|dq|dkv)\w*/pallas_call", hlo)

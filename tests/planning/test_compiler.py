@@ -21,6 +21,7 @@ QV = {"lora_rank": 4, "lora_targets": "query,value"}
 @pytest.fixture(autouse=True)
 def users_flags(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
 
 
 def plan_and_hlo(tmp_path, **settings):
