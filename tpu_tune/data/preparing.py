@@ -13,7 +13,7 @@ from tpu_tune.data.encoders import ChatEncoder, Draft, Encoder, IdsEncoder, Text
 from tpu_tune.data.infilling import InfillEncoder, Infilling
 from tpu_tune.data.notes import Notes
 from tpu_tune.data.opening import ROW_LIMIT
-from tpu_tune.data.rows import BadRow, Reading, Row
+from tpu_tune.data.rows import BadRow, Reading, Row, RowsDigest
 from tpu_tune.data.shapes import Shape, is_header
 from tpu_tune.data.sources import DataSource
 from tpu_tune.data.store import Store, Writer
@@ -24,7 +24,7 @@ from tpu_tune.folders import cached, key_of
 from tpu_tune.meter import Meter
 from tpu_tune.settings import ReadSettings
 
-_VERSION = 1
+_VERSION = 2
 """Raise this with any change to the tokens that a source gives, or to the store's files."""
 
 _GROUP = 2**19 * min(os.cpu_count() or 1, 16)
@@ -55,10 +55,11 @@ def prepare(
             encoder = InfillEncoder(shape, tokenizer().literal(), reading, infilling)
         else:
             encoder = (ChatEncoder if shape.is_chat else TextEncoder)(shape, tokenizer(), reading)
-        writer = Writer(folder)
-        _Pipeline(source, shape, encoder, writer, notes, settings.skip_bad_rows).run(reading)
+        writer, digest = Writer(folder), RowsDigest(source.is_documents)
+        _Pipeline(source, shape, encoder, writer, notes, digest, settings.skip_bad_rows).run(reading)
         opening = encoder.opening if isinstance(encoder, ChatEncoder) else None
-        writer.finish({"notes": notes.kept, "opening": opening})
+        start = tokenizer().start if shape.kind == "text" else []
+        writer.finish({"notes": notes.kept, "opening": opening, "start": start, "rows_digest": str(digest)})
 
     tokens = vocab if shape.kind == "input_ids" else tokenizer().identity(shape.is_chat)
     how = [dataclasses.astuple(shape), settings.encoding, settings.skip_bad_rows, infilling]
@@ -74,6 +75,7 @@ class _Pipeline:
     encoder: Encoder
     writer: Writer
     notes: Notes
+    digest: RowsDigest
     skip_bad_rows: bool
 
     def run(self, reading: Reading) -> None:
@@ -96,6 +98,7 @@ class _Pipeline:
             if isinstance(row, BadRow):
                 self.notes.bad(row, self.skip_bad_rows)
                 continue
+            self.digest.add(row)
             announced = announced or set(row.cells)
             if not row.cells.keys() <= announced and any(
                 row.cells[name] and name not in announced for name in self.shape.unused(row)

@@ -1,5 +1,7 @@
 """A row of data that knows where it came from, and what is wrong with one that cannot be used."""
 
+import hashlib
+import json
 import math
 import reprlib
 from collections.abc import Callable, Collection, Iterable
@@ -94,6 +96,26 @@ class Row:
                 f"{what} holds half of a \\u surrogate pair. Remove it or complete it."
             ) from None
         return value
+
+
+class RowsDigest:
+    """Names the cells of rows as they were read, whatever their file's path, encoding or line ends."""
+
+    def __init__(self, is_documents: bool) -> None:
+        self._is_documents = is_documents
+        self._digest = hashlib.sha256()
+        self._as_json = json.JSONEncoder(default=str).encode
+
+    def add(self, row: Row) -> None:
+        if self._is_documents:  # Where a text is cut into parts must not count. No text holds a NUL.
+            text = row.cells["text"] + "\0" * row.last
+        else:
+            cells = {name: c.text if isinstance(c, Decimal) else c for name, c in sorted(row.cells.items())}
+            text = self._as_json(cells)
+        self._digest.update(text.encode(errors="surrogatepass"))
+
+    def __str__(self) -> str:
+        return self._digest.hexdigest()
 
 
 def listed(names: Collection[str]) -> str:

@@ -57,6 +57,10 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.key, self.about = folder.name, read_json(folder / "about.json")
+        self.rows_digest: str = self.about["rows_digest"]
+        """Names the rows that the tokens were made from, however they were tokenized."""
+        self.start: list[int] = self.about["start"]
+        """The ids that the tokenizer puts in front of a text. Chats and token ids have none."""
         self._maps: list[mmap.mmap] = []
         self.index = self._mapped(folder / "index", _INDEX)
         self.ids = self._mapped(folder / "ids", np.dtype(np.int32))
