@@ -1,23 +1,18 @@
-"""Loading a model, and evaluating or prompting it."""
+"""Loading a model, and evaluating it."""
 
 import dataclasses
 from typing import Any
 
 from tpu_tune.api.freeing import free_devices
 from tpu_tune.api.reading import read_corpus
-from tpu_tune.data import objects, prompts
+from tpu_tune.data import objects
 from tpu_tune.data.sources import require_data
 from tpu_tune.display import say
 from tpu_tune.model.decoder import Decoder
 from tpu_tune.model.forward import Execution
 from tpu_tune.model.variables import lay_out
 from tpu_tune.parsing import mesh_text, parse
-from tpu_tune.settings import (
-    EvalSettings,
-    GenerateSettings,
-    LoadSettings,
-    SamplingSettings,
-)
+from tpu_tune.settings import EvalSettings, LoadSettings
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import find_devices, find_target
 from tpu_tune.sharding.mesh import make_mesh
@@ -65,31 +60,6 @@ def _evaluate(given: EvalSettings) -> dict[str, Any]:
     hosts.require_same({"their data": hosts.count() > 1 and corpus.fingerprint()})
     loss, tokens = mean_loss(stored.spec, how, params, batches)
     return {"loss": loss, "tokens": tokens, "skipped": corpus.skipped}
-
-
-def generate(**settings: Any) -> list[dict[str, str]]:
-    """Each `prompt`, its `completion` and, with a response column, what is `expected`."""
-    given = parse(GenerateSettings, settings)
-    stored = open_chosen(given).with_chats(given)
-    template = given.prompt_template or stored.prompting.prompt_template
-    usual = stored.run_settings.prompt_column if stored.run_settings else None
-    asked, answers = (
-        prompts.from_file(given.prompts, given.prompt_column, template, usual, given.response_column)
-        if given.prompts
-        else ([given.prompt], [])
-    )
-    texts = [prompts.from_value(prompt, template) for prompt in asked]
-    stored = dataclasses.replace(
-        stored, prompting=dataclasses.replace(stored.prompting, prompt_template=None)
-    )
-    sampling = {name: getattr(given, name) for name in SamplingSettings.__dataclass_fields__}
-    completions = _load(given, stored, needs_tokenizer=True).generate(texts, **sampling)
-    results = [{"prompt": text, "completion": new} for text, new in zip(texts, completions, strict=True)]
-    if answers:
-        results = [result | {"expected": answer} for result, answer in zip(results, answers, strict=True)]
-        right = sum(result["completion"].strip() == result["expected"].strip() for result in results)
-        say(f"Exact matches: {right:,} of {len(results):,} ({right / len(results):.1%}).")
-    return results
 
 
 def _load(settings: LoadSettings, stored: StoredModel, needs_tokenizer: bool) -> Decoder:
