@@ -60,9 +60,9 @@ def evaluate(*, as_json: Json = False, **given: Any) -> None:
 def generate(*, as_json: Json = False, **given: Any) -> None:
     """Complete a prompt, or a file of them."""
     parse(settings.GenerateSettings, given)
-    from tpu_tune.api import inference
+    from tpu_tune.api import generating
 
-    results = inference.generate(**given)
+    results = generating.generate(**given)
     if "prompts" not in given:
         print(json.dumps(results[0]) if as_json else printable(results[0]["completion"]))
     elif as_json:
