@@ -92,7 +92,7 @@ class LoadSettings(HostSettings, ModelSettings):
 @dataclass(frozen=True, kw_only=True)
 class MethodSettings:
     method: Literal["lora", "full"] = _setting("lora", "Train low-rank adapters, or every weight.")
-    lora_rank: int | None = _setting(None, "Rank of the adapters. Default: 16.", at_least=1)
+    lora_rank: int | None = _setting(None, "Rank of the adapters. Default: 16.", at_least=1, at_most=2**14)
     lora_alpha: float | None = _setting(
         None, "Adapters are scaled by alpha / rank. Default: twice the rank.", above=0
     )
@@ -150,9 +150,17 @@ class ChatSettings:
 @dataclass(frozen=True, kw_only=True)
 class BatchSettings(ChatSettings, ReadSettings):
     seq_len: int | None = _setting(
-        None, "Tokens in a row. Default: 1024, or the model's limit if that is less.", at_least=2
+        None,
+        "Tokens in a row. Longer chats are then left out. Default: chosen from the data, to keep them all.",
+        at_least=2,
+        at_most=2**20,
     )
     packing: bool = _setting(True, "Put several examples in a row. They never attend to each other.")
+    pack_len: int | None = _setting(
+        None,
+        "Fill rows only up to this many tokens, for more steps. Default: less than all for small data.",
+        at_least=1,
+    )
     fim_rate: float | None = _setting(
         None, "Share of the texts to train as fill-in-the-middle, such as 0.5.", at_least=0, at_most=1
     )
@@ -162,6 +170,10 @@ class BatchSettings(ChatSettings, ReadSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.pack_len and not self.packing:
+            raise UserError("--pack-len has no effect with --no-packing. Drop one of them.")
+        if self.pack_len and self.seq_len and self.pack_len > self.seq_len:
+            raise UserError(f"--pack-len {self.pack_len} is more than a row holds. Lower it, or drop it.")
         if self.fim_spm_rate is not None and not self.fim_rate:
             raise UserError("--fim-spm-rate is a share of --fim-rate. Give that too.")
         weights, data = getattr(self, "data_weights", None), getattr(self, "data", None) or ()
@@ -175,7 +187,10 @@ class BatchSettings(ChatSettings, ReadSettings):
 @dataclass(frozen=True, kw_only=True)
 class StepSettings(BatchSettings):
     batch_size: int | None = _setting(
-        None, "Rows per step, over all devices. Default: 8, or one for each device.", at_least=1
+        None,
+        "Rows per step, over all devices. Default: 8 or one for each device, and fewer for small data.",
+        at_least=1,
+        at_most=2**20,
     )
 
 
@@ -231,7 +246,9 @@ class JobSettings(StepSettings, MethodSettings, LoadSettings):
     """How to train, apart from on what and into which folder."""
 
     steps: int | None = _setting(None, "Optimizer steps. Give this or --epochs.", at_least=1)
-    epochs: float | None = _setting(None, "Passes over the data. Default: 1.", above=0)
+    epochs: float | None = _setting(
+        None, "Passes over the data. Default: 1, and more for very small data.", above=0
+    )
     learning_rate: float | None = _setting(
         None, "Peak learning rate. Default: 2e-4 for lora, 2e-5 for full.", at_least=0
     )
@@ -284,6 +301,9 @@ class JobSettings(StepSettings, MethodSettings, LoadSettings):
     max_time: Duration | None = _setting(None, "Save and stop within this time, such as 8h or 1h30m.")
     trackers: tuple[str, ...] | None = _setting(None, "Also log the metrics to tensorboard, wandb or both.")
     resume_from: str | None = _setting(None, "A run's folder to go on from in --output. It is only read.")
+    allow_data_change: bool = _setting(
+        False, "Resume from the same weights, moments and step although the data gives other tokens."
+    )
     eval_data: Sources | None = _setting(None, "Held-out data, in any form of --data.")
     eval_split: float | None = _setting(
         None, "Hold out this share of the examples in --data, such as 0.05.", above=0, below=1

@@ -1,3 +1,4 @@
+import csv
 import json
 
 import pytest
@@ -110,9 +111,17 @@ def test_inspect_by_hand(llama, tmp_path, capsys):
 )
 @pytest.mark.slow
 def test_the_public_data_trains_as_it_is(optimized, shared_data, tmp_path, name, columns, examples):
-    found = tpu_tune.inspect_data(SMOLLM, shared_data / name, **columns)
+    found = tpu_tune.inspect_data(SMOLLM, shared_data / name, seq_len=1024, **columns)
     print(f"{name}: {found.fill:.1%} full, and {found.unpacked_fill:.1%} without packing")
-    assert (found.examples, found.skipped, found.seq_len) == (examples, 0, 1024)
+    assert (found.examples, found.skipped) == (examples, 0)
     assert found.fill >= (0.97 if "gsm8k" in name else 0.95)
     run = runs.train(SMOLLM, shared_data / name, tmp_path, steps=1, seq_len=128, batch_size=1, **columns)
     assert 0 < run.metrics[0]["loss"] < 12
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tpu", ["v5e-1", "v5e-8", "v5e-64"])
+def test_a_thousand_rows_of_banking77_get_enough_steps(shared_data, tpu):
+    with (shared_data / "banking77/train.csv").open(newline="") as file:
+        rows = [(row["text"], row["category"]) for row in csv.DictReader(file)][::10][:1000]
+    assert 30 <= tpu_tune.plan(model=SMOLLM, data=rows, tpu=tpu, compile=False).steps <= 200

@@ -10,6 +10,7 @@ import tpu_tune
 from tests.support import models, reference, runs
 from tests.support.cases import slow
 from tpu_tune import UserError
+from tpu_tune.data.corpus import Corpus
 from tpu_tune.train.progress import Progress
 
 
@@ -40,7 +41,7 @@ def test_an_epoch_counts_every_token_once_and_few_steps_warn(llama, id_rows, tmp
     assert sum(m["tokens"] for m in run.metrics) == sum(
         len(r["input_ids"]) for r in models.random_examples(96)
     )
-    assert f"packing leaves only {len(run.metrics)} step(s)" in capsys.readouterr().err
+    assert f"leave only {len(run.metrics)} step(s)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("elsewhere", [{}, slow({"mesh": "fsdp=2", "simulate": 2, "microbatch_size": 2})])
@@ -76,7 +77,7 @@ def test_a_finished_run_is_left_alone_and_can_be_extended(finished, llama, id_ro
         ({"lora_rank": 2}, "--lora-rank was 16 and is now 2"),
         ({"seed": 1}, "--seed was 0 and is now 1"),
         ({"steps": 3}, "at step 6 already"),
-        ({}, "does not give the tokens"),
+        ({}, "does not hold the rows that it was trained on.* --allow-data-change"),
     ],
 )
 def test_a_different_run_is_refused(finished, llama, id_rows, tmp_path, change, message):
@@ -84,6 +85,45 @@ def test_a_different_run_is_refused(finished, llama, id_rows, tmp_path, change, 
     with pytest.raises(UserError, match=message):
         runs.train(llama, data, finished.path, **({"steps": 6} | change))
     assert len(finished.metrics) == 6
+
+
+def test_a_resume_names_the_setting_that_changed_the_tokens_and_keeps_those_left_out(llama, tmp_path):
+    rows, template = [{"prompt": "a", "response": "b"}] * 3, tmp_path / "chat.jinja"
+    template.write_text("{% for m in messages %}{{ m.content + eos_token }}{% endfor %}")
+    run = runs.train(llama, rows, tmp_path / "run", steps=1, system="Be", chat_template=template).path
+    with pytest.raises(UserError, match=r"exactly: --system was Be and is now Do\. Undo"):
+        runs.train(llama, rows, run, steps=2, system="Do")
+    template.write_text("!" + template.read_text())
+    with pytest.raises(UserError, match=r"exactly: the --chat-template .* has been edited\. Undo"):
+        runs.train(llama, rows, run, steps=2, chat_template=template)
+    runs.train(llama, rows, run, steps=2)
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    assert (config["system"], config["chat_template"], config["steps"]) == ("Be", str(template), 2)
+
+
+def test_the_same_rows_with_other_tokens_are_not_blamed_on_the_data(finished, llama, id_rows, monkeypatch):
+    monkeypatch.setattr(Corpus, "fingerprint", lambda _: "as a later version gives them")
+    with pytest.raises(UserError, match=r"are the same, but this version of tpu-tune"):
+        runs.train(llama, id_rows, finished.path, steps=7)
+
+
+def test_a_run_goes_on_with_other_data_if_asked_and_if_that_loses_nothing(finished, llama, tmp_path):
+    run, rows = shutil.copytree(finished.path, tmp_path / "run"), models.random_examples(9)
+    longer = [*rows, {"input_ids": [5] * 40, "labels": [5] * 40}]
+    with pytest.raises(UserError, match=r"1 of 10 examples .* give --seq-len 32 to go on without"):
+        runs.train(llama, longer, run, steps=7, allow_data_change=True, seq_len=None)
+    resumed = runs.train(llama, rows, run, steps=7, allow_data_change=True)
+    assert resumed.metrics[:6] == finished.metrics
+    assert resumed.metrics[6]["tokens"] == sum(len(row["input_ids"]) for row in rows)
+    assert "allow_data_change" not in (run / "config.yaml").read_text()
+    assert len(runs.train(llama, rows, run, steps=8).metrics) == 8
+
+
+def test_eval_scores_a_run_on_the_examples_of_its_base(finished, llama):
+    rows = [{"input_ids": [5] * length, "labels": [5] * length} for length in (9, 100)]
+    for model in (finished.path, llama):
+        result = tpu_tune.evaluate(model, rows, simulate=1)
+        assert (result["tokens"], result["skipped"]) == (8 + 99, 0)
 
 
 def test_an_uneven_last_eval_batch_counts_exactly(llama, tmp_path):

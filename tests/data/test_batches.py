@@ -50,7 +50,7 @@ def test_every_target_is_trained_exactly_once_an_epoch(seed):
     sources, wanted = [[] for _ in range(1 + seed % 4 // 2)], collections.Counter()
     for rows in sources:
         for length in (2, *random.integers(0, seq_len if is_labelled else 5 * seq_len, 40, endpoint=True)):
-            ids = random.integers(0, models.VOCAB, length).tolist()
+            ids = random.integers(models.START + 1, models.VOCAB, length).tolist()
             labels = [-100 if is_labelled and rows and random.random() < 0.5 else i for i in ids]
             rows.append({"input_ids": ids} | ({"labels": labels} if is_labelled else {}))
             wanted.update(pair for pair in zip(ids, labels[1:], strict=False) if pair[1] != -100)

@@ -27,6 +27,18 @@ def test_long_text_is_split_and_every_token_is_a_target_once(tokenizer):
     assert "".join(tokenizer.decode(pieces[n][1][1:].tolist()) for n in range(3)) == "abcdefghijklmnopq</s>"
 
 
+def test_each_piece_of_a_text_has_the_start_token(tokenizer):
+    (pieces,) = data.corpus(["abc", "defghijklm"], tokenizer).fitted(6).sources
+    texts = [tokenizer.decode(pieces[n][0].tolist()) for n in range(len(pieces))]
+    assert texts == ["<s>abc</s>", "<s>defgh", "<s>ijklm", "<s></s>"]
+
+
+def test_pieces_of_ids_have_the_start_token_only_if_their_row_has():
+    rows = [{"input_ids": [models.START, 5, 6, 7, 8]}, {"input_ids": [4, 5, 6, 7, 8]}]
+    (pieces,) = data.corpus(rows).fitted(3).sources
+    assert [pieces[n][0].tolist() for n in range(4)] == [[0, 5, 6], [0, 7, 8], [4, 5, 6], [6, 7, 8]]
+
+
 def test_skipped_examples_are_counted_and_named_from_the_cache_too(tokenizer, capsys):
     rows = [
         {"messages": m} for m in (turns("hi", "yo"), turns("hi"), turns("hi", "yo") * 3, 7, turns("hi", " "))
@@ -49,7 +61,7 @@ def test_the_eval_split_takes_whole_examples_or_the_end_of_a_lone_text(tokenizer
     parts = data.corpus(["abcdefghijklmnopqr"], tokenizer).split(0.2, seed=1)
     assert [tokenizer.decode(part.sources[0][0][0].tolist()) for part in parts] == [
         "<s>abcdefghijklmno",
-        "pqr</s>",
+        "<s>qr</s>",
     ]
 
 

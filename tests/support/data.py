@@ -20,7 +20,7 @@ def corpus(data, tokenizer=None, **settings):
         InspectSettings, objects.with_names({"model": "m", "data": data, "seq_len": 64, **settings})
     )
     shaped = look_at(given.data, given)
-    return Corpus.tokenized(shaped, given, models.VOCAB, lambda: tokenizer, given.data_weights)
+    return Corpus.tokenized(shaped, given, models.VOCAB, lambda: tokenizer, given.data_weights, models.START)
 
 
 def items(data, tokenizer=None, **settings):

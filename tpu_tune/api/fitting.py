@@ -39,6 +39,11 @@ class Fitting:
     def __init__(self, given: TrainSettings, spec: Spec, devices: Sequence[jax.Device]) -> None:
         self._given, self._spec, self._devices = given, spec, devices
         self._target = find_target(devices, given.simulate)
+        if self._target.is_tpu and not chip_of(self._target.device_kind):
+            warn(
+                f"tpu-tune has no figures for the {self._target.device_kind}, so its choices may be slow "
+                "ones."
+            )
         self._candidates = ranked(given, spec, slice_of(self._target, devices))
         self._choose(self._candidates[0])
         if self._target.simulated:
@@ -179,8 +184,6 @@ def slice_of(target: Target, devices: Sequence[jax.Device]) -> Slice:
     """The target as the cost model sees it."""
     chip = chip_of(target.device_kind)
     if chip is None:
-        if target.is_tpu:
-            warn(f"tpu-tune has no figures for the {target.device_kind}, so its choices may be slow ones.")
         # CPU devices share the host's memory, and the host needs some itself.
         local = _local(devices)
         room = (local[0].memory_stats() or {}).get("bytes_limit", 0.6 * _host_memory() / len(local))

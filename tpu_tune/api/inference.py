@@ -1,13 +1,17 @@
 """Loading a model, and evaluating it."""
 
-import dataclasses
 from typing import Any
+
+import jax
 
 from tpu_tune.api.freeing import free_devices
 from tpu_tune.api.reading import read_corpus
+from tpu_tune.api.sizing import row_lengths
 from tpu_tune.data import objects
+from tpu_tune.data.sizing import step_sizes
 from tpu_tune.data.sources import require_data
 from tpu_tune.display import say
+from tpu_tune.errors import UserError
 from tpu_tune.model.decoder import Decoder
 from tpu_tune.model.forward import Execution
 from tpu_tune.model.variables import lay_out
@@ -19,6 +23,7 @@ from tpu_tune.sharding.mesh import make_mesh
 from tpu_tune.sharding.placement import Layout
 from tpu_tune.sharding.rules import read_rules
 from tpu_tune.train import defaults
+from tpu_tune.train.compiling import is_out_of_memory
 from tpu_tune.train.evaluation import mean_loss
 from tpu_tune.train.stored import StoredModel, open_chosen
 from tpu_tune.weights import live
@@ -49,16 +54,28 @@ def _evaluate(given: EvalSettings) -> dict[str, Any]:
     require_data(given.data)
     stored = open_chosen(given).with_chats(given)
     how, layout = arrange(given, stored, given.batch_size)
-    rows = defaults.batch_size(given.batch_size, layout.mesh_shape)
-    trained_at = stored.run_settings.seq_len if stored.run_settings else None
-    seq_len = defaults.seq_len(given.seq_len or trained_at, stored.spec)
+    defaults.check_seq_len(given.seq_len, stored.spec)
     with hosts.together():
-        corpus = read_corpus(given.data, dataclasses.replace(given, seq_len=seq_len), stored).fitted(seq_len)
-        batches = corpus.batches(seq_len, rows, given.packing)
+        corpus = read_corpus(given.data, given, stored)
+        # A run's own row length plays no part, so that it and its base are scored on the same examples.
+        lengths = row_lengths(given, stored.spec, [corpus])
+        rows = defaults.eval_batch_size(given.batch_size, layout.mesh_shape, lengths[0])
+        seq_len, _ = step_sizes(corpus, lengths, [rows], given.packing, epochs=1)
+        defaults.require_possible_batch(seq_len, rows)
+        corpus = corpus.fitted(seq_len)
+        batches = corpus.batches(seq_len, rows, given.packing, pack_len=given.pack_len)
         say(f"Evaluating {sum(map(len, corpus.sources)):,} examples in {batches.per_epoch:,} batches.")
         params = stored.load(stored.spec, layout.arrays)
     hosts.require_same({"their data": hosts.count() > 1 and corpus.fingerprint()})
-    loss, tokens = mean_loss(stored.spec, how, params, batches)
+    try:
+        loss, tokens = mean_loss(stored.spec, how, params, batches)
+    except jax.errors.JaxRuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"{rows} row(s) of {seq_len:,} tokens do not fit in the devices' memory. Lower --batch-size, or "
+            "give a shorter --seq-len, which leaves longer chats out."
+        ) from None
     return {"loss": loss, "tokens": tokens, "skipped": corpus.skipped}
 
 

@@ -18,6 +18,8 @@ def inspect_data(model: Any, data: Any, **settings: Any) -> Inspection:
     with live.named(model) as name:
         given = parse(InspectSettings, objects.with_names({"model": name, "data": data, **settings}))
         stored = open_model(given.model).with_chats(given)
-        given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, stored.spec))
+        defaults.check_seq_len(given.seq_len, stored.spec)
+        if given.fim_rate:
+            given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, stored.spec))
         corpus = read_corpus(given.data, given, stored, given.data_weights)
         return inspect(corpus, given, stored.spec.max_positions, stored.decode)

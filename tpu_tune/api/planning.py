@@ -1,13 +1,14 @@
 """`plan`: what fits on a TPU that need not be here, and how fast it would run."""
 
-import dataclasses
 import math
 import os
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
+from tpu_tune.api.reading import training_data
+from tpu_tune.api.sizing import sized
 from tpu_tune.data import objects
-from tpu_tune.data.corpus import Corpus, look_at
+from tpu_tune.data.corpus import look_at
 from tpu_tune.data.preparing import reading_for
 from tpu_tune.data.sources import require_data
 from tpu_tune.dependencies import pip_for_tpu
@@ -52,10 +53,17 @@ def _plan(given: PlanSettings) -> Plan:
             f"{tpu.label} has {tpu.all_devices}. Change it, or leave it out of the flags and the config."
         )
     spec = spec_of(given.model, given.checkpoint, given.use_ema)
-    given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, spec))
+    defaults.check_seq_len(given.seq_len, spec)
     candidates = ranked(given, spec, tpu)
     notes: list[str] = []
-    steps = _steps(candidates[0], spec, notes)
+    fitted, steps = _fitted_to_data(given, candidates[0], spec, notes)
+    if fitted != given:
+        given, candidates = fitted, ranked(fitted, spec, tpu)
+    if not given.seq_len:
+        notes.append(
+            f"This plan is for rows of {candidates[0].workload.seq_len:,} tokens. Without --seq-len, train "
+            "chooses their length from the data."
+        )
     options = _options(given, candidates, notes)
     best = options[0]
     if hlo_file and best.hlo:
@@ -117,30 +125,42 @@ def _options(
     return [checking.estimated(candidate) for candidate in candidates]
 
 
-def _steps(candidate: Candidate[PlanSettings], spec: Spec, notes: list[str]) -> int | None:
-    """The run's length, if the settings or the data tell it."""
-    s, seq_len, rows = candidate.settings, candidate.workload.seq_len, candidate.workload.batch_size
-    require_data([*(s.data or ()), *(s.eval_data or ())])
-    if s.steps or not s.data:
-        return s.steps
+def _fitted_to_data(
+    given: PlanSettings, usual: Candidate[PlanSettings], spec: Spec, notes: list[str]
+) -> tuple[PlanSettings, int | None]:
+    """The settings as `train` would fill them in from the data, and the run's length if that is known."""
+    require_data([*(given.data or ()), *(given.eval_data or ())])
+    if not given.data or (given.steps and given.seq_len and given.batch_size):
+        return given, given.steps
+    stored = _model_that_reads(given)
+    if stored is None:
+        notes.append(f"The tokenizer is not at hand, so the data counts as {_BYTES_PER_TOKEN} bytes a token.")
+        return given, _steps_by_bytes(usual.settings)
+    _, corpus, held_out = training_data(given, stored)
+    s = sized(given, spec, usual.workload.tpu, corpus, held_out)
+    assert s.seq_len and s.batch_size
+    batches = corpus.fitted(s.seq_len).batches(s.seq_len, s.batch_size, s.packing, s.seed, s.pack_len)
+    notes.append(f"The data has {batches.tokens:,} tokens, and fills its rows to {batches.fill:.0%}.")
+    return s, defaults.steps(s.steps, s.epochs, batches.per_epoch)
+
+
+def _model_that_reads(given: PlanSettings) -> StoredModel | None:
+    """None for a model that is known only by its sizes, or that lacks a tokenizer which the data needs."""
     try:
-        stored = open_model(s.model, s.checkpoint)
+        stored = open_model(given.model, given.checkpoint)
         has_tokenizer = stored.source.has_tokenizer
     except UserError:
-        stored, has_tokenizer = None, False
-    stored = stored and stored.with_chats(s)
-    shaped = look_at(s.data, s, stored.run_settings if stored else None)
-    if not has_tokenizer and any(one.shape.kind != "input_ids" for one in shaped):
-        notes.append(f"The tokenizer is not at hand, so the data counts as {_BYTES_PER_TOKEN} bytes a token.")
-        filled = sum(one.source.size for one in shaped) / _BYTES_PER_TOKEN / seq_len
-        if not s.packing:
-            filled = max(filled, sum(1 for one in shaped for _ in one.source.rows(reading_for(one.settings))))
-        return defaults.steps(s.epochs, math.ceil(filled * (1 - (s.eval_split or 0)) / rows))
-    corpus = Corpus.tokenized(
-        shaped, s, spec.vocab, lambda: cast(StoredModel, stored).tokenizer(), s.data_weights
-    )
-    if s.eval_split:
-        corpus, _ = corpus.split(s.eval_split, s.seed)
-    batches = corpus.fitted(seq_len).batches(seq_len, rows, s.packing, s.seed)
-    notes.append(f"The data has {batches.tokens:,} tokens, and fills its rows to {batches.fill:.0%}.")
-    return defaults.steps(s.epochs, batches.per_epoch)
+        return None
+    shaped = look_at(given.data or (), given, stored.run_settings)
+    if has_tokenizer or all(one.shape.kind == "input_ids" for one in shaped):
+        return stored.with_chats(given)
+    return None
+
+
+def _steps_by_bytes(s: PlanSettings) -> int:
+    assert s.data and s.seq_len and s.batch_size
+    shaped = look_at(s.data, s)
+    filled = sum(one.source.size for one in shaped) / _BYTES_PER_TOKEN / s.seq_len
+    if not s.packing:
+        filled = max(filled, sum(1 for one in shaped for _ in one.source.rows(reading_for(one.settings))))
+    return defaults.steps(s.steps, s.epochs, math.ceil(filled * (1 - (s.eval_split or 0)) / s.batch_size))

@@ -42,6 +42,8 @@ def samples_of(folder: RunFolder, given: ReportSettings) -> tuple[list[Sample], 
 
     def generate() -> str:
         _, corpus, held_out = training_data(settings, tuned.with_chats(settings))
+        assert settings.seq_len
+        corpus, held_out = corpus.fitted(settings.seq_len), held_out and held_out.fitted(settings.seq_len)
         is_same = corpus.fingerprint() == record.data_sha256
         if not is_same or (held_out and record.eval_sha256 not in (None, held_out.fingerprint())):
             raise UserError(

@@ -10,13 +10,14 @@ from typing import Any
 
 import jax
 
-from tpu_tune.api.fitting import Fitting
+from tpu_tune.api.fitting import Fitting, slice_of
 from tpu_tune.api.freeing import free_devices
 from tpu_tune.api.reading import announced_steps, training_data
 from tpu_tune.api.run import Run
+from tpu_tune.api.sizing import sized
 from tpu_tune.cost.routing import move_cost
 from tpu_tune.data import objects
-from tpu_tune.data.corpus import COLUMN_SETTINGS
+from tpu_tune.data.sizing import require_room
 from tpu_tune.data.sources import full_name, require_data
 from tpu_tune.display import say, warn
 from tpu_tune.errors import UserError
@@ -25,11 +26,12 @@ from tpu_tune.model.block import Params
 from tpu_tune.model.decoder import Decoder
 from tpu_tune.model.spec import MTP, lora_targets
 from tpu_tune.model.variables import lay_out
-from tpu_tune.parsing import PathLike, as_config, flag, flag_value, parse
+from tpu_tune.parsing import PathLike, as_config, flag, parse
 from tpu_tune.places import Place
-from tpu_tune.settings import Sources, TrainSettings
+from tpu_tune.planning.search import ranked
+from tpu_tune.settings import ChatSettings, Sources, TrainSettings
 from tpu_tune.sharding import hosts
-from tpu_tune.sharding.devices import find_devices
+from tpu_tune.sharding.devices import find_devices, find_target
 from tpu_tune.train import defaults, locking, loop, restacking, resume, saving
 from tpu_tune.train.averaging import Average, check_length
 from tpu_tune.train.migration import Migration, Terms
@@ -113,34 +115,60 @@ class _Training:
         self, given: TrainSettings, folder: RunFolder, devices: Sequence[jax.Device], keeps_source: bool
     ) -> None:
         self.folder = folder
-        past = self.past = resume.find_past(folder, given.resume_from)
+        past = self.past = resume.find_past(folder, given)
+        accepts_skipping = bool(given.seq_len)
         if past:
             given, stored = past.continued(given), past.reopened(given)
         else:
             stored = open_model(given.model, given.checkpoint, given.use_ema)
         self.keeps_source = past.record.source == RunFolder.OWN_SOURCE if past else keeps_source
         self.stored = stored = stored.with_chats(given)
-        given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, stored.spec))
+        given = self._read_data(given, devices, accepts_skipping)
         self.fitting = Fitting(given, stored.spec, devices)
         self.fitting.announce()
         if stored.dropouts:
             warn(f"tpu-tune trains without dropout, although the model has {', '.join(stored.dropouts)}.")
-        given, self.corpus, self.held_out = training_data(given, stored)
         job = self.fitting.job
-        self.batches = self.corpus.batches(job.seq_len, job.batch_size, given.packing, given.seed)
+        self.batches = self.corpus.batches(
+            job.seq_len, job.batch_size, given.packing, given.seed, given.pack_len
+        )
         self.steps = announced_steps(given, self.batches)
-        if past and self.corpus.fingerprint() != past.record.data_sha256:
-            raise past.refusal(f"{flag_value(given.data)} does not give the tokens that it was trained on")
         if given.ema:
             check_length(given.ema, given.ema_every or 1, self.steps)
         peak = defaults.LEARNING_RATES[given.method] if given.learning_rate is None else given.learning_rate
         warmup = defaults.warmup_steps(given.warmup_steps, self.steps)
         self.rates = learning_rates(given.schedule, peak, warmup, self.steps)
-        self.resolved = {name: getattr(given, name) for name in COLUMN_SETTINGS}
-        self.resolved |= {"steps": self.steps, "epochs": None, "learning_rate": peak, "warmup_steps": warmup}
+        self.resolved: dict[str, Any] = {
+            "steps": self.steps,
+            "epochs": None,
+            "learning_rate": peak,
+            "warmup_steps": warmup,
+        }
         self.keep = self.resolved["keep_checkpoints"] = given.keep_checkpoints or defaults.KEPT_CHECKPOINTS
         if self.keeps_source:
             self.resolved["model"] = str(folder.source)
+        if past:  # They still hold where this command leaves them out.
+            for name in ChatSettings.__dataclass_fields__:
+                self.resolved[name] = getattr(given, name) or getattr(past.settings, name)
+
+    def _read_data(
+        self, given: TrainSettings, devices: Sequence[jax.Device], accepts_skipping: bool
+    ) -> TrainSettings:
+        """Sets `corpus` and `held_out`, and gives the settings with all that the data decides."""
+        spec, tpu = self.stored.spec, slice_of(find_target(devices, given.simulate), devices)
+        defaults.check_seq_len(given.seq_len, spec)
+        ranked(given, spec, tpu)  # Refuses settings that cannot work, before the long work.
+        given, corpus, held_out = training_data(given, self.stored)
+        given = sized(given, spec, tpu, corpus, held_out)
+        assert given.seq_len
+        self.corpus = corpus.fitted(given.seq_len)
+        self.held_out = held_out and held_out.fitted(given.seq_len)
+        if self.past:
+            is_same = self.past.require_same_tokens(given, self.stored.prompting, self.corpus)
+            if not (is_same or accepts_skipping):
+                limit = f"the run keeps its rows of {given.seq_len:,}"
+                require_room([corpus], given.seq_len, limit, "Start a new run with --model set to this one")
+        return given
 
     @property
     def settings(self) -> TrainSettings:
@@ -260,6 +288,7 @@ class _Training:
         if self.settings.method == "full":  # It holds every weight itself.
             changed["base_step"] = None
         changed["start_sha256"] = before.start_sha256 if before else self.stored.start_digest()
+        changed["rows_sha256"] = self.corpus.rows_digest()
         changed["eval_sha256"] = (
             self.held_out.fingerprint() if self.held_out else before and before.eval_sha256
         )

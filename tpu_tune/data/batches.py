@@ -32,6 +32,8 @@ class Batches:
 
     With `weights`, each source has that share of the tokens. An epoch then lasts until the last source has
     been through once, and the others go round again.
+
+    A row is filled up to `pack_len` tokens. A longer example has one to itself.
     """
 
     def __init__(
@@ -42,11 +44,13 @@ class Batches:
         packing: bool,
         seed: int,
         weights: Sequence[float] | None = None,
+        pack_len: int | None = None,
     ) -> None:
         self.sources, self.shape = sources, (batch_size, seq_len)
         orders = [np.random.default_rng(seed).permutation(len(source)) for source in sources]
+        room = min(pack_len or seq_len, seq_len)
         self._rows = [
-            pack(source.lengths, seq_len, order) if packing else one_each(order)
+            pack(source.lengths.clip(max=room), room, order) if packing else one_each(order)
             for source, order in zip(sources, orders, strict=True)
         ]
         tokens = np.array([source.lengths.sum() for source in sources])

@@ -102,6 +102,7 @@ class Corpus:
         vocab: int,
         tokenizer: Callable[[], Tokenizer],
         weights: Sequence[float] | None = None,
+        start_id: int | None = None,
     ) -> "Corpus":
         s, sources = settings, []
         assert s.seq_len
@@ -111,7 +112,7 @@ class Corpus:
             one.announce()
             own = infilling if one.shape.kind == "text" else None
             store = prepare(one.source, one.shape, one.settings, vocab, tokenizer, own)
-            sources.append(Examples.all_of(one.source, one.shape, store))
+            sources.append(Examples.all_of(one.source, one.shape, store, start_id))
         return cls(sources, weights)
 
     @property
@@ -133,6 +134,20 @@ class Corpus:
     def prompt_template(self) -> str | None:
         return next(filter(None, (source.shape.prompt_template for source in self.sources)), None)
 
+    @property
+    def longest(self) -> int:
+        return max(int(source.lengths.max(initial=0)) for source in self.sources)
+
+    @property
+    def longest_indivisible(self) -> int:
+        """The tokens of the longest chat or labelled row, which no shorter row can hold."""
+        return max(source.longest_indivisible for source in self.sources)
+
+    def too_long(self, seq_len: int) -> list[str]:
+        """For each source that would lose any in rows of `seq_len`, which examples those are."""
+        lost = [(source, source.too_long(seq_len)) for source in self.sources]
+        return [f"{source.described(long)} of {source.name}" for source, long in lost if long.any()]
+
     def split(self, share: float, seed: int) -> tuple["Corpus", "Corpus"]:
         kept, held = zip(*(source.split(share, seed) for source in self.sources), strict=True)
         return Corpus(kept, self.weights), Corpus(held)
@@ -145,8 +160,21 @@ class Corpus:
                 warn(f"{source.name}: {note}")
         return Corpus(sources, self.weights)
 
-    def batches(self, seq_len: int, batch_size: int, packing: bool, seed: int = 0) -> Batches:
-        return Batches(self.sources, seq_len, batch_size, packing, seed, self.weights)
+    def batches(
+        self, seq_len: int, batch_size: int, packing: bool, seed: int = 0, pack_len: int | None = None
+    ) -> Batches:
+        return Batches(self.sources, seq_len, batch_size, packing, seed, self.weights, pack_len)
+
+    def steps_per_epoch(
+        self, seq_len: int, batch_size: int, packing: bool, pack_len: int | None = None
+    ) -> int:
+        """Once it is fitted to `seq_len`."""
+        fitted = Corpus([source.fitted(seq_len) for source in self.sources], self.weights)
+        return fitted.batches(seq_len, batch_size, packing, pack_len=pack_len).per_epoch
+
+    def rows_digest(self) -> str:
+        """Names the rows as they were read, however they are tokenized."""
+        return key_of([source.store.rows_digest for source in self.sources])
 
     def fingerprint(self) -> str:
         each = [source.fingerprint() for source in self.sources]

@@ -25,17 +25,22 @@ class Examples:
     starts: np.ndarray
     lengths: np.ndarray
     targets: np.ndarray
+    start_id: int | None
+    """Where a text has this token in front, so has each of its pieces."""
     skipped: int = 0
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def all_of(cls, source: DataSource, shape: Shape, store: Store) -> "Examples":
+    def all_of(cls, source: DataSource, shape: Shape, store: Store, start_id: int | None) -> "Examples":
+        """`start_id` is the config's. It serves for token ids, which no tokenizer has seen."""
+        if shape.kind != "input_ids":
+            start_id = store.start[0] if store.start else None
         notes = Notes(source, store.about["notes"])
         with store.passing_through():
             ends, targets = store.index["end"].copy(), store.index["targets"].copy()
         lengths = np.diff(ends, prepend=0)
         arrays = np.arange(len(ends)), ends - lengths, lengths, targets
-        return cls(source.name, source, shape, store, *arrays, notes.bad_rows, tuple(notes))
+        return cls(source.name, source, shape, store, *arrays, start_id, notes.bad_rows, tuple(notes))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -43,7 +48,19 @@ class Examples:
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Ids and unshifted labels."""
         span = slice(self.starts[index], self.starts[index] + self.lengths[index])
+        if self._lacks_start(index):  # It takes the place of a token that is no target here.
+            ids = self.store.ids[span].copy()
+            ids[0] = self.start_id
+            return ids, ids
         return self.store.ids[span], self.store.labels[span]
+
+    def _lacks_start(self, index: int) -> bool:
+        """Whether this is a later piece of a text that has the start token."""
+        if self.start_id is None:
+            return False
+        number = self.numbers[index]
+        first = self.store.index["end"][number - 1] if number else 0
+        return self.starts[index] > first and self.store.ids[first] == self.start_id
 
     def place(self, index: int) -> str:
         entry = self.store.index[self.numbers[index]]
@@ -77,25 +94,38 @@ class Examples:
         is_plain = not self.shape.is_chat and "labels" not in self.shape.columns[1:]
         return (self.targets == self.lengths - 1) & is_plain
 
+    @property
+    def longest_indivisible(self) -> int:
+        return int(self.lengths[~self.can_split & (self.targets > 0)].max(initial=0))
+
+    def too_long(self, seq_len: int) -> np.ndarray:
+        """Which examples have tokens to train, but fit no row and cannot be split."""
+        return (self.lengths > seq_len) & ~self.can_split & (self.targets > 0)
+
     def fitted(self, seq_len: int) -> "Examples":
         """Splits long text. Skips, with a note, long chats and examples with nothing to train."""
-        empty = self.targets == 0
-        long = (self.lengths > seq_len) & ~self.can_split & ~empty
+        empty, long = self.targets == 0, self.too_long(seq_len)
         notes = list(self.notes)
         if long.any():
-            keeps = self.lengths[long].max()
             notes.append(
-                f"skipped {self._some(long)} longer than --seq-len {seq_len}; --seq-len {keeps} keeps all."
+                f"skipped {self.described(long)} longer than --seq-len {seq_len}; --seq-len "
+                f"{self.longest_indivisible} keeps all."
             )
         if empty.any():
             notes.append(
-                f"skipped {self._some(empty)} without a token to train; give each an answer or some text."
+                f"skipped {self.described(empty)} without a token to train; give each an answer or some text."
             )
         kept = self._only(~(long | empty))
         if not len(kept):
             raise UserError(f"Nothing is left of {self.name}: {' '.join(notes)}")
         kept = dataclasses.replace(kept, skipped=self.skipped + len(self) - len(kept), notes=tuple(notes))
         return kept._in_pieces(seq_len) if kept.lengths.max() > seq_len else kept
+
+    def described(self, chosen: np.ndarray) -> str:
+        """How many are chosen, and where the first are."""
+        first, count = self.store.index[self.numbers[chosen][:3]], int(chosen.sum())
+        where = places(self.source, zip(first["file"], first["line"], strict=True), count)
+        return f"{count:,} of {len(self):,} examples ({where})"
 
     def fingerprint(self) -> str:
         """Names the tokens themselves, wherever their file lies and whatever tokenized them."""
@@ -110,7 +140,7 @@ class Examples:
             return digest.hexdigest()
 
         spans = [hashlib.sha256(array.data).hexdigest() for array in (self.starts, self.lengths)]
-        return remembered([self.store.key, spans], from_tokens)
+        return remembered([self.store.key, spans, self.start_id], from_tokens)
 
     def _only(self, chosen: np.ndarray) -> "Examples":
         if chosen.dtype == bool and chosen.all():
@@ -126,8 +156,3 @@ class Examples:
         lengths = np.minimum(whole.lengths - before, seq_len)
         targets = np.where(whole.lengths > seq_len, lengths - 1, whole.targets)
         return dataclasses.replace(whole, starts=whole.starts + before, lengths=lengths, targets=targets)
-
-    def _some(self, chosen: np.ndarray) -> str:
-        first, count = self.store.index[self.numbers[chosen][:3]], int(chosen.sum())
-        where = places(self.source, zip(first["file"], first["line"], strict=True), count)
-        return f"{count:,} of {len(self):,} examples ({where})"

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tpu_tune.data import sizing
 from tpu_tune.data.corpus import Corpus
 from tpu_tune.data.examples import Examples
 from tpu_tune.data.shapes import NO_LOSS
@@ -30,6 +31,7 @@ class Inspection:
     target_tokens: int
     seq_len: int
     suggested_seq_len: int
+    """What `train` chooses on up to 8 devices, if their memory allows."""
     rows: int
     fill: float
     """The share of the rows that is not padding."""
@@ -88,9 +90,11 @@ class Inspection:
 
 
 def inspect(whole: Corpus, settings: InspectSettings, max_positions: int, decode: Decode) -> Inspection:
-    assert settings.seq_len
-    corpus = whole.fitted(settings.seq_len)
-    batches = corpus.batches(settings.seq_len, 1, settings.packing)
+    lengths_to_try = sizing.row_lengths([whole], max_positions)
+    suggested, _ = sizing.step_sizes(whole, lengths_to_try, [sizing.USUAL_ROWS], settings.packing, epochs=1)
+    seq_len = settings.seq_len or suggested
+    corpus = whole.fitted(seq_len)
+    batches = corpus.batches(seq_len, 1, settings.packing, pack_len=settings.pack_len)
     sources: list[dict[str, Any]] = [
         {
             "name": source.name,
@@ -110,27 +114,16 @@ def inspect(whole: Corpus, settings: InspectSettings, max_positions: int, decode
     powers, counts = np.unique(np.ceil(np.log2(lengths)).astype(int), return_counts=True)
     return Inspection(
         **totals,
-        seq_len=settings.seq_len,
-        suggested_seq_len=_suggested(whole, max_positions),
+        seq_len=seq_len,
+        suggested_seq_len=suggested,
         rows=batches.rows,
         fill=batches.fill,
-        unpacked_fill=totals["tokens"] / (sum(map(len, corpus.sources)) * settings.seq_len),
+        unpacked_fill=totals["tokens"] / (sum(map(len, corpus.sources)) * seq_len),
         sources=sources,
         histogram={2 ** int(power): int(count) for power, count in zip(powers, counts, strict=True)},
         samples=[_sample(s, i, decode) for s in corpus.sources for i in range(min(settings.show, len(s)))],
         notes=[f"{source.name}: {note}" for source in corpus.sources for note in source.notes],
     )
-
-
-def _suggested(corpus: Corpus, max_positions: int) -> int:
-    """A power of two that holds 99.9% of the chats, and nine texts in ten unless they are over 2,048."""
-    wanted = 128.0
-    for source in corpus.sources:
-        if (whole := source.lengths[~source.can_split & (source.targets > 0)]).size:
-            wanted = max(wanted, np.quantile(whole, 0.999, method="higher"))
-        if (texts := source.lengths[source.can_split]).size:
-            wanted = max(wanted, min(np.quantile(texts, 0.9, method="higher"), 2048))
-    return min(2 ** int(np.ceil(np.log2(wanted))), max_positions)
 
 
 def _sample(source: Examples, index: int, decode: Decode) -> dict[str, Any]:

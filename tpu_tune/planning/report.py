@@ -192,7 +192,7 @@ def _command(given: PlanSettings, taken: Candidate[Any]) -> str:
         for field in dataclasses.fields(TrainSettings)
         if getattr(given, field.name) != field.default
     }
-    values |= {"seq_len": taken.workload.seq_len, "batch_size": taken.workload.batch_size} | taken.chosen
+    values |= {"batch_size": taken.workload.batch_size} | taken.chosen
     values |= {"data": given.data or "DATA", "output": given.output or "runs/tuned", "device": "tpu"}
     values.pop("simulate", None)
     return shlex.join(["tpu-tune", "train", *as_flags(values)])

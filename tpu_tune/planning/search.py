@@ -80,12 +80,13 @@ def _candidates(given: Settings, spec: Spec, tpu: Slice) -> Iterator[Candidate[S
     given = defaults.with_method(given, spec)
     spec, rules = tuned_spec(spec, given), read_rules(given.layout)
     dtype = defaults.dtype(given.dtype, tpu.chip.name)
-    seq_len = given.seq_len or defaults.seq_len(None, spec)
+    seq_len = defaults.seq_len(given.seq_len, spec)
     if given.mesh:
         check_mesh_size(given.mesh, tpu.all_devices)
     # The batch is what the model learns from, so it is never searched.
     most_shards = math.gcd(tpu.all_devices, given.batch_size or 0, given.microbatch_size or 0)
     batch = defaults.batch_size(given.batch_size, given.mesh or {"fsdp": most_shards}, given.microbatch_size)
+    defaults.require_possible_batch(seq_len, batch)
     given = dataclasses.replace(given, dtype=dtype, seq_len=seq_len, batch_size=batch)
     usable, refusals, layout_refusals = [], [], []
     for mesh in [every_axis(given.mesh)] if given.mesh else choices.meshes(tpu, most_shards, spec, seq_len):

@@ -4,11 +4,12 @@ import dataclasses
 import math
 from typing import Any, TypeVar
 
+from tpu_tune.data.sizing import USUAL_ROWS, USUAL_SEQ_LEN
 from tpu_tune.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.model.spec import LORA_TARGETS, Spec, lora_targets
 from tpu_tune.parsing import flag, mesh_text
-from tpu_tune.settings import Dtype, MeshShape, MethodSettings
+from tpu_tune.settings import Dtype, JobSettings, MeshShape, MethodSettings
 from tpu_tune.sharding.mesh import row_shards
 from tpu_tune.sharding.rules import Rules
 
@@ -16,6 +17,9 @@ WithMethod = TypeVar("WithMethod", bound=MethodSettings)
 
 KEPT_CHECKPOINTS = 3
 LEARNING_RATES = {"lora": 2e-4, "full": 2e-5}
+
+_MOST_STEPS = 10**8
+_MOST_TOKENS_A_STEP = 2**27
 
 
 def with_method(settings: WithMethod, spec: Spec) -> WithMethod:
@@ -100,11 +104,15 @@ def dtype(given: Dtype | None, platform: str) -> Dtype:
     return given or ("float32" if platform == "cpu" else "bfloat16")
 
 
-def seq_len(given: int | None, spec: Spec) -> int:
+def check_seq_len(given: int | None, spec: Spec) -> None:
     spec.require_positions(given or 0, "Lower --seq-len.")
     if given and given > spec.max_positions:
         warn(f"--seq-len {given} is beyond the {spec.max_positions} positions that the model was trained on.")
-    return given or min(1024, spec.max_positions)
+
+
+def seq_len(given: int | None, spec: Spec) -> int:
+    """Where no data has a say in it."""
+    return given or min(USUAL_SEQ_LEN, spec.max_positions)
 
 
 def inference_mesh(devices: int, rows: int | None, rules: Rules, spec: Spec) -> MeshShape:
@@ -125,11 +133,45 @@ def batch_size(given: int | None, shape: MeshShape, microbatch_size: int | None 
             )
     if given and given % unit:
         raise UserError(f"--microbatch-size {microbatch_size} must divide --batch-size {given}. Change one.")
-    return given or math.ceil(8 / unit) * unit
+    return given or math.ceil(USUAL_ROWS / unit) * unit
 
 
-def steps(epochs: float | None, per_epoch: int) -> int:
-    return max(1, math.ceil(round((epochs or 1) * per_epoch, 6)))
+def batch_sizes(settings: JobSettings, devices: int) -> list[int]:
+    """The usual one, and then the smaller ones that still give every device a row."""
+    s = settings
+    if s.batch_size:
+        return [s.batch_size]
+    shape = s.mesh or {"fsdp": math.gcd(devices, s.microbatch_size or 0)}
+    sizes = [batch_size(None, shape, s.microbatch_size)]
+    if s.virtual_stages or s.pipeline_microbatches:  # These were chosen for the usual rows.
+        return sizes
+    unit = math.lcm(row_shards(shape), s.microbatch_size or 1)
+    while sizes[-1] > unit:
+        sizes.append(math.ceil(sizes[-1] / 2 / unit) * unit)
+    return sizes
+
+
+def eval_batch_size(given: int | None, shape: MeshShape, seq_len: int) -> int:
+    """Evaluation has no microbatches, so it takes fewer of longer rows."""
+    if given or seq_len <= USUAL_SEQ_LEN:
+        return batch_size(given, shape)
+    unit = row_shards(shape)
+    return math.ceil(USUAL_ROWS * USUAL_SEQ_LEN / seq_len / unit) * unit
+
+
+def require_possible_batch(seq_len: int, batch_size: int) -> None:
+    if seq_len * batch_size > _MOST_TOKENS_A_STEP:
+        raise UserError(
+            f"{batch_size:,} rows of {seq_len:,} tokens are more than the {_MOST_TOKENS_A_STEP:,} that a "
+            "step may have. Lower --batch-size or --seq-len."
+        )
+
+
+def steps(given: int | None, epochs: float | None, per_epoch: int) -> int:
+    wanted = given or round((epochs or 1) * per_epoch, 6)
+    if wanted > _MOST_STEPS:
+        raise UserError(f"A run may have {_MOST_STEPS:,} steps. Lower {'--steps' if given else '--epochs'}.")
+    return max(1, math.ceil(wanted))
 
 
 def warmup_steps(given: int | None, steps: int) -> int:

@@ -4,12 +4,15 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_tune.display import warn
+from tpu_tune.data.corpus import Corpus
+from tpu_tune.data.templates import Prompting
+from tpu_tune.display import say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.model.block import Params
 from tpu_tune.parsing import OF_AN_AXIS, flag, flag_value
 from tpu_tune.settings import ChatSettings, HostSettings, ReadSettings, TrainSettings
 from tpu_tune.sharding import hosts
+from tpu_tune.train import data_changes
 from tpu_tune.train.checkpoints import DAMAGED, Checkpoint, saved_steps
 from tpu_tune.train.optimizer import TrainState
 from tpu_tune.train.run_folder import Record, RunFolder
@@ -29,6 +32,7 @@ _FREE = {
         "eval_every",
         "output",
         "resume_from",
+        "allow_data_change",
         "profile",
         "trackers",
     ),
@@ -61,7 +65,7 @@ class Past:
         for name in (field.name for field in dataclasses.fields(settings) if field.name not in _FREE):
             now, before = getattr(settings, name), getattr(self.settings, name)
             if now is not None and now != before and (now, before) != ("none", None):
-                differences.append(f"{flag(name)} was {_shown(before)} and is now {_shown(now)}")
+                differences.append(data_changes.difference(name, before, now))
             kept[name] = before
         if differences:
             raise self.refusal("; ".join(differences))
@@ -69,6 +73,20 @@ class Past:
         if not (settings.steps or settings.epochs):
             kept["steps"] = self.settings.steps
         return dataclasses.replace(settings, **kept)
+
+    def require_same_tokens(self, settings: TrainSettings, prompting: Prompting, corpus: Corpus) -> bool:
+        """Whether `corpus` has the run's tokens. Others are refused, unless the settings allow them."""
+        if corpus.fingerprint() == self.record.data_sha256:
+            return True
+        causes = "; ".join(data_changes.causes(self.settings, self.record, settings, prompting, corpus))
+        if not settings.allow_data_change:
+            raise UserError(
+                f"{self.folder} cannot resume exactly: {causes}. Undo any change, or give "
+                "--allow-data-change to go on from the same weights, moments and step with the new tokens. "
+                "Another --output starts a new run."
+            )
+        say(f"Going on with other tokens: {causes}.")
+        return False
 
     def reopened(self, settings: TrainSettings) -> StoredModel:
         """The run, on the pretrained weights that `settings` name, if those have only moved."""
@@ -136,12 +154,12 @@ class Past:
         )
 
 
-def find_past(output: RunFolder, resume_from: str | None) -> Past | None:
+def find_past(output: RunFolder, settings: TrainSettings) -> Past | None:
     """Whichever folder is further, so that the same command again goes on in the output."""
     own = Past(output, *output.read(), steps) if (steps := saved_steps(output.place)) else None
-    if not resume_from:
+    if not settings.resume_from:
         return own
-    folder = RunFolder(resume_from)
+    folder = RunFolder(settings.resume_from)
     if own and not folder.exists():
         warn(f"--resume-from {folder} holds no run, so this one goes on from its --output.")
         return own
@@ -152,15 +170,10 @@ def find_past(output: RunFolder, resume_from: str | None) -> Past | None:
         )
     if own:
         own.continued(other.settings)
-        if (own.record.data_sha256, own.record.source_sha256) != (
-            other.record.data_sha256,
-            other.record.source_sha256,
-        ):
-            raise own.refusal(f"its model or data is not that of {folder}")
+        if own.record.source_sha256 != other.record.source_sha256:
+            raise own.refusal(f"its model is not that of {folder}")
+        if own.record.data_sha256 != other.record.data_sha256 and not settings.allow_data_change:
+            raise own.refusal(f"its data is not that of {folder}, which only --allow-data-change accepts")
     if own and own.steps[-1] >= other.steps[-1]:
         return own
     return dataclasses.replace(other, also=output if own else None)
-
-
-def _shown(value: Any) -> str:
-    return "not set" if value is None else flag_value(value)

@@ -23,7 +23,7 @@ from tpu_tune.train.metrics_file import as_lines, read_metrics
 from tpu_tune.train.saving import best_of
 
 FORMAT_VERSION = 1
-_OF_ONE_COMMAND = (*HostSettings.__dataclass_fields__, "resume_from")
+_OF_ONE_COMMAND = (*HostSettings.__dataclass_fields__, "resume_from", "allow_data_change")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,8 @@ class Record(Prompting):
     """The step of the fully tuned checkpoint in `base/` that this run's adapters sit on, if any."""
     base_is_ema: bool = False
     data_sha256: str
+    rows_sha256: str | None = None
+    """Names the rows that those tokens were made from."""
     eval_sha256: str | None = None
     """Names the held-out tokens. Losses on others cannot be compared with those of the run so far."""
     best_after: int = 0

@@ -1,0 +1,87 @@
+"""Fills in a command's --seq-len, --batch-size and length from the data, the model and the memory."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from tpu_tune.data import sizing
+from tpu_tune.data.corpus import Corpus
+from tpu_tune.display import byte_size, say
+from tpu_tune.model.spec import Spec
+from tpu_tune.parsing import as_flags
+from tpu_tune.planning.search import Candidate, ranked
+from tpu_tune.settings import BatchSettings, JobSettings
+from tpu_tune.sharding.hardware import Slice
+from tpu_tune.train import defaults
+
+Settings = TypeVar("Settings", bound=JobSettings)
+
+
+def sized(given: Settings, spec: Spec, tpu: Slice, corpus: Corpus, held_out: Corpus | None) -> Settings:
+    """`given` with its row length and batch size. Where both are given, nothing is chosen."""
+    if given.seq_len and given.batch_size:
+        return given
+    corpora = [corpus, held_out] if held_out else [corpus]
+    lengths = row_lengths(given, spec, corpora)
+    if not given.seq_len and lengths[0] > sizing.USUAL_SEQ_LEN:
+        lengths = [_within_memory(given, spec, tpu, corpora, lengths[0])]
+    seq_len, batch_size = sizing.step_sizes(
+        corpus, lengths, defaults.batch_sizes(given, tpu.all_devices), given.packing, given.epochs or 1
+    )
+    chosen: dict[str, Any] = {"seq_len": seq_len, "batch_size": batch_size}
+    if not given.steps:
+        chosen |= sizing.enough_steps(
+            corpus, seq_len, batch_size, given.packing, given.pack_len, given.epochs
+        )
+    chosen = {name: value for name, value in chosen.items() if not getattr(given, name)}
+    say(f"Chosen from the data: {' '.join(as_flags(chosen))}.{_reason(chosen)}")
+    return dataclasses.replace(given, **chosen)
+
+
+def row_lengths(given: BatchSettings, spec: Spec, corpora: Sequence[Corpus]) -> list[int]:
+    """Those to choose from, longest first. Only a --seq-len that was given may leave examples out."""
+    if given.seq_len:
+        return [given.seq_len]
+    if given.fim_rate:  # Its texts have been cut for this length.
+        usual = defaults.seq_len(None, spec)
+        limit = f"--fim-rate cuts texts for rows of {usual:,}"
+        sizing.require_room(corpora, usual, limit, "Raise --seq-len")
+        return [usual]
+    limit = f"the model has {spec.max_positions:,} positions"
+    sizing.require_room(corpora, spec.max_positions, limit, "Shorten them")
+    return sizing.row_lengths(corpora, spec.max_positions)
+
+
+def _within_memory(given: JobSettings, spec: Spec, tpu: Slice, corpora: Sequence[Corpus], wanted: int) -> int:
+    """`wanted`, or else the shortest row that holds every example."""
+
+    def best(seq_len: int) -> Candidate[Any]:
+        return ranked(dataclasses.replace(given, seq_len=seq_len), spec, tpu)[0]
+
+    if best(wanted).is_safe:
+        return wanted
+    unit = sizing.SHORTEST_SEQ_LEN
+    longest = max(corpus.longest_indivisible for corpus in corpora)
+    tight = min(math.ceil(longest / unit) * unit, wanted)
+    needed = best(tight)
+    if needed.fits:
+        return tight
+    shorter = wanted // 2
+    while shorter >= unit and not best(shorter).is_safe:
+        shorter //= 2
+    if shorter >= unit:  # Otherwise the model is what does not fit, and that has its own advice.
+        limit = (
+            f"such rows need about {byte_size(needed.memory.peak)} on each device, which has "
+            f"{byte_size(tpu.hbm_bytes)}"
+        )
+        sizing.require_room(corpora, shorter, limit, "Take more devices or --quantize int4")
+    return tight
+
+
+def _reason(chosen: dict[str, Any]) -> str:
+    if "epochs" in chosen:
+        return f" The data is small, so it is repeated, for at least {sizing.ENOUGH_STEPS} steps."
+    if "pack_len" in chosen:
+        return " The data is small, so the rows are not filled, for more steps."
+    return ""
