@@ -60,7 +60,7 @@ def test_what_is_given_stays(capsys):
     s, _, _ = choose(rows, batch_size=8, epochs=1)
     assert (s.batch_size, s.epochs) == (8, 1)
     s, _, _ = choose(rows, steps=500)
-    assert (s.pack_len, s.epochs) == (None, None)
+    assert (s.seq_len, s.batch_size, s.pack_len, s.epochs) == (512, 8, None, None)  # 5 rows hold all 40.
     s, steps, _ = choose(rows, "v5e-8", mesh="fsdp=4,model=2", packing=False)
     assert (s.batch_size, s.pack_len, steps) == (4, None, 30)
     assert "--seq-len 128 --batch-size 4 --epochs 3. The data is small" in capsys.readouterr().err

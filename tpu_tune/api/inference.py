@@ -8,7 +8,7 @@ from tpu_tune.api.freeing import free_devices
 from tpu_tune.api.reading import read_corpus
 from tpu_tune.api.sizing import row_lengths
 from tpu_tune.data import objects
-from tpu_tune.data.sizing import step_sizes
+from tpu_tune.data.sizing import step_sizes, with_least_padding
 from tpu_tune.data.sources import require_data
 from tpu_tune.display import say
 from tpu_tune.errors import UserError
@@ -60,7 +60,7 @@ def _evaluate(given: EvalSettings) -> dict[str, Any]:
         # A run's own row length plays no part, so that it and its base are scored on the same examples.
         lengths = row_lengths(given, stored.spec, [corpus])
         rows = defaults.eval_batch_size(given.batch_size, layout.mesh_shape, lengths[0])
-        seq_len, _ = step_sizes(corpus, lengths, [rows], given.packing, epochs=1)
+        seq_len, _ = with_least_padding(corpus, step_sizes(lengths, [rows]), given.packing)
         defaults.require_possible_batch(seq_len, rows)
         corpus = corpus.fitted(seq_len)
         batches = corpus.batches(seq_len, rows, given.packing, pack_len=given.pack_len)

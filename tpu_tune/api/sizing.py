@@ -26,13 +26,13 @@ def sized(given: Settings, spec: Spec, tpu: Slice, corpus: Corpus, held_out: Cor
     lengths = row_lengths(given, spec, corpora)
     if not given.seq_len and lengths[0] > sizing.USUAL_SEQ_LEN:
         lengths = [_within_memory(given, spec, tpu, corpora, lengths[0])]
-    seq_len, batch_size = sizing.step_sizes(
-        corpus, lengths, defaults.batch_sizes(given, tpu.all_devices), given.packing, given.epochs or 1
-    )
-    chosen: dict[str, Any] = {"seq_len": seq_len, "batch_size": batch_size}
-    if not given.steps:
-        chosen |= sizing.enough_steps(
-            corpus, seq_len, batch_size, given.packing, given.pack_len, given.epochs
+    sizes = sizing.step_sizes(lengths, defaults.batch_sizes(given, tpu.all_devices))
+    if given.steps:
+        chosen = sizing.with_least_padding(corpus, sizes, given.packing)._asdict()
+    else:
+        size = sizing.for_many_steps(corpus, sizes, given.packing, given.epochs or 1)
+        chosen = size._asdict() | sizing.enough_steps(
+            corpus, size, given.packing, given.pack_len, given.epochs
         )
     chosen = {name: value for name, value in chosen.items() if not getattr(given, name)}
     say(f"Chosen from the data: {' '.join(as_flags(chosen))}.{_reason(chosen)}")

@@ -90,8 +90,8 @@ class Inspection:
 
 
 def inspect(whole: Corpus, settings: InspectSettings, max_positions: int, decode: Decode) -> Inspection:
-    lengths_to_try = sizing.row_lengths([whole], max_positions)
-    suggested, _ = sizing.step_sizes(whole, lengths_to_try, [sizing.USUAL_ROWS], settings.packing, epochs=1)
+    sizes = sizing.step_sizes(sizing.row_lengths([whole], max_positions), [sizing.USUAL_ROWS])
+    suggested = sizing.for_many_steps(whole, sizes, settings.packing, epochs=1).seq_len
     seq_len = settings.seq_len or suggested
     corpus = whole.fitted(seq_len)
     batches = corpus.batches(seq_len, 1, settings.packing, pack_len=settings.pack_len)

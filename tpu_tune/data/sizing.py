@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tpu_tune.data.corpus import Corpus
 from tpu_tune.errors import UserError
@@ -15,6 +15,11 @@ MANY_STEPS = 100
 """Steps get smaller until a run has this many. That costs little, since the rows stay full."""
 ENOUGH_STEPS = 30
 """Fewer learn too little. They are worth emptier rows, and then more epochs."""
+
+
+class StepSize(NamedTuple):
+    seq_len: int
+    batch_size: int
 
 
 def row_lengths(corpora: Sequence[Corpus], positions: int) -> list[int]:
@@ -39,33 +44,41 @@ def require_room(corpora: Sequence[Corpus], seq_len: int, limit: str, other_fix:
         )
 
 
-def step_sizes(
-    corpus: Corpus, lengths: Sequence[int], batch_sizes: Sequence[int], packing: bool, epochs: float
-) -> tuple[int, int]:
-    """The largest of the `lengths` and `batch_sizes` that give many steps. Rows get shorter, then fewer."""
-    sizes = [(length, batch_sizes[0]) for length in lengths]
-    sizes += [(lengths[-1], rows) for rows in batch_sizes[1:]]
-    for seq_len, batch_size in sizes:
-        if corpus.steps_per_epoch(seq_len, batch_size, packing) * epochs >= MANY_STEPS:
-            return seq_len, batch_size
+def step_sizes(lengths: Sequence[int], batch_sizes: Sequence[int]) -> list[StepSize]:
+    """Largest first. Rows get shorter, and then fewer."""
+    shorter = [StepSize(length, batch_sizes[0]) for length in lengths]
+    fewer = [StepSize(lengths[-1], rows) for rows in batch_sizes[1:]]
+    return shorter + fewer
+
+
+def for_many_steps(corpus: Corpus, sizes: Sequence[StepSize], packing: bool, epochs: float) -> StepSize:
+    """The largest that gives many steps, or else the smallest."""
+    for size in sizes:
+        if corpus.steps_per_epoch(*size, packing) * epochs >= MANY_STEPS:
+            return size
     return sizes[-1]
 
 
+def with_least_padding(corpus: Corpus, sizes: Sequence[StepSize], packing: bool) -> StepSize:
+    """The largest, or the smallest in which one step holds all the data."""
+    chosen = sizes[0]
+    for size in sizes[1:]:
+        if corpus.steps_per_epoch(*size, packing) > 1:
+            break
+        chosen = size
+    return chosen
+
+
 def enough_steps(
-    corpus: Corpus,
-    seq_len: int,
-    batch_size: int,
-    packing: bool,
-    pack_len: int | None,
-    epochs: float | None,
+    corpus: Corpus, size: StepSize, packing: bool, pack_len: int | None, epochs: float | None
 ) -> dict[str, Any]:
     """The `pack_len` and `epochs`, of those that are open, that small data needs for enough steps."""
     chosen: dict[str, Any] = {}
-    per_epoch = corpus.steps_per_epoch(seq_len, batch_size, packing, pack_len)
-    filled = seq_len
+    per_epoch = corpus.steps_per_epoch(*size, packing, pack_len)
+    filled = size.seq_len
     while packing and not pack_len and per_epoch * (epochs or 1) < ENOUGH_STEPS and filled > 1:
         filled = filled * 3 // 4
-        steps = corpus.steps_per_epoch(seq_len, batch_size, packing, filled)
+        steps = corpus.steps_per_epoch(*size, packing, filled)
         if steps > per_epoch:
             per_epoch, chosen["pack_len"] = steps, filled
     if not epochs and per_epoch < ENOUGH_STEPS:
