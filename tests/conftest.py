@@ -9,6 +9,8 @@ import tempfile
 from pathlib import Path
 
 os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", JAX_PLATFORMS="cpu")
+# Messages then keep their flags, as they are written. tests/test_spelling.py tests what Python callers read.
+os.environ["TPUTUNE_CALLER"] = "command"
 # kagglehub then talks to a port of this machine, where tests/support/kaggle.py may be listening.
 os.environ["KAGGLE_API_ENVIRONMENT"] = "TEST"
 # The test models are tiny, so compiling is all that takes time. Unoptimized code compiles 8 times as fast.
