@@ -55,6 +55,61 @@ def test_bad_config_files(tmp_path, text, message):
         parse(TrainSettings, NEEDED, tmp_path / "run.yaml")
 
 
+def doubling(first, pattern, lines=40):
+    """Each line stands for two of the one before."""
+    later = (f"a{n}: &a{n} " + pattern.replace("*", f"*a{n - 1}") for n in range(1, lines))
+    return "\n".join([f"a0: &a0 {first}", *later])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (doubling("[x]", "[*, *]"), "aliases written out"),
+        (doubling("{x: 1}", "{<<: [*, *]}"), "aliases written out"),
+        (doubling("x" * 9000, "[*, *]", lines=11), "aliases written out"),
+        ("data: &loop [a, *loop]", "inside its own anchor"),
+        ("data: " + "[" * 5000, "nested too deeply"),
+        ("steps: !!int " + "1:" * 5000 + "1", "number is too long"),
+        ("epochs: " + "1:" * 5000 + "1.0", "number is too long"),
+        ("packing: !!bool maybe", "line 1.*no bool"),
+        ("output: !!timestamp soon", "line 1.*no timestamp"),
+        ('{"text": "a row"}\n' * 300_000, "too large.*--data"),
+        (f"? {'k' * 9000}\n: 1", "Unknown setting 'kkk.*characters"),
+    ],
+    ids=range(11),
+)
+def test_a_config_that_would_blow_up_gets_a_short_refusal(tmp_path, text, message):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(UserError, match=message) as refusal:
+        parse(TrainSettings, NEEDED, tmp_path / "run.yaml")
+    assert len(str(refusal.value)) < 1000
+
+
+def test_aliases_of_a_usual_size_work(tmp_path):
+    (tmp_path / "run.yaml").write_text(
+        "<<: {steps: 3}\nmodel: m\noutput: o\ndata: &d [a, b]\neval_data: *d\n"
+    )
+    settings = parse(TrainSettings, {}, tmp_path / "run.yaml")
+    assert (settings.steps, settings.eval_data) == (3, ("a", "b"))
+
+
+def test_a_huge_value_is_not_echoed():
+    nested = ["x"]
+    for _ in range(12):
+        nested = [nested] * 9
+    with pytest.raises(UserError, match=r"Bad value .* It must be text\.$") as refusal:
+        parse(TrainSettings, NEEDED | {"data": nested})
+    assert len(str(refusal.value)) < 500
+
+
+def test_only_a_config_file_is_told_of_yaml(tmp_path):
+    (tmp_path / "run.yaml").write_text("system: 12\n")
+    with pytest.raises(UserError, match="In YAML, put it in quotes"):
+        parse(TrainSettings, NEEDED, tmp_path / "run.yaml")
+    with pytest.raises(UserError, match=r"It must be text\.$"):
+        parse(TrainSettings, NEEDED | {"system": 12})
+
+
 def test_top_p_is_not_ignored_by_greedy_decoding():
     with pytest.raises(UserError, match="--temperature"):
         parse(GenerateSettings, {"model": "m", "prompt": "p", "top_p": 0.9})

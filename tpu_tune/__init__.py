@@ -4,10 +4,12 @@ The names in `__all__` are the public interface. They load on first use, so that
 `tpu-tune --help` do not wait for JAX.
 """
 
+import dataclasses
 import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+from tpu_tune import settings, spelling
 from tpu_tune.errors import UserError
 
 if TYPE_CHECKING:
@@ -63,6 +65,13 @@ os.environ["KERAS_BACKEND"] = "jax"
 # torch's TPU backends, torch_tpu and torch_xla, which set libtpu up for torch.
 os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 os.environ.setdefault("USE_TORCH_XLA", "0")
+
+# `launch` has no function in Python, so its flags are flags for everyone.
+spelling.learn(
+    kind
+    for kind in vars(settings).values()
+    if dataclasses.is_dataclass(kind) and kind is not settings.LaunchSettings
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,11 +1,38 @@
 """The error for mistakes that a user can fix."""
 
 import difflib
+import reprlib
 from collections.abc import Iterable
+
+from tpu_tune.spelling import for_the_caller
+
+_LONGEST_MESSAGE = 3000
+_KEPT_AT_EACH_END = 400
 
 
 class UserError(ValueError):
-    """Bad input. The message names the cause and the fix; the CLI prints it and exits 2."""
+    """Bad input. The message names the cause and the fix; the CLI prints it and exits 2.
+
+    Write settings in it as flags. A caller in Python reads them as keywords.
+    """
+
+    def __init__(self, message: str) -> None:
+        super().__init__(for_the_caller(shortened(message)))
+
+
+def shortened(message: str) -> str:
+    """A message that holds a huge value, cut to the place at its start and the fix at its end."""
+    if len(message) <= _LONGEST_MESSAGE:
+        return message
+    left_out = len(message) - 2 * _KEPT_AT_EACH_END
+    return f"{message[:_KEPT_AT_EACH_END]} [... {left_out:,} characters ...] {message[-_KEPT_AT_EACH_END:]}"
+
+
+def brief(value: object) -> str:
+    """A user's value for a message, however long or deeply nested it is."""
+    shortener = reprlib.Repr()
+    shortener.maxlevel = 2
+    return shortener.repr(value)
 
 
 def suggest(word: object, known: Iterable[str]) -> str:

@@ -4,17 +4,59 @@ import codecs
 import json
 import os
 import re
-import reprlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from tpu_tune.errors import UserError
+from tpu_tune import spelling
+from tpu_tune.errors import UserError, brief
+
+_MOST_YAML_BYTES = 4 * 2**20
+_MOST_YAML_VALUES = 50_000
+_DEEPEST_YAML = 20
+_LONGEST_NUMBER = 100
 
 
 class _Loader(yaml.SafeLoader):
-    """Safe YAML that refuses a repeated key, where PyYAML would keep the last one."""
+    """Safe YAML of a bounded size that refuses a repeated key, where PyYAML would keep the last one."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._values = self._characters = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        start, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        if self._depth > _DEEPEST_YAML:
+            raise yaml.MarkedYAMLError(problem="it is nested too deeply", problem_mark=start)
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if is_alias and node and node.end_mark is None:  # Its list or mapping has not ended yet.
+            raise yaml.MarkedYAMLError(problem="an alias is inside its own anchor", problem_mark=start)
+        # An alias counts as all that it stands for: ten short lines of them can stand for billions of values.
+        for counted in _with_contents(node) if is_alias else [node]:
+            self._count(counted, start)
+        return node
+
+    def _count(self, node: Any, start: yaml.Mark) -> None:
+        length = len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if length > _LONGEST_NUMBER and node.tag.endswith((":int", ":float")):
+            raise yaml.MarkedYAMLError(problem="the number is too long", problem_mark=start)
+        self._values += 1
+        self._characters += length
+        if self._values > _MOST_YAML_VALUES or self._characters > _MOST_YAML_BYTES:
+            most = f"{_MOST_YAML_VALUES:,} values or {_MOST_YAML_BYTES >> 20} MiB"
+            problem = f"with any aliases written out, the file holds over {most}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=start)
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        try:
+            return super().construct_object(node, deep)
+        except (ValueError, LookupError, AttributeError):  # As PyYAML fails on `!!bool maybe`.
+            problem = f"the value is no {node.tag.rpartition(':')[2]}"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark) from None
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -26,6 +68,17 @@ class _Loader(yaml.SafeLoader):
                     )
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
+
+
+def _with_contents(node: Any) -> Iterator[yaml.Node]:
+    waiting = [node]
+    while waiting:
+        node = waiting.pop()
+        yield node
+        if isinstance(node, yaml.SequenceNode):
+            waiting += node.value
+        elif isinstance(node, yaml.MappingNode):
+            waiting += [part for pair in node.value for part in pair]
 
 
 # YAML 1.1 reads 0100 as 64, 1:30 as 90 and 2026-01-31 as a date. Here they stay text.
@@ -43,7 +96,8 @@ def user_path(name: str | os.PathLike[str]) -> Path:
     """A path as a user typed it, with `~` expanded where it names a home folder."""
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises for an unknown user.)
     if "\0" in str(path) or any(len(os.fsencode(part)) > 255 for part in path.parts):
-        raise UserError(f"{reprlib.repr(str(name))} cannot be the name of a file or folder. Give a path.")
+        raise UserError(f"{brief(str(name))} cannot be the name of a file or folder. Give a path.")
+    spelling.keep(str(path))
     return path
 
 
@@ -72,6 +126,12 @@ def read_text(path: Path) -> str:
 
 
 def read_yaml(path: Path) -> dict[Any, Any]:
+    require_file(path)
+    if path.stat().st_size > _MOST_YAML_BYTES:
+        raise UserError(
+            f"{path} is over {_MOST_YAML_BYTES >> 20} MiB, which is too large for a file of settings or "
+            "rules. If it is your data, name it in --data."
+        )
     text = read_text(path)
     try:
         content = yaml.load(text, _Loader)

@@ -6,13 +6,13 @@ import numbers
 import operator
 import os
 import re
-import reprlib
 import types
 import typing
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
-from tpu_tune.errors import UserError, suggest
+from tpu_tune import spelling
+from tpu_tune.errors import UserError, brief, suggest
 from tpu_tune.files import read_yaml, user_path
 from tpu_tune.settings import Duration, MeshShape, Simulation, Sources, Step
 
@@ -36,6 +36,10 @@ _MOST_SIMULATED = 1024
 _ALTERNATIVES = ({"steps", "epochs"}, {"eval_data", "eval_split"})
 
 
+class _NotText(ValueError):
+    pass
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -57,7 +61,8 @@ def parse(kind: type[Settings], given: Mapping[str, Any], config: PathLike | Non
     values.update(_checked(fields, given, ""))
     missing = [flag(n) for n, f in fields.items() if f.default is dataclasses.MISSING and n not in values]
     if missing:
-        raise UserError(f"Missing {' and '.join(missing)}. See --help for what each takes.")
+        manual = "--help" if spelling.is_the_command() else "docs/cli.md"
+        raise UserError(f"Missing {' and '.join(missing)}. See {manual} for what each takes.")
     return kind(**values)
 
 
@@ -87,7 +92,8 @@ def _checked(
                     raise ValueError(f"It must be {limit.replace('_', ' ')} {bound}.")
         except ValueError as error:
             label = f"'{name}'{where}" if where else flag(name)
-            raise UserError(f"Bad value {reprlib.repr(value)} for {label}. {error}") from None
+            fix = " In YAML, put it in quotes." if where and isinstance(error, _NotText) else ""
+            raise UserError(f"Bad value {brief(value)} for {label}. {error}{fix}") from None
     return values
 
 
@@ -128,9 +134,10 @@ def _convert(value: Any, kind: Any) -> Any:
         return value
     if kind is str:
         if not isinstance(value, str | os.PathLike):
-            raise ValueError("It must be text; in YAML, put it in quotes.")
+            raise _NotText("It must be text.")
         if not (text := os.fspath(value)):
             raise ValueError("It must not be empty.")
+        spelling.keep(text)
         return text
     return _number(value, kind)
 
