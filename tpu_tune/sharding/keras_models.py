@@ -18,6 +18,10 @@ from tpu_tune.sharding.rules import LayoutSource, Rules, read_rules
 Build: TypeAlias = Callable[[], keras.Model] | keras.Model
 
 _ADAPTER = re.compile(r"(.*/)?lora_(kernel|embeddings)_([ab])")
+_LONG_PATHS = (
+    "decoder_block_27/attention/attention_output/lora_kernel_a",
+    "transformer_layer_31/sparse_moe_block/experts/expert_feedforward_intermediate_dense",
+)
 
 
 def layout_map(
@@ -32,6 +36,7 @@ def layout_map(
     require_jax_backend()
     rules = read_rules(layout)
     if build is None:
+        rules.require_quick(_likely_paths(rules))
         unchecked = dataclasses.replace(rules, axes={**rules.axes, **rules.unchecked}).layout_map(device_mesh)
         if rules.unchecked:
             say(
@@ -44,7 +49,9 @@ def layout_map(
                 f"every variable is replicated. Call an axis {' or '.join(sorted(rules.named_axes))}."
             )
         return unchecked
-    variables = [_following(v, rules) for v in _variables(build)]
+    variables = _variables(build)
+    rules.require_quick(v.path for v in variables)
+    variables = [_following(v, rules) for v in variables]
     resolved = resolve(rules, device_mesh, variables, for_keras=True)
     for note in resolved.warnings():
         say(note)
@@ -61,6 +68,7 @@ def check_layout(layout_map: keras.distribution.LayoutMap, build: Build) -> Layo
         raise UserError("check_layout takes a keras.distribution.LayoutMap. Make one with layout_map().")
     rules = read_rules({pattern: layout_map[pattern].axes for pattern in layout_map})
     variables = _variables(build)
+    rules.require_quick(v.path for v in variables)
     for pattern in rules.axes:
         caught = {
             bool(_ADAPTER.fullmatch(v.path)): v.path for v in variables if re.fullmatch(pattern, v.path)
@@ -74,6 +82,14 @@ def check_layout(layout_map: keras.distribution.LayoutMap, build: Build) -> Layo
     for note in layout.warnings():
         say(note)
     return layout
+
+
+def _likely_paths(rules: Rules) -> list[str]:
+    """Where there is no model: paths like KerasHub's, also behind the plain words that start each rule."""
+    starts = {
+        re.split(r"[^\w/]", pattern.removeprefix("^"))[0] for pattern in (*rules.axes, *rules.unchecked)
+    }
+    return [start + path for start in sorted({"", *starts}) for path in _LONG_PATHS]
 
 
 def _variables(build: Build) -> list[Variable]:

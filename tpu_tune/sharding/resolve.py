@@ -13,6 +13,8 @@ from tpu_tune.sharding.mesh import Axes, axis_names, axis_size
 from tpu_tune.sharding.placement import Layout, Placement, Variable
 from tpu_tune.sharding.rules import Rules, UnknownAxis
 
+_LISTED = 8
+
 
 def resolve(
     rules: Rules,
@@ -27,6 +29,7 @@ def resolve(
     `for_keras` keeps a fallback to one axis for each dimension, which is all that a `TensorLayout` takes.
     Otherwise `seq` and `stage` join `fsdp`, but a pipeline's `stage` splits the blocks.
     """
+    rules.require_quick(name for variable in variables for name in variable.names)
     try:
         layout_map = rules.layout_map(mesh)
     except UnknownAxis as error:
@@ -42,18 +45,19 @@ def resolve(
         patterns = [p for p in layout_map if _matches(p, variable)]
         used.update(patterns)
         try:
-            place = _place(variable, patterns, layout_map, sizes, rules.adapt, for_keras)
+            place = _place(variable, patterns, layout_map, sizes, rules, for_keras)
             if not for_keras:
                 place = _spread(place, rules.axes.get(place.rule or "", ()), sizes, is_pipelined)
             placed[variable.path] = place
         except UserError as error:
             problems.append(str(error))
     unused = [pattern for pattern in layout_map if pattern not in used]
-    if not rules.adapt or not used:
-        problems += [_dead_rule(pattern, variables) for pattern in unused]
-    if problems:
-        listed = "".join(f"\n  - {problem}" for problem in problems[:8])
-        more = f"\n  ... and {len(problems) - 8} more" if len(problems) > 8 else ""
+    dead = [] if rules.adapt and used else unused
+    if problems or dead:
+        count = len(problems) + len(dead)
+        problems += [_dead_rule(pattern, variables) for pattern in dead[:_LISTED]]
+        listed = "".join(f"\n  - {problem}" for problem in problems[:_LISTED])
+        more = f"\n  ... and {count - _LISTED} more" if count > _LISTED else ""
         raise UserError(f"Layout {rules.name} does not fit this model:{listed}{more}")
     placements = [_follow(v, placed, sizes) if v.follows else placed[v.path] for v in variables]
     return Layout(rules, mesh, tuple(placements), tuple(unused))
@@ -64,12 +68,18 @@ def _matches(pattern: str, variable: Variable) -> bool:
     return any(re.fullmatch(pattern, name) for name in variable.names)
 
 
+@functools.lru_cache(4096)
+def _matches_all_blocks(pattern: str, variable: Variable) -> bool:
+    path, *numbered = variable.names
+    return bool(re.fullmatch(pattern, path)) or all(re.fullmatch(pattern, name) for name in numbered)
+
+
 def _place(
     variable: Variable,
     patterns: Sequence[str],
     layout_map: keras.distribution.LayoutMap,
     sizes: Mapping[str, int],
-    adapt: bool,
+    rules: Rules,
     for_keras: bool,
 ) -> Placement:
     if not patterns:
@@ -77,7 +87,7 @@ def _place(
     path, pattern = variable.path, patterns[0]
     if len(patterns) > 1:
         raise UserError(f"rules '{pattern}' and '{patterns[1]}' both match {path}. Narrow one of them.")
-    if not re.fullmatch(pattern, path) and not all(re.fullmatch(pattern, n) for n in variable.names[1:]):
+    if not _matches_all_blocks(pattern, variable):
         raise UserError(
             f"rule '{pattern}' matches {path} in some blocks only. The blocks are stacked in one variable "
             "and run as one loop, so they share a rule: write decoder_block.* for the number."
@@ -87,18 +97,20 @@ def _place(
     if len(axes) != len(shape):
         raise UserError(
             f"rule '{pattern}' has {len(axes)} axes, but {path} has the {len(shape)} dimensions {shape}. "
-            "Give one axis or null for each."
+            f"Give one axis or {rules.null} for each."
         )
     for axis in axes:
         if axis is not None and axes.count(axis) > 1:
             raise UserError(f"rule '{pattern}' splits two dimensions of {path} over '{axis}'. Keep one.")
     misfits = [d for d, axis in enumerate(axes) if shape[d] % axis_size(sizes, axis)]
-    if misfits and not adapt:
+    if misfits and not rules.adapt:
         axis = axes[misfits[0]]
+        fix = "Split another dimension, change the mesh, or put 'adapt: true' in the layout."
+        if rules.is_mapping:
+            fix = "Split another dimension, or change the mesh."
         raise UserError(
             f"rule '{pattern}' splits dimension {misfits[0]} of {path} {shape} over {axis}={sizes[axis]}, "
-            f"which does not divide {shape[misfits[0]]}. Split another dimension, change the mesh, or put "
-            "'adapt: true' in the layout."
+            f"which does not divide {shape[misfits[0]]}. {fix}"
         )
     fitted, fallback = _adapt(axes, shape, misfits, sizes, for_keras)
     return Placement(variable, pattern, (None, *fitted) if variable.stacked else fitted, fallback)

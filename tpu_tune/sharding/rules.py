@@ -2,17 +2,17 @@
 
 import dataclasses
 import re
-import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import keras
 
-from tpu_tune.errors import UserError, suggest
+from tpu_tune.errors import UserError, brief, suggest
 from tpu_tune.files import read_yaml, user_path
 from tpu_tune.parsing import MESH_AXES, PathLike
+from tpu_tune.sharding import rule_trial
 
 LayoutSource = PathLike | Mapping[str, Sequence[str | None]]
 
@@ -20,6 +20,8 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the layouts inside the package; a checkout holds them beside it.
 _SHIPPED = _PACKAGE / "layouts" if (_PACKAGE / "layouts").is_dir() else _PACKAGE.parent / "layouts"
 _FORM = "Write 'rules:' and under it lines such as \"'.*ffw_linear/kernel': [model, null]\"."
+_MAPPING = "given in Python"
+_LONGEST_RULE = 1000
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,27 @@ class Rules:
     def named_axes(self) -> set[str]:
         return {axis for axes in self.axes.values() for axis in axes if axis}
 
+    @property
+    def is_mapping(self) -> bool:
+        """Whether it was written in Python, and not in a YAML file."""
+        return self.name == _MAPPING
+
+    @property
+    def null(self) -> str:
+        """What its writer puts for a dimension that is not split."""
+        return "None" if self.is_mapping else "null"
+
+    def require_quick(self, paths: Iterable[str]) -> None:
+        """Refuses a rule that would match against these paths for ever, here or in Keras."""
+        if self.shipped:
+            return
+        slow = rule_trial.slow_rule((*self.axes, *self.unchecked), tuple(paths))
+        if slow is not None:
+            raise UserError(
+                f"Layout {self.name}: rule '{slow}' takes too long to match. Simplify it: a repeat inside a "
+                "repeat, as in (.*)*, or many in a row, tries every way to split a path."
+            )
+
     def layout_map(self, mesh: keras.distribution.DeviceMesh) -> keras.distribution.LayoutMap:
         """The rules on `mesh`. One of our axes that the mesh leaves out has size 1."""
         known = list(dict.fromkeys([*mesh.axis_names, *MESH_AXES]))
@@ -45,7 +68,7 @@ class Rules:
         for pattern, axes in self.axes.items():
             for axis in axes:
                 if axis is not None and axis not in known:
-                    raise UnknownAxis(self.name, pattern, axis, known)
+                    raise UnknownAxis(self, pattern, axis, known)
             result[pattern] = tuple(axis if axis in mesh.axis_names else None for axis in axes)
         return result
 
@@ -53,16 +76,18 @@ class Rules:
 class UnknownAxis(UserError):
     """Keeps the rule, so that a caller who knows the variables can name the ones that it is for."""
 
-    def __init__(self, layout: str, pattern: str, axis: str, known: Sequence[str]) -> None:
-        hint = "Write null for a dimension that is not split." if axis == "None" else suggest(axis, known)
-        super().__init__(f"Layout {layout}: rule '{pattern}' names the unknown axis '{axis}'. {hint}")
+    def __init__(self, rules: Rules, pattern: str, axis: str, known: Sequence[str]) -> None:
+        hint = suggest(axis, known)
+        if axis in ("None", "null"):
+            hint = f"Write {rules.null}, without quotes, for a dimension that is not split."
+        super().__init__(f"Layout {rules.name}: rule '{pattern}' names the unknown axis '{axis}'. {hint}")
         self.pattern = pattern
 
 
 def read_rules(layout: LayoutSource) -> Rules:
     """The rules of a shipped layout, a YAML file or a mapping."""
     if isinstance(layout, Mapping):
-        return _checked("given in Python", layout, adapt=False)
+        return _checked(_MAPPING, layout, adapt=False)
     name = str(layout)
     shipped = {
         p.relative_to(_SHIPPED).with_suffix("").as_posix(): p for p in sorted(_SHIPPED.rglob("*.yaml"))
@@ -98,13 +123,20 @@ def read_rules(layout: LayoutSource) -> Rules:
 def _checked(name: str, rules: Mapping[Any, Any], adapt: bool) -> Rules:
     for pattern, axes in rules.items():
         where = f"Layout {name}: rule '{pattern}'"
+        if not isinstance(pattern, str):
+            raise UserError(f"{where} is not a valid regex, since it is not text. Put it in quotes.")
+        if len(pattern) > _LONGEST_RULE:
+            raise UserError(
+                f"Layout {name}: rule {brief(pattern)} is over {_LONGEST_RULE:,} characters long. Split it."
+            )
         try:
             re.compile(pattern)
-        except (re.error, TypeError) as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise UserError(f"{where} is not a valid regex: {error}. Correct it.") from None
         if not isinstance(axes, list | tuple) or not all(a is None or isinstance(a, str) for a in axes):
+            example = "['model', None]" if name == _MAPPING else "[model, null]"
             raise UserError(
-                f"{where} has the axes {reprlib.repr(axes)}. Give a list with one axis name or null for "
-                "each dimension, such as [model, null]."
+                f"{where} has the axes {brief(axes)}. Give a list with an entry for each dimension, such as "
+                f"{example}, which splits only the first."
             )
     return Rules(name, {pattern: tuple(axes) for pattern, axes in rules.items()}, adapt)
