@@ -105,6 +105,7 @@ def train(
         facts = {
             "tokens": tokens,
             "target_tokens": targets,
+            "epoch": step / course.batches.per_epoch,
             "learning_rate": float(course.learning_rates[step - 1]),
         }
         mesh, order = job.how.mesh.shape, []
