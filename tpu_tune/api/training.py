@@ -194,7 +194,7 @@ class _Training:
             facts = {flag(n): value for n, value in as_config(self.settings).items() if n not in _OF_ONE_HOST}
             facts |= {
                 "their model": repr(self.fitting.job.spec),
-                "their layout": str(self.fitting.job.layout).partition("\n")[2],
+                "their layout": self.fitting.job.layout.to_dict(),
             }
             facts |= {"their data": [c and c.fingerprint() for c in (self.corpus, self.held_out)]}
             hosts.require_same(facts | {"their checkpoints": self.past and self.past.steps})
