@@ -19,7 +19,7 @@ class Meter:
         self._total, self._output = total, Output() if in_notebook() else None
         self._last_line = -float("inf") if logs_at_once else time.monotonic()
         self._bar = rich.progress.Progress(
-            rich.progress.BarColumn(bar_width=20),
+            rich.progress.BarColumn(bar_width=12),
             rich.progress.TextColumn("{task.description}", markup=False),
             console=console,
             disable=quiet.is_set() or in_notebook() or not console.is_terminal,

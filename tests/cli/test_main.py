@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -23,9 +24,12 @@ def test_a_whole_job(cli, llama, id_rows, tmp_path):
         "train", config, "--data", id_rows, "--output", run, "--steps", 2, "--no-packing", "--json"
     )
     assert (code, json.loads(out)["step"]) == (0, 2)
-    assert all(
-        part in err for part in ("ffw_linear/kernel", "Attention: xla", "step 2/2", "tokens/s", "left")
-    )
+    opening = err.partition("Loading the weights.")[0]
+    assert all(part in opening for part in ("of weights on each device", "Attention: xla"))
+    assert len(opening.splitlines()) < 10
+    assert "ffw_linear/kernel" in (run / "layout.json").read_text()
+    # 96 examples, 8 to a step. The rate ends at a tenth of its peak.
+    assert re.search(r"step 2/2  epoch 0\.17  loss [\d.]+  lr 2\.00e-05  [\d,]+ tokens/s  .* left", err)
 
     result = json.loads(cli("eval", "--model", run, "--data", id_rows, "--simulate", 1, "--json")[1])
     assert result["tokens"] == sum(

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from tpu_tune.cost.timing import timing
 from tpu_tune.cost.workload import Workload
-from tpu_tune.display import byte_size, duration, say, show, warn
+from tpu_tune.display import byte_size, duration, say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.model.spec import Spec
 from tpu_tune.ops.attention import choose_kernel
@@ -56,15 +56,12 @@ class Fitting:
         job, target = self.job, self._target
         kernel, reason = choose_kernel(target, job.how.dtype, job.spec.head_dim, job.spec.attention_cap)
         trained = sum(math.prod(weight.shape) for weight in job.trained.values())
-        table = job.layout.table()
-        if len(self._devices) == 1:  # Nothing is split, so the rows would say nothing.
-            table = dataclasses.replace(
-                table, header=(), rows=(), notes=[table.notes[0], *job.layout.warnings()]
-            )
-        show(table)
+        say(f"Training {trained:,} parameters on {target} in {job.how.dtype}.")
+        say(job.layout.summary())
+        for note in job.layout.warnings():
+            say(note)
         say(
-            f"Training {trained:,} parameters on {target} "
-            f"in {job.how.dtype}. Attention: {kernel}{f' ({reason})' if reason else ''}. "
+            f"Attention: {kernel}{f' ({reason})' if reason else ''}. "
             f"Microbatch: {job.microbatch_size} row(s). Recompute: {job.how.recompute}."
         )
         if pipeline := job.how.pipeline:
@@ -84,7 +81,7 @@ class Fitting:
                 f"Exchange: {exchange}. Balance loss: {experts.balance_weight:g}."
             )
             if experts.bias_rate:
-                warn("eval and generate use the routers' bias, but exports cannot hold it.")
+                warn("exports cannot hold the routers' bias, so export will ask for --drop-router-bias.")
 
     def compile(self) -> Callable[..., Any]:
         started = time.perf_counter()

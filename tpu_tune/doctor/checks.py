@@ -47,9 +47,9 @@ class Diagnosis(ShownAsTable):
     def table(self) -> Table:
         rows = [(f.check, f.state, f.found) for f in self.findings]
         fixes = [f"{f.check}: {f.fix}" for f in self.findings if f.fix]
-        return Table(
-            "No problems." if self.is_healthy else "There are problems.", ("Check", "", "Found"), rows, fixes
-        )
+        title = "No problems." if self.is_healthy else "There are problems."
+        legend = "State: a problem needs its fix below; a note matters only for some uses."
+        return Table(title, ("Check", "State", "Found"), rows, [legend, *fixes])
 
 
 def diagnose() -> Diagnosis:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,23 +13,16 @@ from tpu_tune.planning.checking import Option
 from tpu_tune.planning.search import Candidate
 from tpu_tune.settings import MeshShape, PlanSettings, TrainSettings
 from tpu_tune.sharding.hardware import GIB
+from tpu_tune.spelling import for_the_caller
 
 _SHOWN = 8
-_HEADER = (
-    "Mesh",
-    "Microbatch",
-    "Recompute",
-    "Fits",
-    "Peak GiB",
-    "Weights",
-    "Optimizer",
-    "Activations",
-    "Step s",
-    "Tokens/s",
-    "Idle",
-    "Hidden",
-    "Bound by",
-    "Figures",
+_CHOICES = ("#", "Mesh", "Microbatch", "Recompute", "Fits", "Peak GiB", "Step s", "Tokens/s")
+_DETAILS = ("#", "Weights", "Optimizer", "Activations", "Idle", "Hidden", "Bound by", "Figures")
+_DETAILS_LEGEND = (
+    "Weights, Optimizer, Activations: the parts of the peak, in GiB. Optimizer includes gradients.",
+    "Idle: the share of a pipeline's time that a stage waits.",
+    "Hidden: the share of the communication that runs under compute.",
+    "Bound by: what takes the most of a step's time. Figures: where a row's figures come from.",
 )
 
 
@@ -62,25 +55,29 @@ class Plan(ShownAsTable):
     def to_dict(self) -> dict[str, Any]:
         return {name: value for name, value in dataclasses.asdict(self).items() if not name.startswith("_")}
 
-    def table(self) -> Table:
-        rows = [
-            (
-                flag_value(c["mesh"]),
-                " ".join([str(c["microbatch_size"]), *_parts(c)]),
-                c["recompute"],
-                "yes" if c["fits"] else "no",
-                *(f"{c[name + '_gib']:.2f}" for name in ("peak_hbm", "weights", "optimizer", "activations")),
-                f"{c['step_seconds']:.3g}",
-                f"{c['tokens_per_second']:,.0f}",
-                *(
-                    f"{c[name]:.0%}" if c[name] is not None else "-"
-                    for name in ("idle_share", "hidden_share")
-                ),
-                c["bound_by"],
-                "compiled" if c["compiled"] else "cost model",
-            )
-            for c in self.candidates
+    def tables(self) -> list[Table]:
+        """The same candidates twice, since one table would be too wide for a terminal."""
+        numbered = list(enumerate(self.candidates, start=1))
+        choices = [(str(number), *_choice_cells(row)) for number, row in numbered]
+        details = [(str(number), *_detail_cells(row)) for number, row in numbered]
+        return [
+            Table(self._title, _CHOICES, choices, list(self._choices_legend())),
+            Table("Where their memory and time go", _DETAILS, details, _DETAILS_LEGEND),
+            Table("The first choice", (), (), self._verdict()),
         ]
+
+    def _choices_legend(self) -> Iterator[str]:
+        yield "#: the rank, best first. Mesh: the devices along each axis. Microbatch: the rows in one pass."
+        if any(row["virtual_stages"] for row in self.candidates):
+            yield "M, R: a pipeline's microbatches, and the virtual stages that each stage holds."
+        exchanges = dict.fromkeys(row["exchange"] for row in self.candidates if row["exchange"])
+        if exchanges:
+            yield f"{', '.join(exchanges)}: how tokens reach their experts; with ×N, in N chunks."
+        yield "Recompute: what the backward pass computes again, to save memory."
+        yield "Peak GiB: the most memory that one device needs. Fits: whether it has that much."
+        yield "Step s: the seconds that a step takes. Tokens/s: of all devices together."
+
+    def _verdict(self) -> list[str]:
         lines = [*self.notes]
         if self.run_seconds and self.fits:
             lines.append(
@@ -91,7 +88,7 @@ class Plan(ShownAsTable):
             if self.command
             else [f"This does not fit on {self.tpu}.", *self.advice]
         )
-        return Table(self._title, _HEADER, rows, lines)
+        return lines
 
 
 def make_plan(
@@ -118,11 +115,11 @@ def make_plan(
         command=_command(given, options[0].candidate) if best["fits"] else None,
         steps=steps,
         run_seconds=steps and steps * best["step_seconds"],
-        advice=list(advice),
+        advice=[for_the_caller(sentence) for sentence in advice],
         notes=[
             "Memory is for one device. Times are estimates for full rows; nothing ran on a TPU.",
             *_overlap_notes(options[0]),
-            *notes,
+            *map(for_the_caller, notes),
         ],
         candidates=rows,
         _title=(
@@ -160,6 +157,27 @@ def _row(option: Option) -> dict[str, Any]:
         "hidden_expert_share": _hidden(price.expert_waiting, price.expert_traffic),
         "bound_by": f"{largest} ({parts[largest] / price.seconds:.0%})",
     }
+
+
+def _choice_cells(row: dict[str, Any]) -> list[str]:
+    return [
+        flag_value(row["mesh"]),
+        " ".join([str(row["microbatch_size"]), *_parts(row)]),
+        row["recompute"],
+        "yes" if row["fits"] else "no",
+        f"{row['peak_hbm_gib']:.2f}",
+        f"{row['step_seconds']:.3g}",
+        f"{row['tokens_per_second']:,.0f}",
+    ]
+
+
+def _detail_cells(row: dict[str, Any]) -> list[str]:
+    return [
+        *(f"{row[name]:.2f}" for name in ("weights_gib", "optimizer_gib", "activations_gib")),
+        *("-" if row[name] is None else f"{row[name]:.0%}" for name in ("idle_share", "hidden_share")),
+        row["bound_by"],
+        "compiled" if row["compiled"] else "cost model",
+    ]
 
 
 def _parts(row: dict[str, Any]) -> list[str]:

@@ -1,7 +1,9 @@
 """A checked layout: where each variable lives, and the table that shows it."""
 
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,7 +88,7 @@ class Layout(ShownAsTable):
                 "rule": p.rule,
                 "follows": p.variable.follows[0] if p.variable.follows else None,
                 "axes": ["+".join(axis_names(axes)) or None for axes in p.axes],
-                "bytes_per_device": p.variable.bytes // self.shards(p),
+                "bytes_per_device": self._bytes_per_device(p),
                 "fallback": p.fallback,
             }
             for p in self.placements
@@ -121,25 +123,52 @@ class Layout(ShownAsTable):
             )
         return notes
 
+    def summary(self) -> str:
+        size = byte_size(sum(map(self._bytes_per_device, self.placements)))
+        return f"{self._title()}: {size} of weights on each device."
+
     def table(self) -> Table:
-        facts = self.to_dict()
-        rows = [
-            (
-                v["path"],
-                "×".join(map(str, v["shape"])),
-                ", ".join(axes or "-" for axes in v["axes"]),
-                byte_size(v["bytes_per_device"]),
-                v["rule"] or ("(follows its kernel)" if v["follows"] else "(none)"),
-            )
-            for v in facts["variables"]
+        used = dict.fromkeys(p.rule for p in self.placements if p.rule)
+        numbers: dict[str | None, str] = {rule: str(number) for number, rule in enumerate(used, start=1)}
+        rows = []
+        # Whole paths would leave no room for the other columns, so their common start gets a row of its own.
+        for layer, group in itertools.groupby(self.placements, lambda p: p.variable.path.partition("/")[0]):
+            placements = list(group)
+            is_shared = len(placements) > 1
+            if is_shared:
+                rows.append((f"{layer}/", "", "", "", ""))
+            for p in placements:
+                name = f"  {p.variable.path.partition('/')[2]}" if is_shared else p.variable.path
+                rows.append((name, *self._cells(p), "k" if p.variable.follows else numbers.get(p.rule, "-")))
+        notes = [
+            f"Weights on each device: {byte_size(sum(map(self._bytes_per_device, self.placements)))}.",
+            *self._legend(),
+            *(f"Rule {number}: {rule}" for rule, number in numbers.items()),
         ]
-        notes = [f"Weights on each device: {byte_size(facts['bytes_per_device'])}."]
         if self.unused_rules and self.rules.shipped:
             notes.append(f"Rules that this model does not need: {', '.join(self.unused_rules)}")
-        title = f"Layout {self.rules.name} on the mesh {mesh_text(self.mesh_shape)}"
-        return Table(
-            title, ("Variable", "Shape", "Axes", "Per device", "Rule"), rows, notes + self.warnings()
+        header = ("Variable", "Shape", "Split over", "Per device", "Rule")
+        return Table(self._title(), header, rows, notes + self.warnings())
+
+    def _title(self) -> str:
+        return f"Layout {self.rules.name} on the mesh {mesh_text(self.mesh_shape)}"
+
+    def _cells(self, placement: Placement) -> tuple[str, str, str]:
+        return (
+            "×".join(map(str, placement.variable.shape)),
+            ", ".join("+".join(axis_names(axes)) or "-" for axes in placement.axes),
+            byte_size(self._bytes_per_device(placement)),
         )
+
+    def _legend(self) -> Iterator[str]:
+        if any(p.variable.stacked for p in self.placements):
+            yield "Shape: in the blocks' variables, the first dimension counts the blocks."
+        yield "Split over: the mesh axis that splits each dimension, or - where it stays whole."
+        yield "Per device: the part of the variable that one device holds."
+        yield "Rule: the number of the rule that matches; k if it follows its kernel; - if none matches."
+
+    def _bytes_per_device(self, placement: Placement) -> int:
+        return placement.variable.bytes // self.shards(placement)
 
     def _large_and_replicated(self) -> list[Variable]:
         if math.prod(self.mesh.shape) == 1:

@@ -1,4 +1,4 @@
-"""Shows a run's loss, speed and time left, and in a notebook its loss curve."""
+"""Shows a run's epoch, loss, learning rate, speed and time left, and in a notebook its loss curve."""
 
 import collections
 import math
@@ -31,8 +31,15 @@ class Progress(Meter):
         step, seconds = metrics["step"], sum(m["seconds"] for m in self._recent)
         speed = sum(m["tokens"] for m in self._recent) / seconds
         left = (self._steps - step) * seconds / len(self._recent)
-        line = f"step {step}/{self._steps}  loss {metrics['loss']:.4f}"
-        self.show(step, f"{line}  {speed:,.0f} tokens/s  {duration(left)} left", always=step == self._steps)
+        parts = (
+            f"step {step}/{self._steps}",
+            f"epoch {metrics['epoch']:.2f}",
+            f"loss {metrics['loss']:.4f}",
+            f"lr {metrics['learning_rate']:.2e}",
+            f"{speed:,.0f} tokens/s",
+            f"{duration(left)} left",
+        )
+        self.show(step, "  ".join(parts), always=step == self._steps)
         if self._curve:
             self._curve.add(metrics)
         if "eval_loss" in metrics:
