@@ -25,6 +25,7 @@ _GROUPS = (
     (Group("Devices and hosts", sort_key=4), (*_DEVICES, *HostSettings.__dataclass_fields__)),
 )
 _OTHERS = Group("More settings", sort_key=3)
+_ALL = Group("Settings", sort_key=1)
 
 
 class _Unvalidated:
@@ -66,7 +67,7 @@ def _parameter(field: dataclasses.Field[Any], is_long: bool) -> inspect.Paramete
     # A required setting may come from a config file instead, so `parse` is what insists on it.
     default = None if field.default is dataclasses.MISSING else field.default
     is_free_text = field.name in ("prompt", "prompt_template", "system")
-    group = next((group for group, names in _GROUPS if field.name in names), _OTHERS) if is_long else None
+    group = next((group for group, names in _GROUPS if field.name in names), _OTHERS) if is_long else _ALL
     details = Parameter(
         help=field.metadata["help"], group=group, allow_leading_hyphen=is_free_text, **several
     )

@@ -11,13 +11,16 @@ from typing import Annotated, Any
 from cyclopts import App, CycloptsError, Parameter
 
 import tpu_tune
-from tpu_tune import settings
+from tpu_tune import settings, spelling
 from tpu_tune.cli.flags import Json, flags_from
 from tpu_tune.display import printable, quiet, say
 from tpu_tune.errors import UserError
 from tpu_tune.parsing import parse
 
 Config = Annotated[str | None, Parameter(help="A YAML file of settings, such as 'lora_rank: 4'. Flags win.")]
+
+_READER_LEFT = 141
+"""The status that a shell gives any program that writes to a closed pipe."""
 
 app = App(name="tpu-tune", help="Fine-tune language models on TPUs.", help_format="plaintext")
 data = App(name="data", help="Look at training data, or clean it.")
@@ -184,13 +187,37 @@ def _leave_other_hosts() -> None:
     hosts = sys.modules.get("tpu_tune.sharding.hosts")
     if hosts and hosts.count() > 1:
         time.sleep(2 if hosts.is_first() else 0)  # Its end is the others', which have the error to print too.
-        sys.stdout.flush()
+        _flush_output()
         os._exit(2)
+
+
+def _flush_output() -> bool:
+    """Whether stdout still has a reader. Drops what a closed pipe will not take, or Python would complain."""
+    is_read = True
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            if stream is sys.stdout:
+                is_read = False
+    return is_read
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
+    try:
+        with spelling.as_the_command():
+            status = _run(arguments)
+    except BrokenPipeError:
+        status = _READER_LEFT
+    finally:
+        is_read = _flush_output()
+    return status if is_read else _READER_LEFT
+
+
+def _run(arguments: Sequence[str] | None) -> int:
     try:
         command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
         if "coordinator" in bound.kwargs and sys.stdout is sys.__stdout__:

@@ -1,0 +1,37 @@
+import re
+
+import pytest
+
+from tpu_tune import settings
+from tpu_tune.cli.main import app, main
+
+COMMANDS = {
+    "train": [settings.TrainSettings],
+    "plan": [settings.PlanSettings],
+    "eval": [settings.EvalSettings],
+    "generate": [settings.GenerateSettings],
+    "export": [settings.ExportSettings],
+    "report": [settings.ReportSettings],
+    "grow": [settings.GrowSettings],
+    "layout": [settings.LayoutSettings],
+    "launch": [settings.LaunchSettings, settings.TrainSettings],
+    "doctor": [],
+    "data inspect": [settings.InspectSettings],
+    "data clean": [settings.CleanSettings],
+}
+
+
+def test_every_command_is_listed_here():
+    names = [*app, *(f"data {name}" for name in app["data"])]
+    assert {name for name in names if "-" not in name} == {"data", *COMMANDS}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_names_each_flag(command, capsys):
+    assert main([*command.split(), "--help"]) == 0
+    # Only the first column counts, since the text about one flag may name another.
+    listed = set(re.findall(r"(?m)^│ (?:[A-Z]+ )?--([a-z-]+)", capsys.readouterr().out))
+    flags = {name.replace("_", "-") for kind in COMMANDS[command] for name in kind.__dataclass_fields__}
+    flags |= set() if command == "launch" else {"json"}
+    flags -= {"data"} if command == "data clean" else set()  # An argument there.
+    assert flags <= listed
