@@ -14,6 +14,7 @@ from tpu_tune.data.examples import Examples
 from tpu_tune.data.shapes import NO_LOSS
 from tpu_tune.display import Table, printable
 from tpu_tune.settings import InspectSettings
+from tpu_tune.spelling import for_the_caller
 
 Decode = Callable[[list[int], list[int]], str]
 """The text that ids add to those before them."""
@@ -72,11 +73,15 @@ class Inspection:
                 [s["name"], s["shape"], *(f"{s[c]:,}" for c in counts), f"{s['share']:.0%}"]
                 for s in self.sources
             ],
-            self.notes,
+            [
+                "Shape: how its rows are read. Skipped: the examples that are left out of training.",
+                "Trained: the tokens that count in the loss. Share: of all the tokens in an epoch.",
+                *self.notes,
+            ],
         )
         most = max(self.histogram.values())
         yield Table(
-            "Lengths",
+            "Lengths, in tokens",
             ("Up to", "Examples", ""),
             [[f"{top:,}", f"{n:,}", "█" * -(-40 * n // most)] for top, n in self.histogram.items()],
             [
@@ -118,7 +123,7 @@ def inspect(whole: Corpus, settings: InspectSettings, max_positions: int, decode
         sources=sources,
         histogram={2 ** int(power): int(count) for power, count in zip(powers, counts, strict=True)},
         samples=[_sample(s, i, decode) for s in corpus.sources for i in range(min(settings.show, len(s)))],
-        notes=[f"{source.name}: {note}" for source in corpus.sources for note in source.notes],
+        notes=[for_the_caller(f"{s.name}: {note}") for s in corpus.sources for note in s.notes],
     )
 
 
