@@ -54,7 +54,7 @@ def unwanted_language(path: str, wanted: Sequence[str] | None) -> str | None:
         return (
             None
             if any(fnmatch.fnmatchcase(name, pattern) for pattern in wanted)
-            else "not one of --languages"
+            else "not one of the chosen languages"
         )
     return None if language(path) else "no language has its extension"
 

@@ -26,7 +26,7 @@ class Report(ShownAsTable):
         redacted = ", ".join(f"{count:,} {kind}" for kind, count in self.redacted.items())
         return Table(
             f"Kept {self.kept:,} of {self.read:,} rows in {self.output}",
-            ("Stage", "Removed", "The first"),
+            ("Stage", "Removed", "Reason for the first"),
             [(stage, f"{n:,}", self.first_reasons.get(stage, "")) for stage, n in self.removed.items()],
             [*[f"Redacted: {redacted}."] * bool(redacted), f"{self.details} has each row and its reason."],
         )
