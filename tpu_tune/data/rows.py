@@ -98,6 +98,7 @@ class Row:
 
 def listed(names: Collection[str]) -> str:
     shown = [name if len(name) <= 40 else f"{name[:40]}..." for name in list(names)[:30]]
+    shown = [repr(name) if "--" in name else name for name in shown]  # So that none is taken for a flag.
     return ", ".join(shown + ["..."] * (len(names) > 30))
 
 
