@@ -49,7 +49,7 @@ def _plan(given: PlanSettings) -> Plan:
     if given.mesh and math.prod(given.mesh.values()) != tpu.all_devices:
         raise UserError(
             f"The mesh {mesh_text(given.mesh)} takes {math.prod(given.mesh.values())} device(s), but "
-            f"{tpu.label} has {tpu.all_devices}. Change it, or leave it out of the flags and the config."
+            f"{tpu.label} has {tpu.all_devices}. Change --mesh, or leave it out, in the config too."
         )
     spec = spec_of(given.model, given.checkpoint, given.use_ema)
     given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, spec))
