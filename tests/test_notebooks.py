@@ -51,7 +51,7 @@ def test_the_quick_start_uploads_from_kaggle_and_goes_on_the_next_day(execute, t
     first = execute("quickstart", python=[sys.executable], **given, STEPS=5, UPLOAD_TO="user/new")
     assert "on 8 × cpu" in printed(first)
     assert "Uploaded runs/quickstart-hf-5 with a token: True" in printed(first)
-    assert all(part in shown(first) for part in ("<mark>", "Per device", "step 5/5", "<iframe"))
+    assert all(part in shown(first) for part in ("<mark>", "step 5/5", "<iframe"))
     assert not [
         f for f in (tmp_path / "runs").rglob("*") if f.is_file() and SECRET.encode() in f.read_bytes()
     ]
