@@ -46,6 +46,7 @@ def test_bad_settings_name_the_cause(given, message):
         ("steps: 1\nsteps: 2\n", "line 2.*'steps' appears twice"),
         ("steps: !!python/object/apply:os.getcwd []\n", "bad YAML"),
         ("- steps\n", "holds a list"),
+        ("steps:\u00a01\nseed: 2\n", "no-break space"),
         ("lora-rank: 4\n", "in .*run.yaml. Did you mean 'lora_rank'"),
     ],
 )

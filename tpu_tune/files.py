@@ -138,6 +138,8 @@ def read_yaml(path: Path) -> dict[Any, Any]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         fix = "Use single quotes around a backslash." if "escape" in str(error) else "Correct that line."
+        if ":\N{NO-BREAK SPACE}" in text:
+            fix = "A colon in the file has a no-break space after it. Type a plain space there."
         raise UserError(f"{path}, line {line}: bad YAML: {error.problem}. {fix}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UserError(f"{path} is not valid YAML: {error}") from None

@@ -61,8 +61,8 @@ def parse(kind: type[Settings], given: Mapping[str, Any], config: PathLike | Non
     values.update(_checked(fields, given, ""))
     missing = [flag(n) for n, f in fields.items() if f.default is dataclasses.MISSING and n not in values]
     if missing:
-        manual = "--help" if spelling.is_the_command() else "docs/cli.md"
-        raise UserError(f"Missing {' and '.join(missing)}. See {manual} for what each takes.")
+        fix = "See --help for what each takes." if spelling.is_the_command() else "Give each as a keyword."
+        raise UserError(f"Missing {' and '.join(missing)}. {fix}")
     return kind(**values)
 
 
