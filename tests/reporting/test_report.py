@@ -69,7 +69,7 @@ def test_the_page_stands_alone_and_shows_markup_as_text(run, llama, capsys):
     assert page.row("Loss") == [f"{run.metrics[0]['loss']:.4g} → {run.metrics[-1]['loss']:.4g}"]
     assert page.row("Peak memory")[0].endswith(("MiB", "GiB"))
     assert page.row("lora_rank") == ["16"]
-    assert page.row("decoder_block/ffw_linear/kernel")
+    assert page.row("  ffw_linear/kernel")
     _, before, after, expected = next(row for row in page.rows if MARKUP in row[0] and len(row) == 4)
     assert before == tpu_tune.load(llama, simulate=1).generate(MARKUP, max_new_tokens=48)
     assert after == run.generate(MARKUP, max_new_tokens=48) != before

@@ -112,7 +112,7 @@ class RunFolder:
         self._layout.write(json.dumps(dataclasses.asdict(layout)).encode())
 
     def layout(self) -> Table | None:
-        """As `train` last showed it. Not every run has stored it."""
+        """As the run last had it. Not every run has stored it."""
         if (stored := self._layout.read()) is None:
             return None
         try:
