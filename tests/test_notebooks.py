@@ -80,7 +80,7 @@ def test_the_gemma_tutorial_runs_on_a_preset(execute, tmp_path, devices, more, w
     presets.causal_lm("gemma", num_key_value_heads=8).save_to_preset(str(tmp_path / "preset"))
     data = models.write_rows(tmp_path / "reviews.jsonl", [{"text": text} for text in presets.TEXT[:4]])
     done = execute("gemma", devices, MODEL="preset", DATA=str(data), STEPS=200, **more)
-    assert f"Layout gemma-tutorial on the mesh {'model=8' if devices == 8 else 'batch=1'}" in shown(done)
+    assert f"Layout gemma-tutorial on the mesh {'model=8' if devices == 8 else 'batch=1'}" in printed(done)
     assert re.findall(r"(Before|After): Best comedy movies in the 90s .+", printed(done)) == [
         "Before",
         "After",
