@@ -6,17 +6,18 @@ import sys
 
 import pytest
 
-# Generating is left out, since only the printing is under test.
+# The command's work is left out, since only the printing is under test.
 PROGRAM = """
-import sys, types
-from tpu_tune import api, display
+import sys
+import tpu_tune
 from tpu_tune.cli.main import main
+from tpu_tune.display import say
 
-def generate(prompts, **given):
-    display.say("Working.")
-    return [{"completion": "word " * 20}] * int(prompts)
+def describe_layout(model):
+    say("Working.")
+    return "\\n".join(["word " * 20] * int(model))
 
-api.inference = types.SimpleNamespace(generate=generate)
+tpu_tune.describe_layout = describe_layout
 sys.exit(main(sys.argv[1:]))
 """
 
@@ -33,10 +34,10 @@ def run_with_closed(stream, *arguments):
 
 @pytest.mark.parametrize("lines", ["1", "5000"], ids=["at the last flush", "while printing"])
 def test_a_closed_stdout_ends_it_quietly(lines):
-    done = run_with_closed("stdout", "generate", "--model", "m", "--prompts", lines)
+    done = run_with_closed("stdout", "layout", "--model", lines)
     assert (done.returncode, done.stderr) == (141, "Working.\n")
 
 
 def test_a_closed_stderr_costs_only_the_messages():
-    done = run_with_closed("stderr", "generate", "--model", "m", "--prompts", "3")
+    done = run_with_closed("stderr", "layout", "--model", "3")
     assert (done.returncode, len(done.stdout.splitlines())) == (0, 3)
