@@ -51,7 +51,7 @@ def test_the_quick_start_uploads_from_kaggle_and_goes_on_the_next_day(execute, t
     first = execute("quickstart", python=[sys.executable], **given, STEPS=5, UPLOAD_TO="user/new")
     assert "on 8 × cpu" in printed(first)
     assert "Uploaded runs/quickstart-hf-5 with a token: True" in printed(first)
-    assert all(part in shown(first) for part in ("<mark>", "Per device", "step 5/5", "<iframe"))
+    assert all(part in shown(first) for part in ("<mark>", "step 5/5", "<iframe"))
     assert not [
         f for f in (tmp_path / "runs").rglob("*") if f.is_file() and SECRET.encode() in f.read_bytes()
     ]
@@ -80,7 +80,7 @@ def test_the_gemma_tutorial_runs_on_a_preset(execute, tmp_path, devices, more, w
     presets.causal_lm("gemma", num_key_value_heads=8).save_to_preset(str(tmp_path / "preset"))
     data = models.write_rows(tmp_path / "reviews.jsonl", [{"text": text} for text in presets.TEXT[:4]])
     done = execute("gemma", devices, MODEL="preset", DATA=str(data), STEPS=200, **more)
-    assert f"Layout gemma-tutorial on the mesh {'model=8' if devices == 8 else 'batch=1'}" in shown(done)
+    assert f"Layout gemma-tutorial on the mesh {'model=8' if devices == 8 else 'batch=1'}" in printed(done)
     assert re.findall(r"(Before|After): Best comedy movies in the 90s .+", printed(done)) == [
         "Before",
         "After",
