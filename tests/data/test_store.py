@@ -17,7 +17,8 @@ def test_the_digest_of_rows_follows_their_cells_and_nothing_else(tmp_path, llama
     plain = digest("a.csv", table.encode())
     assert digest("b.csv", table.replace("\n", "\r\n").encode("utf-16")) == plain
     assert digest("c.jsonl", row.encode()) == plain
-    assert digest("a.csv", table.encode(), gemma, "Be brief.") == plain
+    assert digest("a.csv", table.encode(), gemma) == plain
+    assert digest("a.csv", table.encode(), system="Be brief.") == plain
     assert digest("a.csv", table.encode(), text_column="note") == plain
     assert digest("a.csv", table.replace("1.50", "1.5").encode()) != plain
 
