@@ -13,23 +13,34 @@ from pathlib import Path
 
 import filelock
 
+from tpu_tune import manifests
+from tpu_tune.display import say
 from tpu_tune.errors import UserError
+
+_OWNER_ONLY = 0o700
 
 
 def cache_folder(name: str) -> Path:
-    """Where things are kept that can be made again. It need not exist yet."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tpu-tune" / name
+    """Where things are kept that can be made again. It need not exist yet.
+
+    The cache holds users' data, so the folder around all of it is closed to others."""
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tpu-tune"
+    with contextlib.suppress(OSError):  # Whoever then cannot write there says so.
+        root.mkdir(_OWNER_ONLY, parents=True, exist_ok=True)
+        if root.stat().st_mode & 0o077:
+            root.chmod(_OWNER_ONLY)
+    return root / name
 
 
 @contextlib.contextmanager
-def whole_or_nothing(output: Path) -> Iterator[Path]:
+def whole_or_nothing(output: Path, is_private: bool = False) -> Iterator[Path]:
     """A scratch folder that becomes `output` once everything is written."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise UserError(f"{output} exists and is not an empty folder. Remove it, or choose another --output.")
     scratch = output.with_name(f".{output.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         _remove_abandoned(output)
-        scratch.mkdir(parents=True)
+        scratch.mkdir(_OWNER_ONLY if is_private else 0o777, parents=True)
         with _held(scratch):
             yield scratch
             scratch.rename(output)
@@ -63,22 +74,35 @@ def _remove_abandoned(output: Path) -> None:
 
 
 def cached(kind: str, key: str, make: Callable[[Path], None]) -> Path:
-    """The cache's folder for `key`, which `make` fills the first time. Processes take turns."""
+    """The cache's folder for `key`, which `make` fills at first, and after damage. Processes take turns."""
     folder = cache_folder(kind) / key
-    if not folder.is_dir():
-        try:
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(folder.with_suffix(".lock")).acquire()
-        except OSError as error:
-            raise UserError(
-                f"Cannot write the cache {folder.parent}: {error.strerror}. Set XDG_CACHE_HOME to another "
-                "folder."
-            ) from None
-        with lock:
-            if not folder.is_dir():
-                with whole_or_nothing(folder) as scratch:
-                    make(scratch)
+    if manifests.is_whole(folder):
+        return folder
+    with _writing_to(folder.parent):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder.with_suffix(".lock")).acquire()
+    with lock:
+        if manifests.is_whole(folder):
+            return folder
+        if folder.is_dir():
+            say(f"The cached {kind} in {folder} failed their check, and are made again.")
+            with _writing_to(folder.parent):
+                shutil.rmtree(folder)
+        with whole_or_nothing(folder, is_private=True) as scratch:
+            make(scratch)
+        with _writing_to(folder.parent):
+            manifests.write(folder)
     return folder
+
+
+@contextlib.contextmanager
+def _writing_to(cache: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the cache {cache}: {error.strerror}. Set XDG_CACHE_HOME to another folder."
+        ) from None
 
 
 def key_of(facts: object) -> str:

@@ -91,9 +91,9 @@ def _is_source(item: Any) -> bool:
 def _name(value: Any) -> str:
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
-    with whole_or_nothing(folder := cache_folder("rows") / uuid.uuid4().hex) as scratch:
+    with whole_or_nothing(folder := cache_folder("rows") / uuid.uuid4().hex, is_private=True) as scratch:
         digest = write_rows(_rows(value), scratch / FILE)
-    (final := folder.with_name(digest)).mkdir(exist_ok=True)
+    (final := folder.with_name(digest)).mkdir(0o700, exist_ok=True)
     (folder / FILE).replace(final / FILE)
     folder.rmdir()
     return str(final / FILE)

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from tpu_tune import manifests
 from tpu_tune.data.encoders import Encoded
 from tpu_tune.data.shapes import NO_LOSS
-from tpu_tune.errors import UserError
 from tpu_tune.files import read_json, write_json
+from tpu_tune.folders import key_of
 
 _INDEX = np.dtype([("end", "=i8"), ("targets", "=i8"), ("file", "=i8"), ("line", "=i8")])
 _ARRAYS = {"ids": "i", "labels": "i", "index": "q"}
@@ -48,15 +49,16 @@ class Writer:
     def finish(self, about: dict[str, Any]) -> None:
         self._held["index"].fromlist(self._open)
         self.flush()
-        sizes = {name: (self._folder / name).stat().st_size for name in _ARRAYS}
-        write_json(self._folder / "about.json", about | {"sizes": sizes})
+        write_json(self._folder / "about.json", about)
 
 
 class Store:
     """`index` has each example's `end` in the arrays, its count of `targets`, and its `file` and `line`."""
 
     def __init__(self, folder: Path) -> None:
-        self.key, self.about = folder.name, read_json(folder / "about.json")
+        self.key = key_of(manifests.digests_of(folder))
+        """Names the content, so that nothing remembered of it outlives a rebuild that gives other tokens."""
+        self.about = read_json(folder / "about.json")
         self.rows_digest: str = self.about["rows_digest"]
         """Names the rows that the tokens were made from, however they were tokenized."""
         self.start: list[int] = self.about["start"]
@@ -64,13 +66,10 @@ class Store:
         self._maps: list[mmap.mmap] = []
         self.index = self._mapped(folder / "index", _INDEX)
         self.ids = self._mapped(folder / "ids", np.dtype(np.int32))
-        self.labels = (
-            self._mapped(folder / "labels", self.ids.dtype) if self.about["sizes"]["labels"] else self.ids
-        )
+        labels = self._mapped(folder / "labels", self.ids.dtype)
+        self.labels = labels if len(labels) else self.ids
 
     def _mapped(self, path: Path, dtype: np.dtype) -> np.ndarray:
-        if not path.is_file() or path.stat().st_size != self.about["sizes"][path.name]:
-            raise UserError(f"The cached tokens in {path.parent} are damaged. Remove that folder.")
         if not path.stat().st_size:
             return np.zeros(0, dtype)
         with path.open("rb") as file:
