@@ -37,6 +37,11 @@ def tokenizer(llama):
             "messages",
         ),
         (
+            {"contents": [{"role": "user", "parts": PARTS}, {"role": "model", "parts": [{"text": "yo"}]}]},
+            {},
+            "messages (contents)",
+        ),
+        (
             {"conversations": [{"from": "Human", "value": "hi"}, {"from": "gpt", "value": "yo"}]},
             {},
             "ShareGPT",
@@ -101,6 +106,11 @@ def test_in_a_mix_the_flags_go_to_the_sources_with_those_columns(tokenizer):
         ([{"messages": [HI | {"audio": "a"}]}], {}, "'audio', which would be left out"),
         ([{"messages": [HI | {"content": [{"type": "image_url"}]}]}], {}, "type 'image_url'"),
         ([{"messages": [HI | {"role": "assistant"}]}], {}, "line 1: The chat starts with an answer"),
+        ([{"contents": [{"role": "user", "parts": [{"fileData": {"fileUri": "a"}}]}]}], {}, "'fileData'"),
+        ([{"messages": [HI | {"content": [{"text": "a", "image": {"format": "png"}}]}]}], {}, "type 'image'"),
+        ([{"input_ids": [5, 6], "pixel_values": [0.5]}], {}, "'pixel_values' holds images"),
+        ([{"prompt": "a", "output": "b", "rejected_response": "c"}], {}, "compares answers"),
+        ([{"messages": [HI], "system": "a", "system_prompt": "b"}], {}, "different system messages"),
         ([{"messages": [HI] * 1001}], {}, "limit of 1,000 messages"),
         ([{"input_ids": [1, 301]}], {}, "id 301 is outside"),
         ([{"input_ids": [1, 2], "labels": [2]}], {}, "2 input_ids but 1 labels"),
@@ -110,3 +120,114 @@ def test_in_a_mix_the_flags_go_to_the_sources_with_those_columns(tokenizer):
 def test_bad_rows(tokenizer, rows, columns, message):
     with pytest.raises(UserError, match=message):
         data.corpus(rows, tokenizer, **columns)
+
+
+def trained(rows, tokenizer, **settings):
+    return [data.trained_runs(tokenizer, labels) for _, labels in data.items(rows, tokenizer, **settings)]
+
+
+CALL, RESULT = {"name": "f", "arguments": {"x": 1}}, {"y": "é"}
+TOOL = {"name": "f", "description": "d", "parameters": {"type": "object"}}
+GEMINI = {
+    "systemInstruction": {"role": "system", "parts": [{"text": "s"}]},
+    "tools": [{"functionDeclarations": [TOOL]}],
+    "contents": [
+        {"role": "user", "parts": [{"text": "h"}, {"text": "i"}]},
+        {"role": "model", "parts": [{"functionCall": {"name": "f", "args": {"x": 1}}}]},
+        {"role": "user", "parts": [{"functionResponse": {"name": "f", "response": RESULT}}]},
+        {"role": "model", "parts": [{"text": "hm", "thought": True}, {"text": "yo"}]},
+    ],
+}
+BEDROCK = {
+    "system": [{"text": "s"}],
+    "toolConfig": {
+        "tools": [
+            {"toolSpec": {"name": "f", "description": "d", "inputSchema": {"json": {"type": "object"}}}}
+        ]
+    },
+    "messages": [
+        {"role": "user", "content": [{"text": "hi"}]},
+        {"role": "assistant", "content": [{"toolUse": {"toolUseId": "c", "name": "f", "input": {"x": 1}}}]},
+        {"role": "user", "content": [{"toolResult": {"toolUseId": "c", "content": [{"json": RESULT}]}}]},
+        {
+            "role": "assistant",
+            "content": [{"reasoningContent": {"reasoningText": {"text": "hm"}}}, {"text": "yo"}],
+        },
+    ],
+}
+ANTHROPIC = {
+    "system_prompt": "s",
+    "tools": [{"type": "function", "function": TOOL}],
+    "messages": [
+        HI,
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {"x": 1}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": '{"y": "é"}'}]},
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "hm"}, "yo"]},
+    ],
+}
+
+
+@pytest.mark.parametrize("row", [GEMINI, BEDROCK, ANTHROPIC], ids=["Gemini", "Bedrock", "Anthropic"])
+def test_other_services_chats_give_the_tokens_of_openais(llama, row):
+    tokenizer = data.tokenizer_in(llama, chat_template=styles.QWEN_3)
+    chat = [
+        {"role": "system", "content": "s"},
+        HI,
+        {"role": "assistant", "tool_calls": [{"function": CALL}]},
+        {"role": "tool", "content": '{"y": "é"}'},
+        {"role": "assistant", "content": "yo", "reasoning_content": "hm"},
+    ]
+    assert data.items([row], tokenizer) == [data.encode_chat(tokenizer, chat, tools=ANTHROPIC["tools"])]
+
+
+@pytest.mark.parametrize("form", [lambda cell: cell, json.dumps], ids=["objects", "JSON text"])
+@pytest.mark.parametrize("chosen", ["d", turns("", "d")[1], turns("", "d")[1:]])
+def test_preference_rows_train_only_the_answer_that_is_named(tokenizer, chosen, form):
+    chosen = chosen if chosen == "d" else form(chosen)
+    rows = [{"messages": form(turns("a", "b", "c")), "chosen": chosen, "rejected": "e"}]
+    for columns in ({}, {"prompt_column": "messages"}):
+        with pytest.raises(UserError, match=r"compares answers \(chosen, rejected\).*--response-column"):
+            data.corpus(rows, tokenizer, **columns)
+    assert trained(rows, tokenizer, prompt_column="messages", response_column="chosen") == [["d</s>"]]
+
+
+def test_a_chat_is_the_prompt_of_a_named_answer(tokenizer):
+    rows = [{"conversations": turns("a", "b", "c"), "chosen": turns("", "d")[1]}]
+    assert trained(rows, tokenizer, response_column="chosen") == [["d</s>"]]
+
+
+@pytest.mark.parametrize(
+    ("column", "good", "bad", "may_be_a_class"),
+    [
+        ("label", True, False, False),
+        ("kto_tag", "TRUE", "FALSE", False),
+        ("Rating", "thumbs_up", "thumbs_down", False),
+        ("label", 1, 0, True),
+        ("is_correct", "yes", "no", True),
+    ],
+)
+def test_an_answer_that_is_marked_as_bad_is_not_trained(tokenizer, column, good, bad, may_be_a_class):
+    rows = [{"prompt": "q", "output": "a", column: good}, {"prompt": "q", "output": "b", column: bad}]
+    with pytest.raises(UserError, match=f"line 2: '{column}' is .* marks a bad answer"):
+        data.corpus(rows, tokenizer)
+    assert trained(rows, tokenizer, skip_bad_rows=True) == [["a</s>"]]
+    named = trained(rows, tokenizer, skip_bad_rows=True, response_column="output")
+    assert named == [["a</s>"]] + [["b</s>"]] * may_be_a_class
+
+
+def test_a_label_can_be_the_answer_or_stand_beside_a_text(tokenizer):
+    rows = [{"text": "a", "label": "false"}]
+    assert trained(rows, tokenizer, prompt_column="text", response_column="label") == [["false</s>"]]
+    assert trained(rows, tokenizer) == [["<s>a</s>"]]
+
+
+@pytest.mark.parametrize("column", ["image", "Images", "audios", "video_path"])
+def test_rows_that_need_a_picture_or_a_sound_are_refused(tokenizer, column):
+    rows = [
+        {"prompt": "q", "output": "a", column: [], "video_title": "t"},
+        {"prompt": "q", "output": "b", column: ["file"]},
+        {"prompt": "<image>q", "output": "c", column: "file"},
+    ]
+    with pytest.raises(UserError, match=f"line 2: '{column}' holds images, audio or video"):
+        data.corpus(rows, tokenizer)
+    assert trained(rows, tokenizer, skip_bad_rows=True, response_column="output") == [["a</s>"], ["b</s>"]]

@@ -3,8 +3,10 @@
 import json
 from typing import Any, NamedTuple
 
+from tpu_tune.data import dialects
 from tpu_tune.data.rows import TOO_DEEP, Row, is_too_deep, plain_name
-from tpu_tune.data.shapes import ALPACA_EXTRAS, Shape, filled, holds_chat
+from tpu_tune.data.shapes import ALPACA_EXTRAS, SYSTEMS, TOOLS, Shape, filled, holds_chat
+from tpu_tune.data.unsuited import check_media
 
 Message = dict[str, Any]
 
@@ -20,6 +22,7 @@ _ROLES = {
 _SPELLINGS = {
     "from": "role",
     "value": "content",
+    "parts": "content",
     "reasoning": "reasoning_content",
     "thinking": "reasoning_content",
 }
@@ -39,24 +42,23 @@ def read_chat(row: Row, shape: Shape) -> Chat:
     }
     for column in shape.columns:
         extras.pop(plain_name(column), None)
-    messages = []
-    if "system" in extras:
-        messages.append({"role": "system", "content": row.text("system")})
+    system = _system(row, extras)
+    messages = [{"role": "system", "content": system}] if system else []
     if "history" in extras:
         messages += _history(row)
     prompt, answers = _turns(row, shape)
     if messages[:1] == (prompt + answers)[:1] and "history" not in extras:
         messages = []  # The chat repeats its system column.
-    elif "system" in extras and any(message["role"] == "system" for message in (prompt + answers)[:1]):
-        raise row.error("the chat has another system message than the column 'system'. Remove one.")
+    elif system and any(message["role"] == "system" for message in (prompt + answers)[:1]):
+        raise row.error("the chat has another system message than its column has. Remove one.")
     context = len(messages) + len(prompt)
     messages += prompt + answers
     if len(messages) > MESSAGE_LIMIT:
         raise row.error(f"the chat is over the limit of {MESSAGE_LIMIT:,} messages. Split it.")
+    check_media(row, shape, (message["content"] for message in messages))
     weights = [message.pop("weight", 1) for message in messages]
     untrained = {i for i, weight in enumerate(weights) if not weight or context - len(prompt) <= i < context}
-    tools = extras.get("tools") or extras.get("functions")
-    return Chat(messages, (tools and _objects(row, tools, "'tools'")) or None, frozenset(untrained))
+    return Chat(messages, _tools(row, extras), frozenset(untrained))
 
 
 def read_prompt(row: Row, shape: Shape) -> str:
@@ -66,6 +68,20 @@ def read_prompt(row: Row, shape: Shape) -> str:
         row.text(name) for name in ALPACA_EXTRAS if shape.kind == "Alpaca" and row.optional(name) is not None
     ]
     return "\n\n".join([row.text(shape.columns[0]), *filter(str.strip, more)])
+
+
+def _system(row: Row, extras: dict[str, Any]) -> str | None:
+    given = {name: dialects.text_of(row, extras[name], f"'{name}'") for name in SYSTEMS if name in extras}
+    if len(set(given.values())) > 1:
+        raise row.error(f"the columns {' and '.join(given)} hold different system messages. Remove one.")
+    return next(iter(given.values()), None)
+
+
+def _tools(row: Row, extras: dict[str, Any]) -> list[dict[str, Any]] | None:
+    tools = _parsed(row, next((extras[name] for name in TOOLS if name in extras), []), "'tools'")
+    if isinstance(tools, dict) and "tools" in tools:  # Bedrock's toolConfig.
+        tools = tools["tools"]
+    return dialects.tools_of(_objects(row, tools, "'tools'")) or None
 
 
 def _turns(row: Row, shape: Shape) -> tuple[list[Message], list[Message]]:
@@ -96,13 +112,19 @@ def _history(row: Row) -> list[Message]:
 
 
 def _messages(row: Row, column: str) -> list[Message]:
-    return [_message(row, given) for given in _objects(row, row.cell(column), f"'{column}'")]
+    cell, messages = _parsed(row, row.cell(column), f"'{column}'"), []
+    for given in _objects(row, [cell] if isinstance(cell, dict) else cell, f"'{column}'"):
+        fields = {
+            _SPELLINGS.get(plain_name(k), plain_name(k)): v for k, v in given.items() if v not in (None, [])
+        }
+        has_parts = isinstance(fields.get("content"), list)
+        messages += [
+            _message(row, one) for one in (dialects.from_parts(row, fields) if has_parts else [fields])
+        ]
+    return messages
 
 
-def _message(row: Row, given: dict[str, Any]) -> Message:
-    fields = {
-        _SPELLINGS.get(plain_name(k), plain_name(k)): v for k, v in given.items() if v not in (None, [])
-    }
+def _message(row: Row, fields: dict[str, Any]) -> Message:
     speaker = plain_name(row.as_text(fields.pop("role", None), "a message's role"))
     if speaker not in _ROLES:
         raise row.error(f"the role '{speaker}' is not one of: system, user, assistant, tool.")
@@ -113,7 +135,9 @@ def _message(row: Row, given: dict[str, Any]) -> Message:
         calls = _parsed(row, calls, "a tool call")
         calls = _objects(row, [calls] if isinstance(calls, dict) else calls, "'tool_calls'")
         message["tool_calls"] = [_call(row, call) for call in calls]
-    message["content"] = _content(row, fields.pop("content", "" if calls else None))
+    message["content"] = dialects.text_of(
+        row, fields.pop("content", "" if calls else None), "a message's content"
+    )
     message |= {key: text for key in _TEXT_KEYS if (text := row.as_text(fields.pop(key, ""), f"'{key}'"))}
     if fields.get("weight") in (0, 1):
         message["weight"] = fields.pop("weight")
@@ -122,15 +146,6 @@ def _message(row: Row, given: dict[str, Any]) -> Message:
         fix = "Make it 0 or 1" if key == "weight" else "Remove it, or give the row as input_ids"
         raise row.error(f"a message has '{key}', which would be left out. {fix}.")
     return message
-
-
-def _content(row: Row, content: Any) -> str:
-    if not isinstance(content, list):
-        return row.as_text(content, "a message's content")
-    for part in content:
-        if isinstance(part, dict) and part.get("type", "text") not in ("text", "input_text", "output_text"):
-            raise row.error(f"a message has a part of type '{part['type']}', and only text can be trained.")
-    return "".join(row.as_text(p.get("text") if isinstance(p, dict) else p, "a part's text") for p in content)
 
 
 def _call(row: Row, call: dict[str, Any]) -> dict[str, Any]:

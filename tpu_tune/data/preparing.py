@@ -18,6 +18,7 @@ from tpu_tune.data.shapes import Shape, is_header
 from tpu_tune.data.sources import DataSource
 from tpu_tune.data.store import Store, Writer
 from tpu_tune.data.tokenizer import Tokenizer
+from tpu_tune.data.unsuited import check_answer
 from tpu_tune.display import byte_size
 from tpu_tune.errors import UserError
 from tpu_tune.folders import cached, key_of
@@ -107,6 +108,7 @@ class _Pipeline:
                     row.file, row.line, "row(s) with a column that the first lacks, and that is not used"
                 )
             try:
+                check_answer(row, self.shape)
                 drafts = list(self.encoder.drafts(row))
             except UserError as error:
                 self._refuse(row, error)

@@ -1,6 +1,8 @@
 """Recognizes what a source's rows are: text, a prompt and its response, a chat, or token ids."""
 
+import dataclasses
 import functools
+import re
 import string
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -15,20 +17,22 @@ NO_LOSS = -100
 _TEXTS = ("text", "content", "code")
 PROMPTS = ("prompt", "prompts", "question", "query", "problem", "input", "inputs", "user")
 _RESPONSES = (
-    *(
-        "response",
-        "responses",
-        "completion",
-        "answer",
-        "output",
-        "solution",
-        "target",
-        "targets",
-        "assistant",
-    ),
+    "response",
+    "responses",
+    "completion",
+    "answer",
+    "output",
+    "solution",
+    "target",
+    "targets",
+    "assistant",
 )
 _CHATS = ("messages", "conversations", "conversation")
 ALPACA_EXTRAS = ("input", "context")
+SYSTEMS = ("system", "system_prompt", "system_message", "systeminstruction", "system_instruction")
+TOOLS = ("tools", "functions", "toolconfig")
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"(role|from|content|value)"')
+_ROLE_IN_JSON = re.compile(r'"(?:role|from)":\s*"(?:system|user|human|assistant|gpt)"')
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Shape:
     columns: tuple[str, ...]
     """With a prompt, the response's comes last."""
     prompt_template: str | None = None
+    is_named: bool = False
+    """Whether the user named the column that is trained."""
 
     @property
     def is_chat(self) -> bool:
@@ -48,21 +54,25 @@ class Shape:
 
     def also_used(self, row: Row) -> list[str]:
         """The optional columns of a chat that `row` has."""
-        return [
-            name for name in self._optional if self.is_chat and row.column(name) and name not in self.columns
-        ]
+        optional = (name for name in self._optional if self.is_chat and name not in self.columns)
+        return list(filter(None, map(row.column, optional)))
 
     @property
     def _optional(self) -> tuple[str, ...]:
         if not self.is_chat:
             return ("path",) if self.kind == "text" else ("labels", "attention_mask")
-        return ("system", "tools", "functions", "history", *ALPACA_EXTRAS * (self.kind == "Alpaca"))
+        return (*SYSTEMS, *TOOLS, "history", *ALPACA_EXTRAS * (self.kind == "Alpaca"))
 
     def __str__(self) -> str:
         return f"{self.kind} ({', '.join(self.columns)})"
 
 
 def holds_chat(cell: object) -> bool:
+    """Whether it is a list of messages, or a lone one. A table holds either as JSON text."""
+    if isinstance(cell, str):
+        return bool(_JSON_START.match(cell) and _ROLE_IN_JSON.search(cell))
+    if isinstance(cell, dict):
+        return any(own_spelling(key, cell) for key in ("role", "from"))
     return isinstance(cell, list) and bool(cell) and isinstance(cell[0], dict)
 
 
@@ -83,21 +93,38 @@ def is_header(settings: ColumnSettings, names: Collection[str]) -> bool:
 
 def detect_shape(row: Row, settings: ColumnSettings) -> Shape:
     """The shape that the column settings name, or else the only one that `row` has."""
-    s = settings
-    for column in named_columns(s):
-        row.cell(column)
-    if len(named := named_columns(s)) == 1 and holds_chat(cell := row.cell(named[0])) and len(cell) > 1:
+    if not named_columns(settings):
+        return _usual_shape(row)
+    is_named = bool(settings.text_column or settings.response_column)
+    return dataclasses.replace(_named_shape(row, settings), is_named=is_named)
+
+
+def _named_shape(row: Row, settings: ColumnSettings) -> Shape:
+    s, named = settings, named_columns(settings)
+    cells = [row.cell(column) for column in named]
+    if len(named) == 1 and _is_whole_chat(cells[0]):
         return Shape("messages", (named[0],))
     if s.response_column and named == [s.response_column] and row.column("instruction"):
         return Shape("Alpaca", ("instruction", *filter(row.column, ALPACA_EXTRAS), s.response_column))
     if s.text_column:
         return Shape("text", (s.text_column,))
-    if named_columns(s):
-        others = [name for name in row.cells if not own_spelling(name, named_columns(s))]
-        prompts = template_fields(s.prompt_template) if s.prompt_template else None
-        prompts = prompts or [s.prompt_column or _the_one(row, others, PROMPTS, "--prompt-column")]
-        response = s.response_column or _the_one(row, others, _RESPONSES, "--response-column")
-        return Shape("prompt and response", (*prompts, response), s.prompt_template)
+    others = [name for name in row.cells if not own_spelling(name, named)]
+    if s.prompt_template:
+        prompts = template_fields(s.prompt_template)
+    else:
+        usual = PROMPTS if any(own_spelling(name, others) for name in PROMPTS) else _CHATS
+        prompts = [s.prompt_column or _the_one(row, others, usual, "--prompt-column")]
+    response = s.response_column or _the_one(row, others, _RESPONSES, "--response-column")
+    return Shape("prompt and response", (*prompts, response), s.prompt_template)
+
+
+def _is_whole_chat(cell: object) -> bool:
+    if isinstance(cell, str):
+        return holds_chat(cell) and len(_ROLE_IN_JSON.findall(cell)) > 1
+    return holds_chat(cell) and isinstance(cell, list) and len(cell) > 1
+
+
+def _usual_shape(row: Row) -> Shape:
     found = _usual_shapes(row.cells)
     if len(found) != 1:
         raise UserError(
@@ -121,7 +148,8 @@ def _usual_shapes(names: Collection[str]) -> list[Shape]:
     if among(("instruction",)) and among(_RESPONSES):  # Alpaca's own files also have these joined as `text`.
         return [Shape("Alpaca", ("instruction", *among(ALPACA_EXTRAS), r)) for r in among(_RESPONSES)]
     pairs = [Shape("prompt and response", (p, r)) for p in among(PROMPTS) for r in among(_RESPONSES)]
-    return pairs + [Shape("text", (name,)) for name in among(_TEXTS)]
+    texts = [Shape("text", (name,)) for name in among(_TEXTS)]
+    return pairs + texts or [Shape("messages", (name,)) for name in among(("contents",))]  # Gemini's chats.
 
 
 def _the_one(row: Row, names: Collection[str], usual: tuple[str, ...], flag: str) -> str:

@@ -2,6 +2,7 @@
 
 from tpu_tune.data.rows import Row
 from tpu_tune.data.shapes import NO_LOSS, Shape
+from tpu_tune.data.unsuited import check_media
 
 
 def read_ids(row: Row, shape: Shape, vocab: int) -> tuple[list[int], list[int]]:
@@ -9,6 +10,7 @@ def read_ids(row: Row, shape: Shape, vocab: int) -> tuple[list[int], list[int]]:
     for name in ("completion_mask", "assistant_masks"):
         if row.column(name) and not row.column("labels"):
             raise row.error(f"'{name}' would be ignored. Give 'labels' instead, with -100 for no loss.")
+    check_media(row, shape)
     ids = _integers(row, "input_ids")
     labelled = "labels" in shape.columns or row.column("labels")
     labels = _integers(row, "labels") if labelled else ids

@@ -1,0 +1,78 @@
+"""Refuses rows that can be read, but that supervised training on their text would get wrong."""
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from tpu_tune.data.rows import Row, listed, plain_name
+from tpu_tune.data.shapes import Shape
+
+_PREFERENCE = re.compile(
+    r"(.*[ _-])?(chosen|rejected|(non[ _-]?|dis)?preferred)([ _-](response|answer|completion|output)s?)?"
+)
+_MEDIA = re.compile(
+    r"(image|img|picture|photo|audio|video)s?([ _-]?(\d+|urls?|paths?|files?|bytes|base64))?"
+    r"|pixel_values.*|input_features"
+)
+_PLACEHOLDER = re.compile(r"<\|?(image|img|audio|video)[ _]?(\d*|pad)\|?>")
+_VERDICT = re.compile(r"label|kto_tag|thumbs?([ _-]?up)?|(is_)?(desirable|good|correct|accepted)")
+_OPINION = re.compile(r"rating|feedback|vote|verdict")
+_FALSE = re.compile(r"false|undesirable|rejected|(thumbs?[ _-]?)down|👎")
+_PERHAPS_FALSE = re.compile(r"0(\.0)?|-1(\.0)?|no|bad|down|dislike|negative|wrong|incorrect")
+"""These may also be the names of classes."""
+
+
+def check_answer(row: Row, shape: Shape) -> None:
+    """An answer is trained only if nothing in its row speaks against it."""
+    if not shape.is_chat:
+        return
+    compared = _columns(row, shape, _PREFERENCE)
+    if compared and not shape.is_named:
+        raise row.error(
+            f"the row compares answers ({listed(compared)}), and only supervised training is offered. "
+            "Name the answer to train with --response-column, and its prompt with --prompt-column."
+        )
+    verdicts = _columns(row, shape, _VERDICT)
+    for name in verdicts + _columns(row, shape, _OPINION):
+        value = plain_name(str(row.cells[name]))
+        is_doubtful = not shape.is_named and _PERHAPS_FALSE.fullmatch(value)
+        if _FALSE.fullmatch(value) or is_doubtful:
+            other = " If it means something else, name the answers with --response-column."
+            raise row.error(
+                f"'{name}' is {value}, which marks a bad answer, and training would teach it. Keep only the "
+                f"good answers.{other if is_doubtful else ''}"
+            )
+
+
+def check_media(row: Row, shape: Shape, texts: Iterable[str] = ()) -> None:
+    """Beside columns that the user named, a picture is needed only if one of `texts` has a place for it."""
+    media = _columns(row, shape, _MEDIA)
+    if not media:
+        return
+    has_place = any(map(_PLACEHOLDER.search, texts))
+    if has_place or not shape.is_named:
+        can_be_named = shape.is_chat and not has_place
+        other = " If the answers do not depend on it, name them with --response-column."
+        raise row.error(
+            f"'{media[0]}' holds images, audio or video, and only text can be trained. Use rows without "
+            f"them.{other if can_be_named else ''}"
+        )
+
+
+def _columns(row: Row, shape: Shape, pattern: re.Pattern[str]) -> list[str]:
+    """Those that `pattern` names, that are not trained, and that hold something in this row."""
+    names = _matching(tuple(row.cells), shape.columns, pattern)
+    return [name for name in names if not _is_empty(row.cells[name])]
+
+
+@functools.lru_cache(maxsize=256)
+def _matching(names: tuple[str, ...], used: tuple[str, ...], pattern: re.Pattern[str]) -> list[str]:
+    others = [name for name in names if plain_name(name) not in map(plain_name, used)]
+    return [name for name in others if pattern.fullmatch(plain_name(name))]
+
+
+def _is_empty(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return cell.strip() in ("", "[]", "null")
+    return cell is None or cell in ([], {})
