@@ -1,4 +1,6 @@
+import csv
 import gzip
+import io
 import json
 
 import pytest
@@ -88,7 +90,12 @@ BAD = [
     ("a.txt", b"one\ntwo\ncaf\xe9\n", "line 3: this is not UTF-8"),
     ("a.csv.gz", gzip.compress(b"text\n" + b"a\n" * 99)[:-9], "damaged gzip"),
     ("a.parquet", b"PAR1", "not a whole Parquet file"),
-    ("a.xlsx", b"", "Save a spreadsheet as CSV"),
+    ("a.xlsx", b"", "not a whole Excel workbook"),
+    ("a.ods", b"", "Save another spreadsheet as .xlsx"),
+    ("a.tsv", b'a\ttext\n1\t"x\n2\ty\n3\tz"\n', "line 2: a double quote there joins lines 2 to 4"),
+    ("a.tsv", b'text\tb\tc\n"x\t1\t2\n\n5 ft 2"\t3\t4\n', "line 2: a double quote there joins lines 2 to 4"),
+    ("a.txt", b'{"text": "a"}\n{"text": \n', "line 2: bad JSON"),
+    ("a.txt", b"Frage\tAntwort\nWo?\tHier.\n", "whose columns are: Frage, Antwort"),
 ]
 
 
@@ -109,10 +116,63 @@ def test_a_row_over_the_size_limit(tmp_path):
             read(tmp_path / name, content)
 
 
-def test_a_quote_that_joins_rows_of_a_tsv_is_reported(tmp_path, llama):
-    (tmp_path / "a.tsv").write_text('a\ttext\n1\t"x\n2\ty\n3\tz"\n')
-    (source,) = data.corpus(tmp_path / "a.tsv", data.tokenizer_in(llama)).sources
-    assert "double quotes join several lines and their tabs (line 2)" in source.notes[0]
+def test_a_quote_that_stays_open_in_a_tsv_is_text(tmp_path):
+    rows = read(tmp_path / "a.tsv", 'a\ttext\n1\t"x\n2\ty\n')
+    assert [row.text("text") for row in rows] == ['"x', "y"]
+
+
+@pytest.mark.parametrize("cell", ["def f():\n\treturn 1", "if x {\n\ty\n}", 'a "b"\nc', "a\tb\nc\td"])
+def test_a_quoted_cell_of_a_tsv_may_hold_lines_and_tabs(tmp_path, cell):
+    csv.writer(text := io.StringIO(), "excel-tab").writerows([("a", "text"), ("1", cell), ("2", "y")])
+    assert [row.text("text") for row in read(tmp_path / "a.tsv", text.getvalue())] == [cell, "y"]
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        "Export,\nprompt,response\nc,d\n",
+        '\ufeff"prompt","response"\r\nc,d\r\n',
+        "Response, Prompt\nd,c\n",
+    ],
+)
+def test_tables_that_were_joined_keep_their_rows_and_lose_their_headers(tmp_path, second):
+    rows = read(tmp_path / "a.csv", f"Export,\nprompt,response\nprompt,b\n{second}")
+    assert [(row.text("prompt"), row.text("response")) for row in rows] == [("prompt", "b"), ("c", "d")]
+
+
+PAIRS = [{"prompt": "é, a", "response": "b"}, {"prompt": "c", "response": "d"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "\n".join(map(json.dumps, PAIRS))),
+        ("a.TXT", json.dumps(PAIRS, indent=2)),
+        ("a.txt", "prompt\tresponse\r\né, a\tb\r\nc\td\r\n".encode("utf-16")),
+        ("a.txt", "Our questions\n\nprompt\tresponse\né, a\tb\nc\td\n"),
+        ("a.txt", 'prompt,response\n"é, a",b\nc,d\n'),
+        ("a.csv.txt", "sep=|\nprompt|response\né, a|b\nc|d\n"),
+    ],
+    ids=range(6),
+)
+def test_rows_in_a_txt_file_are_rows(tmp_path, name, content):
+    assert [row.cells for row in read(tmp_path / name, content)] == PAIRS
+    assert not open_data(str(tmp_path)).is_documents
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Well, well\nYes, yes\n",
+        "Text, code, and more\nare what this is about.\n",
+        "\tIt was night.\n\tIt rained.\n",
+        "1\tIn the spring\n2\tAnd the fall\n",
+        '{"a": 1} is an object.\n',
+        "[1] A note\n",
+    ],
+)
+def test_prose_in_a_txt_file_is_one_text(tmp_path, text):
+    assert [row.text("text") for row in read(tmp_path / "a.txt", text)] == [text]
 
 
 def test_prompts_come_from_lines_a_column_or_a_template(tmp_path):

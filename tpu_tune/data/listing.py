@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from tpu_tune import buckets
 from tpu_tune.data.opening import File
@@ -12,7 +12,7 @@ from tpu_tune.errors import UserError
 from tpu_tune.files import require_file, user_path
 
 _WILDCARD = re.compile(r"[*?\[]")
-_NOT_DATA = ("__pycache__", "node_modules")
+_NOT_DATA = ("__pycache__", "node_modules", "__MACOSX")
 
 
 def find_files(name: str) -> tuple[list[File], list[str]]:
@@ -35,6 +35,10 @@ def find_files(name: str) -> tuple[list[File], list[str]]:
     return sorted(files, key=lambda file: file.relative), passed_over
 
 
+def is_glob(name: str) -> bool:
+    return bool(_WILDCARD.search(name)) and (buckets.is_bucket(name) or not user_path(name).exists())
+
+
 def local_file(path: Path, relative: str, label: str | None = None) -> File:
     s = path.stat()
     return File(
@@ -49,7 +53,9 @@ def _here(path: Path, passed_over: list[str]) -> Iterator[File]:
         root = next(parent for parent in path.parents if parent.is_dir())
         pattern = str(path.relative_to(root))
         for match in glob.iglob(pattern, root_dir=root, recursive=True):  # noqa: PTH207 (It skips dot files.)
-            if (root / match).is_file():
+            if PurePosixPath(match).name.startswith("~$"):
+                passed_over.append(match)
+            elif (root / match).is_file():
                 yield local_file(root / match, match)
             elif "**" not in pattern:
                 passed_over.append(f"{match}/")
@@ -89,4 +95,5 @@ def _in_bucket(name: str, passed_over: list[str]) -> Iterator[File]:
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _NOT_DATA
+    """Excel keeps a file ~$NAME beside a workbook that is open."""
+    return name.startswith((".", "~$")) or name in _NOT_DATA

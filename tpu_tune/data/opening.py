@@ -19,6 +19,10 @@ ROW_LIMIT = 2**24
 """Characters in a row. It bounds the memory that a file can take."""
 TOO_LONG = f"the row is over the limit of {ROW_LIMIT:,} characters. Split it, or save long text as .txt."
 
+JSON = (".jsonl", ".ndjson", ".json")
+WORKBOOKS = (".xlsx", ".xlsm")
+TABLES = (*JSON, *WORKBOOKS, ".csv", ".tsv", ".parquet")
+
 _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF32_LE: "utf-32",  # It starts like UTF-16's.
@@ -39,13 +43,21 @@ class File:
     size: int
     version: str
     """Changes whenever the content does."""
+    format: str = ""
+    """The suffix that its content calls for, if its name has another."""
+    sheet: str = ""
+    """Which part of a workbook is meant."""
 
     @property
     def suffix(self) -> str:
-        return PurePosixPath(self.relative.lower().removesuffix(".gz")).suffix
+        return self.format or PurePosixPath(self.relative.lower().removesuffix(".gz")).suffix
+
+    @property
+    def title(self) -> str:
+        return f"{self.relative}, sheet '{self.sheet}'" if self.sheet else self.relative
 
     def place(self, line: int) -> str:
-        return f"{self.label}, {'row' if self.suffix == '.parquet' else 'line'} {line}"
+        return f"{self.label}, {'row' if self.suffix in ('.parquet', *WORKBOOKS) else 'line'} {line}"
 
     @contextlib.contextmanager
     def raw(self) -> Iterator[IO[bytes]]:

@@ -22,6 +22,17 @@ class Decimal(float):
         self.text = text
 
 
+class Unusable(str):
+    """A spreadsheet's cell that is refused if it is used, and does no harm in another column."""
+
+    problem: str
+
+    def __new__(cls, text: str, problem: str) -> "Unusable":
+        cell = super().__new__(cls, text)
+        cell.problem = problem
+        return cell
+
+
 class BadRow(UserError):
     """Readers yield it, and do not raise it, where the rows after it can still be read."""
 
@@ -82,6 +93,8 @@ class Row:
     def as_text(self, value: Any, what: str) -> str:
         if isinstance(value, Decimal):
             return value.text
+        if isinstance(value, Unusable):
+            raise self.error(value.problem)
         if type(value) is int or (type(value) is float and math.isfinite(value)):
             return str(value)
         if not isinstance(value, str):

@@ -1,28 +1,24 @@
 """What `--data` names, as a stream of rows."""
 
+import functools
 import hashlib
 import json
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO
 
 from tpu_tune import buckets
-from tpu_tune.data import catalogs, documents, json_rows, objects, table_rows
-from tpu_tune.data.listing import find_files, local_file
-from tpu_tune.data.opening import File, decoded, unpacked
+from tpu_tune.data import catalogs, choosing, formats, objects, splits
+from tpu_tune.data.listing import find_files, is_glob, local_file
+from tpu_tune.data.opening import WORKBOOKS, File
 from tpu_tune.data.rows import BadRow, Reading, Row, listed
-from tpu_tune.display import warn
+from tpu_tune.data.shapes import is_header
+from tpu_tune.display import say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.files import user_path
 from tpu_tune.folders import remembered
+from tpu_tune.settings import ColumnSettings, ReadSettings
 
-_JSON = (".jsonl", ".ndjson", ".json")
-_TABLES = (*_JSON, ".csv", ".tsv", ".parquet")
-_ABOUT_THE_DATA = re.compile(
-    r"(.*/)?(readme|licen[sc]e|notice|_success|.*\.report\.json)[^/]*", re.IGNORECASE
-)
-_HELD_OUT = re.compile(r"(\b|_)(test|valid|validation|val|dev|eval)(\b|_)", re.IGNORECASE)
 _WORTH_REMEMBERING = 2**24
 
 
@@ -48,13 +44,7 @@ class DataSource:
         self._behind = 0
         for file in self.files:
             with file.raw() as self._stream:
-                stream = unpacked(self._stream)
-                if file.suffix == ".parquet" and not self.is_documents:
-                    yield from table_rows.read_parquet(file, stream)
-                else:
-                    tables = json_rows.read if file.suffix in _JSON else table_rows.read_csv
-                    with decoded(file, stream, reading.encoding) as text:
-                        yield from (documents.read if self.is_documents else tables)(file, text, reading)
+                yield from formats.read(file, self._stream, reading, self.is_documents)
             self._behind += file.size
 
     def first_row(self, reading: Reading, skip_bad_rows: bool = False) -> Row:
@@ -72,13 +62,15 @@ class DataSource:
 
         def from_content() -> str:
             each = [
-                (file.relative if self.is_documents else file.suffix, file.digest()) for file in self.files
+                (file.relative if self.is_documents else file.suffix + file.sheet, file.digest())
+                for file in self.files
             ]
             return hashlib.sha256(json.dumps([self.is_documents, each]).encode()).hexdigest()
 
         if self.size < _WORTH_REMEMBERING and len(self.files) < 100:
             return from_content()
-        return remembered([(file.url, file.size, file.version) for file in self.files], from_content)
+        files = [(file.url, file.title, file.suffix, file.size, file.version) for file in self.files]
+        return remembered([self.is_documents, files], from_content)
 
 
 def full_name(name: str) -> str:
@@ -94,38 +86,69 @@ def require_data(names: Sequence[str] | None) -> None:
             find_files(name)
 
 
-def open_data(name: str) -> DataSource:
+def open_data(
+    name: str, without: Sequence[str] | None = None, settings: ReadSettings | None = None
+) -> DataSource:
+    """`without` names the sources that are held out from this one. `settings` help to tell rows from text."""
     if catalogs.is_named(name):
         path = catalogs.fetch(name)
         return DataSource(name, [local_file(path, path.name, name)], False)
     if label := objects.label(name):
         return DataSource(label, [local_file(user_path(name), objects.FILE, label)], False)
-    files, passed_over = find_files(name)
-    tables = [
-        file for file in files if file.suffix in _TABLES and not _ABOUT_THE_DATA.fullmatch(file.relative)
-    ]
-    others = [file for file in files if file.suffix not in _TABLES]
-    other_bytes = sum(file.size for file in others)
-    if len(files) == 1:
-        if others and not documents.language(files[0].relative):
-            raise UserError(
-                f"Cannot tell the format of {files[0].label}. Give JSON Lines (.jsonl), JSON, CSV, TSV, "
-                "Parquet, text (.txt) or source code. Save a spreadsheet as CSV, and unpack an archive."
-            )
-    elif tables and all(_ABOUT_THE_DATA.fullmatch(file.relative) for file in others):
-        kept = set(tables)
-        passed_over += [file.relative for file in files if file not in kept]
-        files, others = tables, []
-        held = [file.relative for file in files if _HELD_OUT.search(file.relative)]
-        if 0 < len(held) < len(files):
-            warn(
-                f"{name} includes {listed(held[:3])}. If that is for evaluation, name the others with a glob."
-            )
-    elif rows := [file.relative for file in tables if file.suffix != ".json" or file.size > other_bytes]:
-        warn(
-            f"{name} is read as documents, and so are {listed(rows[:3])}. To read their rows, name them with "
-            "a glob such as 'folder/*.jsonl'."
-        )
+    return _open_files(name, without or (), settings or ReadSettings())
+
+
+def _open_files(name: str, without: Sequence[str], settings: ReadSettings) -> DataSource:
+    named = Reading(settings.encoding, functools.partial(is_header, settings))
+    usual = Reading(settings.encoding, functools.partial(is_header, ColumnSettings()))
+    either = Reading(settings.encoding, lambda names: named.is_header(names) or usual.is_header(names))
+    found, passed_over = find_files(name)
+    if _is_one_file(name, found):
+        choice = choosing.choose_named(found[0], either)
+    else:
+        choice = choosing.choose(name, found, either, is_glob(name))
+    chosen = {file.url for file in choice.files}
+    passed_over += [file.relative for file in found if file.url not in chosen]
+
+    files = _in_sheets(_not_held_out(name, choice.files, without), (named, usual), passed_over)
+    if not choice.is_documents or splits.can_have_splits(files):
+        kept = splits.of_one_split(name, files, is_for_training=bool(without))
+        passed_over += [file.title for file in set(files) - set(kept)]
+        files = kept
+
+    if renamed := [file.relative for file in files if file.format]:
+        say(f"{listed(renamed)}: read as rows. To train on it as one text, end its name in .md.")
     if passed_over:
         warn(f"{name}: passed over {listed(sorted(passed_over))}.")
-    return DataSource(name, files, is_documents=bool(others))
+    return DataSource(name, files, choice.is_documents)
+
+
+def _in_sheets(files: list[File], readings: Sequence[Reading], passed_over: list[str]) -> list[File]:
+    """`files`, with its sheets in place of each workbook."""
+    parts = []
+    for file in files:
+        sheets, others = choosing.choose_sheets(file, readings) if file.suffix in WORKBOOKS else ([file], [])
+        parts += sheets
+        passed_over += [f"the sheet '{sheet}'" for sheet in others]
+    return parts
+
+
+def _is_one_file(name: str, found: list[File]) -> bool:
+    """Whether `name` is a file's own path."""
+    is_bucket = buckets.is_bucket(name)
+    return found[0].url == (name if is_bucket else str(user_path(name)))
+
+
+def _not_held_out(name: str, files: list[File], held_out: Sequence[str]) -> list[File]:
+    """A source that is held out whole was named twice, as when a run is scored on its training data."""
+    theirs = [file for other in held_out if not catalogs.is_named(other) for file in find_files(other)[0]]
+    kept = splits.without_copies(files, theirs)
+    if not kept:
+        say(
+            f"All of {name} is also the evaluation data, so its loss will not show how the model generalizes."
+        )
+        return files
+    if len(kept) < len(files):
+        left_out = sorted(file.relative for file in set(files) - set(kept))
+        say(f"{name}: left out {listed(left_out)}, which is held out for evaluation.")
+    return kept

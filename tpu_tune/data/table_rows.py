@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+from tpu_tune.data import headers
 from tpu_tune.data.opening import ROW_LIMIT, TOO_LONG, File, unreadable
-from tpu_tune.data.rows import BadRow, Reading, Row, plain_name
+from tpu_tune.data.rows import BadRow, Reading, Row
 from tpu_tune.errors import UserError
 
-_TITLE_LINES = 20
 _SAMPLE_LINES = 5000
 
 
@@ -19,97 +19,100 @@ def read_csv(file: File, text: IO[str], reading: Reading) -> Iterator[Row | BadR
     """Every cell stays text. The header decides between commas, semicolons and tabs."""
     csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
     lines = _lines(file, text)
-    top = list(itertools.islice(lines, _TITLE_LINES))
+    top = list(itertools.islice(lines, headers.TITLE_LINES))
     if not any(map(str.strip, top)):
         top += itertools.islice(filter(str.strip, lines), 1)
     above, delimiter = _find_header(file, top, reading)
-    padded = delimiter != "\t" and f"{delimiter} " in "".join(top[above : above + 1])
-    top += itertools.islice(lines, _SAMPLE_LINES if delimiter == "\t" else 0)
-    quoting: Any = (
-        csv.QUOTE_NONE if delimiter == "\t" and _has_bare_quotes(top[above:]) else csv.QUOTE_MINIMAL
-    )
+    titles = [_cells(line, delimiter) for line in top[:above]]
+    header = None
+    for line, cells in _records(file, itertools.chain(top[above:], lines), above + 1, delimiter):
+        if found := unreadable("".join(cells), reading.encoding):
+            if header is None:
+                raise UserError(f"{file.place(line)}: {found[1]}")
+            yield BadRow(file, line + found[0], found[1])
+        elif headers.is_blank(cells):
+            pass
+        elif header is None:
+            header = headers.Header(file, line, cells, titles)
+        elif header.takes(cells):
+            reading.note(file, line, "repeated header line(s) passed over")
+        elif len(cells) != len(header.names) or (cells[-1].strip() and not header.names[-1].strip()):
+            yield BadRow(
+                file,
+                line,
+                f"{len(cells)} cells under a header of {header.count}. The first line must name the "
+                f"columns, and a cell that holds {delimiter!r} needs double quotes.",
+            )
+        else:
+            yield Row(file, line, dict(zip(header.names, cells, strict=True)))
+
+
+def _records(file: File, lines: Iterator[str], first: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The cells of the header and of each row, with the line on which they start."""
+    is_tsv = delimiter == "\t"
+    sample = list(itertools.islice(lines, _SAMPLE_LINES if is_tsv else 1))
+    quoting: Any = csv.QUOTE_NONE if is_tsv and _has_bare_quotes(sample) else csv.QUOTE_MINIMAL
     reader = csv.reader(
-        itertools.chain(top[above:], lines),
+        itertools.chain(sample, lines),
         delimiter=delimiter,
         quoting=quoting,
         strict=True,
-        skipinitialspace=padded,
+        skipinitialspace=not is_tsv and f"{delimiter} " in "".join(sample),
     )
-    header: list[str] = []
-    line = above + 1
-    try:
+    line = first
+    try:  # An open quote swallows the rows after it, so neither fault can be skipped.
         for cells in reader:
-            joined = "".join(cells)
-            if found := unreadable(joined, reading.encoding):
-                if not header:
-                    raise UserError(f"{file.place(line)}: {found[1]}")
-                yield BadRow(file, line + found[0], found[1])
-            elif not joined.strip():
-                pass
-            elif not header:
-                header = cells
-                named = [plain_name(name) for name in header if name.strip()]
-                if len(set(named)) < len(named):
-                    raise UserError(f"{file.place(line)}: two columns have the same name. Rename one.")
-            elif len(cells) != len(header) or (cells[-1].strip() and not header[-1].strip()):
-                yield BadRow(
-                    file,
-                    line,
-                    f"{len(cells)} cells under a header of {len(named)}. The first line must name the "
-                    f"columns, and a cell that holds {delimiter!r} needs double quotes.",
+            following = first + reader.line_num
+            if is_tsv and following > line + 1 and _joins_rows(cells):
+                raise UserError(
+                    f"{file.place(line)}: a double quote there joins lines {line} to {following - 1}, which "
+                    "look like rows of their own. If they are, put that cell in double quotes and double "
+                    "those inside it. If they are one row, save the table as CSV or .xlsx."
                 )
-            else:
-                if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
-                    reading.note(
-                        file, line, "row(s) in which double quotes join several lines and their tabs"
-                    )
-                yield Row(file, line, dict(zip(header, cells, strict=True)))
-            line = above + reader.line_num + 1
-    except csv.Error as error:  # An open quote swallows the rows after it, so this cannot be skipped.
+            yield line, cells
+            line = following
+    except csv.Error as error:
         problem = TOO_LONG if "field limit" in str(error) else f"bad CSV ({error})."
         raise UserError(f"{file.place(line)}: {problem} Check the double quotes there.") from None
 
 
 def _has_bare_quotes(lines: list[str]) -> bool:
-    """Spreadsheets quote a TSV's cells, and programs often do not. Text after a closing quote shows that."""
+    """Spreadsheets quote a TSV's cells, and programs often do not.
+
+    Text after a closing quote shows that, and so does a quote that stays open over whole rows."""
     try:
         collections.deque(csv.reader(lines, delimiter="\t", strict=True), maxlen=0)
     except csv.Error as error:
-        return "expected after" in str(error)
+        tabs = {line.count("\t") for line in lines if line.strip()}
+        return "expected after" in str(error) or (len(tabs) == 1 and tabs != {0})
     return False
+
+
+def _joins_rows(cells: list[str]) -> bool:
+    """Whether a row's first and last lines are each as wide as all of it, and not by indented text."""
+    first, *others = "\t".join(cells).split("\n")
+    tabs = len(cells) - 1
+    are_whole = first.count("\t") == others[-1].count("\t") == tabs > 0
+    return are_whole and any(line.count("\t") == tabs and not line.startswith("\t") for line in others)
 
 
 def _lines(file: File, text: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(ROW_LIMIT + 1), ""), start=1):
         if len(line) > ROW_LIMIT:
             raise UserError(f"{file.place(number)}: {TOO_LONG}")
-        yield line
+        yield line.removeprefix("\ufeff")  # Joined files keep their byte-order marks.
 
 
 def _find_header(file: File, top: list[str], reading: Reading) -> tuple[int, str]:
     """How many lines stand above the header, and its delimiter."""
     declared = re.fullmatch(r"sep=(.)\n", top[0]) if top else None  # Excel's way to name the delimiter.
     choices = declared[1] if declared else "\t" if file.suffix == ".tsv" else ",;\t"
-    delimiters = {
-        number: max(choices, key=line.count)
-        for number, line in enumerate(top)
-        if line.strip(f"{choices} \n") and not (declared and number == 0)
-    }
-    first = min(delimiters, default=0)
-    for number, delimiter in delimiters.items():
-        names = _cells(top[number], delimiter)
-        if not reading.is_header(names):
-            continue
-        # A title does not fill the table's width. A header that we do not recognize would.
-        titles = [_cells(top[n], delimiter) for n in delimiters if n < number]
-        if all(len(cells) < len(names) or not cells[-1].strip() for cells in titles) or not top[
-            number - 1
-        ].strip(f"{choices} \n"):
-            for title in range(first, number):
-                if title in delimiters:
-                    reading.note(file, title + 1, "line(s) above the header passed over")
-            return number, delimiter
-    return first, delimiters.get(first, choices[0])
+    delimiters = [max(choices, key=line.count) for line in top]
+    cells = list(map(_cells, top, delimiters))
+    if declared:
+        cells[0] = []
+    above = headers.find(file, cells, reading)
+    return above, delimiters[above] if top else choices[0]
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
