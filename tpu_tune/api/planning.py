@@ -129,7 +129,7 @@ def _steps(candidate: Candidate[PlanSettings], spec: Spec, notes: list[str]) -> 
     except UserError:
         stored, has_tokenizer = None, False
     stored = stored and stored.with_chats(s)
-    shaped = look_at(s.data, s, stored.run_settings if stored else None)
+    shaped = look_at(s.data, s, stored.run_settings if stored else None, without=s.eval_data)
     if not has_tokenizer and any(one.shape.kind != "input_ids" for one in shaped):
         notes.append(f"The tokenizer is not at hand, so the data counts as {_BYTES_PER_TOKEN} bytes a token.")
         filled = sum(one.source.size for one in shaped) / _BYTES_PER_TOKEN / seq_len

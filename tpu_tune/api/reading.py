@@ -27,7 +27,7 @@ def training_data(
 ) -> tuple[TrainSettings, Corpus, Corpus | None]:
     """`settings` with the columns that were used, the data to train on, and the data held out."""
     assert settings.seq_len
-    shaped = look_at(settings.data, settings, stored.run_settings)
+    shaped = look_at(settings.data, settings, stored.run_settings, without=settings.eval_data)
     check_settings(shaped, settings)
     s = dataclasses.replace(settings, **columns_used(shaped))
     held_shaped = look_at(s.eval_data, s) if s.eval_data else []  # Its mistakes show before the long work.

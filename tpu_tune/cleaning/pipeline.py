@@ -31,7 +31,7 @@ class Pipeline:
 
     def __init__(self, settings: CleanSettings, scratch: IO[bytes]) -> None:
         s = self._settings = settings
-        self._inputs = look_at(s.data, s)
+        self._inputs = look_at(s.data, s, without=s.eval_data)
         columns = ReadSettings(encoding=s.encoding, skip_bad_rows=s.skip_bad_rows, text_column=s.eval_column)
         held_out = look_at(s.eval_data, columns, None if s.eval_column else s) if s.eval_data else []
         if ids := [one.source.name for one in (*self._inputs, *held_out) if one.shape.kind == "input_ids"]:

@@ -45,15 +45,19 @@ class Shaped:
 
 
 def look_at(
-    names: Sequence[str], settings: ReadSettings, usual: ColumnSettings | None = None
+    names: Sequence[str],
+    settings: ReadSettings,
+    usual: ColumnSettings | None = None,
+    without: Sequence[str] | None = None,
 ) -> list[Shaped]:
     """`usual` are a run's column settings, which hold for a source that has its columns.
 
-    In a mix, a source without the named columns is recognized by its own.
+    In a mix, a source without the named columns is recognized by its own. The files of the sources in
+    `without` are left out of folders and globs.
     """
     is_named = bool(named_columns(settings))
     wanted = _with_columns(settings, settings if is_named or not usual else usual)
-    sources = [open_data(name) for name in names]
+    sources = [open_data(name, without, wanted) for name in names]
     fits = [
         has_columns(s.first_row(reading_for(wanted), settings.skip_bad_rows).cells, wanted) for s in sources
     ]
