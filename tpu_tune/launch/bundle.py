@@ -15,6 +15,7 @@ import yaml
 from tpu_tune import buckets
 from tpu_tune.data import catalogs
 from tpu_tune.data.listing import find_files
+from tpu_tune.data.sources import open_data
 from tpu_tune.errors import UserError
 from tpu_tune.files import user_path, write_json
 from tpu_tune.launch import packaging, worker
@@ -44,21 +45,24 @@ def local_inputs(settings: TrainSettings) -> tuple[TrainSettings, dict[str, Path
     """The settings as a worker needs them, and for each file that goes along, its name there."""
     files: dict[str, Path] = {}
 
-    def sent(name: str, folder: str) -> str:
+    def sent(name: str, folder: str, key: str) -> str:
         if buckets.is_bucket(name) or catalogs.is_named(name):
             return name
-        found = find_files(name)[0]
+        if key in ("data", "eval_data"):  # A worker has no .gitignore to choose by.
+            found = open_data(name, settings.eval_data if key == "data" else None, settings).files
+        else:
+            found = find_files(name)[0]
         files.update({f"{folder}/{file.relative}": Path(file.url) for file in found})
         return f"{folder}/{found[0].relative}" if user_path(name).is_file() else folder
 
     changed: dict[str, Any] = {}
     for key in ("data", "eval_data"):
         if names := getattr(settings, key):
-            changed[key] = Sources(sent(name, f"inputs/{key}-{n}") for n, name in enumerate(names))
+            changed[key] = Sources(sent(name, f"inputs/{key}-{n}", key) for n, name in enumerate(names))
     for key in ("model", "resume_from", "layout", "chat_template"):
         path = user_path(getattr(settings, key) or os.devnull)
         if path.is_dir() if key in ("model", "resume_from") else path.is_file():
-            changed[key] = sent(str(path), f"inputs/{key}")
+            changed[key] = sent(str(path), f"inputs/{key}", key)
     if not (buckets.is_bucket(settings.output) or settings.output.startswith(("/", "~"))):
         changed["output"] = f"~/{settings.output}"  # The job's own folder is replaced by the next launch.
     return dataclasses.replace(settings, **changed), files
