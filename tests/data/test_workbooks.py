@@ -95,10 +95,11 @@ def test_another_format_is_not_guessed(code):
 
 
 def test_formats_and_merged_cells_reach_the_rows(save):
-    book = workbook(One=[HEADER, ["q", 0.25], [None, AFTERNOON], [None, "c"]])
+    book = workbook(One=[HEADER, ["q", 0.25], [None, AFTERNOON], [None, -5]])
     book.active["B2"].number_format, book.active["B3"].number_format = "0%", "d mmm"
+    book.active["B4"].number_format = openpyxl.styles.numbers.BUILTIN_FORMATS[44]
     book.active.merge_cells("A2:A3")
-    assert pairs(save(book)) == [("q", "25%"), ("q", "4 Mar"), ("", "c")]
+    assert pairs(save(book)) == [("q", "25%"), ("q", "4 Mar"), ("", "$(5.00)")]
 
 
 def test_a_formula_gives_its_stored_result(save):

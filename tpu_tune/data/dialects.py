@@ -77,7 +77,8 @@ def _kind_and_body(part: Any) -> tuple[str, dict[str, Any]]:
             return kind, part[kind]
     others = [key for key, value in part.items() if value and key not in ("text", "thought")]
     holds_more = any(isinstance(part[key], dict) for key in others)
-    return "text" if "text" in part and not holds_more else listed(others), part
+    is_text = not others or ("text" in part and not holds_more)
+    return "text" if is_text else listed(others), part
 
 
 def _call(body: dict[str, Any]) -> dict[str, Any]:

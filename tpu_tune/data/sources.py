@@ -102,13 +102,13 @@ def _open_files(name: str, without: Sequence[str], settings: ReadSettings) -> Da
     named = Reading(settings.encoding, functools.partial(is_header, settings))
     usual = Reading(settings.encoding, functools.partial(is_header, ColumnSettings()))
     either = Reading(settings.encoding, lambda names: named.is_header(names) or usual.is_header(names))
-    found, passed_over = find_files(name)
+    found, hidden = find_files(name)
     if _is_one_file(name, found):
         choice = choosing.choose_named(found[0], either)
     else:
         choice = choosing.choose(name, found, either, is_glob(name))
     chosen = {file.url for file in choice.files}
-    passed_over += [file.relative for file in found if file.url not in chosen]
+    passed_over = [file.relative for file in found if file.url not in chosen]
 
     files = _in_sheets(_not_held_out(name, choice.files, without), (named, usual), passed_over)
     if not choice.is_documents or splits.can_have_splits(files):
@@ -118,8 +118,8 @@ def _open_files(name: str, without: Sequence[str], settings: ReadSettings) -> Da
 
     if renamed := [file.relative for file in files if file.format]:
         say(f"{listed(renamed)}: read as rows. To train on it as one text, end its name in .md.")
-    if passed_over:
-        warn(f"{name}: passed over {listed(sorted(passed_over))}.")
+    if passed_over or hidden:
+        warn(f"{name}: passed over {listed(sorted(passed_over) + sorted(hidden))}.")
     return DataSource(name, files, choice.is_documents)
 
 

@@ -22,14 +22,19 @@ _ROW_LIMIT = 2**20
 
 _FORMULA = re.compile(rb"<(\w+:)?f[ >/]")
 _MERGED = re.compile(rb"""<(?:\w+:)?mergeCell ref=["']([A-Z]{1,3})(\d+):[A-Z]+(\d+)""")
+_ESCAPED = re.compile(r"_x(00[01][0-9A-F])_")
+"""How a workbook holds a control character, such as the first half of a Windows line end."""
 _NOT_CALCULATED = re.compile(rb"""fullCalcOnLoad=["'](1|true)""")
 
 
 def sheets(file: File) -> tuple[list[File], list[str]]:
     """Each visible sheet as a file of its own, and the names of the hidden ones."""
     with file.raw() as stream, _opened(file, stream) as reader:
-        visible = [sheet.title for sheet in reader.wb.worksheets if sheet.sheet_state == "visible"]
-        hidden = [sheet.title for sheet in reader.wb.worksheets if sheet.title not in visible]
+        reader.read_manifest()
+        reader.read_workbook()  # The sheets' texts take far longer, and are not needed yet.
+        tables = [sheet for sheet, part in reader.parser.find_sheets() if "chartsheet" not in part.Type]
+    visible = [sheet.name for sheet in tables if sheet.state == "visible"]
+    hidden = [sheet.name for sheet in tables if sheet.state != "visible"]
     found = [dataclasses.replace(file, sheet=name, label=f"{file.label}, sheet '{name}'") for name in visible]
     return found, hidden
 
@@ -69,10 +74,7 @@ def _opened(file: File, stream: IO[bytes], with_formulas: bool = False) -> Itera
                 f"{file.label} unpacks to {byte_size(size)}, which is over the limit of "
                 f"{byte_size(SIZE_LIMIT)}. Save it as CSV."
             )
-        reader = ExcelReader(stream, read_only=True, data_only=not with_formulas, keep_links=False)
-        with warnings.catch_warnings(action="ignore"):  # They are about styles and what saving would lose.
-            reader.read()
-        yield reader
+        yield ExcelReader(stream, read_only=True, data_only=not with_formulas, keep_links=False)
     except UserError:
         raise
     except Exception as error:  # A damaged workbook raises whatever its XML happens to cause.
@@ -86,9 +88,9 @@ def _lines(file: File, stream: IO[bytes]) -> Iterator[list[str]]:
     """Each row's texts, to the last that is not blank. Rows that were merged each have the merged text."""
     with contextlib.ExitStack() as stack:
         reader = stack.enter_context(_opened(file, stream))
+        rows = _rows(reader, file)
         has_formulas, merged = _formulas_and_merges(reader, file.sheet)
         is_calculated = not _NOT_CALCULATED.search(reader.archive.read(reader.parser.workbook_part_name))
-        rows = _rows(reader, file)
         if has_formulas:
             pairs = zip(rows, _rows(stack.enter_context(_opened(file, stream, True)), file), strict=True)
         else:
@@ -121,9 +123,14 @@ def _formulas_and_merges(reader: Any, name: str) -> tuple[bool, dict[int, list[t
 
 
 def _rows(reader: Any, file: File) -> Iterator[Any]:
+    with warnings.catch_warnings(action="ignore"):  # They are about styles and what saving would lose.
+        reader.read()
     sheet = reader.wb[file.sheet]
     sheet.reset_dimensions()  # Some programs declare too few rows, and some all that there could be.
-    rows = sheet.iter_rows()
+    return _up_to_the_limit(sheet.iter_rows(), file)
+
+
+def _up_to_the_limit(rows: Iterator[Any], file: File) -> Iterator[Any]:
     for number in itertools.count(1):
         with warnings.catch_warnings(action="ignore"):
             row = next(rows, None)
@@ -135,8 +142,6 @@ def _rows(reader: Any, file: File) -> Iterator[Any]:
 
 
 def _text(cell: Any, is_formula: bool, is_calculated: bool) -> str:
-    from openpyxl.utils.escape import unescape
-
     value = cell.value
     # Programs that do not calculate leave no result, or a 0 and a request to calculate.
     has_no_result = cell.data_type == "n" and (value is None or (value == 0 and not is_calculated))
@@ -148,11 +153,12 @@ def _text(cell: Any, is_formula: bool, is_calculated: bool) -> str:
     if value is None:
         return ""
     if isinstance(value, str):
-        return unescape(value).replace("\r\n", "\n")
+        return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), value).replace("\r\n", "\n")
     if isinstance(value, bool):
         return str(value).upper()
+    code = cell.number_format.replace(")_(", ");_(")  # openpyxl's accounting format lacks semicolons.
     try:
-        return cell_formats.shown(value, cell.number_format)
+        return cell_formats.shown(value, code)
     except cell_formats.UnknownFormat:
-        problem = f"has the format {cell.number_format}, which cannot be shown here. Save the sheet as CSV."
+        problem = f"has the format {code}, which cannot be shown here. Save the sheet as CSV."
         return Unusable(str(value), f"cell {cell.coordinate} {problem}")
