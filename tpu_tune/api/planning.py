@@ -151,7 +151,7 @@ def _model_that_reads(given: PlanSettings) -> StoredModel | None:
         has_tokenizer = stored.source.has_tokenizer
     except UserError:
         return None
-    shaped = look_at(given.data or (), given, stored.run_settings)
+    shaped = look_at(given.data or (), given, stored.run_settings, without=given.eval_data)
     if has_tokenizer or all(one.shape.kind == "input_ids" for one in shaped):
         return stored.with_chats(given)
     return None
@@ -159,7 +159,7 @@ def _model_that_reads(given: PlanSettings) -> StoredModel | None:
 
 def _steps_by_bytes(s: PlanSettings) -> int:
     assert s.data and s.seq_len and s.batch_size
-    shaped = look_at(s.data, s)
+    shaped = look_at(s.data, s, without=s.eval_data)
     filled = sum(one.source.size for one in shaped) / _BYTES_PER_TOKEN / s.seq_len
     if not s.packing:
         filled = max(filled, sum(1 for one in shaped for _ in one.source.rows(reading_for(one.settings))))

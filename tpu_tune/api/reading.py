@@ -29,7 +29,7 @@ def training_data(settings: Settings, stored: StoredModel) -> tuple[Settings, Co
 
     Their examples are whole, and not yet fitted to a row's length.
     """
-    shaped = look_at(settings.data or (), settings, stored.run_settings)
+    shaped = look_at(settings.data or (), settings, stored.run_settings, without=settings.eval_data)
     check_settings(shaped, settings)
     s = dataclasses.replace(settings, **columns_used(shaped))
     held_shaped = look_at(s.eval_data, s) if s.eval_data else []  # Its mistakes show before the long work.
