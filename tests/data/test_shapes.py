@@ -231,3 +231,16 @@ def test_rows_that_need_a_picture_or_a_sound_are_refused(tokenizer, column):
     with pytest.raises(UserError, match=f"line 2: '{column}' holds images, audio or video"):
         data.corpus(rows, tokenizer)
     assert trained(rows, tokenizer, skip_bad_rows=True, response_column="output") == [["a</s>"], ["b</s>"]]
+
+
+def test_a_context_is_not_left_out_unless_asked(llama):
+    rows, tokenizer = (
+        [{"question": "Who?", "context": "Ann came.", "answer": "Ann"}],
+        data.tokenizer_in(llama),
+    )
+    with pytest.raises(UserError, match=r"--prompt-template '\{context\} \{question\}' to use both"):
+        data.items(rows, tokenizer)
+    ((ids, _),) = data.items(rows, tokenizer, prompt_template="{context} {question}")
+    assert "Ann came. Who?" in tokenizer.decode(ids)
+    ((ids, _),) = data.items(rows, tokenizer, prompt_column="question")
+    assert "came" not in tokenizer.decode(ids)

@@ -29,6 +29,7 @@ _RESPONSES = (
 )
 _CHATS = ("messages", "conversations", "conversation")
 ALPACA_EXTRAS = ("input", "context")
+_CONTEXTS = ("context", "passage")
 SYSTEMS = ("system", "system_prompt", "system_message", "systeminstruction", "system_instruction")
 TOOLS = ("tools", "functions", "toolconfig")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"(role|from|content|value)"')
@@ -131,10 +132,22 @@ def _usual_shape(row: Row) -> Shape:
             f"Cannot tell what to train on in {row.file.label}, whose columns are: {listed(row.cells)}. "
             "Name them with --prompt-column and --response-column, or with --text-column."
         )
+    if found[0].kind == "prompt and response":
+        _require_no_context(row, found[0].columns[0])
     turns = row.cell(found[0].columns[0]) if found[0].kind == "messages" else None
     if isinstance(turns, list) and turns and isinstance(turns[0], dict) and own_spelling("from", turns[0]):
         return Shape("ShareGPT", found[0].columns)
     return found[0]
+
+
+def _require_no_context(row: Row, prompt: str) -> None:
+    """Answers that are trained without the text that they come from teach a model to make things up."""
+    if context := next(filter(row.column, _CONTEXTS), None):
+        raise UserError(
+            f"{row.file.label} has '{context}' beside '{prompt}', and its answers may depend on that. Give "
+            f"--prompt-template '{{{context}}} {{{prompt}}}' to use both, or --prompt-column {prompt} to "
+            "leave it out."
+        )
 
 
 def _usual_shapes(names: Collection[str]) -> list[Shape]:
