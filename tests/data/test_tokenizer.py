@@ -1,7 +1,9 @@
 import pytest
 
-from tests.support import data, models
+from tests.support import data, models, styles
 from tests.support.data import encode_chat, trained_runs
+from tpu_tune import UserError
+from tpu_tune.data.chats import Chat
 
 CHAT = [
     {"role": "user", "content": "Say hi"},
@@ -36,6 +38,19 @@ def test_the_inference_prompt_is_a_prefix_of_the_training_ids(tmp_path, template
     prompt = tokenizer.encode_prompt("Say hi", chat=True)
     assert ids[: len(prompt)] == prompt
     assert labels[: len(prompt) + 1] == [-100] * len(prompt) + [ids[len(prompt)]]
+
+
+def test_a_whole_chat_gets_the_prompt_that_training_gives_its_last_answer(tmp_path):
+    tokenizer = tokenizer_with(tmp_path, styles.LLAMA_3)
+    ids, labels = encode_chat(tokenizer, styles.WITH_TOOLS, tools=styles.TOOLS)
+    prompt = tokenizer.encode_chat_prompt(Chat(styles.WITH_TOOLS[:-1], styles.TOOLS))
+    assert ids[: len(prompt)] == prompt
+    assert trained_runs(tokenizer, labels[len(prompt) - 1 :]) == ["Bye.<end>"]
+
+
+def test_a_prompt_that_would_lose_its_tools_is_refused(tmp_path):
+    with pytest.raises(UserError, match="leave out this chat's tools"):
+        tokenizer_with(tmp_path, models.CHATML_STYLE).encode_chat_prompt(Chat(CHAT[:1], styles.TOOLS))
 
 
 def test_a_model_without_a_template_gets_the_plain_one(tmp_path):

@@ -13,6 +13,7 @@ from typing import Any
 
 from tpu_tune.data import templates
 from tpu_tune.data.chats import Chat
+from tpu_tune.data.omissions import left_out
 from tpu_tune.data.prompts import from_value
 from tpu_tune.data.rendering import GUARD, Renderer
 from tpu_tune.data.templates import Prompting
@@ -142,12 +143,17 @@ class Tokenizer:
         p = self.prompting
         chat = p.chat if chat is None else chat
         if bool(p.chat_template or p.system or self._inner.chat_template) if chat is None else chat:
-            messages = self.renderer.guarded(Chat([{"role": "user", "content": text}])).messages
-            prompt = self.renderer.render(messages, open_answer=True) + (p.answer_opening or "")
-            return self.with_offsets(prompt, [])[0]
+            return self.encode_chat_prompt(Chat([{"role": "user", "content": text}]))
         if not (ids := self.started(self.encode(text))):
             raise UserError("A prompt is empty, and this model has no start token. Give it some text.")
         return ids
+
+    def encode_chat_prompt(self, chat: Chat) -> list[int]:
+        """The ids that training puts before an answer to `chat`, which ends with a user or tool turn."""
+        left_out(self.renderer, chat)
+        chat = self.renderer.guarded(chat)
+        prompt = self.renderer.render(chat.messages, chat.tools, open_answer=True)
+        return self.with_offsets(prompt + (self.prompting.answer_opening or ""), [])[0]
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """The text that `ids` add to `after`. Alone, some tokenizers would drop their leading space."""
