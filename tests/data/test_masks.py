@@ -9,6 +9,8 @@ from tests.support.data import trained_runs, turns
 from tests.support.processes import SMOLLM
 from tpu_tune import UserError
 from tpu_tune.data import templates
+from tpu_tune.data.rendering import CHAT_LIMIT
+from tpu_tune.data.sandbox import Sandbox
 from tpu_tune.train.stored import open_model
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -83,13 +85,18 @@ def test_a_forged_turn_is_reported_and_prompts_are_guarded_alike(llama):
     assert "1 chat(s) that spell a special token" in source.notes[0]
 
 
-def test_thoughts_are_trained_where_the_template_keeps_them(tmp_path):
+def test_each_thought_is_trained_though_the_template_drops_earlier_ones(tmp_path):
     tokenizer = with_template(tmp_path, styles.QWEN_3)
     chat = [m | {"reasoning_content": "hm"} if m["role"] == "assistant" else m for m in styles.WITH_TOOLS]
     corpus = data.corpus([{"messages": chat}], tokenizer)
-    answers = trained_runs(tokenizer, corpus.sources[0][0][1].tolist())
-    assert answers == [f"{styles.CALL}</s>", "Yes.</s>", "<think>\nhm\n</think>\n\nBye.</s>"]
-    assert "thoughts that the template leaves out" in corpus.sources[0].notes[0]
+    (source,) = corpus.sources
+    call, yes, bye = (f"<think>\nhm\n</think>\n\n{text}</s>" for text in (styles.CALL, "Yes.", "Bye."))
+    assert [trained_runs(tokenizer, source[i][1].tolist()) for i in range(len(source))] == [
+        [call, yes],
+        [bye],
+    ]
+    (note,) = source.notes
+    assert "1 chat(s) that became several examples" in note
     assert corpus.answer_opening is None
     assert (
         data.corpus([{"messages": styles.MANY_TURNS}], tokenizer).answer_opening == "<think>\n\n</think>\n\n"
@@ -99,9 +106,9 @@ def test_thoughts_are_trained_where_the_template_keeps_them(tmp_path):
 @pytest.mark.parametrize("name", ["plain", "chatml"])
 def test_the_shipped_templates_that_print_tools(llama, name):
     tokenizer = data.tokenizer_in(llama, chat_template=templates.named(name))
-    ids, labels = data.encode_chat(tokenizer, styles.WITH_TOOLS, tools=styles.TOOLS)
-    assert styles.CALL in trained_runs(tokenizer, labels)[0]
-    assert all(text in tokenizer.decode(ids) for text in ('"parameters"', "31 degrees"))
+    found = data.items([{"messages": styles.WITH_TOOLS, "tools": styles.TOOLS}], tokenizer)
+    assert styles.CALL in trained_runs(tokenizer, found[0][1])[0]
+    assert all(text in tokenizer.decode(found[-1][0]) for text in ('"parameters"', "31 degrees"))
 
 
 @pytest.mark.parametrize(
@@ -114,13 +121,55 @@ def test_the_shipped_templates_that_print_tools(llama, name):
             {"messages": [m | {"content": "a"} for m in styles.WITH_TOOLS]},
             "text beside tool calls",
         ),
-        ("{{ messages[-1]['content'] }}</s>", {}, "changes earlier turns"),
+        ("{{ messages[-1]['content'] }}</s>", {}, "leave out this chat's system messages and user"),
+        (
+            "{{ messages[-1].content | length }}{% for m in messages %}{{ m.content }}</s>{% endfor %}",
+            {},
+            "the answer cannot be found",
+        ),
+        (
+            "{% for m in messages %}{{ m.content }}{{ '(' ~ messages[0].content ~ ')' }}</s>{% endfor %}",
+            {},
+            "system messages inside an answer",
+        ),
+        (
+            styles.QWEN_3.replace("enable_thinking is false", "true"),
+            {"messages": turns("Why?", "<think>hm</think>So.")},
+            "empty thought where this chat has one",
+        ),
         (models.GEMMA_STYLE, {}, "refuses this chat: No system role"),
         ("{{ messages.__class__.__base__.__subclasses__() }}", {}, "unsafe"),
         ("{% if %}", {}, "refuses this chat"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_template_that_would_lose_something_says_so(tmp_path, template, row, message):
     with pytest.raises(UserError, match=message):
         data.corpus([{"messages": styles.MANY_TURNS} | row], with_template(tmp_path, template))
+
+
+def test_thoughts_that_a_template_has_no_place_for_are_reported(llama):
+    chat = [turns("Why?")[0], {"role": "assistant", "content": "So.", "reasoning_content": "hm"}]
+    (source,) = data.corpus([{"messages": chat}], data.tokenizer_in(llama)).sources
+    assert "1 chat(s) with thoughts that the template leaves out" in source.notes[0]
+
+
+@pytest.mark.parametrize("place", ["content", "tools"])
+def test_a_chat_past_the_limit_is_a_bad_row_before_it_is_rendered(tmp_path, monkeypatch, place):
+    tokenizer, text = with_template(tmp_path, styles.GEMMA), "a" * (CHAT_LIMIT + 1)
+    huge = {"messages": turns("hi", text)}
+    if place == "tools":
+        huge = {"messages": turns("hi", "yo"), "tools": [{"description": text}]}
+    rendered, render = [], Sandbox.render
+
+    def spy(*args, **kwargs):
+        rendered.append(render(*args, **kwargs))
+        return rendered[-1]
+
+    monkeypatch.setattr(Sandbox, "render", spy)
+    rows = [{"messages": turns("hi", "yo")}, huge]
+    with pytest.raises(UserError, match="line 2: The chat is over the limit of 6,000,000 characters"):
+        data.corpus(rows, tokenizer)
+    (source,) = data.corpus(rows, tokenizer, skip_bad_rows=True).sources
+    assert (len(source), source.skipped) == (1, 1)
+    assert max(map(len, rendered)) < 1000

@@ -64,4 +64,18 @@ def test_a_model_without_a_template_gets_the_plain_one(tmp_path):
 
 def test_a_template_without_an_end_token_still_teaches_stopping(tmp_path):
     tokenizer = tokenizer_with(tmp_path, models.CHATML_STYLE.replace("</s>", ""))
-    assert trained_runs(tokenizer, encode_chat(tokenizer, CHAT)[1])[-1] == "bye\n</s>"
+    found = data.items([{"messages": CHAT}], tokenizer)
+    assert [trained_runs(tokenizer, labels) for _, labels in found] == [["hi é\n</s>"], ["bye\n</s>"]]
+
+
+def test_a_prompt_keeps_its_ids_where_a_word_after_it_would_split_its_line_ends(tmp_path):
+    models.write_tokenizer(tmp_path, styles.LLAMA_3)
+    file = tmp_path / "tokenizer.json"
+    file.write_text(file.read_text().replace('"use_regex": false', '"use_regex": true'))
+    tokenizer = data.tokenizer_in(tmp_path)
+    assert tokenizer.encode("\n\nb")[0] != tokenizer.encode("\n\n")[0]
+    ids, labels = encode_chat(tokenizer, CHAT)
+    for asked in (CHAT[:1], CHAT[:3]):
+        prompt = tokenizer.encode_chat_prompt(Chat(asked))
+        assert ids[: len(prompt)] == prompt
+        assert labels[len(prompt) - 1 : len(prompt) + 1] == [-100, ids[len(prompt)]]

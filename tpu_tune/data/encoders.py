@@ -1,15 +1,17 @@
 """Turns rows into tokens and labels, in two steps, so that the tokenizer gets many texts at once between."""
 
+import bisect
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from tpu_tune.data import documents
+from tpu_tune.data import answers, documents
+from tpu_tune.data.answers import Rendered
 from tpu_tune.data.chats import read_chat
 from tpu_tune.data.omissions import left_out
-from tpu_tune.data.rendering import GUARD, Rendered
 from tpu_tune.data.rows import Reading, Row
 from tpu_tune.data.shapes import NO_LOSS, Shape
+from tpu_tune.data.styles import GUARD
 from tpu_tune.data.token_ids import read_ids
 from tpu_tune.data.tokenizer import Tokenizer
 
@@ -80,12 +82,15 @@ class ChatEncoder:
     def __init__(self, shape: Shape, tokenizer: Tokenizer, reading: Reading) -> None:
         self._shape, self._tokenizer, self._note = shape, tokenizer, reading.note
         self._renderer = tokenizer.renderer
-        self._is_always_opened = bool(self._renderer.opening.strip())  # This also tries the template.
+        self._renderer.check()  # A template that takes no chat at all is not a row's fault.
+        self._openings: set[str] = set()
 
     @property
     def opening(self) -> str | None:
-        """What the template has put before the last answer of every chat."""
-        return self._renderer.opening if self._is_always_opened else None
+        """What the template has put between the prompt and every answer."""
+        if len(self._openings) != 1:
+            return None
+        return next(iter(self._openings)) or None
 
     def drafts(self, row: Row) -> Iterator[Draft]:
         chat = read_chat(row, self._shape)
@@ -97,17 +102,25 @@ class ChatEncoder:
         ):
             yield "", lambda _: [Encoded([], [])]
             return
-        rendered = self._renderer.with_answers(self._renderer.guarded(chat))
+        examples = answers.examples(self._renderer, self._renderer.guarded(chat))
         for what in left_out(self._renderer, chat):
             self._note(row.file, row.line, f"chat(s) with {what} that the template leaves out")
         if any(m["role"] == "user" and not m["content"].strip() for m in chat.messages):
             self._note(row.file, row.line, "chat(s) with a blank prompt, which are trained as they are")
-        if GUARD in rendered.text:
+        if GUARD in examples[-1].text:
             self._note(
                 row.file, row.line, "chat(s) that spell a special token, which is trained as plain text"
             )
-        self._is_always_opened &= rendered.is_opened
-        yield row.as_text(rendered.text, "the chat"), functools.partial(self._labelled, rendered)
+        if len(examples) > 1:
+            self._note(
+                row.file,
+                row.line,
+                "chat(s) that became several examples, so that each answer has the prompt and the end that "
+                "it has at inference",
+            )
+        for example in examples:
+            self._openings.update(answer.opening for answer in example.answers)
+            yield row.as_text(example.text, "the chat"), functools.partial(self._labelled, example)
 
     def encode_all(self, texts: list[str]) -> list[Any]:
         return self._tokenizer.backend.encode_batch(texts, add_special_tokens=False)
@@ -117,24 +130,23 @@ class ChatEncoder:
             return [self._labelled_slowly(rendered)]
         ids = self._tokenizer.known(encoding.ids)
         labels = [NO_LOSS] * len(ids)
-        for start, end in rendered.answers:
+        for _, start, end, _ in rendered.answers:
             first, last = encoding.char_to_token(start), encoding.char_to_token(end - 1)
             if not (
                 first
                 and last
                 and encoding.token_to_chars(first - 1)[1] == start == encoding.token_to_chars(first)[0]
+                and not self._tokenizer.splits_space_before(rendered.text, start)
             ):
                 return [self._labelled_slowly(rendered)]
             labels[first : last + 1] = ids[first : last + 1]
         return [Encoded(ids, labels)]
 
     def _labelled_slowly(self, rendered: Rendered) -> Encoded:
-        text, answers, _ = rendered
-        ids, offsets = self._tokenizer.with_offsets(text, [])
-        # A token that straddled the start of an answer could never follow the prompt at inference.
-        if cuts := [start for start, _ in answers if any(a < start < b for a, b in offsets)]:
-            ids, offsets = self._tokenizer.with_offsets(text, cuts)
-        trained = (any(start < b and a < end for start, end in answers) for a, b in offsets)
-        return Encoded(
-            ids, [i if is_trained else NO_LOSS for i, is_trained in zip(ids, trained, strict=True)]
-        )
+        ids, offsets = self._tokenizer.encode_rendered(rendered)
+        starts, ends = [a for a, _ in offsets], [b for _, b in offsets]
+        labels = [NO_LOSS] * len(ids)
+        for answer in rendered.answers:
+            tokens = slice(bisect.bisect_right(ends, answer.start), bisect.bisect_left(starts, answer.end))
+            labels[tokens] = ids[tokens]
+        return Encoded(ids, labels)

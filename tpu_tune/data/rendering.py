@@ -1,27 +1,19 @@
-"""Renders chats with a template, and finds the answers in the result."""
+"""Renders chats with a template, and keeps their text from spelling the template's own tokens."""
 
 import functools
-import importlib
+import itertools
+import json
 import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tpu_tune.data.chats import Chat, Message
+from tpu_tune.data.sandbox import Overrun, Sandbox
+from tpu_tune.data.styles import GUARD, THOUGHT, Style, any_of, sample_tools
 from tpu_tune.errors import UserError
 
-GUARD = "\ufdd0"
-"""Unicode keeps this character for internal use. It splits the special tokens that a message spells."""
-
-_PROBE = f"Probe{GUARD}7"
-_USER, _ANSWER = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PROBE}
-
-
-class Rendered(NamedTuple):
-    text: str
-    answers: list[tuple[int, int]]
-    """The characters of each trained answer, up to and including its end token."""
-    is_opened: bool
-    """Whether the template's `opening` stands before the last answer."""
+CHAT_LIMIT = 6_000_000
+"""Characters in a chat: six for each of a million positions. Tokenizing takes 200 bytes for each."""
 
 
 class Renderer:
@@ -33,97 +25,97 @@ class Renderer:
         self.template, self._names, self._ends = template, names, ends
         self._added = {token: special for token, special in added.items() if token.strip()}
         self._added |= dict.fromkeys(ends, True)
-        # It renders in Jinja's sandbox, and is what apply_chat_template calls.
-        self._jinja = importlib.import_module("transformers.utils.chat_template_utils").render_jinja_template
+        self._style = functools.cache(self._find_style)
 
     def render(self, messages: Sequence[Message], tools: Any = None, open_answer: bool = False) -> str:
-        try:
-            return self._jinja(
-                [messages],
-                tools,
-                chat_template=self.template,
-                add_generation_prompt=open_answer,
-                **self._names,
-            )[0][0]
-        except Exception as error:  # A template can do whatever raises in Python.
-            raise UserError(
-                f"The chat template refuses this chat: {error}. Change the chat, or the --chat-template."
-            ) from None
+        return self._render(messages, tools or self._no_tools, open_answer)
+
+    def style(self, chat: Chat) -> Style:
+        """How the template writes answers in chats that begin like this one."""
+        return self._style(chat.messages[0]["role"] == "system", bool(chat.tools))
+
+    @functools.cached_property
+    def styles(self) -> list[Style]:
+        """The simplest first. Some templates demand a system message or tools, and some refuse them."""
+        styles, refusals = [], []
+        for has_tools, has_system in itertools.product((False, True), repeat=2):
+            try:
+                styles.append(self._style(has_system, has_tools))
+            except Overrun:
+                raise
+            except UserError as refusal:
+                refusals.append(refusal)
+        if not styles:
+            raise refusals[0]
+        return styles
+
+    def check(self) -> None:
+        """Refuses a template that takes no chat at all."""
+        _ = self.styles
+
+    @property
+    def turn_ends(self) -> list[str]:
+        return list(dict.fromkeys(style.turn_end for style in self.styles if style.turn_end))
 
     def guarded(self, chat: Chat) -> Chat:
         """`chat` with a GUARD inside each special token that its text spells."""
+        if _length(chat) > CHAT_LIMIT:
+            raise UserError(f"The chat is over the limit of {CHAT_LIMIT:,} characters. Split it.")
         anywhere, in_answers = self._forgeries
         messages = [_guard(m, in_answers if m["role"] == "assistant" else anywhere) for m in chat.messages]
         return Chat(messages, chat.tools and _guard(chat.tools, anywhere), chat.untrained)
 
-    def with_answers(self, chat: Chat) -> Rendered:
-        if chat.messages[0]["role"] == "assistant":
-            raise UserError("The chat starts with an answer. Put a user message before it.")
-        text = self.render(chat.messages, chat.tools)
-        answers, is_opened = [], False
-        for index, message in enumerate(chat.messages):
-            if message["role"] == "assistant" and index not in chat.untrained:
-                start = self._start(text, chat, index)
-                is_opened = bool(self.opening.strip()) and text.startswith(self.opening, start)
-                start += len(self.opening) * is_opened
-                answers.append((start, self._end(text, chat, index, start)))
-        if not self.turn_end:  # The template has no end token, and the model must still learn to stop.
-            text = text[: answers[-1][1]] + self._ends[0]
-            answers[-1] = (answers[-1][0], len(text))
-        return Rendered(text, answers, is_opened)
+    @functools.cached_property
+    def _sandbox(self) -> Sandbox:
+        return Sandbox(self.template)
+
+    def _render(self, messages: Sequence[Message], tools: Any, open_answer: bool) -> str:
+        try:
+            return self._sandbox.render(messages, tools, add_generation_prompt=open_answer, **self._names)
+        except Overrun:
+            raise
+        except Exception as error:  # A template can do whatever raises in Python.
+            raise UserError(
+                f"The chat template refuses this chat: {str(error)[:500]}. Change the chat, or the "
+                "--chat-template."
+            ) from None
 
     @functools.cached_property
-    def turn_end(self) -> str | None:
-        """The first marker token that the template writes after an answer."""
-        found = _any_of(self._added).search(self.render([_USER, _ANSWER]).rpartition(_PROBE)[2])
-        return found[0] if found else None
+    def _no_tools(self) -> list[Any] | None:
+        """None, as in transformers, unless the template loops over its tools without looking."""
+        for tools in (None, []):
+            try:
+                self._render([{"role": "user", "content": "Hello"}], tools, open_answer=True)
+            except Overrun:
+                raise
+            except UserError:
+                continue
+            return tools
+        return None
 
-    @functools.cached_property
-    def opening(self) -> str:
-        """What the template writes between a prompt and a plain last answer."""
-        prompt, before = (
-            self.render([_USER], open_answer=True),
-            self.render([_USER, _ANSWER]).partition(_PROBE)[0],
-        )
-        return before[len(prompt) :] if before.startswith(prompt) else ""
+    def _find_style(self, has_system: bool, has_tools: bool) -> Style:
+        system = [{"role": "system", "content": "Help."}] if has_system else []
+        tools = sample_tools("look_up") if has_tools else None
 
-    def _start(self, text: str, chat: Chat, index: int) -> int:
-        messages = chat.messages
-        before = self.render(messages[:index], chat.tools, open_answer=True)
-        if not text.startswith(before):  # Such as Qwen3's, which drops earlier thoughts as a chat grows.
-            variant = self.render([*messages[:index], _ANSWER, *messages[index + 1 :]], chat.tools)
-            before = variant.partition(_PROBE)[0].removesuffix(self.opening)
-            if _PROBE not in variant or not text.startswith(before):
-                raise _lost()
-        return len(before)
+        def render(messages: list[Message], open_answer: bool) -> str:
+            return self.render(system + messages, tools, open_answer)
 
-    def _end(self, text: str, chat: Chat, index: int, start: int) -> int:
-        is_last = index == len(chat.messages) - 1
-        answered = text if is_last else self.render(chat.messages[: index + 1], chat.tools)
-        is_stable = text.startswith(answered)
-        if is_stable and self.turn_end and (end := answered.rfind(self.turn_end, start)) >= 0:
-            return end + len(self.turn_end)
-        if found := self._stops.search(answered if is_stable else text, start):
-            return found.end()
-        if not is_stable:
-            raise _lost()
-        return len(answered)
-
-    @functools.cached_property
-    def _stops(self) -> re.Pattern[str]:
-        return _any_of({*self._ends, self.turn_end or self._ends[0]})
+        return Style.probed(render, self._added, self._ends)
 
     @functools.cached_property
     def _forgeries(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
-        """An answer may use the tokens that its template speaks of but marks no turn with, as for tools."""
-        turns = self.render([_USER, _ANSWER, _USER])
-        structure = {t for t in self._added if t in turns} | set(self._ends)
+        """An answer may mark its thought, and use what its template speaks of but marks no turn with."""
+        ends = {*self._ends, *self.turn_ends}
+        structure = {token for token in self._added if token in self.styles[0].sample} | ends
         special = structure | {token for token, is_special in self._added.items() if is_special}
-        return _any_of(special), _any_of({t for t in special if t in structure or t not in self.template})
+        asked_for = {token for token in special - structure if token in self.template}
+        thought_tags = {token for token in special - ends if THOUGHT.search(token)}
+        return any_of(special), any_of(special - asked_for - thought_tags)
 
 
-def _any_of(tokens: Collection[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
+def _length(chat: Chat) -> int:
+    values = [chat.tools or "", *(value for message in chat.messages for value in message.values())]
+    return sum(len(v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)) for v in values)
 
 
 def _guard(value: Any, tokens: re.Pattern[str]) -> Any:
@@ -136,10 +128,3 @@ def _guard(value: Any, tokens: re.Pattern[str]) -> Any:
     if isinstance(value, dict):
         return {_guard(key, tokens): _guard(inner, tokens) for key, inner in value.items()}
     return [_guard(inner, tokens) for inner in value] if isinstance(value, list) else value
-
-
-def _lost() -> UserError:
-    return UserError(
-        "The chat template changes earlier turns so much that the answers cannot be found. Give another "
-        "--chat-template, or the rows as input_ids and labels."
-    )

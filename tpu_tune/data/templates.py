@@ -3,6 +3,7 @@
 import datetime
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +37,11 @@ class Prompting:
     """What the template put before every trained answer, such as an empty thought. Prompts end with it."""
 
 
+def file_of(name: str) -> str:
+    """Where transformers keeps a model's template of this name."""
+    return FILE if name == "default" else f"additional_chat_templates/{name}.jinja"
+
+
 def shipped(name: str) -> str:
     return (_FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
 
@@ -53,6 +59,14 @@ def named(name: str) -> str:
 def markers(name: str) -> list[str]:
     """The tokens with which a shipped template marks turns."""
     return list(dict.fromkeys(re.findall(r"<\|[a-z_]+\|>|<[a-z]+_of_turn>|\[/?INST\]", shipped(name))))
+
+
+def joined(named: Mapping[str, str]) -> str | None:
+    """One template that chooses as transformers does: `tool_use` for a chat with tools, else `default`."""
+    default, for_tools = named.get("default"), named.get("tool_use")
+    if not (default and for_tools):
+        return default or for_tools
+    return f"{{% if tools %}}\n{_inner(for_tools)}{{% else %}}\n{_inner(default)}{{% endif %}}"
 
 
 def with_system_and_date(template: str, prompting: Prompting) -> str:
@@ -79,7 +93,12 @@ def with_opening(template: str, opening: str | None) -> str:
     if not opening:
         return template
     condition = "add_generation_prompt and enable_thinking is undefined"
-    return f"{template}{{%- if {condition} %}}{{{{- {_literal(opening)} }}}}{{%- endif %}}"
+    return f"{_inner(template)}{{% if {condition} %}}{{{{- {_literal(opening)} }}}}{{%- endif %}}"
+
+
+def _inner(template: str) -> str:
+    """Jinja drops a template's last line end, which it would keep if more followed."""
+    return template.removesuffix("\n")
 
 
 def _literal(text: str) -> str:

@@ -1,5 +1,6 @@
 """A model's tokenizer and chat template. It loads when first used, which cached data never does."""
 
+import bisect
 import functools
 import hashlib
 import importlib
@@ -11,11 +12,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tpu_tune.data import templates
+from tpu_tune.data import answers, templates
 from tpu_tune.data.chats import Chat
-from tpu_tune.data.omissions import left_out
+from tpu_tune.data.omissions import check_prompt
 from tpu_tune.data.prompts import from_value
-from tpu_tune.data.rendering import GUARD, Renderer
+from tpu_tune.data.rendering import Renderer
+from tpu_tune.data.rows import listed
+from tpu_tune.data.styles import GUARD
 from tpu_tune.data.templates import Prompting
 from tpu_tune.errors import UserError
 
@@ -26,7 +29,7 @@ FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "merges.txt",
-    templates.FILE,
+    *map(templates.file_of, ("default", "tool_use", "rag")),
 )
 
 
@@ -39,6 +42,7 @@ def import_transformers() -> Any:
 class Tokenizer:
     def __init__(self, folder: Path, end_ids: Sequence[int], vocab: int, prompting: Prompting) -> None:
         self._folder, self._model_ends, self._vocab, self.prompting = folder, list(end_ids), vocab, prompting
+        self._splits = functools.cache(self._splits_before_a_word)
 
     def identity(self, for_chats: bool) -> list[Any]:
         """All that decides the tokens of text, or of chats."""
@@ -96,9 +100,25 @@ class Tokenizer:
         return self._inner.eos_token_id
 
     @functools.cached_property
+    def _own_named(self) -> dict[str, str]:
+        """The model's chat templates by their names."""
+        own = self._inner.chat_template or {}
+        return own if isinstance(own, dict) else {"default": own}
+
+    @functools.cached_property
+    def _own_template(self) -> str | None:
+        joined = templates.joined(self._own_named)
+        if self._own_named and not joined and not self.prompting.chat_template:
+            raise UserError(
+                f"The model has the chat templates {listed(self._own_named)}, and none is named 'default'. "
+                "Save one as a file, and give that as --chat-template."
+            )
+        return joined
+
+    @functools.cached_property
     def renderer(self) -> Renderer:
         """Prompts have the `answer_opening` after what it renders."""
-        own = self._inner.get_chat_template() if self._inner.chat_template else None
+        own = self._own_template
         template = self.prompting.chat_template or own or templates.shipped("plain")
         if template is not own and template in map(templates.shipped, ("plain", "bare", "chatml")):
             template = "{{ bos_token }}" * self.adds_start + template
@@ -119,14 +139,28 @@ class Tokenizer:
         return templates.with_opening(self.renderer.template, self.prompting.answer_opening)
 
     @property
+    def named_templates(self) -> dict[str, str]:
+        """`template` as the default, and the model's other templates unless the run replaced them."""
+        p = self.prompting
+        named = {}
+        if not p.chat_template:
+            for name, own in self._own_named.items():
+                if not re.fullmatch(r"[\w-]+", name):
+                    raise UserError(
+                        f"The chat template {name!r} needs a name that a file can have. Rename it."
+                    )
+                named[name] = templates.with_opening(templates.with_system_and_date(own, p), p.answer_opening)
+        return named | {"default": self.template}
+
+    @property
     def has_own_template(self) -> bool:
-        return bool(self._inner.chat_template) and self.template == self._inner.get_chat_template()
+        return self.template == self._own_template
 
     @property
     def stop_ids(self) -> list[int]:
-        """The model's end tokens, and the one with which its template ends an answer."""
-        turn_end = [self.backend.token_to_id(self.renderer.turn_end)] if self.renderer.turn_end else []
-        return list(dict.fromkeys([self.end, *self._model_ends, *turn_end]))
+        """The model's end tokens, and those with which its template ends an answer."""
+        turn_ends = map(self.backend.token_to_id, self.renderer.turn_ends)
+        return list(dict.fromkeys([self.end, *self._model_ends, *turn_ends]))
 
     def literal(self) -> "Tokenizer":
         """A copy that reads the text of a special token as plain text."""
@@ -150,10 +184,32 @@ class Tokenizer:
 
     def encode_chat_prompt(self, chat: Chat) -> list[int]:
         """The ids that training puts before an answer to `chat`, which ends with a user or tool turn."""
-        left_out(self.renderer, chat)
-        chat = self.renderer.guarded(chat)
-        prompt = self.renderer.render(chat.messages, chat.tools, open_answer=True)
-        return self.with_offsets(prompt + (self.prompting.answer_opening or ""), [])[0]
+        guarded = self.renderer.guarded(chat)
+        check_prompt(self.renderer, chat)
+        prompt = answers.prompt(self.renderer, guarded)
+        prompt.text += self.prompting.answer_opening or ""
+        return self.encode_rendered(prompt)[0]
+
+    def encode_rendered(self, rendered: answers.Rendered) -> tuple[list[int], list[tuple[int, int]]]:
+        """Ids and their characters. Before each answer they are the ids of its prompt alone."""
+        text = rendered.text
+        ids, offsets = self.with_offsets(text, [])
+        token_ends = [end for _, end in offsets]
+        cuts = []
+        for answer in rendered.answers:
+            first = bisect.bisect_right(token_ends, answer.start)
+            if offsets[first][0] < answer.start or self.splits_space_before(text, answer.start):
+                cuts.append(answer.start)
+        return self.with_offsets(text, cuts) if cuts else (ids, offsets)
+
+    def splits_space_before(self, text: str, start: int) -> bool:
+        """GPT-2's rule makes one token of two line ends that end a prompt, and two if a word follows."""
+        space = text[max(start - 2, 0) : start]
+        return len(space) == 2 and space.isspace() and self._splits(space)
+
+    def _splits_before_a_word(self, space: str) -> bool:
+        alone = self.encode(f"a{space}")
+        return self.encode(f"a{space}b")[: len(alone)] != alone
 
     def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
         """The text that `ids` add to `after`. Alone, some tokenizers would drop their leading space."""

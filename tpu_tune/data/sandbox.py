@@ -1,0 +1,223 @@
+"""Runs a chat template as transformers does, within limits on its time and on the text that it builds.
+
+Jinja's sandbox keeps a template from the system, but not from the processor or the memory. So the template's
+own loops, calls and operators check the limits, which works in any thread.
+"""
+
+import functools
+import importlib
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+from jinja2.visitor import NodeTransformer
+
+from tpu_tune.errors import UserError
+
+SECONDS = 3
+"""Of the processor's time, for one rendering."""
+TEXT_LIMIT = 2**23
+"""Characters in one text."""
+
+_TOTAL_LIMIT = 8 * TEXT_LIMIT
+"""Characters that a rendering prints or puts in lists. A macro's text counts again where it is printed."""
+_ITEM = 16
+"""An item of a list counts as this many characters, besides its own."""
+_BITS_LIMIT = 2**12
+_WIDE_FIELD = re.compile(r"%[-+ #.\d]{0,8}(\d{4}|\*)|\{[\w.\[\]!]*:[^{}]{0,8}(\d{4}|\{)")
+_CONTAINERS = (list, tuple, dict)
+
+
+class Overrun(UserError):
+    """The template is at fault, so another chat would fare no better."""
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"The chat template {what}. Mend it, or give another --chat-template.")
+
+
+class Sandbox:
+    def __init__(self, template: str) -> None:
+        self._transformers = importlib.import_module("transformers.utils.chat_template_utils")
+        environment = self._transformers._cached_compile_jinja_template("").environment
+        _add_checks(environment)
+        _budget.start()  # Jinja works out constants while it compiles.
+        tree = _Checks().visit(environment.parse(template))
+        self._template = environment.from_string(tree.set_environment(environment))
+
+    def render(self, messages: Any, tools: Any, **names: Any) -> str:
+        plain = self._transformers._plain_template_data
+        messages = self._transformers._alias_reasoning_fields(plain(messages))
+        _budget.start()
+        return _bounded(self._template.render(messages=messages, tools=plain(tools), documents=None, **names))
+
+
+class _Budget(threading.local):
+    """What is left to the rendering in this thread."""
+
+    def start(self) -> None:
+        self._characters = _TOTAL_LIMIT
+        self._earliest_end = time.monotonic() + SECONDS
+        self._end = time.thread_time() + SECONDS
+
+    def check_time(self) -> None:
+        # The wall clock is quicker to read, but it also runs while a busy machine does other work.
+        if time.monotonic() > self._earliest_end and time.thread_time() > self._end:
+            raise Overrun(f"takes over the limit of {SECONDS} seconds for one chat")
+
+    def spend(self, characters: int) -> None:
+        self._characters -= characters
+        if self._characters < 0:
+            raise _too_large()
+
+
+_budget = _Budget()
+
+
+class _Checks(NodeTransformer):
+    """Puts checks where the environment has no hook: on loops, output, `~` and written lists."""
+
+    def visit(self, node: Any, *args: Any, **kwargs: Any) -> Any:
+        node = self.generic_visit(node)
+        if isinstance(node, nodes.For):
+            node.iter = _through("_timed", node.iter)
+        elif isinstance(node, nodes.Output):
+            node.nodes = [_through("_counted", part) for part in node.nodes]
+        elif isinstance(node, nodes.Concat):
+            return _through("_bounded", node)
+        elif isinstance(node, nodes.List | nodes.Dict | nodes.Tuple) and not _is_target_or_constant(node):
+            return _through("_counted", node)
+        return node
+
+
+def _is_target_or_constant(node: nodes.Node) -> bool:
+    is_target = getattr(node, "ctx", "load") != "load"
+    return is_target or all(isinstance(part, nodes.Const) for part in node.iter_child_nodes())
+
+
+def _through(name: str, node: nodes.Expr) -> nodes.Filter:
+    return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+def _add_checks(environment: Any) -> None:
+    del environment.globals["lipsum"]
+    environment.filters = {name: _checked_filter(name, f) for name, f in environment.filters.items()}
+    # A filter that takes the context is never worked out at compile time.
+    environment.filters["_timed"] = jinja2.pass_context(lambda _, items: _timed(items))
+    environment.filters["_counted"] = jinja2.pass_context(lambda _, value: _counted(value))
+    environment.filters["_bounded"] = jinja2.pass_context(lambda _, value: _bounded(value))
+    operators = {"+": _add, "*": _multiply, "**": _power, "%": _modulo}
+    environment.intercepted_binops = frozenset(operators)
+    environment.binop_table |= operators
+    environment.call = functools.partial(_checked_call, environment.call)
+
+
+def _checked_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    skipped = int(hasattr(function, "jinja_pass_arg"))  # Jinja passes these its context first.
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        _budget.check_time()
+        subject, *others = args[skipped:]
+        if name == "join":
+            subject = list(subject)
+        _check_growth(name, subject, [*others, *kwargs.values()])
+        return _bounded(function(*args[:skipped], subject, *others, **kwargs))
+
+    return checked
+
+
+def _checked_call(call: Callable[..., Any], context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _budget.check_time()
+    method = getattr(function, "__wrapped__", function)  # The sandbox wraps str.format.
+    subject = getattr(method, "__self__", None)
+    if isinstance(subject, str | bytes | int):
+        given = [value for name, value in kwargs.items() if name not in ("_loop_vars", "_block_vars")]
+        if method.__name__ == "join" and args:
+            args = (list(args[0]),)
+            _check_growth("join", args[0], [subject])
+        else:
+            _check_growth(method.__name__, subject, [*args, *given])
+    result = call(context, function, *args, **kwargs)
+    return _counted(result) if isinstance(result, dict) and subject is None else _bounded(result)
+
+
+def _check_growth(name: str, subject: Any, arguments: list[Any]) -> None:
+    """Before a filter or a method that repeats an argument, or pads to the width that one gives."""
+    if name in ("center", "ljust", "rjust", "zfill", "batch", "slice", "to_bytes"):
+        _budget.spend(max((abs(a) for a in arguments if isinstance(a, int)), default=0) * _ITEM)
+    elif name in ("indent", "expandtabs", "tojson", "wordwrap", "round", "translate") and arguments:
+        widest = max(abs(a) if isinstance(a, int) else len(str(a)) for a in arguments)
+        _require(len(str(subject)) * widest // _ITEM)
+    elif name == "join" and arguments:
+        _require(len(subject) * len(str(arguments[0])))
+    elif name == "replace" and len(arguments) > 1:
+        _require(str(subject).count(str(arguments[0])) * len(str(arguments[1])))
+    elif name in ("format", "format_map"):
+        form = str(subject)
+        if _WIDE_FIELD.search(form):
+            raise _too_large()
+        widest = max((len(str(a)) for a in arguments), default=0)
+        _require((form.count("{") + form.count("%")) * widest)
+
+
+def _add(left: Any, right: Any) -> Any:
+    if isinstance(left, list | tuple) and isinstance(right, list | tuple):
+        _counted(min(left, right, key=len))  # Appending to a long list stays cheap, and doubling does not.
+    return _bounded(left + right)
+
+
+def _multiply(left: Any, right: Any) -> Any:
+    if isinstance(left, int) and isinstance(right, int):
+        _require(left.bit_length() + right.bit_length(), _BITS_LIMIT)
+    for repeated, times in ((left, right), (right, left)):
+        if isinstance(repeated, Sized) and isinstance(times, int):
+            _require(len(str(repeated)) * times)
+    return _counted(left * right)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(base, int) and isinstance(exponent, int):
+        _require(base.bit_length() * exponent, _BITS_LIMIT)
+    return base**exponent
+
+
+def _modulo(left: Any, right: Any) -> Any:
+    if isinstance(left, str | bytes):
+        _check_growth("format", left, list(right) if isinstance(right, tuple) else [right])
+    return left % right
+
+
+def _timed(items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _budget.check_time()
+        yield item
+
+
+def _counted(value: Any) -> Any:
+    """A text counts each time that a list holds it, since it would be printed that often."""
+    if isinstance(value, str):
+        _budget.spend(len(value))
+    elif isinstance(value, _CONTAINERS):
+        _budget.spend(len(value) * _ITEM)
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            _counted(item)
+    return value
+
+
+def _bounded(value: Any) -> Any:
+    if isinstance(value, str | bytes | list) and len(value) > TEXT_LIMIT:
+        raise _too_large()
+    return value
+
+
+def _require(size: int, limit: int = TEXT_LIMIT) -> None:
+    if size > limit:
+        raise _too_large()
+
+
+def _too_large() -> Overrun:
+    return Overrun(f"builds a value over the limit of {TEXT_LIMIT:,} characters")
