@@ -14,6 +14,7 @@ from tpu_tune.data.infilling import InfillEncoder, Infilling
 from tpu_tune.data.notes import Notes
 from tpu_tune.data.opening import ROW_LIMIT
 from tpu_tune.data.rows import BadRow, Reading, Row
+from tpu_tune.data.sandbox import Overrun
 from tpu_tune.data.shapes import Shape, is_header
 from tpu_tune.data.sources import DataSource
 from tpu_tune.data.store import Store, Writer
@@ -105,6 +106,8 @@ class _Pipeline:
                 )
             try:
                 drafts = list(self.encoder.drafts(row))
+            except Overrun:  # Skipping would spend the limit again on each row.
+                raise
             except UserError as error:
                 self._refuse(row, error)
                 continue
