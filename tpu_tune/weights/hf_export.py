@@ -47,11 +47,17 @@ def write_model(
 
 def write_tokenizer(folder: Path, source: Source, chat: Tokenizer | None) -> None:
     """Copies the source's tokenizer. After training on chats, adds the template and end token they used."""
+    new_templates = chat.named_templates if chat and not chat.has_own_template else {}
+    is_base = not chat and source.chat is False  # It stays one.
     for file in source.companions:
-        if chat or source.chat is not False or file.name != templates.FILE:  # A base stays one.
-            shutil.copyfile(file, folder / file.name)
-    if chat and not chat.has_own_template:
-        (folder / templates.FILE).write_text(chat.template, encoding="utf-8")
+        if file.suffix != ".jinja" or not (is_base or new_templates):
+            copy = folder / file.relative_to(source.companions[0].parent)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+    for name, template in new_templates.items():
+        file = folder / templates.file_of(name)
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(template, encoding="utf-8")
     _repeat_template_in_config(folder)
     ends = {"eos_token_id": chat.stop_ids} if chat and set(chat.stop_ids) != set(source.end_ids) else {}
     write_json(folder / "generation_config.json", source.generation_config | ends)

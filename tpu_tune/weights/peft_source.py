@@ -54,9 +54,14 @@ class PeftAdapter:
 
     def template(self) -> str | None:
         """The chat template that was saved beside the adapter."""
-        for file in self._location.files([templates.FILE, "tokenizer_config.json"]):
-            text = read_text(file) if file.name == templates.FILE else read_json(file).get("chat_template")
-            if isinstance(text, str):
+        named = {}
+        for name in ("default", "tool_use"):
+            for file in self._location.files([templates.file_of(name)]):
+                named[name] = read_text(file)
+        if named:
+            return templates.joined(named)
+        for file in self._location.files(["tokenizer_config.json"]):
+            if isinstance(text := read_json(file).get("chat_template"), str):
                 return text
         return None
 
