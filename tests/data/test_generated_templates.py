@@ -3,6 +3,7 @@
 Each message has a word of its own, so the tokens show whose text is trained without any look at the template.
 """
 
+import dataclasses
 import itertools
 import random
 import re
@@ -148,10 +149,10 @@ def loaded(tmp_path_factory):
     return folder, transformers.AutoTokenizer.from_pretrained(folder)
 
 
-def tokenizer_for(loaded, traits, opening=None):
+def tokenizer_for(loaded, traits):
     folder, theirs = loaded
     ends = [theirs.convert_tokens_to_ids("<user>")] if traits["end"] == "the next header" else []
-    prompting = Prompting(chat_template=template_with(**traits), answer_opening=opening)
+    prompting = Prompting(chat_template=template_with(**traits))
     tokenizer = Tokenizer(folder, ends, len(theirs), prompting)
     tokenizer._inner = theirs  # Loading takes longer than all the rest.
     return tokenizer
@@ -179,10 +180,10 @@ def check(loaded, traits, chat):
         assert [at for at in span if ids[at] in stops] == [span[-1]]
 
     # The prompt at inference comes before it. Only an earlier answer may lack an empty thought.
-    after_training = tokenizer_for(loaded, traits, corpus.answer_opening)
+    ours.prompting = dataclasses.replace(ours.prompting, answer_opening=corpus.answer_opening)
     for index, (ids, span) in zip(answers, spans, strict=True):
         asked = Chat(chat.messages[:index], chat.tools)
-        prompt = after_training.encode_chat_prompt(asked)
+        prompt = ours.encode_chat_prompt(asked)
         is_last = index == answers[-1]
         if is_last and corpus.answer_opening:
             assert ids[: span[0]] == prompt
@@ -195,7 +196,7 @@ def check(loaded, traits, chat):
         exported = loaded[1].apply_chat_template(
             asked.messages,
             tools=asked.tools or [],
-            chat_template=after_training.template,
+            chat_template=ours.template,
             add_generation_prompt=True,
             tokenize=False,
         )
@@ -211,13 +212,15 @@ def without_empty_thought(text):
     return re.sub(r"<think>\s*(</think>\s*)?\Z", "", text)
 
 
-@pytest.mark.parametrize(("seed", "count"), [(0, 60), slow(1, 300)])
+@pytest.mark.parametrize(
+    ("seed", "count"), [(0, 30), slow(1, 150), pytest.param(2, 1500, marks=pytest.mark.long)]
+)
 def test_only_answers_are_trained_each_after_its_prompt_and_up_to_a_stop(loaded, seed, count):
     dice, accepted = random.Random(seed), 0
     for _ in range(count):
         traits = {name: dice.choice(choices) for name, choices in TRAITS.items()}
         chat = random_chat(dice)
-        print(traits, chat)
+        print(traits, chat)  # pytest shows it after a failure.
         if refusal := stated_refusal(traits, chat):
             with pytest.raises(UserError, match=refusal):
                 check(loaded, traits, chat)

@@ -18,7 +18,7 @@ def doubling(start, step):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(sandbox, "SECONDS", 0.05)
+    monkeypatch.setattr(sandbox, "SECONDS", 0.01)
 
 
 @pytest.mark.parametrize(

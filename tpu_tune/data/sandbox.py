@@ -19,7 +19,7 @@ from jinja2.visitor import NodeTransformer
 from tpu_tune.errors import UserError
 
 SECONDS = 3
-"""Of the processor's time, for one rendering."""
+"""Of the processor's time, for one rendering. Each hundred messages add one."""
 TEXT_LIMIT = 2**23
 """Characters in one text."""
 
@@ -30,6 +30,7 @@ _ITEM = 16
 _BITS_LIMIT = 2**12
 _WIDE_FIELD = re.compile(r"%[-+ #.\d]{0,8}(\d{4}|\*)|\{[\w.\[\]!]*:[^{}]{0,8}(\d{4}|\{)")
 _CONTAINERS = (list, tuple, dict)
+_SEQUENCES = (str, bytes, list)
 
 
 class Overrun(UserError):
@@ -44,29 +45,33 @@ class Sandbox:
         self._transformers = importlib.import_module("transformers.utils.chat_template_utils")
         environment = self._transformers._cached_compile_jinja_template("").environment
         _add_checks(environment)
-        _budget.start()  # Jinja works out constants while it compiles.
+        _budget.start(SECONDS)  # Jinja works out constants while it compiles.
         tree = _Checks().visit(environment.parse(template))
         self._template = environment.from_string(tree.set_environment(environment))
 
     def render(self, messages: Any, tools: Any, **names: Any) -> str:
         plain = self._transformers._plain_template_data
         messages = self._transformers._alias_reasoning_fields(plain(messages))
-        _budget.start()
+        _budget.start(SECONDS + len(messages) // 100)
         return _bounded(self._template.render(messages=messages, tools=plain(tools), documents=None, **names))
 
 
 class _Budget(threading.local):
     """What is left to the rendering in this thread."""
 
-    def start(self) -> None:
-        self._characters = _TOTAL_LIMIT
-        self._earliest_end = time.monotonic() + SECONDS
-        self._end = time.thread_time() + SECONDS
+    def start(self, seconds: float) -> None:
+        self._characters, self._seconds = _TOTAL_LIMIT, seconds
+        self._timed_from = time.monotonic() + 0.1
+        self._end: float | None = None
 
     def check_time(self) -> None:
-        # The wall clock is quicker to read, but it also runs while a busy machine does other work.
-        if time.monotonic() > self._earliest_end and time.thread_time() > self._end:
-            raise Overrun(f"takes over the limit of {SECONDS} seconds for one chat")
+        """Processor time is fair on a busy machine, but slow to read, so quick renderings never read it."""
+        if time.monotonic() < self._timed_from:
+            return
+        if self._end is None:
+            self._end = time.thread_time() + self._seconds
+        elif time.thread_time() > self._end:
+            raise Overrun(f"takes over the limit of {self._seconds} seconds for one chat")
 
     def spend(self, characters: int) -> None:
         self._characters -= characters
@@ -165,9 +170,10 @@ def _check_growth(name: str, subject: Any, arguments: list[Any]) -> None:
 
 
 def _add(left: Any, right: Any) -> Any:
-    if isinstance(left, list | tuple) and isinstance(right, list | tuple):
+    total = left + right
+    if isinstance(total, _CONTAINERS):
         _counted(min(left, right, key=len))  # Appending to a long list stays cheap, and doubling does not.
-    return _bounded(left + right)
+    return _bounded(total)
 
 
 def _multiply(left: Any, right: Any) -> Any:
@@ -209,7 +215,7 @@ def _counted(value: Any) -> Any:
 
 
 def _bounded(value: Any) -> Any:
-    if isinstance(value, str | bytes | list) and len(value) > TEXT_LIMIT:
+    if isinstance(value, _SEQUENCES) and len(value) > TEXT_LIMIT:
         raise _too_large()
     return value
 
