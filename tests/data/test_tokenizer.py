@@ -4,6 +4,7 @@ from tests.support import data, models, styles
 from tests.support.data import encode_chat, trained_runs
 from tpu_tune import UserError
 from tpu_tune.data.chats import Chat
+from tpu_tune.data.tokenizer import import_transformers
 
 CHAT = [
     {"role": "user", "content": "Say hi"},
@@ -79,3 +80,13 @@ def test_a_prompt_keeps_its_ids_where_a_word_after_it_would_split_its_line_ends(
         prompt = tokenizer.encode_chat_prompt(Chat(asked))
         assert ids[: len(prompt)] == prompt
         assert labels[len(prompt) - 1 : len(prompt) + 1] == [-100, ids[len(prompt)]]
+
+
+@pytest.mark.parametrize("line_end", ["", "\n", "\r\n"])
+def test_an_exported_template_adds_the_opening_and_changes_nothing_else(tmp_path, line_end):
+    models.write_tokenizer(tmp_path, "{{ messages[0].content }} Answer: " + line_end)
+    ours = data.tokenizer_in(tmp_path, answer_opening="<think></think>")
+    theirs = import_transformers().AutoTokenizer.from_pretrained(tmp_path)
+    exported = theirs.apply_chat_template(CHAT[:1], chat_template=ours.template, add_generation_prompt=True)
+    assert exported["input_ids"] == ours.encode_prompt("Say hi")
+    assert ours.decode(exported["input_ids"]) == "Say hi Answer: <think></think>"

@@ -43,7 +43,7 @@ class Rendered:
 class _Turn(NamedTuple):
     """An answer as the last message. The four texts follow one another."""
 
-    index: int
+    message: int
     prompt: str
     opening: str
     trained: str
@@ -138,11 +138,11 @@ def _place(turn: _Turn, text: str, style: Style, is_last: bool) -> Answer | None
             continue
         end = len(before) + len(turn.trained)
         if turn.rest is not None:
-            return Answer(turn.index, len(before), end, opening)
+            return Answer(turn.message, len(before), end, opening)
         # Some models stop with the marker that opens the next turn.
         end = len(text) - len(text[end:].lstrip())
         if stop := style.stops.match(text, end):
-            return Answer(turn.index, len(before), stop.end(), opening)
+            return Answer(turn.message, len(before), stop.end(), opening)
     return None
 
 
@@ -167,5 +167,5 @@ def _contexts(turn: _Turn, style: Style, is_last: bool) -> Iterator[tuple[str, s
 def _alone(turn: _Turn, style: Style) -> Rendered:
     before = turn.prompt + turn.opening
     trained = turn.trained + (style.stop if turn.rest is None else "")
-    answer = Answer(turn.index, len(before), len(before) + len(trained), turn.opening)
+    answer = Answer(turn.message, len(before), len(before) + len(trained), turn.opening)
     return Rendered(before + trained + (turn.rest or ""), [answer])

@@ -83,7 +83,8 @@ class Renderer:
     @functools.cached_property
     def _no_tools(self) -> list[Any] | None:
         """None, as in transformers, unless the template loops over its tools without looking."""
-        for tools in (None, []):
+        choices: list[list[Any] | None] = [None, []]
+        for tools in choices:
             try:
                 self._render([{"role": "user", "content": "Hello"}], tools, open_answer=True)
             except Overrun:

@@ -103,7 +103,7 @@ def _is_target_or_constant(node: nodes.Node) -> bool:
     return is_target or all(isinstance(part, nodes.Const) for part in node.iter_child_nodes())
 
 
-def _through(name: str, node: nodes.Expr) -> nodes.Filter:
+def _through(name: str, node: Any) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 

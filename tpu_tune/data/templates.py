@@ -98,7 +98,7 @@ def with_opening(template: str, opening: str | None) -> str:
 
 def _inner(template: str) -> str:
     """Jinja drops a template's last line end, which it would keep if more followed."""
-    return template.removesuffix("\n")
+    return template.removesuffix("\n").removesuffix("\r")
 
 
 def _literal(text: str) -> str:
