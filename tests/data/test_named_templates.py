@@ -12,6 +12,8 @@ from tpu_tune.data.chats import Chat
 from tpu_tune.data.templates import Prompting
 from tpu_tune.train.stored import open_model
 from tpu_tune.weights import hf_export
+from tpu_tune.weights.location import Location
+from tpu_tune.weights.peft_source import PeftAdapter
 
 NAMED = {
     "default": models.CHATML_STYLE + "\n",
@@ -70,3 +72,14 @@ def test_a_name_cannot_lead_out_of_the_export(tmp_path):
     model = models.write_model(tmp_path / "model", models.LLAMA, listed(NAMED | {"../../up": "a"}))
     with pytest.raises(UserError, match="a name that a file can have"):
         exported(model, tmp_path / "out", system="Be a pet.")
+
+
+def test_an_adapter_that_was_saved_with_them_uses_them(model, tmp_path):
+    original = transformers.AutoTokenizer.from_pretrained(model)
+    original.save_pretrained(tmp_path / "adapter")
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "base_model_name_or_path": str(model)}
+    (tmp_path / "adapter/adapter_config.json").write_text(json.dumps(config))
+    ours = data.tokenizer_in(model, chat_template=PeftAdapter(Location(str(tmp_path / "adapter"))).template())
+    for messages, tools, _ in CHATS:
+        expected = original.apply_chat_template(messages, tools=tools)["input_ids"]
+        assert data.encode_chat(ours, messages, tools=tools)[0] == expected
