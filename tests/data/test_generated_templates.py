@@ -179,6 +179,12 @@ def check(loaded, traits, chat):
     for ids, span in spans:
         assert [at for at in span if ids[at] in stops] == [span[-1]]
 
+    # Each thought is opened once and closed once, with its tags as tokens.
+    opens, closes = loaded[1].convert_tokens_to_ids(["<think>", "</think>"])
+    for ids, _ in examples:
+        tags = [token for token in ids if token in (opens, closes)]
+        assert tags == [opens, closes] * ours.decode(ids).count("</think>")
+
     # The prompt at inference comes before it. Only an earlier answer may lack an empty thought.
     ours.prompting = dataclasses.replace(ours.prompting, answer_opening=corpus.answer_opening)
     for index, (ids, span) in zip(answers, spans, strict=True):
