@@ -65,6 +65,17 @@ def test_the_eval_split_takes_whole_examples_or_the_end_of_a_lone_text(tokenizer
     ]
 
 
+def test_the_examples_of_one_chat_stay_on_one_side_of_the_split(llama):
+    template = (
+        "{% for m in messages %}{{ m.content + ('</s>' if loop.last and loop.index is even else ':') }}"
+    )
+    tokenizer = data.tokenizer_in(llama, chat_template=template + "{% endfor %}")
+    corpus = data.corpus([{"messages": turns(*letter * 6)} for letter in "abcdefghij"], tokenizer)
+    kept, held = (part.sources[0] for part in corpus.split(0.3, seed=0))
+    first_tokens = [{int(side[n][0][0]) for n in range(len(side))} for side in (kept, held)]
+    assert (len(kept), len(held), list(map(len, first_tokens))) == (21, 9, [7, 3])
+
+
 def test_the_fingerprint_that_runs_store():
     piece = (2).to_bytes(8, "little"), np.array([6, 7, 6, 7], np.int32).tobytes()
     first = (2).to_bytes(8, "little"), np.array([5, 6, 5, 6], np.int32).tobytes()

@@ -68,7 +68,10 @@ class Examples:
 
     def split(self, share: float, seed: int) -> tuple["Examples", "Examples"]:
         """The examples to train on, and those held out. Whole examples move, or the end of a lone text."""
-        count = max(1, round(share * len(self)))
+        # The examples that one chat gives share its turns, so they stay together.
+        origins = self.store.index["row"][self.numbers] if self.shape.is_chat else self.numbers
+        distinct = np.unique(origins)
+        count = max(1, round(share * len(distinct)))
         if len(self) == 1 and self.shape.kind == "text":
             tail = max(2, round(share * self.lengths[0]))
             lengths = np.array([max(self.lengths[0] - tail, 0), min(tail, self.lengths[0])])
@@ -77,13 +80,13 @@ class Examples:
                 self, numbers=np.zeros(2, int), starts=starts, lengths=lengths, targets=(lengths - 1).clip(0)
             )
             held = np.array([False, True])
-        elif count >= len(self):
+        elif count >= len(distinct):
             raise UserError(
                 f"--eval-split {share} leaves none of {self.name} to train on. Lower it, or add data."
             )
         else:
-            both, held = self, np.zeros(len(self), bool)
-            held[np.random.default_rng(seed).permutation(len(self))[:count]] = True
+            chosen = np.random.default_rng(seed).permutation(len(distinct))[:count]
+            both, held = self, np.isin(origins, distinct[chosen])
         return both._only(~held), dataclasses.replace(
             both._only(held), name=f"{self.name} (held out)", skipped=0, notes=()
         )

@@ -86,7 +86,7 @@ class _Pipeline:
         with Meter(size) as meter, ThreadPoolExecutor(1) as pool:
             for group in self._groups(reading):
                 pending.append(
-                    (group, pool.submit(self.encoder.encode_all, [text for _, (text, _) in group]))
+                    (group, pool.submit(self.encoder.encode_all, [text for _, _, (text, _) in group]))
                 )
                 if len(pending) > 1:
                     self._write(*pending.popleft())
@@ -94,9 +94,9 @@ class _Pipeline:
                 meter.show(done, f"Tokenizing {self.source.name}: {byte_size(done)} of {byte_size(size)}")
             self._write(*pending.popleft())
 
-    def _groups(self, reading: Reading) -> Iterator[list[tuple[Row, Draft]]]:
+    def _groups(self, reading: Reading) -> Iterator[list[tuple[int, Row, Draft]]]:
         group, size, announced = [], 0, None
-        for row in self.source.rows(reading):
+        for number, row in enumerate(self.source.rows(reading)):
             if isinstance(row, BadRow):
                 self.notes.bad(row, self.skip_bad_rows)
                 continue
@@ -117,17 +117,17 @@ class _Pipeline:
                 self._refuse(row, error)
                 continue
             for draft in drafts:
-                group.append((row, draft))
+                group.append((number, row, draft))
                 if (size := size + len(draft[0]) + 64) >= _GROUP:
                     yield group
                     group, size = [], 0
         yield group
 
-    def _write(self, group: list[tuple[Row, Draft]], encodings: Future[list[Any]]) -> None:
-        for (row, (_, finish)), encoding in zip(group, encodings.result(), strict=True):
+    def _write(self, group: list[tuple[int, Row, Draft]], encodings: Future[list[Any]]) -> None:
+        for (number, row, (_, finish)), encoding in zip(group, encodings.result(), strict=True):
             try:
                 for encoded in finish(encoding):
-                    self.writer.add(encoded, self.notes.numbers[row.file.url], row.line)
+                    self.writer.add(encoded, number, self.notes.numbers[row.file.url], row.line)
             except UserError as error:
                 self._refuse(row, error)
         self.writer.flush()

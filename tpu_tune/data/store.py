@@ -15,7 +15,7 @@ from tpu_tune.data.shapes import NO_LOSS
 from tpu_tune.files import read_json, write_json
 from tpu_tune.folders import key_of
 
-_INDEX = np.dtype([("end", "=i8"), ("targets", "=i8"), ("file", "=i8"), ("line", "=i8")])
+_INDEX = np.dtype([(name, "=i8") for name in ("end", "targets", "row", "file", "line")])
 _ARRAYS = {"ids": "i", "labels": "i", "index": "q"}
 
 
@@ -26,7 +26,7 @@ class Writer:
         self._open: list[int] = []  # The index entry of the last example, which may go on.
         self.tokens = 0
 
-    def add(self, encoded: Encoded, file: int, line: int) -> None:
+    def add(self, encoded: Encoded, row: int, file: int, line: int) -> None:
         ids, labels, is_continued = encoded
         self.tokens += len(ids)
         self._held["ids"].fromlist(ids)
@@ -38,7 +38,7 @@ class Writer:
             self._held["labels"].fromlist(labels)
             targets -= labels.count(NO_LOSS) - (labels[0] == NO_LOSS)
         self._held["index"].fromlist(self._open)
-        self._open = [self.tokens, targets, file, line]
+        self._open = [self.tokens, targets, row, file, line]
 
     def flush(self) -> None:
         for name, held in self._held.items():
@@ -53,7 +53,10 @@ class Writer:
 
 
 class Store:
-    """`index` has each example's `end` in the arrays, its count of `targets`, and its `file` and `line`."""
+    """`index` has each example's `end` in the arrays, and its count of `targets`.
+
+    It also has the number of the `row` that gave the example, and that row's `file` and `line`.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.key = key_of(manifests.digests_of(folder))
