@@ -96,13 +96,13 @@ def _on_a_stage(
         (x, sinks), balance = jax.lax.scan(one_block, (x, sinks), repeat * length + jnp.arange(length))
         states = split(jax.lax.dynamic_update_index_in_dim(states, x, microbatch, 0))
         sent = split(jax.lax.ppermute(x, AXIS, [(s, (s + 1) % stages) for s in range(stages)]))
-        return (sent, states, sinks), (balance, repeat, jnp.count_nonzero(own_segments))
+        return (sent, states, sinks), (balance, repeat)
 
     start = split(jnp.zeros_like(states[0])), split(states), trained
     with jax.named_scope("pipeline"):  # For whoever reads the HLO.
-        (_, states, _), (balances, *ticks) = jax.lax.scan(tick, start, jnp.arange(pipeline.ticks))
+        (_, states, _), (balances, repeat) = jax.lax.scan(tick, start, jnp.arange(pipeline.ticks))
     y = _between_stages(jax.lax.psum_scatter, mesh, jnp.where(stage == stages - 1, states, 0))
-    return y, balances and _summed(balances, repeats, *ticks)
+    return y, balances and _summed(balances, repeats, repeat)
 
 
 def _microbatch_axes(a: jax.Array) -> tuple[Axes, ...]:
@@ -116,11 +116,9 @@ def _between_stages(collective: Callable[..., jax.Array], mesh: Mesh, a: jax.Arr
     return on_each_device(lambda own: collective(own, AXIS, tiled=True), mesh, spec, spec)(a)
 
 
-def _summed(balances: Balance, repeats: int, repeat: jax.Array, tokens: jax.Array) -> Balance:
-    """From (ticks, blocks of a run, ...) to this stage's blocks. A microbatch weighs by its tokens."""
-    share = tokens[:, None] * repeats / jnp.maximum(jax.lax.psum(tokens.sum(), "batch"), 1)
-    parts = balances.load, balances.loss * share, balances.z_loss * share
-    sums = (jax.ops.segment_sum(part, repeat, repeats).reshape(-1, *part.shape[2:]) for part in parts)
+def _summed(balances: Balance, repeats: int, repeat: jax.Array) -> Balance:
+    """From (ticks, blocks of a run, ...) to this stage's blocks. `repeat` names each tick's run."""
+    sums = (jax.ops.segment_sum(part, repeat, repeats).reshape(-1, *part.shape[2:]) for part in balances)
     return Balance(*jax.lax.psum(tuple(sums), "batch"))
 
 

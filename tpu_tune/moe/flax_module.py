@@ -76,7 +76,7 @@ class FlaxMixtureOfExperts(nnx.Module):
         if training:
             self.load[...] = balance.load.astype(jnp.float32)
             self.bias[...] = nudged_bias(self._experts, self.bias[...], balance.load)
-        return y, balance.penalty(self._experts)
+        return y, balance.own_penalty(self._experts)
 
 
 def _initial(name: str, shape: tuple[int, ...], key: jax.Array, mesh: Mesh | None) -> jax.Array:

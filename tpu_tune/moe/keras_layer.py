@@ -80,7 +80,7 @@ class MixtureOfExperts(keras.layers.Layer):
             kernels, bias, inputs, mask, experts=self._experts, activation=self._activation, mesh=self._mesh
         )
         if training:
-            self.add_loss(balance.penalty(self._experts))
+            self.add_loss(balance.own_penalty(self._experts))
             self.load.assign(balance.load)
             if self.bias is not None and self.trainable:
                 self.bias.assign(nudged_bias(self._experts, self.bias.value, balance.load))

@@ -13,18 +13,41 @@ SAVED = "routing"
 
 
 class Balance(NamedTuple):
-    """Padding counts in none of these."""
+    """Sums over tokens, without padding, so the parts of a batch add up to it. Layers may be stacked."""
 
     load: jax.Array
     """(experts,) tokens that chose each."""
-    loss: jax.Array
-    """experts · Σ (share of tokens that chose an expert) · (its mean probability). It is top_k when even."""
-    z_loss: jax.Array
-    """The mean square of the logits' log-sum-exp."""
+    probability: jax.Array
+    """(experts,) what the router gave each."""
+    z: jax.Array
+    """The square of the logits' log-sum-exp."""
 
-    def penalty(self, experts: Experts) -> jax.Array:
-        """What training adds to the loss. Stacked layers are averaged."""
-        return experts.balance_weight * self.loss.mean() + experts.z_weight * self.z_loss.mean()
+    def loss(self, experts: Experts, load: jax.Array, tokens: jax.Array) -> jax.Array:
+        """These tokens' part of experts · Σ f·P for a batch of `tokens`, averaged over layers.
+
+        f is the share of the tokens in `load` that chose an expert, and P its mean probability. An even load
+        gives top_k for the whole batch. A load of no tokens gives 0, and so no gradient.
+        """
+        shares = load / _tokens(experts, load)[..., None]
+        return experts.count * jnp.sum(shares * self.probability, axis=-1).mean() / tokens
+
+    def z_loss(self, tokens: jax.Array) -> jax.Array:
+        """These tokens' part of the mean over a batch of `tokens`, and over layers."""
+        return self.z.mean() / tokens
+
+    def penalty(self, experts: Experts, load: jax.Array, tokens: jax.Array) -> jax.Array:
+        """What training adds to the loss. For a given `load` it is linear in the tokens."""
+        balance = experts.balance_weight * self.loss(experts, load, tokens)
+        return balance + experts.z_weight * self.z_loss(tokens)
+
+    def own_penalty(self, experts: Experts) -> jax.Array:
+        """The penalty of one layer whose tokens are the whole batch, under their own load."""
+        return self.penalty(experts, self.load, _tokens(experts, self.load))
+
+
+def _tokens(experts: Experts, load: jax.Array) -> jax.Array:
+    """How many `load` counts, or 1 in place of none."""
+    return jnp.maximum(load.sum(axis=-1) // experts.top_k, 1)
 
 
 def route(
@@ -45,11 +68,10 @@ def route(
     if experts.renormalize:
         weights /= weights.sum(axis=0) + 1e-20
 
-    tokens = jnp.maximum(real.sum(), 1)
     load = jnp.sum(picked & real, axis=(0, 2))
-    chances = jnp.where(real, scores / (scores.sum(axis=0) + 1e-20), 0).sum(axis=1) / tokens
-    z_loss = jnp.where(real, jax.nn.logsumexp(logits, axis=0) ** 2, 0).sum() / tokens
-    return chosen, weights, Balance(load, experts.count * jnp.sum(load / tokens * chances), z_loss)
+    probability = jnp.where(real, scores / (scores.sum(axis=0) + 1e-20), 0).sum(axis=1)
+    z = jnp.where(real, jax.nn.logsumexp(logits, axis=0) ** 2, 0).sum()
+    return chosen, weights, Balance(load, probability, z)
 
 
 def _top_k(ranking: jax.Array, k: int) -> jax.Array:

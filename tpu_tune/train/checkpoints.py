@@ -30,6 +30,8 @@ _UNREACHABLE = re.compile(
 DAMAGED = "is damaged"
 """In the message of a checkpoint that was reached, and is not whole. It is the same on every host."""
 
+_LOAD = "expert_load"
+
 _bit_sum = jax.jit(bit_sum)
 
 
@@ -39,13 +41,18 @@ def by_name(state: TrainState) -> dict[str, Any]:
         for part in ("weights", "mu", "nu")
         for path, array in getattr(state, part).items()
     }
-    return {"step": state.step, **parts}
+    load = {} if state.expert_load is None else {_LOAD: state.expert_load}
+    return {"step": state.step, **parts, **load}
 
 
 def checksums(state: TrainState) -> dict[str, int]:
     """The sum of each array's bit patterns, which is the same on any mesh."""
+    return {name: _checksum(array) for name, array in by_name(state).items()}
+
+
+def _checksum(array: jax.Array) -> int:
     # Each is waited for, since CPU devices deadlock when dozens of programs with collectives are queued.
-    return {name: int(_bit_sum(array)) for name, array in by_name(state).items()}
+    return int(_bit_sum(array))
 
 
 @dataclass(frozen=True)
@@ -68,14 +75,20 @@ class Checkpoint:
         """The state on the mesh of `like`, whichever it was saved from. A host reads only its own shards."""
         with hosts.together():
             facts = self.facts()
-            arrays = {name: self._sharded(name, target) for name, target in by_name(like).items()}
+            arrays = {
+                name: self._sharded(name, target)
+                for name, target in by_name(like).items()
+                if name != _LOAD or self._holds(_LOAD)
+            }
+        for name, array in arrays.items():
+            self._verify(facts, name, _checksum(array))
         parts = (
             {path: arrays[f"{part}.{path}"] for path in like.weights} for part in ("weights", "mu", "nu")
         )
-        state = TrainState(arrays["step"], *parts)
-        for name, total in checksums(state).items():
-            self._verify(facts, name, total)
-        return state
+        load = arrays.get(_LOAD)
+        if load is None and like.expert_load is not None:  # The format makes it optional.
+            load = jnp.zeros_like(like.expert_load, device=like.expert_load.sharding)
+        return TrainState(arrays["step"], *parts)._replace(expert_load=load)
 
     def restore_average(self, like: Mapping[str, Any]) -> dict[str, jax.Array]:
         """In host memory."""
@@ -115,12 +128,20 @@ class Checkpoint:
         self.folder.path.rename(aside.name)
         return aside
 
-    def _open(self, name: str) -> Any:
+    def _store(self) -> dict[str, Any]:
         base = {"driver": "file", "path": f"{self.folder}/state/"}
         if not self.folder.path:
             bucket, _, path = base["path"].removeprefix(buckets.PREFIX).partition("/")
             base = {"driver": "gcs", "bucket": bucket, "path": path}
-        store = {"driver": "ocdbt", "base": base, "path": name}
+        return {"driver": "ocdbt", "base": base}
+
+    def _holds(self, name: str) -> bool:
+        with self._explained():
+            store = tensorstore.KvStore.open(self._store()).result()
+            return bool(store.read(f"{name}/.zarray").result().state == "value")
+
+    def _open(self, name: str) -> Any:
+        store = self._store() | {"path": name}
         return tensorstore.open({"driver": "zarr", "kvstore": store}, read=True).result()
 
     def _shards(self, name: str, like: jax.ShapeDtypeStruct) -> averaging.Shards:

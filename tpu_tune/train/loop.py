@@ -108,7 +108,7 @@ def train(
             "learning_rate": float(course.learning_rates[step - 1]),
         }
         mesh, order = job.how.mesh.shape, []
-        if mesh.get("stage", 1) == 1:  # A pipeline's microbatches must keep their rows.
+        if mesh.get("stage", 1) == 1:  # A pipeline waits at each tick, so even totals would gain it little.
             windows = [job.spec.window if local else None for local in job.spec.local_blocks]
             work = row_work(course.batches.lengths(step - 1), windows)
             order = deal(work, job.microbatch_size, row_shards(mesh))

@@ -125,7 +125,8 @@ class Migration:
         return state
 
     def _move_state(self, state: TrainState, old: np.ndarray, new: np.ndarray) -> TrainState:
-        return TrainState(state.step, *(self._move(arrays, old, new) for arrays in state[1:]))
+        moved, mu, nu = (self._move(arrays, old, new) for arrays in (state.weights, state.mu, state.nu))
+        return state._replace(weights=moved, mu=mu, nu=nu)
 
     def _move(self, arrays: Any, old: np.ndarray, new: np.ndarray) -> dict[str, jax.Array]:
         moving = () if np.array_equal(old, new) else self._banks

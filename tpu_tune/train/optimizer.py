@@ -20,6 +20,9 @@ class TrainState(NamedTuple):
     weights: Params
     mu: Params
     nu: Params
+    expert_load: jax.Array | None = None
+    """With experts: (layers, experts) the tokens that chose each in the last step that was not skipped, or
+    zeros before it. It is in the model's order, wherever a pipeline or a migration puts the weights."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,8 @@ class AdamW:
         slots = optax.tree.set(optimizer.init(state.weights), count=state.step, mu=mu, nu=nu)
         changes, slots = optimizer.update(gradients, slots, state.weights)
         mu, nu = (optax.tree.cast(optax.tree.get(slots, name), self.moments) for name in ("mu", "nu"))
-        return TrainState(state.step + 1, optax.apply_updates(state.weights, changes), mu, nu)
+        weights = optax.apply_updates(state.weights, changes)
+        return state._replace(step=state.step + 1, weights=weights, mu=mu, nu=nu)
 
 
 def learning_rates(schedule: str, peak: float, warmup: int, steps: int) -> np.ndarray:

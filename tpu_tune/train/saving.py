@@ -136,11 +136,10 @@ class Saver:
     def save(self, step: int, state: TrainState, average: Params, facts: dict[str, Any]) -> None:
         """Returns once `state` is off the devices."""
         self.wait()
-        ocp, tree, started = (
-            self._ocp,
-            state._asdict() | ({"ema": average} if average else {}),
-            time.monotonic(),
-        )
+        ocp, started = self._ocp, time.monotonic()
+        tree = {name: part for name, part in state._asdict().items() if part is not None}
+        if average:
+            tree["ema"] = average
         sums = checksums(state) | {f"ema.{path}": n for path, n in averaging.checksums(average).items()}
         chunks = jax.tree.map(
             lambda a: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,)[: a.ndim]), tree

@@ -19,7 +19,7 @@ from tpu_tune.model.block import Params
 from tpu_tune.model.forward import Execution
 from tpu_tune.model.spec import ROUTER_BIAS, SLOTS, Spec
 from tpu_tune.model.variables import trained_paths
-from tpu_tune.moe.routing import nudged_bias
+from tpu_tune.moe.routing import Balance, nudged_bias
 from tpu_tune.ops.loss import cross_entropy
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.compile_cache import compile_or_load
@@ -66,7 +66,8 @@ class Job:
         moments: Any = {
             path: w.update(dtype=jnp.dtype(self.optimizer.moments)) for path, w in weights.items()
         }
-        return TrainState(self._array((), jnp.int32), weights, moments, moments)
+        load = self._per_expert if self.spec.experts else None
+        return TrainState(self._array((), jnp.int32), weights, moments, moments, load)
 
     @property
     def trained(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -82,13 +83,12 @@ class Job:
         """What the step takes beside `frozen` when experts can move between devices."""
         if not self.spec.experts or self.how.mesh.shape["expert"] == 1:
             return {}
-        return {SLOTS: self._array((self.spec.layers, self.spec.experts.count), jnp.int32)}
+        return {SLOTS: self._per_expert}
 
     def initial_state(self, weights: Params) -> TrainState:
-        def zeros(like: Any) -> Any:
-            return jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype, device=a.sharding), like)
-
-        return TrainState(zeros(self.state.step), weights, zeros(self.state.mu), zeros(self.state.nu))
+        others = self.state._replace(weights={})
+        zeros: TrainState = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype, device=a.sharding), others)
+        return zeros._replace(weights=weights)
 
     def put(self, batch: Batch) -> Batch:
         """A host batch on the devices, as (passes, microbatch_size, seq_len)."""
@@ -160,6 +160,11 @@ class Job:
         shape = (self.batch_size // self.microbatch_size, self.microbatch_size, self.seq_len)
         return self._array(shape, jnp.int32, None, ROW_AXES)
 
+    @property
+    def _per_expert(self) -> Any:
+        assert self.spec.experts
+        return self._array((self.spec.layers, self.spec.experts.count), jnp.int32)
+
     def _array(self, shape: tuple[int, ...], dtype: Any, *axes: Any) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.how.mesh, PartitionSpec(*axes)))
 
@@ -176,54 +181,61 @@ def _head_loss(
     return cross_entropy(hidden, table, targets, mesh=how.mesh, target=how.target, cap=spec.logit_cap)
 
 
+class _Sums(NamedTuple):
+    """What a pass measures. Those of a step's passes add up."""
+
+    losses: dict[str, jax.Array]
+    balance: Balance | None
+
+
 def train_step(
     job: Job, state: TrainState, frozen: Params, batch: Batch, learning_rate: jax.Array
 ) -> tuple[TrainState, dict[str, jax.Array]]:
-    # Every pass divides by the whole batch's count, so that uneven passes add up to one large batch.
+    # Every pass divides by the whole batch's counts, so that uneven passes add up to one large batch.
     targets = jnp.maximum(jnp.sum(batch.targets >= 0), 1)
+    tokens = jnp.maximum(jnp.count_nonzero(batch.segments), 1)
 
     experts = job.spec.experts
 
     @functools.partial(jax.grad, has_aux=True)
-    def one_pass(weights: Params, microbatch: Batch) -> tuple[jax.Array, dict[str, jax.Array]]:
+    def one_pass(weights: Params, microbatch: Batch) -> tuple[jax.Array, _Sums]:
         spec, how, params = job.spec, job.how, {**frozen, **weights}
         inputs = microbatch.tokens, microbatch.positions, microbatch.segments
         hidden, balance = forward.hidden_states(spec, how, params, *inputs)
         total = _head_loss(spec, how, params, hidden, microbatch.targets) / targets
-        metrics = {"loss": total}
+        losses = {"loss": total}
         if spec.mtp_weight:
             own, every = (multi_token.targets_after_next(b.targets, b.segments) for b in (microbatch, batch))
             further = multi_token.hidden_states(spec, how, params, hidden, *inputs)
-            metrics["mtp_loss"] = _head_loss(spec, how, params, further, own) / jnp.maximum(
+            losses["mtp_loss"] = _head_loss(spec, how, params, further, own) / jnp.maximum(
                 jnp.sum(every >= 0), 1
             )
-            total += spec.mtp_weight * metrics["mtp_loss"]
-        if not (experts and balance):
-            return total, metrics
-        share = jnp.count_nonzero(microbatch.segments) / jnp.maximum(jnp.count_nonzero(batch.segments), 1)
-        return total + share * balance.penalty(experts), metrics | {
-            "balance_loss": share * balance.loss.mean(),
-            "router_z_loss": share * balance.z_loss.mean(),
-            "expert_load": balance.load,
-        }
+            total += spec.mtp_weight * losses["mtp_loss"]
+        if experts and balance:
+            # This step's load is known only after its last pass, and a pass's own would depend on its rows.
+            assert state.expert_load is not None
+            total += balance.penalty(experts, state.expert_load[job.block_order], tokens)
+        return total, _Sums(losses, balance)
 
-    def add_pass(total: Params, microbatch: Batch) -> tuple[Params, dict[str, jax.Array]]:
-        gradients, metrics = one_pass(state.weights, microbatch)
-        return optax.tree.add(total, gradients), metrics
+    def add_pass(total: Params, microbatch: Batch) -> tuple[Params, _Sums]:
+        gradients, sums = one_pass(state.weights, microbatch)
+        return optax.tree.add(total, gradients), sums
 
     if len(batch.tokens) == 1:  # No second copy of the gradients to add into.
-        gradients, metrics = one_pass(state.weights, Batch(*(array[0] for array in batch)))
+        gradients, sums = one_pass(state.weights, Batch(*(array[0] for array in batch)))
     else:
         gradients, each = jax.lax.scan(add_pass, optax.tree.zeros_like(state.weights), batch)
-        metrics = {name: values.sum(axis=0) for name, values in each.items()}
+        sums = jax.tree.map(lambda values: values.sum(axis=0), each)
+    metrics, balance = sums
+    metrics["grad_norm"] = optax.tree.norm(gradients)
     new = job.optimizer.update(state, gradients, learning_rate)
-    if experts and experts.bias_rate:  # It has no gradient, so the optimizer left it alone.
-        bias = nudged_bias(experts, new.weights[ROUTER_BIAS], metrics["expert_load"])
-        new = new._replace(weights={**new.weights, ROUTER_BIAS: bias})
-    if experts:
-        metrics["expert_load"] = metrics["expert_load"][np.argsort(job.block_order)]
-    norm = optax.tree.norm(gradients)
-    is_finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(norm)
-    return TrainState(new.step, *optax.tree.where(is_finite, new[1:], state[1:])), metrics | {
-        "grad_norm": norm
-    }
+    if experts and balance:
+        metrics["balance_loss"] = balance.loss(experts, balance.load, tokens)
+        metrics["router_z_loss"] = balance.z_loss(tokens)
+        metrics["expert_load"] = balance.load[np.argsort(job.block_order)]
+        new = new._replace(expert_load=metrics["expert_load"])
+        if experts.bias_rate:  # It has no gradient, so the optimizer left it alone.
+            bias = nudged_bias(experts, new.weights[ROUTER_BIAS], balance.load)
+            new = new._replace(weights={**new.weights, ROUTER_BIAS: bias})
+    is_finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"])
+    return TrainState(new.step, *optax.tree.where(is_finite, new[1:], state[1:])), metrics
