@@ -21,7 +21,8 @@ def log_softmax(x):
     return x - np.log(np.exp(x).sum(-1, keepdims=True))
 
 
-def logits(config, tensors, ids):
+def logits(config, tensors, ids, routed=None):
+    """The list `routed` gets each router's probabilities, as (tokens, experts)."""
     w = {name: tensor.astype(np.float64) for name, tensor in tensors.items()}
     is_gemma, size, count = config["model_type"] == "gemma", config["head_dim"], len(ids)
     group = config["num_attention_heads"] // config["num_key_value_heads"]
@@ -64,6 +65,8 @@ def logits(config, tensors, ids):
             x = x + feed_forward(h, *(f"{at}.mlp.{name}_proj" for name in ("gate", "up", "down")))
             continue
         chances = np.exp(log_softmax(linear(h, f"{at}.block_sparse_moe.gate")))
+        if routed is not None:
+            routed.append(chances.copy())
         chances *= chances >= np.sort(chances)[:, [-config["num_experts_per_tok"]]]
         for expert, share in enumerate(chances.T / chances.sum(-1)):
             names = (f"{at}.block_sparse_moe.experts.{expert}.w{n}" for n in (1, 3, 2))
