@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections import namedtuple
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -225,16 +226,30 @@ def test_a_run_in_a_bucket(train, unbroken, llama, id_rows, tmp_path, monkeypatc
 
 
 @pytest.mark.slow
-def test_a_checkpoint_that_cannot_be_reached_is_not_taken_for_damaged(train, unbroken, tmp_path, monkeypatch):
-    def refuse(*arguments):
-        raise ValueError("UNAUTHENTICATED: the token has expired")
+def test_no_checkpoint_in_a_bucket_is_lost_to_an_error_or_to_damage(train, unbroken, monkeypatch):
+    def open_or_fail(checkpoint, name):
+        if checkpoint.step == 12:
+            raise ValueError("INTERNAL: the proxy is damaged")
+        return real_open(checkpoint, name)
 
-    run = shutil.copytree(unbroken.path, tmp_path / "run")
-    with monkeypatch.context() as patch, pytest.raises(UserError, match="Check the access"):
-        patch.setattr(Checkpoint, "_open", refuse)
-        train()
-    (run / "checkpoints/12/facts/metadata").write_text("{")
-    assert runs.losses(train()) == runs.losses(unbroken)
+    def files(folder):
+        inside = [name for name in server.objects if name.startswith(folder)]
+        return {name.removeprefix(folder): server.objects[name][0] for name in inside}
+
+    run, real_open = "gs://bucket/run", Checkpoint._open
+    with buckets.serving() as server:
+        for file in filter(Path.is_file, unbroken.path.rglob("[!.]*")):
+            server.put(f"run/{file.relative_to(unbroken.path)}", file.read_bytes())
+        before = files("run/")
+        with monkeypatch.context() as patch, pytest.raises(UserError, match=r"Cannot read .*12: .*the proxy"):
+            patch.setattr(Checkpoint, "_open", open_or_fail)
+            train(run)
+        assert files("run/") == before
+
+        server.put("run/checkpoints/12/facts/metadata", b"{")
+        damaged = files("run/checkpoints/12/")
+        assert runs.losses(train(run)) == runs.losses(unbroken)
+        assert files("run/checkpoints/12.damaged/") == damaged
 
 
 def test_nothing_of_the_users_is_written_over(train, unbroken, tmp_path):

@@ -1,8 +1,7 @@
 """Finds and reads a run's checkpoints, in `DIR/checkpoints/STEP`. docs/runs.md gives the format."""
 
-import contextlib
+import functools
 import json
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,19 +15,12 @@ from tpu_tune import buckets
 from tpu_tune.errors import UserError
 from tpu_tune.model.spec import Weight
 from tpu_tune.places import Place
-from tpu_tune.sharding import hosts
-from tpu_tune.train import averaging
+from tpu_tune.train import averaging, damage
 from tpu_tune.train.bits import bit_sum
 from tpu_tune.train.optimizer import TrainState
 
 _COMMITTED = "commit_success.txt"
 """A bucket cannot rename a folder, so there Orbax marks a whole checkpoint with this file."""
-
-_UNREACHABLE = re.compile(
-    "UNAUTHENTICATED|PERMISSION_DENIED|UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|RESOURCE_EXHAUSTED"
-)
-DAMAGED = "is damaged"
-"""In the message of a checkpoint that was reached, and is not whole. It is the same on every host."""
 
 _LOAD = "expert_load"
 
@@ -68,17 +60,21 @@ class Checkpoint:
 
     def facts(self) -> dict[str, Any]:
         """What was saved beside the state, if anything was."""
-        with self._explained():
-            return dict(json.loads((self.folder / "facts/metadata").read() or "{}"))
+        with damage.explained(self.folder):
+            stored = (self.folder / "facts/metadata").read()
+        try:
+            return {} if stored is None else dict(json.loads(stored))
+        except (ValueError, TypeError):
+            raise damage.damaged(self.folder, "facts/metadata is cut or garbled") from None
 
     def restore(self, like: TrainState) -> TrainState:
         """The state on the mesh of `like`, whichever it was saved from. A host reads only its own shards."""
-        with hosts.together():
+        with damage.reading_together():
             facts = self.facts()
             arrays = {
                 name: self._sharded(name, target)
                 for name, target in by_name(like).items()
-                if name != _LOAD or self._holds(_LOAD)
+                if name != _LOAD or _LOAD in self._names
             }
         for name, array in arrays.items():
             self._verify(facts, name, _checksum(array))
@@ -92,7 +88,7 @@ class Checkpoint:
 
     def restore_average(self, like: Mapping[str, Any]) -> dict[str, jax.Array]:
         """In host memory."""
-        with hosts.together():
+        with damage.reading_together():
             facts = self.facts()
             arrays = {path: averaging.on_host(self._shards(f"ema.{path}", a), a) for path, a in like.items()}
         for path, total in averaging.checksums(arrays).items():
@@ -102,7 +98,7 @@ class Checkpoint:
     def read(self, weight: Weight) -> Iterator[np.ndarray]:
         """One weight on the host, block by block. Only one chunk's blocks are held at a time."""
         name, total, facts = f"{'ema' if self.use_ema else 'weights'}.{weight.path}", 0, self.facts()
-        with self._explained():
+        with damage.explained(self.folder):
             array = self._open(name)
             size = array.shape[0]
             count = array.chunk_layout.read_chunk.shape[0] if weight.stacked else size
@@ -119,14 +115,30 @@ class Checkpoint:
         if not target.path:
             (target / _COMMITTED).write(b"")
 
-    def withdraw(self, label: str) -> Place:
-        """In one step, makes this no longer a checkpoint. Gives where its files then lie."""
+    def remove(self) -> None:
+        """It stops being a checkpoint in one step, so a kill leaves none with files missing."""
         if not self.folder.path:
             (self.folder / _COMMITTED).remove()
-            return self.folder
-        (aside := Place(f"{self.folder}.{label}")).remove()
-        self.folder.path.rename(aside.name)
-        return aside
+            self.folder.remove()
+            return
+        leaving = Place(f"{self.folder}.removing")
+        leaving.remove()
+        self.folder.path.rename(leaving.name)
+        leaving.remove()
+
+    def set_aside(self) -> None:
+        """Keeps the files of a damaged one as `STEP.damaged`, or under a number if that name is taken."""
+        taken = (self.run / "checkpoints").children()
+        name, number = f"{self.step}.damaged", 1
+        while name in taken:
+            number += 1
+            name = f"{self.step}.damaged-{number}"
+        aside = self.run / "checkpoints" / name
+        if self.folder.path:
+            self.folder.path.rename(aside.name)
+            return
+        self.folder.copy_to(aside)  # A bucket cannot rename a folder.
+        self.remove()
 
     def _store(self) -> dict[str, Any]:
         base = {"driver": "file", "path": f"{self.folder}/state/"}
@@ -135,20 +147,26 @@ class Checkpoint:
             base = {"driver": "gcs", "bucket": bucket, "path": path}
         return {"driver": "ocdbt", "base": base}
 
-    def _holds(self, name: str) -> bool:
-        with self._explained():
-            store = tensorstore.KvStore.open(self._store()).result()
-            return bool(store.read(f"{name}/.zarray").result().state == "value")
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        """Of the arrays, by an index that has a checksum of its own."""
+        with damage.explained(self.folder):
+            keys = tensorstore.KvStore.open(self._store()).result().list().result()
+        if not keys:
+            raise damage.damaged(self.folder, "state/manifest.ocdbt is missing")
+        return {key.decode().rpartition("/")[0] for key in keys}
 
     def _open(self, name: str) -> Any:
+        if name not in self._names:
+            raise self._misfit(f"it holds no {name}")
         store = self._store() | {"path": name}
         return tensorstore.open({"driver": "zarr", "kvstore": store}, read=True).result()
 
     def _shards(self, name: str, like: jax.ShapeDtypeStruct) -> averaging.Shards:
-        with self._explained():
+        with damage.explained(self.folder):
             array = self._open(name)
             if (array.shape, array.dtype.numpy_dtype) != (like.shape, like.dtype):
-                raise ValueError(f"{name} is {array.dtype.name}{array.shape}, not {like.dtype}{like.shape}")
+                raise self._misfit(f"{name} is {array.dtype.name}{array.shape}, not {like.dtype}{like.shape}")
             indices: Any = like.sharding.addressable_devices_indices_map(like.shape).values()
             reads = {key: array[index].read() for key, index in {str(i): i for i in indices}.items()}
             return {key: read.result() for key, read in reads.items()}
@@ -161,26 +179,14 @@ class Checkpoint:
         return jax.make_array_from_single_device_arrays(like.shape, like.sharding, parts)
 
     def _verify(self, facts: dict[str, Any], name: str, total: int) -> None:
-        with self._explained():
-            if facts.get("checksums", {}).get(name, total) != total:
-                raise ValueError(f"{name} does not match its checksum")
+        if facts.get("checksums", {}).get(name, total) != total:
+            raise damage.damaged(self.folder, f"{name} does not match its checksum")
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except UserError:
-            raise
-        except (ValueError, OSError, TypeError) as error:
-            if isinstance(error, OSError) or _UNREACHABLE.search(str(error)):
-                raise UserError(
-                    f"Cannot read the checkpoint {self.folder}: {str(error)[:200]}. Check the access, and "
-                    "try again."
-                ) from None
-            raise UserError(
-                f"The checkpoint {self.folder} {DAMAGED}: {str(error)[:200]}. Copy it again, or name an "
-                "earlier step with --checkpoint."
-            ) from None
+    def _misfit(self, difference: str) -> UserError:
+        return UserError(
+            f"The checkpoint {self.folder} does not fit the run's model: {difference}. Undo any change to "
+            "the run's config.yaml or to the model's config.json."
+        )
 
 
 def saved_steps(run: Place) -> list[int]:

@@ -168,7 +168,7 @@ class Saver:
             self._writer.wait_until_finished()
             steps = saved_steps(self._run) if hosts.is_first() else []
             for old in set(steps) - set(worth_keeping(steps, self._losses, self._keep)):
-                Checkpoint(self._run, old).withdraw("removing").remove()
+                Checkpoint(self._run, old).remove()
         self.seconds = time.monotonic() - started
 
     @contextlib.contextmanager
