@@ -9,8 +9,8 @@ from tpu_tune.errors import UserError
 from tpu_tune.model.block import Params
 from tpu_tune.parsing import OF_AN_AXIS, flag, flag_value
 from tpu_tune.settings import ChatSettings, HostSettings, ReadSettings, TrainSettings
-from tpu_tune.sharding import hosts
-from tpu_tune.train.checkpoints import DAMAGED, Checkpoint, saved_steps
+from tpu_tune.train.checkpoints import Checkpoint, saved_steps
+from tpu_tune.train.damage import DamagedCheckpoint, reading_together
 from tpu_tune.train.optimizer import TrainState
 from tpu_tune.train.run_folder import Record, RunFolder
 from tpu_tune.train.saving import worth_keeping
@@ -95,10 +95,8 @@ class Past:
                 self._require_as_saved(checkpoint)
                 state = checkpoint.restore(like)
                 average = checkpoint.restore_average(like.weights if self.settings.ema else {})
-            except UserError as error:
-                if DAMAGED not in str(error):
-                    raise
-                problems.append(str(error).rpartition(" Copy it again")[0])
+            except DamagedCheckpoint as error:
+                problems.append(error.problem)
                 continue
             if problems:
                 warn(f"A DAMAGED CHECKPOINT. {' '.join(problems)} Going back to step {checkpoint.step}.")
@@ -107,7 +105,7 @@ class Past:
 
     def _require_as_saved(self, checkpoint: Checkpoint) -> None:
         """The run's config.yaml also serves as a CONFIG, and so may have been edited."""
-        with hosts.together():
+        with reading_together():
             now = fixed_settings(self.settings)
             for name, before in checkpoint.facts().get("settings", {}).items():
                 if now.get(name) != before:
@@ -118,7 +116,7 @@ class Past:
     def move_on_to(self, output: RunFolder, step: int, keep: int) -> None:
         """Leaves `output` with this run's files up to `step`, and sets later, damaged checkpoints aside."""
         for later in (n for n in saved_steps(output.place) if n > step):
-            Checkpoint(output.place, later).withdraw("damaged")
+            Checkpoint(output.place, later).set_aside()
         if output.place == self.folder.place:
             return
         if self.record.source == RunFolder.OWN_SOURCE:
