@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shutil
 
 import jax
 import numpy as np
@@ -52,7 +53,7 @@ def test_logits_and_decoding_match_the_reference(mixtral):
 
 
 @pytest.mark.parametrize(("method", "mesh"), [slow("lora", "expert=4"), ("full", "expert=2,fsdp=2")])
-def test_moving_experts_changes_nothing_and_a_run_resumes_across_it(
+def test_moving_experts_and_two_passes_change_nothing_and_a_run_resumes_across_them(
     run_of, mixtral, id_rows, tmp_path, monkeypatch, capsys, moves_are_free, method, mesh
 ):
     def interrupt(self, metrics):
@@ -68,6 +69,7 @@ def test_moving_experts_changes_nothing_and_a_run_resumes_across_it(
         steps=8,
         mesh=mesh,
         simulate=4,
+        microbatch_size=4,
         migrate_every=2,
         checkpoint_every=5,
     )
@@ -76,7 +78,9 @@ def test_moving_experts_changes_nothing_and_a_run_resumes_across_it(
         train()
     assert "Moving experts" in capsys.readouterr().err
     moved, still = train(), run_of(method)
-    np.testing.assert_allclose(runs.losses(moved), runs.losses(still), atol=1e-4, rtol=0)
+    for name in ("loss", "balance_loss"):
+        ours, expected = ([line[name] for line in run.metrics] for run in (moved, still))
+        np.testing.assert_allclose(ours, expected, atol=1e-4, rtol=0)
     assert runs.losses(still)[-1] < runs.losses(still)[0] - 0.5
     step = moved.metrics[2]
     assert (
@@ -86,6 +90,15 @@ def test_moving_experts_changes_nothing_and_a_run_resumes_across_it(
     exported = reference_logits(moved.export(tmp_path / "hf"))
     np.testing.assert_allclose(exported, moved.model(IDS), atol=1e-4)
     np.testing.assert_allclose(exported, reference_logits(still.export(tmp_path / "still")), atol=5e-3)
+
+
+def test_a_resumed_run_has_the_load_of_the_step_before(run_of, mixtral, id_rows, tmp_path):
+    unbroken = run_of("full", checkpoint_every=4)
+    shutil.rmtree(shutil.copytree(unbroken.path, tmp_path / "run") / "checkpoints/8")
+    resumed = runs.train(mixtral, id_rows, tmp_path / "run", method="full", steps=8)
+    jax.tree.map(np.testing.assert_array_equal, *(runs.stored_weights(r.path) for r in (resumed, unbroken)))
+    exported = reference.read_model(resumed.export(tmp_path / "hf"))[1]
+    assert exported.keys() == reference.read_model(mixtral)[1].keys()
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ DEEP = {"num_hidden_layers": 8}
 CONFIGS = {
     "llama": models.LLAMA | DEEP,
     "gemma": models.GEMMA | DEEP,  # Nine heads, which no axis divides.
-    "mixtral": models.MIXTRAL | DEEP | {"router_aux_loss_coef": 0},  # With a window.
+    "mixtral": models.MIXTRAL | DEEP | {"router_aux_loss_coef": 0.5},  # With a window.
     "qwen": {name: value for name, value in models.LLAMA.items() if "bias" not in name}
     | DEEP
     | {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
@@ -54,13 +54,14 @@ def assert_same_run(run, expected, names=("loss",)):
 def test_every_mesh_matches_one_device(ten_steps, method, mesh):
     name = "mixtral" if "expert" in mesh else {"lora": "gemma", "full": "llama"}[method]
     interleaved = {"virtual_stages": 2} if "stage" in mesh else {}
-    assert_same_run(ten_steps(name, method, mesh, **interleaved), ten_steps(name, method))
+    names = ("loss", "balance_loss") if name == "mixtral" else ("loss",)
+    assert_same_run(ten_steps(name, method, mesh, **interleaved), ten_steps(name, method), names)
 
 
 @pytest.mark.slow
-def test_windows_and_experts_survive_a_split_sequence(ten_steps):
-    run = ten_steps("mixtral", "full", "expert=2,seq=4")
-    assert_same_run(run, ten_steps("mixtral", "full"), ("loss", "router_z_loss"))
+def test_windows_and_experts_survive_a_split_sequence_and_four_passes(ten_steps):
+    run = ten_steps("mixtral", "full", "expert=2,seq=4", microbatch_size=2)
+    assert_same_run(run, ten_steps("mixtral", "full"), ("loss", "balance_loss", "router_z_loss"))
 
 
 def test_each_block_keeps_its_own_window_in_a_pipeline_of_many_microbatches(ten_steps):
@@ -77,10 +78,11 @@ def test_idle_ticks_count_in_no_router_statistic_and_experts_move_inside_a_pipel
     ten_steps, monkeypatch, capsys
 ):
     monkeypatch.setattr(training, "move_cost", lambda _: 0)
-    more = {"router_bias_rate": 0.001, "router_z_weight": 0.01}
+    more = {"router_bias_rate": 0.001, "router_z_weight": 0.01, "balance_weight": 0.5}
     run = ten_steps("mixtral", "lora", "batch=2,stage=2,expert=2", virtual_stages=2, migrate_every=2, **more)
     assert "Moving experts" in capsys.readouterr().err
-    assert_same_run(run, ten_steps("mixtral", "lora", **more), ("loss", "router_z_loss", "expert_load"))
+    names = ("loss", "balance_loss", "router_z_loss", "expert_load")
+    assert_same_run(run, ten_steps("mixtral", "lora", **more), names)
 
 
 @pytest.mark.slow

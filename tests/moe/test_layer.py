@@ -149,9 +149,10 @@ def test_the_balance_loss_by_hand_ignores_padding_and_reaches_the_router():
 
     found, chance = jax.jit(balance)(np.eye(2, dtype="f")), (3 / 4 + 1 / 5 + 9 / 10) / 3
     assert found.load.tolist() == [2, 1]
-    assert found.loss == pytest.approx(2 * (2 / 3 * chance + 1 / 3 * (1 - chance)))
-    assert found.z_loss == pytest.approx(np.mean(np.log([4, 5, 10]) ** 2))
-    gradient = jax.jit(jax.grad(lambda router: balance(router).penalty(experts)))(np.eye(2, dtype="f"))
+    assert found.loss(experts, found.load, 3) == pytest.approx(2 * (2 / 3 * chance + 1 / 3 * (1 - chance)))
+    assert found.loss(experts, np.array([1, 4]), 6) == pytest.approx(1 / 5 * chance + 4 / 5 * (1 - chance))
+    assert found.z_loss(3) == pytest.approx(np.mean(np.log([4, 5, 10]) ** 2))
+    gradient = jax.jit(jax.grad(lambda router: balance(router).own_penalty(experts)))(np.eye(2, dtype="f"))
     slopes = 2 / 3 * 1 / 3 * np.array([3 / 16, 4 / 25, 9 / 100])
     np.testing.assert_allclose(gradient, np.outer(slopes @ x[:3], [1, -1]), rtol=1e-5)
 

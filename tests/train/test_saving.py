@@ -65,3 +65,17 @@ def test_space_for_what_is_sure_what_may_come_and_an_export(tmp_path, monkeypatc
     assert "if this run is stopped or takes long" in said(399)
     with pytest.raises(UserError, match=r"checkpoints need 200.*--keep-checkpoints"):
         said(199)
+
+
+def test_the_experts_load_comes_back_on_another_mesh_or_as_zeros_if_none_was_stored(tmp_path):
+    weights = {"w": jnp.ones(4)}
+    without = TrainState(jnp.int32(1), weights, weights, weights)
+    state = without._replace(expert_load=jnp.array([[3, 2**24 + 1]]))
+    with Saver(Place.of(tmp_path), 2, {}, state) as saver:
+        saver.save(1, without, {}, {})
+        saver.save(2, state, {}, {})
+    on_both = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], ["batch"]), jax.P())
+    like = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=on_both), state)
+    for step, expected in ((1, [[0, 0]]), (2, [[3, 2**24 + 1]])):
+        load = Checkpoint(Place.of(tmp_path), step).restore(like).expert_load
+        assert (load.tolist(), load.dtype, load.sharding) == (expected, jnp.int32, on_both)
