@@ -20,7 +20,7 @@ def row_work(rows: Sequence[np.ndarray], windows: Sequence[int | None]) -> list[
 
 
 def deal(work: Sequence[int], microbatch_size: int, devices: int) -> list[int]:
-    """The row for each place of the batch. A pass keeps its rows: the experts' balance loss is over them."""
+    """The row for each place of the batch. A pass keeps its rows."""
     return [
         first + row
         for first in range(0, len(work), microbatch_size)
