@@ -52,9 +52,11 @@ def test_logits_and_decoding_match_the_reference(mixtral):
     assert new == reference.greedy(*reference.read_model(mixtral), IDS[0].tolist(), 6)
 
 
-@pytest.mark.parametrize(("method", "mesh"), [slow("lora", "expert=4"), ("full", "expert=2,fsdp=2")])
-def test_moving_experts_and_two_passes_change_nothing_and_a_run_resumes_across_them(
-    run_of, mixtral, id_rows, tmp_path, monkeypatch, capsys, moves_are_free, method, mesh
+@pytest.mark.parametrize(
+    ("method", "mesh", "rows"), [slow("lora", "expert=4", 8), ("full", "expert=2,fsdp=2", 4)]
+)
+def test_moving_experts_and_smaller_passes_change_nothing_and_a_run_resumes_across_them(
+    run_of, mixtral, id_rows, tmp_path, monkeypatch, capsys, moves_are_free, method, mesh, rows
 ):
     def interrupt(self, metrics):
         if metrics["step"] == 6:
@@ -69,7 +71,7 @@ def test_moving_experts_and_two_passes_change_nothing_and_a_run_resumes_across_t
         steps=8,
         mesh=mesh,
         simulate=4,
-        microbatch_size=4,
+        microbatch_size=rows,
         migrate_every=2,
         checkpoint_every=5,
     )
