@@ -78,13 +78,13 @@ class Checkpoint:
             }
         for name, array in arrays.items():
             self._verify(facts, name, _checksum(array))
-        parts = (
+        weights, mu, nu = (
             {path: arrays[f"{part}.{path}"] for path in like.weights} for part in ("weights", "mu", "nu")
         )
         load = arrays.get(_LOAD)
         if load is None and like.expert_load is not None:  # The format makes it optional.
             load = jnp.zeros_like(like.expert_load, device=like.expert_load.sharding)
-        return TrainState(arrays["step"], *parts)._replace(expert_load=load)
+        return TrainState(arrays["step"], weights, mu, nu, load)
 
     def restore_average(self, like: Mapping[str, Any]) -> dict[str, jax.Array]:
         """In host memory."""
