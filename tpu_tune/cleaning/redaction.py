@@ -4,13 +4,15 @@ Every repeat in these patterns is bounded or cannot restart, so they take linear
 """
 
 import collections
-import ipaddress
 import itertools
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tpu_tune.cleaning.lookalikes import Surroundings
 
 _QUOTED = r"""["']?\s{0,4}(?:=|:|:=|=>)\s{0,4}["'](?P<secret>[^"'\s<{$+,][^"'\s]{%d,256})["']"""
-_BARE = r"""(?: ?= ?|: )(?P<secret>(?=\S{0,256}\d)[^\s"'<{$()\[\],;\\][^\s"'()\[\],;\\]{%d,256}+)(?![(\[])"""
+_BARE = r"""(?: ?= ?|: )(?P<secret>[^\s"'<{$=()\[\],;\\][^\s"'()\[\],;\\]{%d,256}+)(?![(\[])"""
 _KEY_NAME = r"(?i:api[_-]?key|secret(?:[_-]?access)?(?:[_-]?key)?|(?:access|auth|api)[_-]?token)"
 _PASSWORD_NAME = r"(?i:passw(?:or)?d|passphrase)"
 _KNOWN_KEYS = (
@@ -21,57 +23,78 @@ _KNOWN_KEYS = (
     r"(?:sk|glpat|xox[abprs])-(?=[\w-]{0,64}\d)[\w-]{20,256}",
     r"eyJ[\w-]{8,512}\.eyJ[\w-]{8,4096}\.[\w-]{8,1024}",
 )
-# A kind, lower-case text without which the pattern cannot match, and the pattern.
-_RULES = [
-    (kind, hints, re.compile(pattern, re.ASCII))
-    for kind, hints, pattern in (
-        (
-            "KEY",
-            ("private key",),
-            r"(?P<secret>-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----(?:[^-]|-(?!----)){0,16384}+"
-            r"-----END [A-Z ]{0,40}-----)",
-        ),
-        (
-            "KEY",
-            ("akia", "asia", "aiza", "_", "sk-", "glpat-", "xox", "eyj"),
-            rf"(?<![\w-])(?P<secret>{'|'.join(_KNOWN_KEYS)})(?![\w-])",
-        ),
-        ("KEY", ("key", "secret", "token"), _KEY_NAME + _QUOTED % 7),
-        ("KEY", ("key", "secret", "token"), _KEY_NAME + _BARE % 11),
-        ("PASSWORD", ("passw", "passphrase"), _PASSWORD_NAME + _QUOTED % 2),
-        ("PASSWORD", ("passw", "passphrase"), _PASSWORD_NAME + _BARE % 3),
-        ("PASSWORD", ("://",), r"://[^\s:/@]{1,64}:(?P<secret>[^\s/@<{$][^\s/@]{0,128})@"),
-        (
-            "EMAIL",
-            ("@",),
-            r"(?:(?<![\w.+\\-])|(?<=\\[nrt]))(?!git@)(?P<secret>\w[\w.+-]{0,63}@(?!self\.|[23]x\.)"
-            r"(?:[A-Za-z0-9-]{1,63}\.){1,8}[A-Za-z]{2,24})(?![\w(-])",
-        ),
-        (
-            "IP_ADDRESS",
-            (".",),
-            r"(?<![\w.-])(?<![=><~]=)(?<![Vv]ersion..)(?P<secret>(?:\d{1,3}\.){3}\d{1,3})(?!\.?\w)",
-        ),
-        ("IP_ADDRESS", (":",), r"(?<![\w:])(?P<secret>[0-9a-fA-F]{4}(?::[0-9a-fA-F]{0,4}){2,7})(?![\w:])"),
-    )
-]
+_KEY_HINTS, _PASSWORD_HINTS = ("key", "secret", "token"), ("passw", "passphrase")
 
 
-def redacted(value: Any, counts: collections.Counter[str]) -> Any:
+class _Rule(NamedTuple):
+    kind: str
+    hints: tuple[str, ...]
+    """Lower-case text, without one of which the pattern cannot match."""
+    pattern: str
+    is_real: Callable[[Surroundings, re.Match[str]], bool] = lambda surroundings, found: True
+
+
+_RULES = (
+    _Rule(
+        "KEY",
+        ("private key",),
+        r"(?P<secret>-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----(?:[^-]|-(?!----)){0,16384}+"
+        r"-----END [A-Z ]{0,40}-----)",
+        Surroundings.holds_a_key,
+    ),
+    _Rule(
+        "KEY",
+        ("akia", "asia", "aiza", "_", "sk-", "glpat-", "xox", "eyj"),
+        rf"(?<![\w-])(?P<secret>{'|'.join(_KNOWN_KEYS)})(?![\w-])",
+    ),
+    _Rule("KEY", _KEY_HINTS, _KEY_NAME + _QUOTED % 7, Surroundings.is_quoted_secret),
+    _Rule("KEY", _KEY_HINTS, _KEY_NAME + _BARE % 11, Surroundings.is_bare_secret),
+    _Rule("PASSWORD", _PASSWORD_HINTS, _PASSWORD_NAME + _QUOTED % 2, Surroundings.is_quoted_secret),
+    _Rule("PASSWORD", _PASSWORD_HINTS, _PASSWORD_NAME + _BARE % 3, Surroundings.is_bare_secret),
+    _Rule(
+        "PASSWORD",
+        ("://",),
+        r"://[^\s:/@]{1,64}:(?P<secret>[^\s/@<{$][^\s/@]{0,128})@",
+        Surroundings.is_quoted_secret,
+    ),
+    _Rule(
+        "EMAIL",
+        ("@",),
+        r"(?:(?<![\w.+\\-])|(?<=\\[nrt]))(?!git@)(?P<secret>\w[\w.+-]{0,63}@"
+        r"(?:[A-Za-z0-9-]{1,63}\.){1,8}[A-Za-z]{2,24})(?![\w(-])",
+        Surroundings.is_email,
+    ),
+    _Rule(
+        "IP_ADDRESS",
+        (".",),
+        r"(?<![\w.-])(?<![=><~]=)(?P<secret>(?:\d{1,3}\.){3}\d{1,3})(?!\.?\w)",
+        Surroundings.is_ipv4,
+    ),
+    _Rule(
+        "IP_ADDRESS",
+        (":",),
+        r"(?<![\w:])(?P<secret>[0-9a-fA-F]{4}(?::[0-9a-fA-F]{0,4}){2,7})(?![\w:])",
+        Surroundings.is_ipv6,
+    ),
+)
+
+
+def redacted(value: Any, counts: collections.Counter[str], column: str = "") -> Any:
     """`value` with every text in it redacted. Adds to `counts` for each kind."""
     if isinstance(value, dict):
         return {key: _under(key, inner, counts) for key, inner in value.items()}
     if isinstance(value, list):
-        return [redacted(inner, counts) for inner in value]
+        return [redacted(inner, counts, column) for inner in value]
     if not isinstance(value, str):
         return value
-    lower = value.lower()
-    for kind, hints, pattern in _RULES:
-        if any(hint in lower for hint in hints):
-            spans = [f.span("secret") for f in pattern.finditer(value) if _is_secret(kind, f["secret"])]
+    lower, surroundings = value.lower(), Surroundings(value, column)
+    for rule in _RULES:
+        if any(hint in lower for hint in rule.hints):
+            matches = re.finditer(rule.pattern, value, re.ASCII)
+            spans = [found.span("secret") for found in matches if rule.is_real(surroundings, found)]
             edges = [0, *itertools.chain(*spans), len(value)]
-            value = f"<{kind}>".join(value[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
-            counts.update([kind] * len(spans))
+            value = f"<{rule.kind}>".join(value[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
+            counts.update([rule.kind] * len(spans))
     return value
 
 
@@ -80,15 +103,4 @@ def _under(name: str, value: Any, counts: collections.Counter[str]) -> Any:
         if isinstance(value, str) and value and re.search(f"{pattern}$", name):
             counts[kind] += 1
             return f"<{kind}>"
-    return redacted(value, counts)
-
-
-def _is_secret(kind: str, text: str) -> bool:
-    """Code needs its loopback and wildcard addresses, and its netmasks."""
-    if kind != "IP_ADDRESS":
-        return True
-    try:
-        address = ipaddress.ip_address(text)
-    except ValueError:
-        return False
-    return not (address.is_loopback or address.is_unspecified or address.is_reserved)
+    return redacted(value, counts, name)
