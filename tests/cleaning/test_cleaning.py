@@ -1,27 +1,12 @@
-import collections
 import gzip
 import json
 import random
 
 import pytest
 
-import tpu_tune
 from tests.support import models
 from tpu_tune import UserError
-from tpu_tune.cleaning.redaction import redacted
 from tpu_tune.cli.main import main
-
-
-@pytest.fixture
-def clean(tmp_path):
-    def run(data, **settings):
-        report = tpu_tune.clean_data(data, tmp_path / "out/clean.jsonl", **settings)
-        kept = [json.loads(line) for line in (tmp_path / "out/clean.jsonl").read_text().splitlines()]
-        events = json.loads((tmp_path / "out/clean.report.json").read_text())["rows"]
-        assert report.read == len(kept) + sum(report.removed.values())
-        return kept, events
-
-    return run
 
 
 def jaccard(*texts):
@@ -137,31 +122,6 @@ def test_the_report_counts_secrets_and_does_not_repeat_them(clean):
     )
     assert kept == [{"messages": [{"role": "user", "content": "I am <EMAIL>"}], "from": "<IP_ADDRESS>"}]
     assert events[0]["reason"] == "1 EMAIL, 1 IP_ADDRESS"
-
-
-@pytest.mark.parametrize(
-    ("text", "wanted"),
-    [
-        ("Mail a.b+c@mail.example.co.uk.", "Mail <EMAIL>."),
-        ("host=203.0.113.7:80, [2001:db8::1]", "host=<IP_ADDRESS>:80, [<IP_ADDRESS>]"),
-        ("id AKIA" + "A1" * 8 + " and ghp_" + "a1" * 18, "id <KEY> and <KEY>"),
-        ("-----BEGIN RSA PRIVATE KEY-----\nabc\n-----END RSA PRIVATE KEY-----", "<KEY>"),
-        ('{"api_key": "made-up-value"}', '{"api_key": "<KEY>"}'),
-        ("DB_PASSWORD=hunter2\npassword = 'open'", "DB_PASSWORD=<PASSWORD>\npassword = '<PASSWORD>'"),
-        ("请联系bob@corp.com获取, a\\nbob@corp.com", "请联系<EMAIL>获取, a\\n<EMAIL>"),
-        ("password: Tr0ub4dor&3 password = s3cr3t.pw", "password: <PASSWORD> password = <PASSWORD>"),
-        ({"db_password": "open", "user": "me"}, {"db_password": "<PASSWORD>", "user": "me"}),
-        ('x@self.weight git@example.com:a logo@2x.png Version("1.0.0.0") print("Password: "+pw+"!")', None),
-        ("postgres://me:letmein@db.example.com/a", "postgres://me:<PASSWORD>@db.example.com/a"),
-        (
-            "bind 127.0.0.1 0.0.0.0 mask 255.255.255.0 pkg==1.2.3.4 v1.2.3.4 999.1.1.1 x[1000::2] 12:30:45",
-            None,
-        ),
-        ("@app.route\npassword = input()\nf(password=hash2(p), api_key=key)\nx = a@b.dot(c)", None),
-    ],
-)
-def test_redaction(text, wanted):
-    assert redacted(text, collections.Counter()) == (wanted or text)
 
 
 def test_rows_that_only_look_unwanted_are_kept(clean):

@@ -1,5 +1,6 @@
 """`data clean`."""
 
+import contextlib
 import gzip
 import tempfile
 from pathlib import Path
@@ -26,10 +27,10 @@ def clean_data(data: Any, output: PathLike, **settings: Any) -> Report:
             draft, opener = Path(folder) / path.name, gzip.open if path.suffix == ".gz" else open
             # Half of a surrogate pair, in a column that is not trained, stays the JSON escape that it was.
             with (
-                tempfile.TemporaryFile(dir=folder) as scratch,
+                contextlib.ExitStack() as scratch,
                 opener(draft, "wt", encoding="utf-8", errors="backslashreplace") as file,
             ):
-                pipeline = Pipeline(given, scratch)
+                pipeline = Pipeline(given, lambda: scratch.enter_context(tempfile.TemporaryFile(dir=folder)))
                 pipeline.write(file)
             firsts = {
                 e["stage"]: f"{e['file']}, line {e['line']}: {e['reason']}" for e in pipeline.events[::-1]

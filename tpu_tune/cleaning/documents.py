@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from tpu_tune.data.chats import read_chat
+from tpu_tune.data.chats import Message, read_chat
 from tpu_tune.data.rows import Row
 from tpu_tune.data.shapes import Shape
 
@@ -20,6 +20,12 @@ def words(text: str) -> list[str]:
     return _WORD.findall(text.casefold())
 
 
+def chunks(text: str) -> list[str]:
+    """What stands between spaces, in lower case. Punctuation counts, as it does in code."""
+    text = text.casefold()
+    return text.split() if text.isascii() else _CHUNK.findall(text)
+
+
 @dataclass
 class Document:
     row: Row
@@ -30,21 +36,26 @@ class Document:
     identity: str
     """All that would be trained on."""
     system: str = ""
+    answers: str | None = None
+    """What follows a chat's questions: its answers, tool calls and their results."""
 
     @classmethod
     def of(cls, row: Row, shape: Shape) -> "Document":
         if shape.kind == "text":
             return cls(row, *[row.text(shape.columns[0])] * 3)
         chat = read_chat(row, shape)
-        turns = [
-            m["content"] + (json.dumps([c["function"] for c in m["tool_calls"]]) if "tool_calls" in m else "")
-            for m in chat.messages
-            if m["role"] != "system"
-        ]
-        prompt, system = (
-            "\n".join(m["content"] for m in chat.messages if m["role"] == r) for r in ("user", "system")
+
+        def said_by(*roles: str) -> str:
+            return "\n".join(_text_of(message) for message in chat.messages if message["role"] in roles)
+
+        return cls(
+            row,
+            text=said_by("user", "assistant", "tool"),
+            prompt=said_by("user"),
+            identity=json.dumps(chat[:2]),
+            system=said_by("system"),
+            answers=said_by("assistant", "tool"),
         )
-        return cls(row, "\n".join(turns), prompt, json.dumps(chat[:2]), system)
 
     @property
     def place(self) -> str:
@@ -54,8 +65,7 @@ class Document:
     def words(self) -> list[str]:
         return words(self.text)
 
-    @property
-    def chunks(self) -> list[str]:
-        """What stands between spaces, in lower case. Punctuation counts, as it does in code."""
-        text = self.text.casefold()
-        return text.split() if text.isascii() else _CHUNK.findall(text)
+
+def _text_of(message: Message) -> str:
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return message["content"] + (json.dumps(calls) if calls else "")

@@ -1,20 +1,17 @@
-"""Exact duplicates, near duplicates, and overlap with evaluation data. The first of its kind is kept."""
+"""Exact and near duplicates. The first of its kind is kept."""
 
 import array
-import collections
 import hashlib
 import os
-import zlib
-from collections.abc import Iterable, Sequence
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 from datasketch import LeanMinHash, MinHash, MinHashLSH
 
-from tpu_tune.cleaning.documents import Document, words
+from tpu_tune.cleaning.boilerplate import MANY_ROWS, Census
+from tpu_tune.cleaning.documents import Document
+from tpu_tune.cleaning.likeness import Wording, similarity_of_copies
 
-JACCARD = 0.7
-_SHINGLE = 5
 _INDEXES, _BANDS, _ROWS = 10, 2, 6
 """Twenty bands of six make a pair at 0.8 a candidate 99.8% of the time."""
 _CROWD = 64
@@ -22,17 +19,6 @@ _CROWD = 64
 time.
 """
 _CONFIRMED = 8
-
-
-def shingles(parts: Sequence[str], size: int) -> np.ndarray:
-    """The distinct 64-bit hashes of each `size` parts in a row, or of all if there are fewer."""
-    each = np.fromiter((zlib.crc32(part.encode()) for part in parts), np.uint64, len(parts))
-    size = min(size, len(each))
-    hashes = np.zeros(len(each) - size + 1, np.uint64)
-    for offset in range(size):
-        hashes = (hashes ^ each[offset : offset + len(hashes)]) * np.uint64(0x9E3779B97F4A7C15)
-        hashes ^= hashes >> np.uint64(29)
-    return np.unique(hashes)
 
 
 class ExactDuplicates:
@@ -48,80 +34,84 @@ class ExactDuplicates:
 
 
 class NearDuplicates:
-    """MinHash proposes pairs, and the shingles themselves, which wait in `scratch`, confirm them."""
+    """MinHash proposes pairs, and the words themselves, which wait in `scratch`, confirm them."""
 
-    def __init__(self, scratch: IO[bytes]) -> None:
+    def __init__(self, scratch: IO[bytes], census: Census) -> None:
         self._scratch, self._ends = scratch, array.array("q", [0])
-        self._empty = MinHash(_INDEXES * _BANDS * _ROWS, hashfunc=int)
-        self._indexes = [MinHashLSH(num_perm=_BANDS * _ROWS, params=(_BANDS, _ROWS)) for _ in range(_INDEXES)]
-        self._signatures: list[np.ndarray] = []
+        self._census, self._index = census, _Index()
         self._places: list[str] = []
 
+    def survey(self, document: Document) -> None:
+        self._census.add(Wording.of(document).shingles)
+
     def __call__(self, document: Document) -> str | None:
-        own, sketch = shingles(document.chunks, _SHINGLE), self._empty.copy()
-        own ^= np.uint64(
-            zlib.crc32(document.system.encode())
-        )  # Chats under other instructions are not alike.
-        for first in range(0, len(own), 2**14):
-            sketch.update_batch(own[first : first + 2**14].astype(np.uint32).tolist())
-        signature = sketch.hashvalues
-        parts = [
-            LeanMinHash(seed=sketch.seed, hashvalues=values, scheme=sketch.scheme)
-            for values in signature.reshape(_INDEXES, -1)
-        ]
-        found = [index.query(part) for index, part in zip(self._indexes, parts, strict=True)]
-        for other in self._likeliest(sorted(set().union(*found)), signature):
-            theirs = self._shingles_of(other)
-            shared = len(np.intersect1d(own, theirs, assume_unique=True))
-            if (similarity := shared / (len(own) + len(theirs) - shared)) >= JACCARD:
+        wording = Wording.of(document)
+        searches = [self._index.search(shingles) for shingles in self._to_look_for(wording)]
+        for other in dict.fromkeys(row for search in searches for row in self._index.likeliest(search)):
+            if similarity := similarity_of_copies(wording, self._kept(other), self._census):
                 return f"Jaccard {similarity:.2f} with {self._places[other]}"
-        for index, part, alike in zip(self._indexes, parts, found, strict=True):
-            if len(alike) < _CROWD:
-                index.insert(len(self._places), part, check_duplication=False)
-        self._ends.append(self._ends[-1] + (self._scratch.write(own.tobytes()) or 0))
-        self._signatures.append(signature)
+        for search in searches:
+            self._index.insert(len(self._places), search)
+        self._keep(wording)
         self._places.append(document.place)
         return None
 
-    def _likeliest(self, candidates: list[int], signature: np.ndarray) -> list[int]:
-        if len(candidates) <= 1:
-            return candidates
-        agreement = (np.array([self._signatures[c] for c in candidates]) == signature).sum(axis=1)
-        return [candidates[at] for at in np.argsort(-agreement, kind="stable")[:_CONFIRMED]]
+    def _to_look_for(self, wording: Wording) -> list[np.ndarray]:
+        """A row's own shingles. One that is mostly boilerplate may also be one of many copies of a text."""
+        every = np.unique(wording.shingles)
+        own = every[self._census.rows_with(every) < MANY_ROWS]
+        sets = [own] if len(own) > len(every) / 2 else [own, every]
+        # Chats under other system messages are not alike.
+        return [shingles ^ np.uint64(wording.system) for shingles in sets if len(shingles)]
 
-    def _shingles_of(self, number: int) -> np.ndarray:
+    def _keep(self, wording: Wording) -> None:
+        header = np.array([wording.prompt_length, wording.system], np.uint32)
+        self._ends.append(self._ends[-1] + self._scratch.write(header.tobytes() + wording.words.tobytes()))
+
+    def _kept(self, number: int) -> Wording:
         self._scratch.flush()
         start, end = self._ends[number : number + 2]
-        return np.frombuffer(os.pread(self._scratch.fileno(), end - start, start), np.uint64)
+        stored = np.frombuffer(os.pread(self._scratch.fileno(), end - start, start), np.uint32)
+        return Wording(stored[2:], int(stored[0]), int(stored[1]))
 
 
-class Overlap:
-    """Finds rows with an eval row's prompt, or that share over half of the shorter one's runs of 8 words."""
+class _Search(NamedTuple):
+    signature: np.ndarray
+    parts: list[LeanMinHash]
+    found: list[list[int]]
+    """The entries that are alike in each part."""
 
-    _RUN = 8
-    _COMMON = 5
-    """A run in more eval rows than this is their boilerplate."""
 
-    def __init__(self, held_out: Iterable[Document]) -> None:
-        self._prompts: dict[str, str] = {}
-        self._places: list[str] = []
-        owners = collections.defaultdict(list)
-        for number, document in enumerate(held_out):
-            self._places.append(document.place)
-            if prompt := words(document.prompt):
-                self._prompts.setdefault(" ".join(prompt), document.place)
-            if len(prompt) >= self._RUN:
-                for run in shingles(prompt, self._RUN).tolist():
-                    owners[run].append(number)
-        self._owners = {run: numbers for run, numbers in owners.items() if len(numbers) <= self._COMMON}
-        self._sizes = collections.Counter(number for numbers in self._owners.values() for number in numbers)
+class _Index:
+    """Finds the rows whose sets of shingles may be like a new one. A row can have several entries."""
 
-    def __call__(self, document: Document) -> str | None:
-        if place := self._prompts.get(" ".join(words(document.prompt))):
-            return f"the same words as {place}"
-        runs = shingles(document.words, self._RUN).tolist()
-        hits = collections.Counter(number for run in runs for number in self._owners.get(run, ()))
-        for number, count in hits.items():
-            if count > (most := min(self._sizes[number], len(runs))) / 2:
-                return f"shares {count} of {most} runs of words with {self._places[number]}"
-        return None
+    def __init__(self) -> None:
+        self._empty = MinHash(_INDEXES * _BANDS * _ROWS, hashfunc=int)
+        self._indexes = [MinHashLSH(num_perm=_BANDS * _ROWS, params=(_BANDS, _ROWS)) for _ in range(_INDEXES)]
+        self._signatures: list[np.ndarray] = []
+        self._rows: list[int] = []
+
+    def search(self, shingles: np.ndarray) -> _Search:
+        sketch = self._empty.copy()
+        for first in range(0, len(shingles), 2**14):
+            sketch.update_batch(shingles[first : first + 2**14].astype(np.uint32).tolist())
+        parts = [
+            LeanMinHash(seed=sketch.seed, hashvalues=values, scheme=sketch.scheme)
+            for values in sketch.hashvalues.reshape(_INDEXES, -1)
+        ]
+        found = [index.query(part) for index, part in zip(self._indexes, parts, strict=True)]
+        return _Search(sketch.hashvalues, parts, found)
+
+    def likeliest(self, search: _Search) -> list[int]:
+        entries = sorted(set().union(*search.found))
+        if len(entries) > 1:
+            agreement = (np.array([self._signatures[entry] for entry in entries]) == search.signature).sum(1)
+            entries = [entries[at] for at in np.argsort(-agreement, kind="stable")[:_CONFIRMED]]
+        return [self._rows[entry] for entry in entries]
+
+    def insert(self, row: int, search: _Search) -> None:
+        for index, part, alike in zip(self._indexes, search.parts, search.found, strict=True):
+            if len(alike) < _CROWD:
+                index.insert(len(self._rows), part, check_duplication=False)
+        self._signatures.append(search.signature)
+        self._rows.append(row)

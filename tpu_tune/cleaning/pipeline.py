@@ -1,4 +1,4 @@
-"""Takes each row through the stages, in one pass."""
+"""Takes each row through the stages, once a first pass has found the rows' boilerplate."""
 
 import collections
 import dataclasses
@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from tpu_tune.cleaning import filters
+from tpu_tune.cleaning.boilerplate import Census
 from tpu_tune.cleaning.documents import Document
-from tpu_tune.cleaning.duplicates import ExactDuplicates, NearDuplicates, Overlap
+from tpu_tune.cleaning.duplicates import ExactDuplicates, NearDuplicates
+from tpu_tune.cleaning.overlap import Overlap
 from tpu_tune.cleaning.redaction import redacted
 from tpu_tune.data.corpus import Shaped, look_at
 from tpu_tune.data.documents import language
@@ -27,9 +29,9 @@ Stage = Callable[[Document], str | None]
 
 
 class Pipeline:
-    """`scratch` is a file for what would not fit in memory."""
+    """`scratch` opens a new file, for what would not fit in memory."""
 
-    def __init__(self, settings: CleanSettings, scratch: IO[bytes]) -> None:
+    def __init__(self, settings: CleanSettings, scratch: Callable[[], IO[bytes]]) -> None:
         s = self._settings = settings
         self._inputs = look_at(s.data, s)
         columns = ReadSettings(encoding=s.encoding, skip_bad_rows=s.skip_bad_rows, text_column=s.eval_column)
@@ -48,9 +50,10 @@ class Pipeline:
             self._stages["eval overlap"] = Overlap(d for one in held_out for d in self._documents(one, False))
         self._stages["exact duplicates"] = ExactDuplicates()
         if s.near_duplicates:
-            self._stages["near duplicates"] = NearDuplicates(scratch)
+            self._stages["near duplicates"] = NearDuplicates(scratch(), Census(scratch()))
 
     def write(self, output: IO[str]) -> None:
+        self._survey()
         for one, own in zip(self._inputs, self._own_stages, strict=True):
             stages = own | self._stages
             self.removed = dict.fromkeys(stages, 0) | self.removed
@@ -62,6 +65,18 @@ class Pipeline:
                 else:
                     output.write(self._line(document))
                     self.kept += 1
+
+    def _survey(self) -> None:
+        """Shows every row to the stages that compare rows. The second pass tells what is wrong with any."""
+        stages = [stage for stage in self._stages.values() if isinstance(stage, NearDuplicates | Overlap)]
+        if not stages:
+            return
+        for one in self._inputs:
+            say(f"Looking for boilerplate in {one.source.name}.")
+            for document in self._read(one, Notes(one.source)):
+                if isinstance(document, Document):
+                    for stage in stages:
+                        stage.survey(document)
 
     def _line(self, document: Document) -> str:
         row, counts = document.row, collections.Counter[str]()
@@ -99,12 +114,21 @@ class Pipeline:
         return stages
 
     def _documents(self, one: Shaped, is_input: bool) -> Iterator[Document]:
-        source, notes = one.source, Notes(one.source)
-        say(f"Reading {source.name} as {one.shape}.")
-        size, reading = (
-            source.size,
-            dataclasses.replace(reading_for(one.settings), block=ROW_LIMIT // 2, note=notes.add),
-        )
+        say(f"Reading {one.source.name} as {one.shape}.")
+        notes = Notes(one.source)
+        for document in self._read(one, notes):
+            if isinstance(document, Document):
+                yield document
+            elif is_input:
+                self.read += 1
+                self._remove(document.file, document.line, "bad rows", "it cannot be read")
+        for note in notes:
+            warn(f"{one.source.name}: {note}")
+
+    def _read(self, one: Shaped, notes: Notes) -> Iterator[Document | BadRow]:
+        """A bad row ends it, unless those are to be skipped."""
+        source, size = one.source, one.source.size
+        reading = dataclasses.replace(reading_for(one.settings), block=ROW_LIMIT // 2, note=notes.add)
         with Meter(size) as meter:
             for number, row in enumerate(source.rows(reading)):
                 try:
@@ -113,17 +137,13 @@ class Pipeline:
                     document = Document.of(row, one.shape)
                 except BadRow as bad:
                     notes.bad(bad, self._settings.skip_bad_rows)
-                    if is_input:
-                        self.read += 1
-                        self._remove(bad.file, bad.line, "bad rows", "it cannot be read")
+                    yield bad
                 else:
                     yield document
                 if number % 256 == 0:
                     meter.show(
                         source.position, f"{source.name}: {byte_size(source.position)} of {byte_size(size)}"
                     )
-        for note in notes:
-            warn(f"{source.name}: {note}")
 
     def _remove(self, file: File, line: int, stage: str, reason: str) -> None:
         self.removed[stage] = self.removed.get(stage, 0) + 1

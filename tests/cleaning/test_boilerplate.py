@@ -1,0 +1,63 @@
+"""Rows that share an instruction are not alike for that, and copies among them are still found."""
+
+import random
+
+import pytest
+
+INSTRUCTION = " ".join(f"rule{n}" for n in range(120))
+FORMS = {
+    "before": lambda text: {"prompt": f"{INSTRUCTION} {text}", "response": "yes"},
+    "around": lambda text: {"prompt": f"{INSTRUCTION} {text} {INSTRUCTION.upper()[::-1]}", "response": "yes"},
+    "in a text": lambda text: {"text": f"{INSTRUCTION} {text} Label: yes"},
+    "in the answer": lambda text: {"prompt": text, "response": INSTRUCTION},
+}
+
+
+def sentences(count, length, seed=0):
+    dice = random.Random(seed)
+    return [" ".join(f"w{dice.randrange(10**6)}" for _ in range(length)) for _ in range(count)]
+
+
+def lines(events):
+    return [event["line"] for event in events]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_only_the_copy_goes_from_rows_that_share_an_instruction(clean, form):
+    (long,) = sentences(1, 40, seed=1)
+    texts = [*sentences(12, 1), *(f"how do I {text}" for text in sentences(12, 3, seed=2)), long]
+    assert lines(clean([FORMS[form](text) for text in [*texts, f"{long} please"]])[1]) == [26]
+
+
+def test_two_chats_about_one_passage_differ_by_their_question_or_their_answer(clean):
+    turns = [("Is the cat asleep?", "yes"), ("Did a dog bark?", "yes"), ("Is the cat awake?", "no")]
+    turns += [("Is the cat asleep now?", "yes")]
+    rows = [{"prompt": f"{INSTRUCTION} {question}", "response": answer} for question, answer in turns]
+    assert lines(clean(rows)[1]) == [4]
+
+
+def test_many_copies_of_a_text_are_not_taken_for_a_template(clean):
+    words = INSTRUCTION.split()
+    copies = [" ".join([*words[:at], f"typo{at}", *words[at + 1 :]]) for at in range(0, 120, 6)]
+    assert lines(clean(copies)[1]) == list(range(2, 21))
+
+
+@pytest.mark.parametrize("held_out", [1, 12])
+@pytest.mark.parametrize("form", ["before", "around", "in a text"])
+def test_an_instruction_that_eval_rows_have_too_is_no_overlap(clean, form, held_out):
+    secret, *others = sentences(held_out, 20, seed=1)
+    held = [secret, *(f"{text.split()[0]} is not open today" for text in others)]
+    texts = [*sentences(14, 4), f"{held[-1].split()[0]} is not what I asked", f"Well {secret}"]
+    rows, held = ([FORMS[form](text) for text in part] for part in (texts, held))
+    assert lines(clean(rows, eval_data=held, near_duplicates=False)[1]) == [16]
+
+
+def test_a_question_that_has_leaked_many_times_is_not_taken_for_boilerplate(clean):
+    (question,) = sentences(1, 20)
+    rows = [{"prompt": f"Task {n}: {question}", "response": "yes"} for n in range(15)]
+    assert clean(rows, eval_data=[{"prompt": question, "response": "yes"}])[0] == []
+
+
+def test_a_stock_prompt_overlaps_only_under_the_same_system_message(clean):
+    rows = [{"system": text, "prompt": INSTRUCTION, "response": "yes"} for text in sentences(12, 9)]
+    assert lines(clean(rows, eval_data=rows[3:4])[1]) == [4]

@@ -1,0 +1,45 @@
+"""Finds the wording that many rows share, such as an instruction or a licence header."""
+
+import hashlib
+from functools import cached_property
+from typing import IO
+
+import numpy as np
+
+MANY_ROWS = 10
+"""A run of words in this many different rows is boilerplate."""
+_FEWEST_KEPT = MANY_ROWS // 2
+
+
+class Census:
+    """Counts the different rows that have each shingle. `add` them all first. They wait in `scratch`."""
+
+    def __init__(self, scratch: IO[bytes]) -> None:
+        self._scratch = scratch
+        self._seen: set[bytes] = set()
+
+    def add(self, shingles: np.ndarray) -> None:
+        distinct = np.unique(shingles).tobytes()
+        digest = hashlib.sha256(distinct).digest()
+        if digest not in self._seen:
+            self._seen.add(digest)
+            self._scratch.write(distinct)
+
+    def rows_with(self, shingles: np.ndarray) -> np.ndarray:
+        """The count for each. One that is far from boilerplate gets 0."""
+        frequent, counts = self._table
+        if not len(frequent):
+            return np.zeros(len(shingles), np.int64)
+        places = np.searchsorted(frequent, shingles).clip(max=len(frequent) - 1)
+        return np.where(frequent[places] == shingles, counts[places], 0)
+
+    @cached_property
+    def _table(self) -> tuple[np.ndarray, np.ndarray]:
+        self._seen.clear()
+        self._scratch.flush()
+        every = np.memmap(self._scratch, np.uint64, "r+")
+        every.sort()
+        later = every[_FEWEST_KEPT - 1 :]
+        frequent = np.unique(np.asarray(later[later == every[: len(later)]]))
+        counts = np.searchsorted(every, frequent, "right") - np.searchsorted(every, frequent, "left")
+        return frequent, counts
