@@ -44,7 +44,8 @@ def assert_same_ids(ours, theirs, texts=presets.PROBES):
 def test_ids_are_kerashubs_and_chats_have_the_familys_format(tmp_path, case, prompt, answer):
     theirs = presets.tokenizer(presets.CASES[case][0])
     ours = opened(tmp_path / "small_instruct", case, theirs)
-    assert_same_ids(ours, theirs)
+    if not isinstance(theirs, keras_hub.tokenizers.BytePairTokenizer):  # Those are in test_byte_pairs.py.
+        assert_same_ids(ours, theirs)
     assert ours.decode(ours.encode_prompt("Who?")) == prompt
     ids, labels = data.encode_chat(ours, CHAT[:2])
     assert ours.decode([label for label in labels if label != NO_LOSS]) == answer

@@ -1,4 +1,4 @@
-"""What each of KerasHub's tokenizer classes fixes in its code, and so leaves out of a preset's files."""
+"""What each of KerasHub's tokenizer classes stands for, and so leaves out of a preset's files."""
 
 from typing import NamedTuple
 
@@ -7,14 +7,50 @@ PROTO, VOCABULARY, MERGES = (
     f"{ASSETS}/{name}" for name in ("vocabulary.spm", "vocabulary.json", "merges.txt")
 )
 
-UNSPLIT = (
-    "KerasHub 0.32 runs BPE without first splitting the text into words, so runs of spaces and long numbers "
-    "get other tokens there than in transformers"
+ORIGINAL = f"{ASSETS}/original.json"
+"""The Hugging Face tokenizer that one of our exports was made from. KerasHub passes over it."""
+
+_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
+
+
+class BytePairs(NamedTuple):
+    """How a family's original tokenizer prepares text for its merges."""
+
+    pattern: str | None
+    """Matches a word. Tekken's is in the preset."""
+    composes: bool = False
+    """Whether text is normalized to NFC."""
+    takes_whole_words: bool = False
+    """Whether a word in the vocabulary is one token even if no merges lead to it, as in tiktoken."""
+    plain_tokens: tuple[str, ...] = ()
+    """Added tokens that are not special: they are text that a chat may hold."""
+
+
+_LLAMA3_PAIRS = BytePairs(_WORDS % r"\p{N}{1,3}", takes_whole_words=True)
+_TEKKEN_PAIRS = BytePairs(None, takes_whole_words=True)
+_QWEN_PAIRS = BytePairs(
+    _WORDS % r"\p{N}",
+    composes=True,
+    plain_tokens=(
+        *("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"),
+        *(
+            "<|fim_prefix|>",
+            "<|fim_middle|>",
+            "<|fim_suffix|>",
+            "<|fim_pad|>",
+            "<|repo_name|>",
+            "<|file_sep|>",
+        ),
+    ),
 )
 
 
 class TokenizerClass(NamedTuple):
-    is_bpe: bool
+    byte_pairs: BytePairs | None
+    """None for SentencePiece."""
     start: str | None
     end: str
     template: str
@@ -23,28 +59,32 @@ class TokenizerClass(NamedTuple):
     """Further tokens without which KerasHub refuses a vocabulary."""
 
     @property
+    def is_bpe(self) -> bool:
+        return self.byte_pairs is not None
+
+    @property
     def assets(self) -> tuple[str, ...]:
         return (VOCABULARY, MERGES) if self.is_bpe else (PROTO,)
 
 
-_GEMMA = TokenizerClass(False, "<bos>", "<eos>", "gemma", ("<pad>",))
-_MISTRAL = TokenizerClass(False, "<s>", "</s>", "mistral")
-_QWEN3 = TokenizerClass(True, None, "<|im_end|>", "chatml", ("<|endoftext|>",))
+_GEMMA = TokenizerClass(None, "<bos>", "<eos>", "gemma", ("<pad>",))
+_MISTRAL = TokenizerClass(None, "<s>", "</s>", "mistral")
+_QWEN3 = TokenizerClass(_QWEN_PAIRS, None, "<|im_end|>", "chatml", ("<|endoftext|>",))
 CLASSES = {
     "GemmaTokenizer": _GEMMA,
     "Gemma3Tokenizer": _GEMMA,
     "LlamaTokenizer": _MISTRAL._replace(template="llama2"),
     "Llama3Tokenizer": TokenizerClass(
-        True,
+        _LLAMA3_PAIRS,
         "<|begin_of_text|>",
         "<|end_of_text|>",
         "llama3",
         ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
     ),
     "MistralTokenizer": _MISTRAL,
-    "MistralTekkenTokenizer": _MISTRAL._replace(is_bpe=True),
+    "MistralTekkenTokenizer": _MISTRAL._replace(byte_pairs=_TEKKEN_PAIRS),
     "MixtralTokenizer": _MISTRAL,
-    "QwenTokenizer": TokenizerClass(True, None, "<|endoftext|>", "chatml"),
+    "QwenTokenizer": TokenizerClass(_QWEN_PAIRS, None, "<|endoftext|>", "chatml"),
     "Qwen3Tokenizer": _QWEN3,
     "Qwen3MoeTokenizer": _QWEN3,
 }

@@ -10,9 +10,26 @@ from tpu_tune.display import warn
 from tpu_tune.files import write_json
 from tpu_tune.presets import sentencepieces
 from tpu_tune.presets.form import serialized
-from tpu_tune.presets.tokenizer_classes import ASSETS, CLASSES, MERGES, PROTO, UNSPLIT, VOCABULARY
+from tpu_tune.presets.tokenizer_classes import (
+    ASSETS,
+    CLASSES,
+    MERGES,
+    ORIGINAL,
+    PROTO,
+    VOCABULARY,
+    TokenizerClass,
+)
 
 _IMAGE_TOKENS = {"<img>", "<start_of_image>", "<end_of_image>"}
+
+
+def warn_if_unsplit(kind: TokenizerClass) -> None:
+    """No file of a preset can mend this. Only Tekken's class takes a pattern."""
+    if kind.byte_pairs and kind.byte_pairs.pattern:
+        warn(
+            "KerasHub 0.32 does not split text into words as this model's tokenizer does, so runs of spaces "
+            "and long numbers get other tokens there than in training. Give it token ids from transformers."
+        )
 
 
 class Vocabulary:
@@ -67,6 +84,8 @@ class Vocabulary:
         write_json(folder / VOCABULARY, dict(sorted(vocabulary.items(), key=lambda item: item[1])))
         merges = "".join(f"{left} {right}\n" for left, right in self._stored["model"]["merges"])
         (folder / MERGES).write_text(merges, encoding="utf-8")
+        # KerasHub's files have no place for how it splits and normalizes text.
+        self._backend.save(str(folder / ORIGINAL), pretty=False)
         steps = (self._stored["pre_tokenizer"] or {}).get("pretokenizers", ())
         if name == "MistralTekkenTokenizer":
             return {
@@ -74,7 +93,7 @@ class Vocabulary:
                     (s["pattern"].get("Regex") for s in steps if "pattern" in s), r"[\s\S]+"
                 )
             }
-        warn(f"{UNSPLIT}.")
+        warn_if_unsplit(CLASSES[name])
         config: dict[str, Any] = {
             "unsplittable_tokens": [token["content"] for token in self._stored["added_tokens"]]
         }

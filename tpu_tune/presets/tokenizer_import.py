@@ -1,11 +1,12 @@
-"""Turns a preset's tokenizer into Hugging Face's files, which give the same ids as KerasHub."""
+"""Turns a preset's tokenizer into Hugging Face's files, which give the ids of the model's pre-training."""
 
+import re
 import shutil
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import pre_tokenizers
+from tokenizers import normalizers, pre_tokenizers
 
 from tpu_tune.data import templates
 from tpu_tune.display import warn
@@ -13,9 +14,18 @@ from tpu_tune.errors import UserError
 from tpu_tune.families.config import Config
 from tpu_tune.files import read_json, read_text, write_json
 from tpu_tune.presets import sentencepieces
-from tpu_tune.presets.tokenizer_classes import CLASSES, MERGES, PROTO, VOCABULARY, TokenizerClass
+from tpu_tune.presets.tokenizer_classes import (
+    CLASSES,
+    MERGES,
+    ORIGINAL,
+    PROTO,
+    VOCABULARY,
+    BytePairs,
+    TokenizerClass,
+)
 
 _IMAGE_TOKENS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<img>"}
+_CONTROL_TOKEN = re.compile(r"<\|\w+\|>", re.ASCII)
 
 
 def read_class(preset: Path) -> tuple[TokenizerClass, Config]:
@@ -33,8 +43,10 @@ def convert(preset: Path, folder: Path, with_template: bool) -> None:
     """`with_template` adds the family's chat format, if the vocabulary has its markers."""
     kind, config = read_class(preset)
     markers = templates.markers(kind.template)
-    if kind.is_bpe:
-        tokenizer, can_register = _bpe(preset, config), True
+    if (preset / ORIGINAL).is_file():
+        tokenizer, can_register = _original(preset / ORIGINAL), True
+    elif kind.byte_pairs:
+        tokenizer, can_register = _bpe(preset, config, kind.byte_pairs), True
     else:
         proto = sentencepieces.read_proto(preset / PROTO)
         tokenizer = sentencepieces.to_tokenizer(proto)
@@ -88,22 +100,47 @@ def _adds_start(preset: Path) -> bool:
     )
 
 
-def _bpe(preset: Path, config: Config) -> tokenizers.Tokenizer:
+def _original(file: Path) -> tokenizers.Tokenizer:
+    try:
+        return tokenizers.Tokenizer.from_file(str(file))
+    except Exception as error:  # tokenizers raises bare Exceptions.
+        raise UserError(f"{file} is no tokenizer: {error}. Download or copy it again.") from None
+
+
+def _bpe(preset: Path, config: Config, rules: BytePairs) -> tokenizers.Tokenizer:
     vocabulary, lines = read_json(preset / VOCABULARY), read_text(preset / MERGES).split("\n")
     merges: Any = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version:")]
+    pattern = config.get("split_pattern") or rules.pattern
+    if not pattern:
+        config.refuse("split_pattern", "this class of tokenizer needs one")
     try:
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
-        pattern = config.get("split_pattern")  # Only Tekken's class splits: see UNSPLIT.
-        split = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")] if pattern else []
-        tokenizer.add_special_tokens([t for t in config.get("unsplittable_tokens") or () if t in vocabulary])
+        model = tokenizers.models.BPE(vocabulary, merges, ignore_merges=rules.takes_whole_words)
+        into_words = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
     except Exception as error:  # tokenizers raises bare Exceptions.
         raise UserError(
             f"{preset / VOCABULARY} and {preset / MERGES} make no tokenizer: {error}. Download or copy them "
             "again."
         ) from None
-    as_bytes = pre_tokenizers.ByteLevel(
-        add_prefix_space=config.switch("add_prefix_space", False), use_regex=False
-    )
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*split, as_bytes])
+    tokenizer = tokenizers.Tokenizer(model)
+    steps: list[Any] = [normalizers.NFC()] if rules.composes else []
+    if config.switch("add_prefix_space", False):
+        steps.append(normalizers.Prepend(" "))
+    if steps:
+        tokenizer.normalizer = normalizers.Sequence(steps)
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([into_words, as_bytes])
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_tokens(_added_tokens(vocabulary, config, rules))
     return tokenizer
+
+
+def _added_tokens(
+    vocabulary: dict[str, int], config: Config, rules: BytePairs
+) -> list[tokenizers.AddedToken]:
+    """A preset keeps them among its other tokens, and may list only those that KerasHub needs."""
+    listed = {*(config.get("unsplittable_tokens") or ()), *rules.plain_tokens}
+    return [
+        tokenizers.AddedToken(token, special=token not in rules.plain_tokens, normalized=False)
+        for token in vocabulary
+        if token in listed or _CONTROL_TOKEN.fullmatch(token)
+    ]

@@ -1,0 +1,90 @@
+"""A preset gets the ids of its family's original tokenizer, as transformers builds that."""
+
+import json
+
+import keras_hub
+import pytest
+import tokenizers
+import transformers
+from transformers.convert_slow_tokenizer import TikTokenConverter
+
+from tests.support import data, models, presets
+from tpu_tune.presets.tokenizer_export import Vocabulary
+from tpu_tune.train.stored import open_model
+
+# Merges that cross words, and a word that no merge leads to.
+PIECES = ["  ", "    ", "12", "34", "1234", "123", "e ", "he", "'S", "\n\n", ".\n", " x", "é", " zebra"]
+CONTROL = ["<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
+CONTROL += ["<|python_tag|>", "<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+TEXTS = [
+    "the zebra is 1234567",
+    "if a:\n    x.\n\n  ",
+    "HE'S at the cafe\u0301",
+    "a<|python_tag|>b",
+    "東京 🙂",
+]
+
+
+class Ranks(TikTokenConverter):
+    """How transformers converts Llama 3's own file."""
+
+    @staticmethod
+    def load_tiktoken_bpe(_):
+        tokens = [bytes([byte]) for byte in range(256)] + [piece.encode() for piece in PIECES]
+        return {token: rank for rank, token in enumerate(tokens)}
+
+
+def llama_3():
+    return Ranks(extra_special_tokens=CONTROL).converted()
+
+
+def merges_of(tokenizer):
+    return [tuple(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]]
+
+
+def qwen():
+    original = transformers.Qwen2Tokenizer(llama_3().get_vocab(), merges_of(llama_3())).backend_tokenizer
+    original.add_special_tokens(CONTROL)
+    original.add_tokens(["<think>", "</think>"])
+    return original
+
+
+def with_backbone(folder, case):
+    name, settings = presets.CASES[case]
+    models.write_config(folder, {"class_name": f"{name}Backbone", "config": presets.SIZES | settings})
+    return open_model(str(folder)).tokenizer()
+
+
+def as_preset(folder, case, original):
+    kind = getattr(keras_hub.tokenizers, f"{presets.CASES[case][0]}Tokenizer")
+    kind(original.get_vocab(), list(map(" ".join, merges_of(original)))).save_to_preset(str(folder))
+    return with_backbone(folder, case)
+
+
+@pytest.mark.parametrize(
+    ("case", "original"), [("llama3", llama_3), ("qwen2", qwen), ("qwen3", qwen), ("qwen3-moe", qwen)]
+)
+def test_ids_are_those_of_pre_training(tmp_path, case, original):
+    ours, theirs = as_preset(tmp_path, case, original()), original()
+    for text in [*TEXTS, "<think>so</think>"]:
+        assert ours.encode(text) == theirs.encode(text).ids, text
+
+
+def test_the_two_families_differ_on_these_texts():
+    assert [llama_3().encode(t).ids != qwen().encode(t).ids for t in TEXTS[:3]] == [True, False, True]
+
+
+def test_qwens_thoughts_are_trained_with_their_tags_as_tokens(tmp_path):
+    ours = as_preset(tmp_path / "qwen3_small", "qwen3", qwen())
+    labels = data.encode_chat(ours, data.turns("Who?", "<think>so</think>Me."))[1]
+    assert qwen().token_to_id("<think>") in labels
+
+
+def test_an_export_to_keras_hub_keeps_another_familys_rules(tmp_path):
+    original = llama_3()
+    original.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)  # As GPT-2 splits.
+    transformers.TokenizersBackend(tokenizer_object=original, eos_token=CONTROL[1]).save_pretrained(tmp_path)
+    vocabulary = Vocabulary(data.tokenizer_in(tmp_path), tmp_path / "tokenizer.model")
+    vocabulary.write(tmp_path / "preset", "Llama3Tokenizer")
+    ours = with_backbone(tmp_path / "preset", "llama3")
+    assert ours.encode(TEXTS[0]) == original.encode(TEXTS[0]).ids != llama_3().encode(TEXTS[0]).ids
