@@ -20,7 +20,8 @@ from tpu_tune.files import write_json
 from tpu_tune.model.spec import EMBEDDINGS, HEAD, Spec, Weight, weights
 from tpu_tune.presets import vision
 from tpu_tune.presets.form import Form, serialized
-from tpu_tune.presets.tokenizer_export import Vocabulary
+from tpu_tune.presets.tokenizer_export import Vocabulary, warn_if_unsplit
+from tpu_tune.presets.tokenizer_import import read_class
 from tpu_tune.weights import h5_files, hf_export
 from tpu_tune.weights.preset_source import PresetSource
 from tpu_tune.weights.source import Source
@@ -36,6 +37,8 @@ def write_preset(
             copy = folder / file.relative_to(source.location.folder)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
+        if source.tokenizer_files:
+            warn_if_unsplit(read_class(folder)[0])
     else:
         form, spec, config = _converted(folder, source)
         if not chat and source.has_tokenizer and (own := source.tokenizer(Prompting())).has_own_template:

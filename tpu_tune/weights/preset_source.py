@@ -16,7 +16,7 @@ from tpu_tune.errors import UserError
 from tpu_tune.families.family import Family
 from tpu_tune.folders import cached
 from tpu_tune.presets import tokenizer_import, twins, vision
-from tpu_tune.presets.tokenizer_classes import UNSPLIT
+from tpu_tune.presets.tokenizer_classes import ORIGINAL
 from tpu_tune.weights import h5_files
 from tpu_tune.weights.location import Location
 from tpu_tune.weights.source import Source
@@ -57,7 +57,8 @@ class PresetSource(Source):
         if not (files := self.location.files(["tokenizer.json"])):
             return []
         files += self.location.required(tokenizer_import.read_class(self.location.folder)[0].assets)
-        return files + self.location.files(["preprocessor.json", "image_converter.json", templates.FILE])
+        optional = ["preprocessor.json", "image_converter.json", templates.FILE, ORIGINAL]
+        return files + self.location.files(optional)
 
     @functools.cached_property
     def companions(self) -> list[Path]:
@@ -66,17 +67,11 @@ class PresetSource(Source):
         folder = self.location.folder
         if not (self._is_instruct or folder / templates.FILE in self.tokenizer_files):
             self.chat = False
-        kind, config = tokenizer_import.read_class(folder)
-        if kind.is_bpe and not config.get("split_pattern"):
-            warn(
-                f"{UNSPLIT}. A preset gets KerasHub's tokens; for code or numbers, prefer the Hugging Face "
-                "id."
-            )
         # A model that is known to be a base never learnt its family's markers, and gets the plain template.
         with_template = self._is_instruct or not twins.official_name(self.name)
         digest = hashlib.sha256(b"".join(file.read_bytes() for file in self.tokenizer_files)).hexdigest()
         convert = functools.partial(tokenizer_import.convert, folder, with_template=with_template)
-        return sorted(cached("tokenizers", f"2-{digest}-{with_template:d}", convert).iterdir())
+        return sorted(cached("tokenizers", f"3-{digest}-{with_template:d}", convert).iterdir())
 
     def carried(self) -> Iterator[tuple[str, np.ndarray]]:
         for keras, hf, axes in vision.pairs(self.vision_encoder) if self.vision_encoder else ():
