@@ -246,6 +246,9 @@ def tuned_spec(spec: Spec, settings: MethodSettings) -> Spec:
     spec = dataclasses.replace(
         spec, lora=_lora(settings), experts=experts, mtp_weight=settings.mtp_weight or 0.0
     )
+    if spec.rope:  # A run with longer rows has trained those positions too.
+        trained_at = getattr(settings, "seq_len", None) or 0
+        spec = dataclasses.replace(spec, max_positions=max(spec.max_positions, trained_at))
     return _quantized(spec, getattr(settings, "quantize", None))
 
 
