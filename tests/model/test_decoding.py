@@ -37,7 +37,8 @@ def test_even_one_prompts_cache_is_sharded(llama, mesh):
     assert keys.addressable_shards[0].data.size == keys.size // 8
 
 
-def test_new_prompts_weights_and_settings_do_not_recompile(llama, caplog):
+def test_new_prompts_weights_and_settings_do_not_recompile(tmp_path, caplog):
+    llama = models.write_model(tmp_path, models.LLAMA | {"max_position_embeddings": 1024})
     model = tpu_tune.load(llama, simulate=1)
     first = model.generate("a", max_new_tokens=8)
     again = tpu_tune.load(llama, simulate=1)

@@ -4,39 +4,49 @@ import dataclasses
 from typing import Any
 
 from tpu_tune.api.inference import arrange
-from tpu_tune.data import prompts
+from tpu_tune.data.chats import Chat
+from tpu_tune.data.prompts import Columns, Prompt, from_file, from_value
 from tpu_tune.display import say
-from tpu_tune.model.decoder import Decoder
+from tpu_tune.model.generation import Generation
 from tpu_tune.parsing import parse
 from tpu_tune.settings import GenerateSettings, SamplingSettings
 from tpu_tune.sharding import hosts
-from tpu_tune.train.stored import open_chosen
+from tpu_tune.train.stored import StoredModel, open_chosen
 
 
-def generate(**settings: Any) -> list[dict[str, str]]:
-    """Each `prompt`, its `completion` and, with a response column, what is `expected`."""
+def generate(**settings: Any) -> list[dict[str, Any]]:
+    """Each `prompt` and its `completion`, with a chat's `messages` and any answer that is `expected`."""
     given = parse(GenerateSettings, settings)
+    sampling = SamplingSettings(
+        **{f.name: getattr(given, f.name) for f in dataclasses.fields(SamplingSettings)}
+    )
     stored = open_chosen(given).with_chats(given)
-    template = given.prompt_template or stored.prompting.prompt_template
-    usual = stored.run_settings.prompt_column if stored.run_settings else None
-    asked, answers = (
-        prompts.from_file(given.prompts, given.prompt_column, template, usual, given.response_column)
-        if given.prompts
-        else ([given.prompt], [])
-    )
-    texts = [prompts.from_value(prompt, template) for prompt in asked]
-    stored = dataclasses.replace(
-        stored, prompting=dataclasses.replace(stored.prompting, prompt_template=None)
-    )
-    sampling = {name: getattr(given, name) for name in SamplingSettings.__dataclass_fields__}
+    prompts = _prompts(given, stored)
+    already_filled = dataclasses.replace(stored.prompting, prompt_template=None)
+    stored = dataclasses.replace(stored, prompting=already_filled)
     how, layout = arrange(given, stored, rows=None)
-    stored.tokenizer().encode("a")  # A missing or damaged one is reported before the weights are fetched.
     with hosts.together():
+        generation = Generation(stored.spec, how, layout.arrays, stored.tokenizer(), prompts, sampling)
         params = stored.load(stored.spec, layout.arrays)
-    completions = Decoder(stored.spec, how, params, stored.tokenizer).generate(texts, **sampling)
-    results = [{"prompt": text, "completion": new} for text, new in zip(texts, completions, strict=True)]
-    if answers:
-        results = [result | {"expected": answer} for result, answer in zip(results, answers, strict=True)]
-        right = sum(result["completion"].strip() == result["expected"].strip() for result in results)
-        say(f"Exact matches: {right:,} of {len(results):,} ({right / len(results):.1%}).")
+    results = [_result(*pair) for pair in zip(prompts, generation.run(params), strict=True)]
+    if scored := [result for result in results if "expected" in result]:
+        right = sum(result["completion"].strip() == result["expected"].strip() for result in scored)
+        say(f"Exact matches: {right:,} of {len(scored):,} ({right / len(scored):.1%}).")
     return results
+
+
+def _prompts(given: GenerateSettings, stored: StoredModel) -> list[Prompt]:
+    template = given.prompt_template or stored.prompting.prompt_template
+    if not given.prompts:
+        return [Prompt(from_value(given.prompt, template), "The prompt")]
+    usual = stored.run_settings.prompt_column if stored.run_settings else None
+    return from_file(given.prompts, Columns(given.prompt_column, template, usual, given.response_column))
+
+
+def _result(prompt: Prompt, completion: str) -> dict[str, Any]:
+    result = {"prompt": prompt.asked, "completion": completion}
+    if isinstance(prompt.asked, Chat):
+        result |= {"prompt": prompt.asked.messages[-1]["content"], "messages": prompt.asked.messages}
+    if prompt.expected is not None:
+        result["expected"] = prompt.expected
+    return result

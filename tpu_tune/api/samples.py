@@ -47,7 +47,7 @@ def samples_of(folder: RunFolder, given: ReportSettings) -> tuple[list[Sample], 
             raise UserError(
                 "The run's data has changed since it was trained. Restore it, or give --samples 0."
             )
-        cut = _prompts_and_answers(held_out or corpus, count, tuned.spec.max_positions)
+        cut = _prompts_and_answers(held_out or corpus, count)
         say(f"Completing {len(cut)} example(s) with the starting model, and then with the tuned one.")
         prompts = [prompt for prompt, _ in cut]
         before, after = (_completions(model, prompts, given) for model in (_start(tuned, folder), tuned))
@@ -77,7 +77,9 @@ def _start(tuned: StoredModel, folder: RunFolder) -> StoredModel:
         if (same := next(found, None)) is None:
             raise UserError(f"{settings.model} no longer holds the weights that the run started from.")
         start = same
-    spec = dataclasses.replace(start.spec, quantize=tuned.spec.quantize)
+    spec = dataclasses.replace(
+        start.spec, quantize=tuned.spec.quantize, max_positions=tuned.spec.max_positions
+    )
     return dataclasses.replace(start, spec=spec, prompting=tuned.prompting)
 
 
@@ -90,18 +92,18 @@ def _possible_starts(tuned: StoredModel, settings: TrainSettings) -> Iterator[St
         yield open_model(settings.model, step, settings.use_ema)
 
 
-def _prompts_and_answers(corpus: Corpus, count: int, positions: int) -> list[tuple[list[int], list[int]]]:
-    """Of examples that are spread over the data, each cut where its first answer begins."""
+def _prompts_and_answers(corpus: Corpus, count: int) -> list[tuple[list[int], list[int]]]:
+    """Of examples that are spread over the data, each cut where its last answer begins, as `generate` does."""
     ends, found = np.cumsum([len(source) for source in corpus.sources]), []
     for number in np.unique(np.linspace(0, ends[-1] - 1, count).astype(int)):
         which = int(np.searchsorted(ends, number, side="right"))
         source = corpus.sources[which]
         ids, labels = source[number - ends[which] + len(source)]
-        first = 1 + int(np.argmax(labels[1:] != NO_LOSS))
-        if first == 1:
-            first = max(1, min(_OPENING_TOKENS, len(ids) // 2))
+        is_trained = labels[1:] != NO_LOSS
+        answer_starts = 2 + np.flatnonzero(is_trained[1:] & ~is_trained[:-1])
+        first = int(answer_starts[-1]) if len(answer_starts) else max(1, min(_OPENING_TOKENS, len(ids) // 2))
         last = first + int(np.argmax(np.append(labels[first:], NO_LOSS) == NO_LOSS))
-        found.append((ids[:first][-max(1, positions - _NEW_TOKENS) :].tolist(), ids[first:last].tolist()))
+        found.append((ids[:first].tolist(), ids[first:last].tolist()))
     return found
 
 

@@ -1,13 +1,174 @@
 """The prompts of `generate`, built as the run's were."""
 
-from collections.abc import Mapping
-from typing import Any
+import contextlib
+import dataclasses
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from tpu_tune.data.chats import read_prompt
-from tpu_tune.data.rows import BadRow, Reading, listed, own_spelling
-from tpu_tune.data.shapes import PROMPTS, Shape, filled, template_fields
+from tpu_tune.data.chats import Chat, Message, read_chat
+from tpu_tune.data.opening import File
+from tpu_tune.data.rows import BadRow, Reading, Row, listed, own_spelling
+from tpu_tune.data.shapes import PROMPTS, Shape, detect_shape, filled, holds_chat, is_header, template_fields
 from tpu_tune.data.sources import open_data
 from tpu_tune.errors import UserError
+from tpu_tune.settings import ColumnSettings
+
+_STAND_IN = "(no answer yet)"
+"""The column, and the text, that make a prompt's row one that training could read."""
+
+
+class Prompt(NamedTuple):
+    asked: Any
+    """A `Chat`, or for a lone question what `Tokenizer.encode_prompt` takes."""
+    place: str
+    """Its name in messages."""
+    expected: str | None = None
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Where rows have their prompts and answers."""
+
+    prompt: str | None = None
+    template: str | None = None
+    usual_prompt: str | None = None
+    """The run's own, which holds for rows that have it."""
+    response: str | None = None
+
+    def are_in(self, names: Collection[str]) -> bool:
+        if self.prompt:
+            return bool(own_spelling(self.prompt, names))
+        return bool(self._prompt_shape(names)) or is_header(ColumnSettings(), names)
+
+    def shape_of(self, row: Row) -> Shape:
+        """A chat, or else a prompt with the stand-in for its response."""
+        chat = _chat_shape(row)
+        if self.prompt:
+            if chat and own_spelling(self.prompt, chat.columns):
+                return chat
+            return Shape("prompt and response", (self.prompt, _STAND_IN))
+        own = self._prompt_shape(row.cells)
+        if own and (not chat or self.template or own.columns[0] == self.usual_prompt):
+            return own
+        if chat:
+            return chat
+        if self.template:
+            wanted = listed(template_fields(self.template))
+            raise row.error(f"the prompt template needs {wanted}, and the columns are {listed(row.cells)}.")
+        raise row.error(f"the columns are {listed(row.cells)}. Name one with --prompt-column.")
+
+    def _prompt_shape(self, names: Collection[str]) -> Shape | None:
+        if self.template:
+            fields = template_fields(self.template)
+            has_all = all(own_spelling(field, names) for field in fields)
+            return Shape("prompt and response", (*fields, _STAND_IN), self.template) if has_all else None
+        for name in filter(None, (self.usual_prompt, "instruction", *PROMPTS)):
+            if own_spelling(name, names):
+                is_alpaca = name == "instruction" != self.usual_prompt
+                return Shape("Alpaca" if is_alpaca else "prompt and response", (name, _STAND_IN))
+        return None
+
+
+def from_file(name: str, columns: Columns) -> list[Prompt]:
+    """Lone questions have been through the prompt template."""
+    source = open_data(name)
+    if columns.response and source.is_documents:
+        raise UserError(f"{name} has no columns, so no --response-column. Drop it, or give rows.")
+    prompts: list[Prompt] = []
+    for row in source.rows(Reading(is_header=columns.are_in, block=2**28)):
+        if isinstance(row, BadRow):
+            raise row
+        if source.is_documents and not columns.prompt:
+            lines = enumerate(row.text("text").split("\n"), start=row.line)
+            prompts += [
+                Prompt(from_value(line, columns.template), row.file.place(number))
+                for number, line in lines
+                if line.strip()
+            ]
+        else:
+            prompts.append(_from_row(row, columns))
+    if not prompts:
+        raise UserError(f"{name} has no prompts. Put one on each line.")
+    return prompts
+
+
+def is_chat(value: Any, template: str | None) -> bool:
+    """Whether a list is one chat's messages, and not many prompts. Those could have a field named `role`."""
+    if not isinstance(value, list | tuple) or not value or not all(isinstance(m, Mapping) for m in value):
+        return False
+    is_filling = template and all(own_spelling(field, value[0]) for field in template_fields(template))
+    return not is_filling and all("role" in message for message in value)
+
+
+def from_python(value: Any, place: str, template: str | None) -> Prompt:
+    """`value` is a text, a list of messages, or a dict that is a row. The tokenizer fills the template."""
+    if is_chat(value, template):
+        value = {"messages": list(value)}
+    if not isinstance(value, Mapping):
+        return Prompt(value, place)
+    row = _Given(File("", place, "", 0, ""), 1, {str(key): cell for key, cell in value.items()})
+    columns = Columns(template=template)
+    if template and not _chat_shape(row):
+        from_value(value, template)  # It names the keys that are missing.
+    shape = columns.shape_of(row)
+    if shape.prompt_template and not shape.also_used(row):
+        return Prompt(value, place)
+    asked, answer = _asked_and_answered(row, shape)
+    if answer:
+        raise row.error("the chat ends with an answer, which cannot be continued. Leave that message out.")
+    return Prompt(asked, place)
+
+
+class _Given(Row):
+    """A row that is in no file."""
+
+    def error(self, problem: str) -> Any:
+        return UserError(f"{self.file.label}: {problem}")
+
+
+def _from_row(row: Row, columns: Columns) -> Prompt:
+    fields = template_fields(columns.template) if columns.template else []
+    if columns.prompt and len(fields) == 1:  # The column fills the template's one field.
+        row = dataclasses.replace(row, cells={**row.cells, fields[0]: row.cell(columns.prompt)})
+        columns = dataclasses.replace(columns, prompt=None)
+    shape = columns.shape_of(row)
+    asked, answer = _asked_and_answered(row, shape)
+    if columns.response and holds_chat(row.cell(columns.response)):
+        answer = read_chat(row, Shape("messages", (columns.response,))).messages[-1]
+    elif columns.response and not (answer and own_spelling(columns.response, shape.columns)):
+        answer = {"role": "assistant", "content": row.text(columns.response)}
+    # A tool call is written as the template has it, so no text could be held against the completion.
+    if not answer or answer["role"] != "assistant" or "tool_calls" in answer:
+        return Prompt(asked, row.file.place(row.line))
+    return Prompt(asked, row.file.place(row.line), answer["content"])
+
+
+def _asked_and_answered(row: Row, shape: Shape) -> tuple[str | Chat, Message | None]:
+    """The row as training reads it, apart from a chat's final answer. A lone question is just its text."""
+    if _STAND_IN in shape.columns:
+        chat = read_chat(dataclasses.replace(row, cells={**row.cells, _STAND_IN: _STAND_IN}), shape)
+        messages = chat.messages[:-1]
+        if len(messages) == 1 and not chat.tools and not holds_chat(row.cell(shape.columns[0])):
+            return messages[0]["content"], None
+    else:
+        chat = read_chat(row, shape)
+        messages = list(chat.messages)
+    answer = messages.pop() if messages and messages[-1]["role"] == "assistant" else None
+    if not messages or messages[-1]["role"] not in ("user", "tool"):
+        raise row.error("the chat has nothing to answer. End it with a user's message or a tool's result.")
+    return Chat(messages, chat.tools), answer
+
+
+def _chat_shape(row: Row) -> Shape | None:
+    """If the row is a whole chat: as training recognizes one, or in the only column that holds messages."""
+    with contextlib.suppress(UserError):
+        shape = detect_shape(row, ColumnSettings())
+        if shape.kind in ("messages", "ShareGPT"):
+            return shape
+    chats = [name for name, cell in row.cells.items() if holds_chat(cell) and "role" in cell[0]]
+    has_prompt = any(map(row.column, ("instruction", *PROMPTS)))
+    return Shape("messages", (chats[0],)) if len(chats) == 1 and not has_prompt else None
 
 
 def from_value(prompt: Any, template: str | None) -> Any:
@@ -23,46 +184,3 @@ def from_value(prompt: Any, template: str | None) -> Any:
         if template and len(fields) == 1 and isinstance(prompt, str)
         else prompt
     )
-
-
-def from_file(
-    name: str,
-    column: str | None,
-    template: str | None,
-    usual_column: str | None,
-    answer_column: str | None = None,
-) -> tuple[list[Any], list[str]]:
-    """Texts, or dicts for `from_value`, and any answers. `usual_column` is the run's own."""
-    source = open_data(name)
-    fields = [column] if column else template_fields(template) if template else []
-    usual = [*filter(None, [usual_column]), "instruction", *PROMPTS]
-
-    def has_prompts(names: Any) -> bool:
-        return (
-            all(own_spelling(f, names) for f in fields)
-            if fields
-            else any(own_spelling(u, names) for u in usual)
-        )
-
-    if answer_column and source.is_documents:
-        raise UserError(f"{name} has no columns, so no --response-column. Drop it, or give rows.")
-    prompts: list[Any] = []
-    answers: list[str] = []
-    for row in source.rows(Reading(is_header=has_prompts, block=2**28)):
-        if isinstance(row, BadRow):
-            raise row
-        answers += [row.text(answer_column)] if answer_column else []
-        if source.is_documents and not column:
-            prompts += [line for line in row.text("text").split("\n") if line.strip()]
-        elif fields:
-            prompts.append(row.text(column) if column else {field: row.text(field) for field in fields})
-        elif found := next(filter(row.column, usual), None):
-            is_alpaca = found == "instruction" != usual_column
-            prompts.append(
-                read_prompt(row, Shape("Alpaca" if is_alpaca else "prompt and response", (found, "")))
-            )
-        else:
-            raise row.error(f"the columns are {listed(row.cells)}. Name one with --prompt-column.")
-    if not prompts:
-        raise UserError(f"{name} has no prompts. Put one on each line.")
-    return prompts, answers

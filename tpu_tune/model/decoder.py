@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import keras
 
+from tpu_tune.data.prompts import from_python, is_chat
 from tpu_tune.data.tokenizer import Tokenizer
-from tpu_tune.display import warn
-from tpu_tune.model import decoding, forward
+from tpu_tune.model import forward
 from tpu_tune.model.block import Params
 from tpu_tune.model.forward import Execution
+from tpu_tune.model.generation import Generation
 from tpu_tune.model.spec import Spec, quantized_paths, weights
 from tpu_tune.model.variables import trained_paths
 from tpu_tune.ops.quantized import SCALES
@@ -72,22 +73,19 @@ class Decoder(keras.Model):
     def generate(self, prompts: str | Mapping[str, Any] | Sequence[Any], **settings: Any) -> Any:
         """The completion of a prompt, or a list of them for a list.
 
-        After training with a `prompt_template`, a prompt may be a dict of its fields.
+        A prompt is a text, a chat's list of messages, or a dict with a row's columns: `messages` and `tools`,
+        or a prompt (or a `prompt_template`'s fields) with any `system` and `history`.
         Takes `max_new_tokens`, `temperature`, `top_p`, `seed`, `batch_size` and `chat`.
         """
         sampling = parse(SamplingSettings, settings)
-        tokenizer = self._tokenizer()
-        is_single = isinstance(prompts, str | Mapping)
-        texts = [prompts] if is_single else list(prompts)
-        ids = [tokenizer.encode_prompt(text, sampling.chat) for text in texts]
-        longest = max(map(len, ids), default=0)
-        self._spec.require_positions(
-            longest + sampling.max_new_tokens, "Shorten the prompt, or lower --max-new-tokens."
-        )
-        if longest > self._spec.max_positions:
-            warn(f"a prompt has {longest} tokens, but the model was trained on {self._spec.max_positions}.")
-        new = decoding.complete(self._spec, self._how, self._params(), ids, tokenizer.stop_ids, sampling)
-        completions = [tokenizer.decode(tokens, after) for tokens, after in zip(new, ids, strict=True)]
+        tokenizer, params = self._tokenizer(), self._params()
+        template = tokenizer.prompting.prompt_template
+        is_single = isinstance(prompts, str | Mapping) or is_chat(prompts, template)
+        if is_single:
+            asked = [from_python(prompts, "The prompt", template)]
+        else:
+            asked = [from_python(value, f"prompts[{n}]", template) for n, value in enumerate(prompts)]
+        completions = Generation(self._spec, self._how, params, tokenizer, asked, sampling).run(params)
         return completions[0] if is_single else completions
 
     def _params(self) -> Params:

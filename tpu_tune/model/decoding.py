@@ -6,12 +6,14 @@ and lengths and sampling settings are arguments: one program serves all prompts 
 
 import contextlib
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
 from tpu_tune.meter import Meter
 from tpu_tune.model import forward
@@ -20,13 +22,15 @@ from tpu_tune.model.forward import Execution
 from tpu_tune.model.spec import Spec
 from tpu_tune.ops.attention import attend, causal
 from tpu_tune.settings import SamplingSettings
-from tpu_tune.sharding.mesh import ROW_AXES, constrain
+from tpu_tune.sharding.mesh import ROW_AXES, constrain, fitting_spec
 
 Cache = tuple[jax.Array, jax.Array]
 """Keys and values, each (layers, rows, kv_heads, slots, head_dim)."""
 
 _PIECE = 32
 _FEWEST_SLOTS = 512
+_CACHE_AXES = (None, ROW_AXES, ("model", "fsdp"), ("model", "fsdp"), None)
+"""Axes that the rows or heads cannot use split the slots, so that one prompt's cache is sharded too."""
 
 
 def complete(
@@ -37,8 +41,8 @@ def complete(
     stop_ids: Sequence[int],
     sampling: SamplingSettings,
 ) -> list[list[int]]:
-    """The new tokens for each prompt, up to but not including a stop token."""
-    rows = min(sampling.batch_size, 1 << (len(prompts) - 1).bit_length())
+    """The new tokens for each prompt, up to but not including a stop token, or to the last position."""
+    rows = rows_at_once(len(prompts), sampling)
     by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
     completions: dict[int, list[int]] = {}
     with Meter(len(prompts)) if len(prompts) > rows else contextlib.nullcontext() as meter:
@@ -48,6 +52,38 @@ def complete(
             if meter:
                 meter.show(len(completions), f"{len(completions):,} of {len(prompts):,} prompts")
     return [completions[index] for index in range(len(prompts))]
+
+
+def rows_at_once(prompts: int, sampling: SamplingSettings) -> int:
+    return min(sampling.batch_size, 1 << (prompts - 1).bit_length())
+
+
+def most_new_tokens(spec: Spec, prompt_length: int, sampling: SamplingSettings) -> int:
+    return max(0, min(sampling.max_new_tokens, spec.max_positions - prompt_length))
+
+
+def cache_slots(spec: Spec, prompt_lengths: Sequence[int], sampling: SamplingSettings) -> int:
+    """For prompts that are completed together. They end in one slot, and the shortest may go on longest."""
+    end = _prompt_end(prompt_lengths) + most_new_tokens(spec, min(prompt_lengths), sampling)
+    return max(_FEWEST_SLOTS, 1 << (end - 1).bit_length())
+
+
+def working_bytes(spec: Spec, how: Execution, rows: int, slots: int) -> int:
+    """What each device needs beside the weights: its share of the cache, and of one block's scores."""
+    shape = _cache_shape(spec, rows, slots)
+    sharding = NamedSharding(how.mesh, fitting_spec(how.mesh, shape, *_CACHE_AXES))
+    layers, *sizes, head_dim = sharding.shard_shape(shape)
+    cache = 2 * layers * head_dim * jnp.dtype(how.dtype).itemsize
+    scores = 4 * _PIECE * spec.heads // spec.kv_heads
+    return math.prod(sizes) * (cache + scores)
+
+
+def _prompt_end(prompt_lengths: Sequence[int]) -> int:
+    return -(-max(prompt_lengths) // _PIECE) * _PIECE
+
+
+def _cache_shape(spec: Spec, rows: int, slots: int) -> tuple[int, ...]:
+    return spec.layers, rows, spec.kv_heads, slots, spec.head_dim
 
 
 def _complete_batch(
@@ -60,14 +96,15 @@ def _complete_batch(
     sampling: SamplingSettings,
 ) -> dict[int, list[int]]:
     """By each prompt's number, which also seeds its sampling."""
-    prompt_end = -(-len(max(group.values(), key=len)) // _PIECE) * _PIECE
-    end = prompt_end + sampling.max_new_tokens
-    tokens = np.zeros((rows, max(_FEWEST_SLOTS, 1 << (end - 1).bit_length())), np.int32)
-    starts = np.full(rows, prompt_end, np.int32)
+    prompt_lengths = [len(prompt) for prompt in group.values()]
+    prompt_end = _prompt_end(prompt_lengths)
+    tokens = np.zeros((rows, cache_slots(spec, prompt_lengths, sampling)), np.int32)
+    starts, limits = np.full(rows, prompt_end, np.int32), np.zeros(rows, np.int32)
     seeds = np.zeros((rows, 2), np.uint32)
     for row, (index, prompt) in enumerate(group.items()):
         starts[row] -= len(prompt)
         tokens[row, starts[row] : prompt_end] = prompt
+        limits[row] = most_new_tokens(spec, len(prompt), sampling)
         seeds[row] = sampling.seed, index
     out, lengths = jax.device_get(
         _generate(
@@ -76,7 +113,7 @@ def _complete_batch(
             params,
             tokens,
             starts,
-            (prompt_end, end),
+            (prompt_end, limits),
             np.asarray(stop_ids, np.int32),
             (seeds, float(sampling.temperature), float(sampling.top_p)),
         )
@@ -85,9 +122,7 @@ def _complete_batch(
 
 
 def empty_cache(spec: Spec, how: Execution, rows: int, slots: int) -> Cache:
-    zeros = jnp.zeros((spec.layers, rows, spec.kv_heads, slots, spec.head_dim), how.dtype)
-    # Axes that the rows or heads cannot use split the slots, so that one prompt's cache is sharded too.
-    zeros = constrain(zeros, how.mesh, None, ROW_AXES, ("model", "fsdp"), ("model", "fsdp"), None)
+    zeros = constrain(jnp.zeros(_cache_shape(spec, rows, slots), how.dtype), how.mesh, *_CACHE_AXES)
     return zeros, zeros
 
 
@@ -157,8 +192,11 @@ def _generate(
     stop_ids: jax.Array,
     sampling: tuple[jax.Array, Any, Any],
 ) -> tuple[jax.Array, jax.Array]:
-    """Fills `tokens` (rows, slots) between the two `bounds`. Also gives each row's count of new tokens."""
-    (prompt_end, end), (seeds, temperature, top_p) = bounds, sampling
+    """Fills `tokens` (rows, slots), and also gives each row's count of new tokens.
+
+    `bounds` are the slot after the prompts, and the most new tokens for each row.
+    """
+    (prompt_end, limits), (seeds, temperature, top_p) = bounds, sampling
     rows, slots = tokens.shape
     keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
 
@@ -171,14 +209,15 @@ def _generate(
         step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, slot - prompt_end)
         new = sample(forward.logits(spec, params, hidden), step_keys, temperature, top_p)
         done |= jnp.isin(new, stop_ids)
+        lengths += ~done
         read = extend(spec, how, params, cache, new[:, None], slot, starts)
-        return slot + 1, tokens.at[:, slot].set(new), lengths + ~done, done, read
+        return slot + 1, tokens.at[:, slot].set(new), lengths, done | (lengths == limits), read
 
     nothing_read = (jnp.zeros((rows, spec.hidden), how.dtype), empty_cache(spec, how, rows, slots))
     read = jax.lax.fori_loop(0, prompt_end // _PIECE, read_piece, nothing_read)
     _, tokens, lengths, _, _ = jax.lax.while_loop(
-        lambda state: (state[0] < end) & ~state[3].all(),
+        lambda state: ~state[3].all(),
         write_token,
-        (prompt_end, tokens, jnp.zeros(rows, jnp.int32), starts == prompt_end, read),
+        (prompt_end, tokens, jnp.zeros(rows, jnp.int32), limits == 0, read),
     )
     return constrain(tokens, how.mesh, None, None), constrain(lengths, how.mesh, None)  # For every host.
