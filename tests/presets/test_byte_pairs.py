@@ -11,6 +11,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from tests.support import data, models, presets
 from tpu_tune.presets.tokenizer_export import Vocabulary
 from tpu_tune.train.stored import open_model
+from tpu_tune.weights import hf_export
 
 # Merges that cross words, and a word that no merge leads to.
 PIECES = ["  ", "    ", "12", "34", "1234", "123", "e ", "he", "'S", "\n\n", ".\n", " x", "é", " zebra"]
@@ -70,8 +71,14 @@ def test_ids_are_those_of_pre_training(tmp_path, case, original):
         assert ours.encode(text) == theirs.encode(text).ids, text
 
 
-def test_the_two_families_differ_on_these_texts():
-    assert [llama_3().encode(t).ids != qwen().encode(t).ids for t in TEXTS[:3]] == [True, False, True]
+@pytest.mark.parametrize(("case", "original"), [("llama3", llama_3), ("qwen2", qwen), ("qwen3", qwen)])
+def test_a_hugging_face_export_has_them_too(tmp_path, case, original):
+    as_preset(tmp_path / "preset", case, original())
+    source = open_model(str(tmp_path / "preset")).source
+    out = models.write_config(tmp_path / "hf", source.as_hf()[1])
+    hf_export.write_tokenizer(out, source, None)
+    exported = transformers.AutoTokenizer.from_pretrained(out)
+    assert exported(TEXTS, add_special_tokens=False).input_ids == [original().encode(t).ids for t in TEXTS]
 
 
 def test_qwens_thoughts_are_trained_with_their_tags_as_tokens(tmp_path):

@@ -95,6 +95,12 @@ def test_other_kinds_of_sentencepiece(tmp_path, options):
     )
 
 
+def test_a_sentencepiece_model_that_would_get_other_ids_is_refused(tmp_path):
+    proto = presets.proto(treat_whitespace_as_suffix=True, add_dummy_prefix=True)
+    with pytest.raises(UserError, match="other ids than in pre-training"):
+        opened(tmp_path, "gemma", keras_hub.tokenizers.GemmaTokenizer(proto))
+
+
 @pytest.mark.parametrize(("case", "file"), [("gemma", "vocabulary.spm"), ("qwen2", "merges.txt")])
 def test_a_damaged_vocabulary_is_named(tmp_path, case, file):
     opened(tmp_path, case, presets.tokenizer(presets.CASES[case][0]))

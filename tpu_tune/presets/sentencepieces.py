@@ -90,6 +90,9 @@ def agree(proto: Any, tokenizer: tokenizers.Tokenizer) -> bool:
     except RuntimeError:
         return False
     probes = list(_PROBES)
+    if proto.trainer_spec.model_type == proto.trainer_spec.WORD:  # It has no ids for other words.
+        words = [piece.piece.lstrip("▁") for piece in proto.pieces if piece.type == piece.NORMAL]
+        probes = [" ".join(filter(None, words[:100]))]
     return processor.encode(probes) == [
         e.ids for e in tokenizer.encode_batch(probes, add_special_tokens=False)
     ]

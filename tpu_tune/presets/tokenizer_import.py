@@ -9,7 +9,6 @@ import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
 from tpu_tune.data import templates
-from tpu_tune.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.families.config import Config
 from tpu_tune.files import read_json, read_text, write_json
@@ -51,9 +50,10 @@ def convert(preset: Path, folder: Path, with_template: bool) -> None:
         proto = sentencepieces.read_proto(preset / PROTO)
         tokenizer = sentencepieces.to_tokenizer(proto)
         if not sentencepieces.agree(proto, tokenizer):
-            warn(
-                f"{preset / PROTO} has options that transformers lacks, so some text gets other ids than in "
-                "KerasHub."
+            raise UserError(
+                f"{preset / PROTO} has options that transformers lacks, so text would get other ids than in "
+                "pre-training. Use the model's Hugging Face id, or give input_ids to a copy of the preset "
+                "without its tokenizer.json."
             )
         shutil.copyfile(preset / PROTO, folder / "tokenizer.model")
         can_register = (
