@@ -93,7 +93,7 @@ def _possible_starts(tuned: StoredModel, settings: TrainSettings) -> Iterator[St
 
 
 def _prompts_and_answers(corpus: Corpus, count: int) -> list[tuple[list[int], list[int]]]:
-    """Of examples that are spread over the data, each cut where its last answer begins, as `generate` does."""
+    """Of examples that are spread over the data, each cut before its last answer, as `generate` does."""
     ends, found = np.cumsum([len(source) for source in corpus.sources]), []
     for number in np.unique(np.linspace(0, ends[-1] - 1, count).astype(int)):
         which = int(np.searchsorted(ends, number, side="right"))
