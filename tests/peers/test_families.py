@@ -79,8 +79,8 @@ def test_logits_before_and_after(journeys, source):
     ids = [tokenizer.encode_prompt(text, chat=False)[tokenizer.adds_start :] for text in presets.TEXT[:2]]
     for kind in formats(source):
         assert_close(tuned, np.load(folder / f"{kind}.npy"))
-        # The second text has a number, which KerasHub does not split as Qwen's tokenizer does.
-        count = 1 if kind == "keras-hub" and "qwen" in source else 2
+        # The second text has a number, which KerasHub does not split as Qwen and Llama 3 do.
+        count = 1 if kind == "keras-hub" and ("qwen" in source or source == "preset-llama3") else 2
         assert json.loads((folder / f"{kind}.json").read_text())[:count] == ids[:count], kind
     if "keras-hub" not in formats(source):
         with pytest.raises(UserError, match="KerasHub cannot hold"):
