@@ -36,6 +36,18 @@ def test_two_chats_about_one_passage_differ_by_their_question_or_their_answer(cl
     assert lines(clean(rows)[1]) == [4]
 
 
+def test_a_short_instruction_counts_in_short_rows(clean):
+    instruction = " ".join(INSTRUCTION.split()[:13])
+    assert clean([f"{instruction} {word}" for word in sentences(12, 1)])[1] == []
+
+
+def test_a_copy_is_found_among_texts_that_are_made_of_stock_phrases(clean):
+    dice, phrases = random.Random(0), sentences(20, 12)
+    texts = [" ".join(dice.sample(phrases, 10)) for _ in range(40)]
+    words = texts[0].split()
+    assert lines(clean([*texts, " ".join([*words[:36], "so", *words[36:72], "and", *words[72:]])])[1]) == [41]
+
+
 def test_many_copies_of_a_text_are_not_taken_for_a_template(clean):
     words = INSTRUCTION.split()
     copies = [" ".join([*words[:at], f"typo{at}", *words[at + 1 :]]) for at in range(0, 120, 6)]

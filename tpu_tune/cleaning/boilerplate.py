@@ -7,7 +7,9 @@ from typing import IO
 import numpy as np
 
 MANY_ROWS = 10
-"""A run of words in this many different rows is boilerplate."""
+"""Boilerplate is in at least this many different rows."""
+_LONG_STRETCH, _LARGE_SHARE = 12, 0.2
+"""With fewer shingles in a row, and a smaller share of their text, common wording is only a stock phrase."""
 _FEWEST_KEPT = MANY_ROWS // 2
 
 
@@ -24,6 +26,13 @@ class Census:
         if digest not in self._seen:
             self._seen.add(digest)
             self._scratch.write(distinct)
+
+    def boilerplate_of(self, text: np.ndarray) -> np.ndarray:
+        """Those of a text's shingles, given in their order, that are boilerplate."""
+        is_common = self.rows_with(text) >= MANY_ROWS
+        stretch = np.cumsum(~is_common)  # Common shingles in a row get the same number.
+        length = np.bincount(stretch, weights=is_common)[stretch]
+        return text[is_common & (length >= min(_LONG_STRETCH, _LARGE_SHARE * len(text)))]
 
     def rows_with(self, shingles: np.ndarray) -> np.ndarray:
         """The count for each. One that is far from boilerplate gets 0."""

@@ -8,7 +8,7 @@ from typing import IO, NamedTuple
 import numpy as np
 from datasketch import LeanMinHash, MinHash, MinHashLSH
 
-from tpu_tune.cleaning.boilerplate import MANY_ROWS, Census
+from tpu_tune.cleaning.boilerplate import Census
 from tpu_tune.cleaning.documents import Document
 from tpu_tune.cleaning.likeness import Wording, similarity_of_copies
 
@@ -59,7 +59,7 @@ class NearDuplicates:
     def _to_look_for(self, wording: Wording) -> list[np.ndarray]:
         """A row's own shingles. One that is mostly boilerplate may also be one of many copies of a text."""
         every = np.unique(wording.shingles)
-        own = every[self._census.rows_with(every) < MANY_ROWS]
+        own = np.setdiff1d(every, self._census.boilerplate_of(wording.shingles))
         sets = [own] if len(own) > len(every) / 2 else [own, every]
         # Chats under other system messages are not alike.
         return [shingles ^ np.uint64(wording.system) for shingles in sets if len(shingles)]

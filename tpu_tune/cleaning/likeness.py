@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tpu_tune.cleaning.boilerplate import MANY_ROWS, Census
+from tpu_tune.cleaning.boilerplate import Census
 from tpu_tune.cleaning.documents import Document, chunks
 from tpu_tune.cleaning.shingles import hashed, shingles
 
@@ -57,7 +57,7 @@ def similarity_of_copies(one: Wording, other: Wording, census: Census) -> float 
     whole = len(shared) / (len(shared) + differing)
     if whole < JACCARD or _are_other_chats(one, other):
         return None
-    own = int((census.rows_with(np.fromiter(shared, np.uint64)) < MANY_ROWS).sum())
+    own = len(shared.difference(census.boilerplate_of(one.shingles).tolist()))
     if own and own / (own + differing) >= JACCARD:
         return own / (own + differing)
     return whole if _are_edits_of_one_text(one, other, census) else None
