@@ -75,6 +75,11 @@ def test_named_columns_and_a_prompt_template_keep_the_system_message(chatty, sen
     assert sent == [before_the_last_answer(chatty, ROWS["system"])] * 3
 
 
+def test_a_chat_is_found_in_a_column_of_any_name(chatty, sent, tmp_path):
+    from_rows(chatty, tmp_path, [{"dialog": ROWS["messages"]["messages"], "by": {"role": "editor"}}])
+    assert sent == [before_the_last_answer(chatty, ROWS["messages"])]
+
+
 def test_a_chats_final_answer_is_what_is_expected(chatty, sent, tmp_path, capsys):
     chats = [turns("Tea?", "Yes."), turns("Tea?"), turns("Hush!", ""), styles.WITH_TOOLS[:2]]
     results = from_rows(chatty, tmp_path, [{"messages": chat} for chat in chats])

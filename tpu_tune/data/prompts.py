@@ -166,7 +166,8 @@ def _chat_shape(row: Row) -> Shape | None:
         shape = detect_shape(row, ColumnSettings())
         if shape.kind in ("messages", "ShareGPT"):
             return shape
-    chats = [name for name, cell in row.cells.items() if holds_chat(cell) and "role" in cell[0]]
+    lists = {name: cell for name, cell in row.cells.items() if isinstance(cell, list)}
+    chats = [name for name, cell in lists.items() if holds_chat(cell) and "role" in cell[0]]
     has_prompt = any(map(row.column, ("instruction", *PROMPTS)))
     return Shape("messages", (chats[0],)) if len(chats) == 1 and not has_prompt else None
 
