@@ -44,7 +44,8 @@ def assert_same_ids(ours, theirs, texts=presets.PROBES):
 def test_ids_are_kerashubs_and_chats_have_the_familys_format(tmp_path, case, prompt, answer):
     theirs = presets.tokenizer(presets.CASES[case][0])
     ours = opened(tmp_path / "small_instruct", case, theirs)
-    assert_same_ids(ours, theirs)
+    if not isinstance(theirs, keras_hub.tokenizers.BytePairTokenizer):  # Those are in test_byte_pairs.py.
+        assert_same_ids(ours, theirs)
     assert ours.decode(ours.encode_prompt("Who?")) == prompt
     ids, labels = data.encode_chat(ours, CHAT[:2])
     assert ours.decode([label for label in labels if label != NO_LOSS]) == answer
@@ -92,6 +93,12 @@ def test_other_kinds_of_sentencepiece(tmp_path, options):
         theirs,
         presets.TEXT[:2] if known_words else presets.PROBES,
     )
+
+
+def test_a_sentencepiece_model_that_would_get_other_ids_is_refused(tmp_path):
+    proto = presets.proto(treat_whitespace_as_suffix=True, add_dummy_prefix=True)
+    with pytest.raises(UserError, match="other ids than in pre-training"):
+        opened(tmp_path, "gemma", keras_hub.tokenizers.GemmaTokenizer(proto))
 
 
 @pytest.mark.parametrize(("case", "file"), [("gemma", "vocabulary.spm"), ("qwen2", "merges.txt")])
