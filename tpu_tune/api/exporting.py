@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -80,9 +81,8 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
     with _written_to(destination) as folder:
         if given.format == "keras-hub":
             dtype = given.dtype or source.dtype
-            backbone = preset_export.write_preset(
-                folder, source, stored.read_merged, dtype, stored.chat_tokenizer()
-            )
+            read = functools.partial(stored.read_merged, dtype=dtype)
+            backbone = preset_export.write_preset(folder, source, read, dtype, stored.chat_tokenizer())
             say(f"The preset is a {backbone}.")
         elif given.format == "hf":
             _write_hf(folder, stored, given.dtype or source.dtype)
@@ -98,8 +98,8 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
 
 
 def _write_hf(folder: Path, stored: StoredModel, dtype: str) -> None:
-    source = stored.source
-    hf_export.write_model(folder, source, source.as_hf(), source.spec, stored.read_merged, dtype)
+    source, read = stored.source, functools.partial(stored.read_merged, dtype=dtype)
+    hf_export.write_model(folder, source, source.as_hf(), source.spec, read, dtype)
     hf_export.write_tokenizer(folder, source, stored.chat_tokenizer())
 
 
@@ -127,7 +127,10 @@ def _base(folder: Path, destination: Place, stored: StoredModel) -> tuple[str, s
     say(f"transformers cannot load this adapter's base, so that goes into {base}. --base names one instead.")
     (folder / peft_export.BASE_FOLDER).mkdir()
     bare = dataclasses.replace(stored, spec=dataclasses.replace(stored.spec, lora=None), adapters=None)
-    _write_hf(folder / peft_export.BASE_FOLDER, bare, "float32" if stored.tuned else stored.source.dtype)
+    assert stored.run_settings
+    as_the_run_held_it = stored.run_settings.dtype or "float32"
+    dtype = as_the_run_held_it if stored.tuned else stored.source.dtype
+    _write_hf(folder / peft_export.BASE_FOLDER, bare, dtype)
     return str(base), None
 
 

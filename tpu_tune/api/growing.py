@@ -1,5 +1,6 @@
 """`grow`: a new model made from another. The weights stay on the host."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,10 @@ def grow(model: Any, output: PathLike, **settings: Any) -> Path:
                 f"The run's adapters are merged into the original weights, not their {stored.spec.quantize} "
                 "copy."
             )
+        # Merged adapters, tuned weights and Gemma's norms plus 1 would all be rounded in a narrower type.
+        is_changed = stored.tuned or stored.adapters or (given.experts and stored.spec.norm_offset)
+        dtype = given.dtype or ("float32" if is_changed else stored.source.dtype)
+        read = functools.partial(stored.read_merged, dtype=dtype)
         if given.experts:
             experts = Experts(given.experts, 2 if given.top_k is None else given.top_k, balance_weight=0.001)
             if experts.top_k == 1:
@@ -35,17 +40,14 @@ def grow(model: Any, output: PathLike, **settings: Any) -> Path:
                     "with --top-k 1 a token's one weight is always 1, so only the balance loss trains the "
                     "router."
                 )
-            grown = growing.with_experts(stored.source, stored.read_merged, experts, given.seed or 0)
+            grown = growing.with_experts(stored.source, read, experts, given.seed or 0)
         else:
-            grown = growing.deepened(stored.source, stored.read_merged, given.drop_layers or 0)
+            grown = growing.deepened(stored.source, read, given.drop_layers or 0)
         if not (destination := Place.of(given.output).path):
             raise UserError(
                 "grow writes to a local folder. Choose one as --output, and copy it up afterwards."
             )
         with whole_or_nothing(destination) as folder:
-            # Merged adapters, tuned weights and Gemma's norms plus 1 would all be rounded in a narrower type.
-            is_changed = stored.tuned or stored.adapters or grown.spec.norm_offset != stored.spec.norm_offset
-            dtype = given.dtype or ("float32" if is_changed else stored.source.dtype)
             hf_export.write_model(folder, stored.source, *grown, dtype)
             hf_export.write_tokenizer(folder, stored.source, stored.chat_tokenizer())
     return destination

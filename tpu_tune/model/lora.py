@@ -19,9 +19,12 @@ def initial_adapter(weight: Weight, layers: int, seed: int) -> np.ndarray:
 
 
 def merged(weight: Weight, kernel: np.ndarray, a: np.ndarray, b: np.ndarray, scale: float) -> np.ndarray:
-    """One block's `kernel + scale·A·B`, in float32."""
+    """One block's `kernel + scale·A·B`, in float32. The sum is the only wide array that is made."""
+    scaled = a * np.float32(scale)
     if weight.is_bank:
-        return np.asarray(kernel, np.float32) + (a * np.float32(scale)) @ b
-    product_dims = weight.inputs + weight.outputs
-    change = np.tensordot(a * np.float32(scale), b, axes=1)
-    return kernel.astype(np.float32) + change.transpose([product_dims.index(dim) for dim in weight.dims])
+        total = scaled @ b
+    else:
+        product_dims = weight.inputs + weight.outputs
+        total = np.tensordot(scaled, b, axes=1).transpose([product_dims.index(dim) for dim in weight.dims])
+    total += np.asarray(kernel)
+    return total

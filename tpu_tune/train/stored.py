@@ -3,7 +3,7 @@
 import dataclasses
 import datetime
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from tpu_tune.ops.quantized import SCALES, Lazy
 from tpu_tune.settings import ChatSettings, MethodSettings, ModelSettings, Step, TrainSettings
 from tpu_tune.train.checkpoints import Checkpoint, find_checkpoint
 from tpu_tune.train.run_folder import Record, RunFolder
+from tpu_tune.weights import rounding
 from tpu_tune.weights.hf_source import HfSource
 from tpu_tune.weights.location import Location
 from tpu_tune.weights.peft_source import PeftAdapter
@@ -84,15 +85,26 @@ class StoredModel:
         on_top = self.adapters if weight.path in trained_paths(self.spec) else None
         return (on_top or self.tuned or self.source).read(weight)
 
-    def read_merged(self, weight: Weight) -> Iterator[np.ndarray]:
-        """As `read`, with a kernel's adapters added to it."""
-        table = weights(self.spec)
+    def read_for(self, weight: Weight, dtype: str) -> Iterable[np.ndarray]:
+        """As `read`, but a cast of these blocks to `dtype` keeps what full tuning has changed."""
+        blocks = self.read(weight)
+        if not self.tuned or dtype == "float32":
+            return blocks
+        computed_in = self.tuned.facts().get("settings", {}).get("dtype")
+        if computed_in == dtype and not self.tuned.use_ema:
+            # Every step rounded these to nearest, so that is the model that was trained and evaluated.
+            return (block.astype(dtype) for block in blocks)
+        return rounding.stochastically(blocks, dtype, weight.path)
+
+    def read_merged(self, weight: Weight, dtype: str) -> Iterable[np.ndarray]:
+        """As `read_for`, with a kernel's adapters added to it."""
+        table, kernels = weights(self.spec), self.read_for(weight, dtype)
         if not (self.spec.lora and weight.name == "kernel" and f"{weight.layer}/lora_a" in table):
-            yield from self.read(weight)
-            return
+            return kernels
         a, b = (self.read(table[f"{weight.layer}/{name}"]) for name in ("lora_a", "lora_b"))
-        for parts in zip(self.read(weight), a, b, strict=True):
-            yield lora.merged(weight, *parts, scale=self.spec.lora.scale)
+        scale = self.spec.lora.scale
+        merged = (lora.merged(weight, *parts, scale=scale) for parts in zip(kernels, a, b, strict=True))
+        return rounding.stochastically(merged, dtype, f"{weight.layer}/merged")
 
     def load(
         self,
@@ -119,7 +131,9 @@ class StoredModel:
                 return lora.initial_adapter(weight, spec.layers, seed)
             if weight.path == ROUTER_BIAS and ROUTER_BIAS not in weights(self.spec):
                 return np.zeros((spec.layers, *weight.shape))
-            return self.read(weight) if spec.lora else self.read_merged(weight)
+            is_quantized = weight.path + SCALES in targets
+            dtype = "float32" if is_quantized else targets[weight.path].dtype.name
+            return self.read_for(weight, dtype) if spec.lora else self.read_merged(weight, dtype)
 
         arrays = {}
         for path, target in targets.items():
