@@ -30,7 +30,7 @@ from tpu_tune.places import Place
 from tpu_tune.settings import Sources, TrainSettings
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import find_devices
-from tpu_tune.train import defaults, locking, loop, restacking, resume, saving
+from tpu_tune.train import defaults, locking, loop, restacking, resume, saving, source_files
 from tpu_tune.train.averaging import Average, check_length
 from tpu_tune.train.migration import Migration, Terms
 from tpu_tune.train.optimizer import learning_rates
@@ -126,6 +126,7 @@ class _Training:
         if stored.dropouts:
             warn(f"tpu-tune trains without dropout, although the model has {', '.join(stored.dropouts)}.")
         given, self.corpus, self.held_out = training_data(given, stored)
+        self.source_files = stored.source.small_files  # Read now: they may be edited while the step compiles.
         job = self.fitting.job
         self.batches = self.corpus.batches(job.seq_len, job.batch_size, given.packing, given.seed)
         self.steps = announced_steps(given, self.batches)
@@ -239,6 +240,7 @@ class _Training:
                 saving.remove_unfinished(folder.place)
                 self._require_space(done)
                 folder.start(s, record, self.fitting.job.layout.table(), past.folder if past else None, done)
+                source_files.keep(self.source_files, folder.source_files)
                 if past:
                     past.move_on_to(folder, done, self.keep)
                     return
@@ -290,7 +292,7 @@ class _Training:
     def _result(self, weights: Params, is_finished: bool) -> Run:
         job, folder, source = self.fitting.job, self.folder, None if self.keeps_source else self.stored.source
 
-        reopened = functools.cache(lambda: open_run(folder, source=source))
+        reopened = functools.cache(lambda: open_run(folder, source=source).detached())
         if weights:  # They belong to the run as it is now, whatever becomes of its folder.
             reopened()
         is_base_in_folder = self.keeps_source or self.stored.tuned

@@ -34,6 +34,8 @@ class Record(Prompting):
     """The pretrained model underneath: a Hub id, a Kaggle handle, a folder, or `RunFolder.OWN_SOURCE`."""
     revision: str | None
     source_sha256: str | None = None
+    source_files: dict[str, str] | None = None
+    """A digest of each of the source's small files, of which the run keeps a copy."""
     start_sha256: str | None = None
     """Names the checkpoint or adapter on that source from which the run started, if any."""
     base_step: int | None
@@ -61,6 +63,7 @@ class RunFolder:
         self._config, self.metrics_file = self.place / "config.yaml", self.place / "metrics.jsonl"
         self._layout, self.memory_file = self.place / "layout.json", self.place / "memory.jsonl"
         self.base, self.source = self.place / "base", self.place / "source"
+        self.source_files = self.place / "source_files"
 
     def __str__(self) -> str:
         return str(self.place)
