@@ -118,18 +118,25 @@ def _hub_id(stored: StoredModel) -> tuple[str | None, str | None]:
 
 def _base(folder: Path, destination: Place, stored: StoredModel) -> tuple[str, str | None]:
     """A model under the adapters that transformers can load. If there is none yet, it is written."""
-    name, revision = _hub_id(stored)
-    if name and not stored.tuned:
-        return name, revision
-    if isinstance(stored.source, HfSource) and not stored.tuned:
-        return str(stored.source.location.folder), None
+    source = stored.source
+    is_edited = (source.location.folder / "config.json").read_bytes() != source.small_files["config.json"]
+    if not (stored.tuned or is_edited):
+        name, revision = _hub_id(stored)
+        if name:
+            return name, revision
+        if isinstance(source, HfSource):
+            source.tensors  # noqa: B018 (It fetches the weights, and checks that they are the run's.)
+            return str(source.location.folder), None
     base = destination / peft_export.BASE_FOLDER
-    say(f"transformers cannot load this adapter's base, so that goes into {base}. --base names one instead.")
+    say(
+        f"transformers cannot load the base that this adapter was trained on, so that goes into {base}. "
+        "--base names one instead."
+    )
     (folder / peft_export.BASE_FOLDER).mkdir()
     bare = dataclasses.replace(stored, spec=dataclasses.replace(stored.spec, lora=None), adapters=None)
     assert stored.run_settings
     as_the_run_held_it = stored.run_settings.dtype or "float32"
-    dtype = as_the_run_held_it if stored.tuned else stored.source.dtype
+    dtype = as_the_run_held_it if stored.tuned else source.dtype
     _write_hf(folder / peft_export.BASE_FOLDER, bare, dtype)
     return str(base), None
 

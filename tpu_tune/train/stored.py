@@ -14,6 +14,7 @@ from tpu_tune.data import templates
 from tpu_tune.data.corpus import Corpus
 from tpu_tune.data.templates import Prompting
 from tpu_tune.data.tokenizer import Tokenizer
+from tpu_tune.display import say
 from tpu_tune.errors import UserError
 from tpu_tune.files import read_json
 from tpu_tune.folders import key_of
@@ -22,6 +23,7 @@ from tpu_tune.model.spec import MTP, ROUTER_BIAS, Lora, Spec, Weight, weights
 from tpu_tune.model.variables import trained_paths
 from tpu_tune.ops.quantized import SCALES, Lazy
 from tpu_tune.settings import ChatSettings, MethodSettings, ModelSettings, Step, TrainSettings
+from tpu_tune.train import source_files
 from tpu_tune.train.checkpoints import Checkpoint, find_checkpoint
 from tpu_tune.train.run_folder import Record, RunFolder
 from tpu_tune.weights import rounding
@@ -79,6 +81,12 @@ class StoredModel:
             if changed["chat_template"] != self.prompting.chat_template:
                 changed["answer_opening"] = None
         return dataclasses.replace(self, prompting=dataclasses.replace(self.prompting, **changed))
+
+    def detached(self) -> "StoredModel":
+        """With a tokenizer that still loads once the run's folder is gone."""
+        source = open_source(self.source.location, source_files.in_cache(self.source.small_files))
+        source.expected_fingerprint = self.source.expected_fingerprint
+        return dataclasses.replace(self, source=source)
 
     def read(self, weight: Weight) -> Iterable[np.ndarray]:
         """The stored weight on the host, block by block."""
@@ -169,6 +177,7 @@ class StoredModel:
             source=self.source.name,
             revision=self.source.location.revision,
             source_sha256=self.source.fingerprint,
+            source_files=source_files.digests(self.source.small_files),
             base_step=self.tuned.step if self.tuned else None,
             base_is_ema=bool(self.tuned and self.tuned.use_ema),
             data_sha256=corpus.fingerprint(),
@@ -211,15 +220,17 @@ def open_model(name: str, step: Step | None = None, use_ema: bool = False) -> St
     return StoredModel(source, spec, adapters=adapter, prompting=Prompting(chat_template=adapter.template()))
 
 
-def open_source(location: Location) -> Source:
-    config = read_json(location.folder / "config.json")
-    return (PresetSource if "class_name" in config else HfSource)(location, config)
+def open_source(location: Location, configs: Location | None = None) -> Source:
+    """With `configs`, only the weights come from `location`."""
+    configs = configs or location
+    config = read_json(configs.folder / "config.json")
+    return (PresetSource if "class_name" in config else HfSource)(location, config, configs)
 
 
 def open_run(
     folder: RunFolder, step: Step | None = None, source: Source | None = None, use_ema: bool = False
 ) -> StoredModel:
-    """`source` stands in for the pretrained model that the run names."""
+    """The weights of `source` stand in for those of the pretrained model that the run names."""
     settings, record = folder.read()
     if use_ema and not settings.ema:
         raise UserError(
@@ -228,7 +239,7 @@ def open_run(
     checkpoint = dataclasses.replace(folder.checkpoint(step), use_ema=use_ema)
     try:
         name = str(folder.source) if record.source == RunFolder.OWN_SOURCE else record.source
-        source = source or open_source(Location(name, record.revision))
+        location = source.location if source else Location(name, record.revision)
         base = find_checkpoint(folder.base, record.base_step) if record.base_step else None
         base = base and dataclasses.replace(base, use_ema=record.base_is_ema)
     except UserError as error:
@@ -236,7 +247,7 @@ def open_run(
             f"The run {folder} needs the model that it started from. If that has moved, correct "
             f"'record' in the run's config.yaml, or name it in --model to train or export. {error}"
         ) from None
-    source.expected_fingerprint = record.source_sha256
+    source = _as_trained_with(location, folder, record)
     is_full = settings.method == "full"
     return StoredModel(
         source,
@@ -247,6 +258,18 @@ def open_run(
         run_settings=settings,
         step=checkpoint.step,
     )
+
+
+def _as_trained_with(location: Location, folder: RunFolder, record: Record) -> Source:
+    """The pretrained model of a run, with the small files that the run has kept, if it has."""
+    kept = None
+    if record.source_files:
+        kept = source_files.open_kept(folder.source_files, record.source_files, location.name)
+        if edited := source_files.differing(location.folder, record.source_files):
+            say(f"{location.name} has another {' and '.join(edited)} by now. The run keeps to its own copy.")
+    source = open_source(location, kept)
+    source.expected_fingerprint = record.source_sha256
+    return source
 
 
 def tuned_spec(spec: Spec, settings: MethodSettings) -> Spec:

@@ -20,8 +20,8 @@ _FOR_IMAGES = ("preprocessor_config.json", "processor_config.json", "chat_templa
 
 
 class HfSource(Source):
-    def __init__(self, location: Location, config: dict[str, Any]) -> None:
-        super().__init__(location, config)
+    def __init__(self, location: Location, config: dict[str, Any], configs: Location) -> None:
+        super().__init__(location, config, configs)
         self._family, self.spec, self.dropouts = families.recognize(config, self.name)
         self.storage = self._family.storage(self.spec)
 
@@ -29,8 +29,12 @@ class HfSource(Source):
         return self._family, self.config
 
     @functools.cached_property
+    def tokenizer_files(self) -> list[Path]:
+        return self.configs.files(_COMPANIONS + _FOR_IMAGES * bool(self._family.carried))
+
+    @property
     def companions(self) -> list[Path]:
-        return self.location.files(_COMPANIONS + _FOR_IMAGES * bool(self._family.carried))
+        return self.tokenizer_files
 
     def carried(self) -> Iterator[tuple[str, np.ndarray]]:
         if prefixes := self._family.carried:

@@ -33,7 +33,7 @@ def write_preset(
     if isinstance(source, PresetSource):
         form, spec, config = source.form, source.spec, source.config
         for file in source.tokenizer_files:
-            copy = folder / file.relative_to(source.location.folder)
+            copy = folder / file.relative_to(source.configs.folder)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
     else:
@@ -74,7 +74,7 @@ def write_preset(
 def _converted(folder: Path, source: Source) -> tuple[Form, Spec, dict[str, Any]]:
     """Chooses the backbone for a Hugging Face model, and writes its tokenizer and preprocessor."""
     tokenizer = source.tokenizer(Prompting()) if source.has_tokenizer else None
-    vocabulary = tokenizer and Vocabulary(tokenizer, source.location.folder / "tokenizer.model")
+    vocabulary = tokenizer and Vocabulary(tokenizer, source.configs.folder / "tokenizer.model")
     classes = vocabulary.classes if vocabulary else []
     form, spec, config = presets.describe(source.spec, source.config["model_type"], classes)
     if source.as_hf()[0].carried:

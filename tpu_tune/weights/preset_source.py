@@ -26,8 +26,8 @@ _INSTRUCTION_TUNED = re.compile(r"instruct|[_-](it|chat)\b|^qwen3_|magistral", r
 
 
 class PresetSource(Source):
-    def __init__(self, location: Location, config: dict[str, Any]) -> None:
-        super().__init__(location, config)
+    def __init__(self, location: Location, config: dict[str, Any], configs: Location) -> None:
+        super().__init__(location, config, configs)
         self.form, self.spec, self.dropouts = presets.recognize(config, self.name)
         self.storage = self.form.storage(self.spec)
         self.vision_encoder = vision.encoder_of(config, self.name)
@@ -54,16 +54,16 @@ class PresetSource(Source):
     @functools.cached_property
     def tokenizer_files(self) -> list[Path]:
         """As the preset has them, with those of its preprocessor."""
-        if not (files := self.location.files(["tokenizer.json"])):
+        if not (files := self.configs.files(["tokenizer.json"])):
             return []
-        files += self.location.required(tokenizer_import.read_class(self.location.folder)[0].assets)
-        return files + self.location.files(["preprocessor.json", "image_converter.json", templates.FILE])
+        files += self.configs.required(tokenizer_import.read_class(self.configs.folder)[0].assets)
+        return files + self.configs.files(["preprocessor.json", "image_converter.json", templates.FILE])
 
     @functools.cached_property
     def companions(self) -> list[Path]:
         if not self.tokenizer_files:
             return []
-        folder = self.location.folder
+        folder = self.configs.folder
         if not (self._is_instruct or folder / templates.FILE in self.tokenizer_files):
             self.chat = False
         kind, config = tokenizer_import.read_class(folder)

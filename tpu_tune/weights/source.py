@@ -34,8 +34,10 @@ class Source(abc.ABC):
     """Whether prompts are chat messages. None leaves that to whether there is a template."""
     expected_fingerprint: str | None = None
 
-    def __init__(self, location: Location, config: dict[str, Any]) -> None:
+    def __init__(self, location: Location, config: dict[str, Any], configs: Location) -> None:
         self.location, self.config, self.name = location, config, location.name
+        self.configs = configs
+        """Where the config and the tokenizer are read: with the weights, or in a run's copy of them."""
 
     @abc.abstractmethod
     def as_hf(self) -> tuple[Family, dict[str, Any]]:
@@ -45,6 +47,11 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def companions(self) -> list[Path]:
         """The tokenizer's files and the generation config, in Hugging Face's form and in one folder."""
+
+    @property
+    @abc.abstractmethod
+    def tokenizer_files(self) -> list[Path]:
+        """What the `companions` are made from, in the model's own form."""
 
     @abc.abstractmethod
     def carried(self) -> Iterator[tuple[str, np.ndarray]]:
@@ -56,14 +63,21 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def _may_be_unused(self, name: str, found: dict[str, Tensor]) -> bool: ...
 
+    @functools.cached_property
+    def small_files(self) -> dict[str, bytes]:
+        """The content of every file that is read, apart from the weights, by its path in the model."""
+        folder = self.configs.folder
+        files = [folder / "config.json", *self.tokenizer_files]
+        return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
     @property
     def has_tokenizer(self) -> bool:
         return any(file.name in VOCABULARIES for file in self.companions)
 
     def tokenizer(self, prompting: Prompting) -> Tokenizer:
         if not self.has_tokenizer:
-            raise self.location.missing(
-                f"{self.name} has no tokenizer.json. Add its tokenizer, or give input_ids."
+            raise self.configs.missing(
+                f"{self.configs.name} has no tokenizer.json. Add its tokenizer, or give input_ids."
             )
         if prompting.chat is None:
             prompting = dataclasses.replace(prompting, chat=self.chat)
