@@ -25,7 +25,7 @@ def cache_folder(name: str) -> Path:
 def whole_or_nothing(output: Path) -> Iterator[Path]:
     """A scratch folder that becomes `output` once everything is written."""
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise UserError(f"{output} exists and is not an empty folder. Remove it, or choose another --output.")
+        raise UserError(f"{output} exists and is not an empty folder. Choose a new folder as --output.")
     scratch = output.with_name(f".{output.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         _remove_abandoned(output)
