@@ -41,6 +41,9 @@ _DATA = (
     "tfds:NAME:SPLIT or hf:NAME:SPLIT. Repeat it to mix several."
 )
 _WEIGHTS = "Each source's share of the tokens, such as 0.8,0.2. Default: each once an epoch."
+_DROP_ROUTER_BIAS = (
+    "Write a run with --router-bias-rate without its bias. Some tokens then get other experts."
+)
 _MODEL = (
     "A Hugging Face id, a KerasHub preset, a kaggle:// handle, or the folder of a model, an adapter or a run."
 )
@@ -387,6 +390,7 @@ class ExportSettings(HostSettings):
     model: str | None = _setting(None, "Where the model that the run started from is now, if it has moved.")
     use_ema: bool = _setting(False, "Export the averaged weights of a run with --ema.")
     base: str | None = _setting(None, "For peft: the base model to name in the adapter. Default: the run's.")
+    drop_router_bias: bool = _setting(False, _DROP_ROUTER_BIAS)
 
     def __post_init__(self) -> None:
         if self.base and self.format != "peft":
@@ -425,6 +429,7 @@ class GrowSettings:
         None, "Type of the written weights. Default: the narrowest that rounds nothing."
     )
     seed: int | None = _setting(None, "Seeds the new routers. Default: 0.", at_least=0, below=2**32)
+    drop_router_bias: bool = _setting(False, _DROP_ROUTER_BIAS)
 
     def __post_init__(self) -> None:
         if (self.experts is None) == (self.drop_layers is None):

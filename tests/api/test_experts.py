@@ -110,7 +110,7 @@ def test_the_balance_loss_follows_the_config_and_evens_the_load(run_of):
     assert strong.metrics[-1]["balance_loss"] < usual.metrics[-1]["balance_loss"] - 0.05
 
 
-def test_a_router_bias_follows_the_load_and_is_kept(run_of, tmp_path, capsys):
+def test_a_router_bias_follows_the_load_and_is_kept(run_of, tmp_path):
     run = run_of("lora", router_bias_rate=0.01, microbatch_size=4)
     loads = np.array([line["expert_load"] for line in run.metrics])
     expected = 0.01 * np.sign(loads.mean(axis=2, keepdims=True) - loads).sum(axis=0)
@@ -118,8 +118,10 @@ def test_a_router_bias_follows_the_load_and_is_kept(run_of, tmp_path, capsys):
         runs.weights(tpu_tune.load(run.path, simulate=1))["decoder_block/router/bias"], expected, atol=1e-6
     )
     assert "balance_weight: 0.0\n" in (run.path / "config.yaml").read_text()
-    run.export(tmp_path / "hf")
-    assert "cannot hold the routers' bias" in capsys.readouterr().err
+    for kind in ("hf", "peft", "keras-hub"):
+        with pytest.raises(UserError, match=r"drop.router.bias"):
+            run.export(tmp_path / "out", format=kind)
+    assert "routers' bias" in (run.export(tmp_path / "out", drop_router_bias=True) / "README.md").read_text()
 
 
 @pytest.mark.slow
