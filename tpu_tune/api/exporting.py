@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tpu_tune.display import say, warn
+from tpu_tune.api.writing import require_new, require_nothing_lost
+from tpu_tune.display import say
 from tpu_tune.errors import UserError
 from tpu_tune.folders import cache_folder, whole_or_nothing
 from tpu_tune.parsing import PathLike, parse
@@ -25,7 +26,7 @@ from tpu_tune.weights.hf_source import HfSource
 def export(run: PathLike, output: PathLike, **settings: Any) -> Any:
     """Writes the run's model to the new folder `output`, and gives that as a `Path`, or as text for gs://.
 
-    Takes `format`, `dtype`, `checkpoint` and `base`. Of several hosts, the first writes and the others wait.
+    Takes the settings of `tpu-tune export`. Of several hosts, the first writes and the others wait.
     """
     given = parse(ExportSettings, {"output": output, **settings})
     destination = Place.of(given.output)
@@ -42,8 +43,6 @@ def _written_to(destination: Place) -> Iterator[Path]:
         with whole_or_nothing(destination.path) as folder:
             yield folder
         return
-    if destination.children() or destination.is_file():
-        raise UserError(f"{destination} is not empty. Remove it, or choose another --output.")
     staged = Place(str(cache_folder("scratch") / uuid.uuid4().hex))
     try:
         with _written_to(staged) as folder:
@@ -62,12 +61,11 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
             f"The run {run_folder} has fully tuned weights, which a PEFT adapter cannot hold. Use --format "
             "hf."
         )
-    if stored.spec.experts and stored.spec.experts.bias_rate:
-        warn(
-            "this family's files cannot hold the routers' bias, "
-            "so the export will route some tokens differently from the run."
-        )
+    require_nothing_lost(stored, given.drop_router_bias)
+    require_new(destination)
     facts, source = _facts(stored, run_folder), stored.source
+    if given.drop_router_bias:
+        facts["left_out"] = "The routers' bias, with which it was trained and its losses were measured."
     if given.use_ema:  # The losses in the metrics are not its own.
         facts = {name: fact for name, fact in facts.items() if "loss" not in name} | {
             "weights": "a moving average"

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from tpu_tune.api.writing import require_new, require_nothing_lost
 from tpu_tune.display import say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.folders import whole_or_nothing
@@ -24,6 +25,7 @@ def grow(model: Any, output: PathLike, **settings: Any) -> Path:
     with live.named(model) as name:
         given = parse(GrowSettings, {"model": name, "output": output, **settings})
         stored = open_model(given.model, given.checkpoint, given.use_ema)
+        require_nothing_lost(stored, given.drop_router_bias)
         if stored.spec.quantize:
             say(
                 f"The run's adapters are merged into the original weights, not their {stored.spec.quantize} "
@@ -47,6 +49,7 @@ def grow(model: Any, output: PathLike, **settings: Any) -> Path:
             raise UserError(
                 "grow writes to a local folder. Choose one as --output, and copy it up afterwards."
             )
+        require_new(Place.of(destination))
         with whole_or_nothing(destination) as folder:
             hf_export.write_model(folder, stored.source, *grown, dtype)
             hf_export.write_tokenizer(folder, stored.source, stored.chat_tokenizer())
