@@ -54,7 +54,7 @@ def test_no_device_is_sent_more_than_its_shard(llama, monkeypatch):
             r"model.safetensors: model.norm.weight has shape \(5,\)",
         ),
         (lambda t: t.update({"model.extra.weight": np.ones(5, "f")}), "holds model.extra.weight"),
-        (lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"] + 1}), "holds lm_head.weight"),
+        (lambda t: t.update({"lm_head.weight": np.ones((5, 72), "f")}), r"lm_head.weight has shape \(5, 72"),
         (lambda t: t.update({"model.norm.weight": np.ones(72, np.int8)}), "holds I8 weights"),
     ],
 )

@@ -1,5 +1,7 @@
 """A model in Hugging Face's format."""
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +11,9 @@ import numpy as np
 
 from tpu_tune import families
 from tpu_tune.data import tokenizer
+from tpu_tune.errors import UserError
 from tpu_tune.families.family import Family
+from tpu_tune.model.spec import EMBEDDINGS, HEAD, weights
 from tpu_tune.weights import tensor_files
 from tpu_tune.weights.location import Location
 from tpu_tune.weights.source import Source
@@ -20,9 +24,17 @@ _FOR_IMAGES = ("preprocessor_config.json", "processor_config.json", "chat_templa
 
 
 class HfSource(Source):
+    """As in transformers, a head that the config ties is untied if the files hold one of its own."""
+
     def __init__(self, location: Location, config: dict[str, Any], configs: Location) -> None:
         super().__init__(location, config, configs)
         self._family, self.spec, self.dropouts = families.recognize(config, self.name)
+        untied = dataclasses.replace(self.spec, tied_head=False)
+        self._embeddings, self._head = (
+            f"{self._family.module(weights(untied)[path])}.weight" for path in (EMBEDDINGS, HEAD)
+        )
+        if self.spec.tied_head and self._has_own_head(self._tensors_at_hand()):
+            self.spec, self.config = untied, _untied(config)
         self.storage = self._family.storage(self.spec)
 
     def as_hf(self) -> tuple[Family, dict[str, Any]]:
@@ -41,9 +53,37 @@ class HfSource(Source):
             yield from ((name, t.map()) for name, t in self.tensors.items() if name.startswith(prefixes))
 
     def _list_tensors(self) -> dict[str, Tensor]:
-        files = self.location.weight_files(tensor_files.SINGLE, tensor_files.INDEX)
+        found = self._tensors_in(self.location)
+        if not self.spec.tied_head:
+            if self._head not in found and self._embeddings in found:
+                raise UserError(
+                    f"{self.name} lacks the tensor {self._head}. If the model uses its embeddings as its "
+                    "head, set tie_word_embeddings to true in its config.json. If not, get its weights again."
+                )
+            return found
+        if self._has_own_head(found):
+            raise UserError(
+                f"The config.json of {self.name} ties its head to its embeddings, but the weights that have "
+                "just arrived hold a head of their own. Run the same command again, and it takes that head."
+            )
+        if self._head in found and self._embeddings not in found:  # Either name may hold a tied table.
+            found[self._embeddings] = found.pop(self._head)
+        return found
+
+    def _tensors_at_hand(self) -> dict[str, Tensor]:
+        """Nothing is fetched for this. Missing or damaged weights are reported when they are read."""
+        with contextlib.suppress(UserError):
+            return self._tensors_in(Location(str(self.location.folder)))
+        return {}
+
+    def _tensors_in(self, location: Location) -> dict[str, Tensor]:
+        files = location.weight_files(tensor_files.SINGLE, tensor_files.INDEX)
         found = {name: tensor for file in files for name, tensor in tensor_files.list_tensors(file).items()}
         return {self._published(name): tensor for name, tensor in found.items()}
+
+    def _has_own_head(self, found: dict[str, Tensor]) -> bool:
+        has_both = self._head in found and self._embeddings in found
+        return has_both and not tensor_files.are_equal(found[self._head], found[self._embeddings])
 
     def _published(self, name: str) -> str:
         """Some tools save a multimodal model under the names that it has once it is loaded."""
@@ -54,8 +94,14 @@ class HfSource(Source):
             return stored + name.removeprefix(loaded)
         return f"language_model.{name}" if name.startswith("lm_head") else name.removeprefix("model.")
 
-    def _may_be_unused(self, name: str, found: dict[str, Tensor]) -> bool:
+    def _may_be_unused(self, name: str) -> bool:
         """Old files store the rotary frequencies, and some store a tied head a second time."""
-        if name.endswith("lm_head.weight"):
-            return np.array_equal(found[name].map(), found[self.storage[0].names(0)[0]].map())
+        if name == self._head:
+            return True
         return name.endswith("rotary_emb.inv_freq") or name.startswith(self._family.carried)
+
+
+def _untied(config: dict[str, Any]) -> dict[str, Any]:
+    """For tools that go by the config alone, and would leave the head out."""
+    towers = {"text_config": _untied(config["text_config"])} if config.get("text_config") else {}
+    return config | towers | {"tie_word_embeddings": False}

@@ -34,10 +34,6 @@ class PresetSource(Source):
         # A preset holds no chat template, and only its name tells whether it was tuned for chats.
         label = next(part for part in reversed(self.name.split("/")) if not part.isdecimal())
         self._is_instruct = bool(_INSTRUCTION_TUNED.search(label))
-        if caveat := self.form.caveat(self.spec):
-            warn(
-                f"KerasHub 0.32 {caveat}. tpu-tune follows the config, so its logits differ from KerasHub's."
-            )
 
     def as_hf(self) -> tuple[Family, dict[str, Any]]:
         kinds = ("gemma3",) if self.vision_encoder else self.form.model_types
@@ -86,8 +82,12 @@ class PresetSource(Source):
             yield hf, tensor.transpose(axes) if axes else tensor
 
     def _list_tensors(self) -> dict[str, Tensor]:
+        if caveat := self.form.caveat(self.spec):
+            warn(
+                f"KerasHub 0.32 {caveat}. tpu-tune follows the config, so its logits differ from KerasHub's."
+            )
         files = self.location.weight_files(h5_files.SINGLE, h5_files.INDEX)
         return {name: tensor for file in files for name, tensor in h5_files.list_tensors(file).items()}
 
-    def _may_be_unused(self, name: str, found: dict[str, Tensor]) -> bool:
+    def _may_be_unused(self, name: str) -> bool:
         return "seed_generator" in name or bool(self.vision_encoder and name.startswith(vision.GROUP))

@@ -61,7 +61,7 @@ class Source(abc.ABC):
     def _list_tensors(self) -> dict[str, Tensor]: ...
 
     @abc.abstractmethod
-    def _may_be_unused(self, name: str, found: dict[str, Tensor]) -> bool: ...
+    def _may_be_unused(self, name: str) -> bool: ...
 
     @functools.cached_property
     def small_files(self) -> dict[str, bytes]:
@@ -139,7 +139,7 @@ class Source(abc.ABC):
                     f"{found[name].file}: {name} has shape {found[name].shape}, not {shape}. {fix}"
                 )
         for name in found.keys() - wanted.keys():
-            if not self._may_be_unused(name, found):
+            if not self._may_be_unused(name):
                 raise UserError(f"{found[name].file} holds {name}, which the model would not use. {fix}")
         if self.expected_fingerprint and _fingerprint(found) != self.expected_fingerprint:
             raise UserError(

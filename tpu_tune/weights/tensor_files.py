@@ -21,6 +21,7 @@ INDEX = "model.safetensors.index.json"
 
 _DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _FILE_BYTES = 384 * 2**20
+_COMPARED_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,17 @@ class Tensor:
             return repr(self.shape).encode() + b"".join(
                 os.pread(stream.fileno(), length, start) for start in starts
             )
+
+
+def are_equal(one: Tensor, other: Tensor) -> bool:
+    """Whether two matrices hold the same values. It reads only as far as the first difference."""
+    if one.shape != other.shape:
+        return False
+    for start in range(0, one.shape[0], _COMPARED_ROWS):
+        rows = [np.asarray(t.map()[start : start + _COMPARED_ROWS], np.float32) for t in (one, other)]
+        if not np.array_equal(*rows):
+            return False
+    return True
 
 
 def list_tensors(file: Path) -> dict[str, Tensor]:
