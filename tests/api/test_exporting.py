@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import jax
 import ml_dtypes
@@ -9,6 +10,7 @@ import safetensors.numpy
 import tpu_tune
 from tests.support import models, reference, runs
 from tpu_tune import UserError
+from tpu_tune.train.stored import open_model
 from tpu_tune.weights import tensor_files
 
 IDS = np.arange(4, 24)
@@ -19,6 +21,143 @@ def tuned(tmp_path_factory, llama, id_rows):
     return {
         m: runs.train(llama, id_rows, tmp_path_factory.mktemp(m), method=m, steps=3) for m in ("lora", "full")
     }
+
+
+def write_narrow_model(folder, template=models.CHATML_STYLE):
+    tensors = {name: t.astype(ml_dtypes.bfloat16) for name, t in models.random_tensors(models.LLAMA).items()}
+    return models.write_model(folder, models.LLAMA | {"torch_dtype": "bfloat16"}, template, tensors)
+
+
+@pytest.fixture(scope="module")
+def narrow(tmp_path_factory):
+    return write_narrow_model(tmp_path_factory.mktemp("narrow"))
+
+
+@pytest.fixture(scope="module")
+def slightly_tuned(tmp_path_factory, narrow, id_rows):
+    """Their updates are smaller than the spacing of bfloat16, and most are smaller than that of float16."""
+    return {
+        m: runs.train(narrow, id_rows, tmp_path_factory.mktemp(m), method=m, steps=2, learning_rate=rate)
+        for m, rate in {"lora": 2e-5, "full": 1e-5}.items()
+    }
+
+
+def flat(folder):
+    tensors = reference.read_model(folder)[1]
+    return np.concatenate([tensors[name].astype(np.float64).ravel() for name in sorted(tensors)])
+
+
+def share_kept(base, exact, rounded):
+    """The length of the rounded update along the exact one."""
+    return (rounded - base) @ (exact - base) / np.sum((exact - base) ** 2)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_a_narrow_export_keeps_small_updates(slightly_tuned, narrow, tmp_path, method, dtype):
+    run, base = slightly_tuned[method], flat(narrow)
+    exact = flat(run.export(tmp_path / "exact", dtype="float32"))
+    once, again = (run.export(tmp_path / name, dtype=dtype) for name in ("once", "again"))
+    assert reference.read_model(once)[0]["torch_dtype"] == (dtype or "bfloat16")
+    assert share_kept(base, exact, exact.astype(dtype or "bfloat16").astype(np.float64)) < 0.7
+    assert share_kept(base, exact, flat(once)) == pytest.approx(1, abs=0.15)
+    is_held = (exact == base) & (base.astype(dtype or "bfloat16") == base)
+    np.testing.assert_array_equal(flat(once)[is_held], base[is_held])
+    assert (once / "model.safetensors").read_bytes() == (again / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_growing_rounds_as_an_export_does(slightly_tuned, tmp_path, method):
+    run = slightly_tuned[method]
+    exported = reference.read_model(run.export(tmp_path / "hf"))[1]
+    grown = tpu_tune.grow(run.path, tmp_path / "grown", drop_layers=0, dtype="bfloat16")
+    tensors = reference.read_model(grown)[1]
+    for name, tensor in exported.items():
+        np.testing.assert_array_equal(tensors[name.replace("layers.1", "layers.3")], tensor)
+
+
+def test_a_full_run_loads_in_bfloat16_as_its_export_does(slightly_tuned, tmp_path):
+    run = slightly_tuned["full"]
+    direct, exported = (
+        runs.weights(tpu_tune.load(path, dtype="bfloat16", simulate=1))
+        for path in (run.path, run.export(tmp_path / "hf"))
+    )
+    for path, array in exported.items():
+        np.testing.assert_array_equal(direct[path], array)
+
+
+@pytest.mark.slow
+def test_a_run_in_bfloat16_exports_the_weights_that_it_computed_with(narrow, id_rows, tmp_path):
+    slight = {"steps": 2, "learning_rate": 1e-4, "dtype": "bfloat16"}
+    full = runs.train(narrow, id_rows, tmp_path / "full", method="full", **slight)
+    masters = flat(full.export(tmp_path / "wide", dtype="float32"))
+    computed_with = masters.astype("bfloat16").astype(np.float64)
+    np.testing.assert_array_equal(flat(full.export(tmp_path / "hf")), computed_with)
+    on_top = runs.train(full.path, id_rows, tmp_path / "lora", **slight)
+    adapter = on_top.export(tmp_path / "peft", format="peft")
+    np.testing.assert_array_equal(flat(adapter / "base"), computed_with)
+
+
+def edit(model):
+    """Changes each kind of small file, in ways that still load."""
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"rope_theta": 2.0}))
+    (model / "chat_template.jinja").write_text(models.GEMMA_STYLE)
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": models.TURN}))
+    tokenizer = (model / "tokenizer.json").read_text()
+    (model / "tokenizer.json").write_text(tokenizer.replace("<turn>", "<role>"))
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def test_an_edit_to_the_base_changes_nothing_in_a_run(llama, id_rows, tmp_path, capsys):
+    base = shutil.copytree(llama, tmp_path / "base")
+    run = runs.train(base, id_rows, tmp_path / "run", steps=1)
+    before = contents(run.export(tmp_path / "before"))
+    prompt = open_model(str(llama)).tokenizer().encode_prompt("a")
+    edit(base)
+    assert contents(run.export(tmp_path / "after")) == before
+    assert "config.json and tokenizer.json by now" in capsys.readouterr().err
+    assert contents(run.export(tmp_path / "named", model=base)) == before
+    reopened = open_model(str(run.path))
+    assert reopened.spec.rope.theta == models.LLAMA["rope_theta"]
+    assert reopened.tokenizer().encode_prompt("a") == prompt
+    adapter = run.export(tmp_path / "peft", format="peft")
+    named = json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]
+    assert named == str(adapter / "base")
+    assert reference.read_model(adapter / "base")[0].items() >= models.LLAMA.items()
+    shutil.rmtree(run.path)
+    assert run.model._tokenizer().encode_prompt("a") == prompt
+
+
+@pytest.mark.slow
+def test_resumed_and_later_runs_keep_the_files_of_the_first(llama, tmp_path):
+    data = models.write_rows(tmp_path / "a.jsonl", [{"prompt": "a", "response": "b"}])
+    base, steady = shutil.copytree(llama, tmp_path / "base"), {"schedule": "constant", "warmup_steps": 0}
+    expected = runs.losses(runs.train(base, data, tmp_path / "unbroken", steps=3, **steady))
+    first = runs.train(base, data, tmp_path / "run", steps=1, **steady)
+    edit(base)
+    runs.train(base, data, first.path, steps=2, **steady)
+    later = runs.train(first.path, data, tmp_path / "later", steps=1, **steady)
+    moved = base.rename(tmp_path / "moved")
+    resumed = runs.train(moved, data, tmp_path / "resumed", steps=3, resume_from=first.path, **steady)
+    assert runs.losses(resumed) == expected
+    assert runs.losses(later) == pytest.approx(expected[2:], abs=1e-5)
+    assert contents(resumed.path / "source_files") == contents(later.path / "source_files")
+
+
+@pytest.mark.parametrize("command", ["export", "grow"])
+def test_no_refusal_advises_removing_a_run_or_a_model(tuned, llama, command):
+    run = tuned["lora"].path
+    held = {run: "holds a run", tuned["full"].path: "holds a run", llama: "holds a model"}
+    held |= dict.fromkeys((run.parent, run / "checkpoints", llama / "config.json"), "is not empty")
+    more = {"drop_layers": 0} if command == "grow" else {}
+    for output, what in held.items():
+        with pytest.raises(UserError) as refusal:
+            getattr(tpu_tune, command)(run, output, **more)
+        assert str(refusal.value).startswith(f"{output} {what}. Choose a new folder")
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -48,8 +187,7 @@ def test_peft_adapters_give_the_tuned_logits(tuned, llama, tmp_path):
 
 @pytest.mark.slow
 def test_a_base_model_keeps_its_dtype_and_gains_the_template_it_was_trained_with(tmp_path):
-    tensors = {name: t.astype(ml_dtypes.bfloat16) for name, t in models.random_tensors(models.LLAMA).items()}
-    base = models.write_model(tmp_path / "base", models.LLAMA | {"torch_dtype": "bfloat16"}, None, tensors)
+    base = write_narrow_model(tmp_path / "base", template=None)
     data = models.write_rows(tmp_path / "a.jsonl", [{"prompt": "a", "response": "b"}])
     run = runs.train(base, data, tmp_path / "run", steps=1)
     for asked, expected in ((None, "bfloat16"), ("float32", "float32")):
@@ -88,8 +226,8 @@ def test_an_export_appears_whole_or_not_at_all(tuned, tmp_path, monkeypatch):
 def test_refusals(tuned, llama, tmp_path):
     with pytest.raises(UserError, match="Use --format hf"):
         tuned["full"].export(tmp_path / "out", format="peft")
-    with pytest.raises(UserError, match="not an empty folder"):
-        tuned["lora"].export(llama)
+    with pytest.raises(UserError, match="is for a run with"):
+        tuned["lora"].export(tmp_path / "out", drop_router_bias=True)
     with pytest.raises(UserError, match=r"no checkpoint of step 2\. It has: 3"):
         tuned["lora"].export(tmp_path / "out", checkpoint=2)
     with pytest.raises(UserError, match="not a run's folder"):

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import peft
 import pytest
+import safetensors.numpy
 import torch
 import transformers
 
@@ -45,6 +46,45 @@ def test_full_tuning_follows_torchs_adamw(tmp_path, case):
 def test_the_numpy_reference_of_the_other_tests(tmp_path, config):
     stored = reference.read_model(models.write_model(tmp_path, config))
     assert_close(np.stack([reference.logits(*stored, ids) for ids in IDS]), saved.logits(loaded(tmp_path)))
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_default_exports_of_a_bfloat16_model_keep_the_gain(tmp_path, method):
+    """The model is wide, since the noise of the rounding averages out over the weights."""
+    wide = models.LLAMA | {"hidden_size": 256, "intermediate_size": 1024, "head_dim": 32}
+    wide |= {"attention_bias": False, "mlp_bias": False, "dtype": "bfloat16"}
+    tensors = {name: t.astype("bfloat16") for name, t in models.random_tensors(wide).items()}
+    base, ids = models.write_model(tmp_path / "base", wide, tensors=tensors), IDS[:, :32]
+    data = models.write_rows(tmp_path / "ids.jsonl", [{"input_ids": row} for row in ids.tolist()])
+    run = runs.train(base, data, tmp_path / "run", method=method, steps=2, batch_size=2, learning_rate=2e-5)
+
+    def loss(logits):
+        targets = torch.tensor(ids[:, 1:])
+        return torch.nn.functional.cross_entropy(torch.tensor(np.array(logits))[:, :-1].mT, targets).item()
+
+    before = loss(saved.logits(loaded(base), ids))
+    gain = before - loss(run.model(ids))
+    hf, preset = (run.export(tmp_path / kind, format=kind) for kind in ("hf", "keras-hub"))
+    assert transformers.AutoModelForCausalLM.from_pretrained(hf).dtype == torch.bfloat16
+    backbone = presets.keras_hub.models.Backbone.from_preset(str(preset), dtype="float32")
+    for logits in (saved.logits(loaded(hf), ids), presets.logits(backbone, ids)):
+        assert (before - loss(logits)) / gain == pytest.approx(1, abs=0.02)
+    nearest = loaded(run.export(tmp_path / "wide", dtype="float32")).bfloat16().float()
+    assert (before - loss(saved.logits(nearest, ids))) / gain < 0.7
+
+
+@pytest.mark.parametrize("case", ["llama3", "gemma3-vision", "bigcode"])
+@pytest.mark.parametrize("stored", ["a head of its own", "the head alone"])
+def test_a_tied_config_over_files_with_a_head(tmp_path, case, stored):
+    base = saved.save(tmp_path / "base", case)
+    tensors = reference.read_model(base)[1]
+    (name,) = (name for name in tensors if name.endswith(("embed_tokens.weight", "wte.weight")))
+    head = "language_model.lm_head.weight" if case == "gemma3-vision" else "lm_head.weight"
+    tensors[head] = tensors.pop(name) if stored == "the head alone" else tensors[name][::-1].copy()
+    for file in base.glob("model*"):
+        file.unlink()
+    safetensors.numpy.save_file(tensors, base / "model.safetensors", metadata={"format": "pt"})
+    assert_close(tpu_tune.load(base, simulate=1)(IDS), saved.logits(loaded(base)))
 
 
 def test_smollm2_before_and_after_training(optimized, tmp_path):

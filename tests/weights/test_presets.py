@@ -35,6 +35,24 @@ def test_bfloat16_shards_go_in_and_out_unchanged(sharded, id_rows, tmp_path, mon
     assert (hf / "tokenizer.model").read_bytes() == presets.proto(False)
 
 
+@pytest.mark.slow
+def test_both_formats_get_the_same_tuned_weights_and_a_preset_keeps_its_config(sharded, id_rows, tmp_path):
+    base = shutil.copytree(sharded[0], tmp_path / "base")
+    run = runs.train(base, id_rows, tmp_path / "run", steps=1, learning_rate=1e-5)
+    before = run.export(tmp_path / "before", format="keras-hub")
+    edit_config(base, rope_max_wavelength=2)
+    (base / "assets/tokenizer/vocabulary.spm").write_bytes(presets.proto(True))
+    after = run.export(tmp_path / "after", format="keras-hub")
+    for name in ("config.json", "assets/tokenizer/vocabulary.spm", "model.weights.h5"):
+        assert (after / name).read_bytes() == (before / name).read_bytes()
+    untuned, preset, hf = (
+        runs.weights(tpu_tune.load(path, simulate=1))["decoder_block/ffw_linear/kernel"]
+        for path in (sharded[0], after, run.export(tmp_path / "hf"))
+    )
+    np.testing.assert_array_equal(preset, hf)
+    assert (preset != untuned).any()
+
+
 def edit_config(folder, **fields):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"config": config["config"] | fields}))

@@ -13,7 +13,7 @@ def require_new(destination: Place) -> None:
 
 
 def _held_in(place: Place) -> str:
-    if RunFolder(place).exists():
+    if RunFolder(place.name).exists():
         return "holds a run"
     if {"config.json", "adapter_config.json"} & set(place.children()):
         return "holds a model"

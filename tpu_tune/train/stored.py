@@ -84,6 +84,8 @@ class StoredModel:
 
     def detached(self) -> "StoredModel":
         """With a tokenizer that still loads once the run's folder is gone."""
+        if not self.source.tokenizer_files:
+            return self
         source = open_source(self.source.location, source_files.in_cache(self.source.small_files))
         source.expected_fingerprint = self.source.expected_fingerprint
         return dataclasses.replace(self, source=source)
