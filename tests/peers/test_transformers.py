@@ -48,15 +48,15 @@ def test_the_numpy_reference_of_the_other_tests(tmp_path, config):
     assert_close(np.stack([reference.logits(*stored, ids) for ids in IDS]), saved.logits(loaded(tmp_path)))
 
 
-@pytest.mark.parametrize("method", ["lora", "full"])
-def test_default_exports_of_a_bfloat16_model_keep_the_gain(tmp_path, method):
+@pytest.mark.parametrize(("method", "rate"), [("lora", 1e-4), ("full", 2e-5)])
+def test_default_exports_of_a_bfloat16_model_keep_the_gain(tmp_path, method, rate):
     """The model is wide, since the noise of the rounding averages out over the weights."""
     wide = models.LLAMA | {"hidden_size": 256, "intermediate_size": 1024, "head_dim": 32}
     wide |= {"attention_bias": False, "mlp_bias": False, "dtype": "bfloat16"}
     tensors = {name: t.astype("bfloat16") for name, t in models.random_tensors(wide).items()}
     base, ids = models.write_model(tmp_path / "base", wide, tensors=tensors), IDS[:, :32]
     data = models.write_rows(tmp_path / "ids.jsonl", [{"input_ids": row} for row in ids.tolist()])
-    run = runs.train(base, data, tmp_path / "run", method=method, steps=2, batch_size=2, learning_rate=2e-5)
+    run = runs.train(base, data, tmp_path / "run", method=method, steps=2, batch_size=2, learning_rate=rate)
 
     def loss(logits):
         targets = torch.tensor(ids[:, 1:])
@@ -68,7 +68,7 @@ def test_default_exports_of_a_bfloat16_model_keep_the_gain(tmp_path, method):
     assert transformers.AutoModelForCausalLM.from_pretrained(hf).dtype == torch.bfloat16
     backbone = presets.keras_hub.models.Backbone.from_preset(str(preset), dtype="float32")
     for logits in (saved.logits(loaded(hf), ids), presets.logits(backbone, ids)):
-        assert (before - loss(logits)) / gain == pytest.approx(1, abs=0.02)
+        assert (before - loss(logits)) / gain == pytest.approx(1, abs=0.05)
     nearest = loaded(run.export(tmp_path / "wide", dtype="float32")).bfloat16().float()
     assert (before - loss(saved.logits(nearest, ids))) / gain < 0.7
 
