@@ -63,8 +63,8 @@ def are_equal(one: Tensor, other: Tensor) -> bool:
     if one.shape != other.shape:
         return False
     for start in range(0, one.shape[0], _COMPARED_ROWS):
-        rows = [np.asarray(t.map()[start : start + _COMPARED_ROWS], np.float32) for t in (one, other)]
-        if not np.array_equal(*rows):
+        rows = slice(start, start + _COMPARED_ROWS)
+        if not np.array_equal(one.map()[rows].astype(np.float32), other.map()[rows].astype(np.float32)):
             return False
     return True
 
