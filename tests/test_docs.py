@@ -76,7 +76,7 @@ def readers_folder(tmp_path_factory):
     shutil.copytree(ROOT / "examples", folder / "examples")
     for name, config in STAND_INS.items():
         (folder / name).mkdir(parents=True)
-        models.write_model(folder / name, config | {"max_position_embeddings": 128})
+        models.write_model(folder / name, config | {"max_position_embeddings": 512})
     presets.save(folder / "preset", "llama3")
     for name in ("chats.jsonl", "test.jsonl"):
         shutil.copy(ROOT / "examples/pirate.jsonl", folder / name)

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tpu_tune.display import say, warn
+from tpu_tune.api.writing import require_new, require_nothing_lost
+from tpu_tune.display import say
 from tpu_tune.errors import UserError
 from tpu_tune.folders import cache_folder, whole_or_nothing
 from tpu_tune.parsing import PathLike, parse
@@ -24,7 +26,7 @@ from tpu_tune.weights.hf_source import HfSource
 def export(run: PathLike, output: PathLike, **settings: Any) -> Any:
     """Writes the run's model to the new folder `output`, and gives that as a `Path`, or as text for gs://.
 
-    Takes `format`, `dtype`, `checkpoint` and `base`. Of several hosts, the first writes and the others wait.
+    Takes the settings of `tpu-tune export`. Of several hosts, the first writes and the others wait.
     """
     given = parse(ExportSettings, {"output": output, **settings})
     destination = Place.of(given.output)
@@ -41,8 +43,6 @@ def _written_to(destination: Place) -> Iterator[Path]:
         with whole_or_nothing(destination.path) as folder:
             yield folder
         return
-    if destination.children() or destination.is_file():
-        raise UserError(f"{destination} is not empty. Remove it, or choose another --output.")
     staged = Place(str(cache_folder("scratch") / uuid.uuid4().hex))
     try:
         with _written_to(staged) as folder:
@@ -61,12 +61,11 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
             f"The run {run_folder} has fully tuned weights, which a PEFT adapter cannot hold. Use --format "
             "hf."
         )
-    if stored.spec.experts and stored.spec.experts.bias_rate:
-        warn(
-            "this family's files cannot hold the routers' bias, "
-            "so the export will route some tokens differently from the run."
-        )
+    require_nothing_lost(stored, given.drop_router_bias)
+    require_new(destination)
     facts, source = _facts(stored, run_folder), stored.source
+    if given.drop_router_bias:
+        facts["left_out"] = "The routers' bias, with which it was trained and its losses were measured."
     if given.use_ema:  # The losses in the metrics are not its own.
         facts = {name: fact for name, fact in facts.items() if "loss" not in name} | {
             "weights": "a moving average"
@@ -80,9 +79,8 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
     with _written_to(destination) as folder:
         if given.format == "keras-hub":
             dtype = given.dtype or source.dtype
-            backbone = preset_export.write_preset(
-                folder, source, stored.read_merged, dtype, stored.chat_tokenizer()
-            )
+            read = functools.partial(stored.read_merged, dtype=dtype)
+            backbone = preset_export.write_preset(folder, source, read, dtype, stored.chat_tokenizer())
             say(f"The preset is a {backbone}.")
         elif given.format == "hf":
             _write_hf(folder, stored, given.dtype or source.dtype)
@@ -98,8 +96,8 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
 
 
 def _write_hf(folder: Path, stored: StoredModel, dtype: str) -> None:
-    source = stored.source
-    hf_export.write_model(folder, source, source.as_hf(), source.spec, stored.read_merged, dtype)
+    source, read = stored.source, functools.partial(stored.read_merged, dtype=dtype)
+    hf_export.write_model(folder, source, source.as_hf(), source.spec, read, dtype)
     hf_export.write_tokenizer(folder, source, stored.chat_tokenizer())
 
 
@@ -118,16 +116,26 @@ def _hub_id(stored: StoredModel) -> tuple[str | None, str | None]:
 
 def _base(folder: Path, destination: Place, stored: StoredModel) -> tuple[str, str | None]:
     """A model under the adapters that transformers can load. If there is none yet, it is written."""
-    name, revision = _hub_id(stored)
-    if name and not stored.tuned:
-        return name, revision
-    if isinstance(stored.source, HfSource) and not stored.tuned:
-        return str(stored.source.location.folder), None
+    source = stored.source
+    is_edited = (source.location.folder / "config.json").read_bytes() != source.small_files["config.json"]
+    if not (stored.tuned or is_edited):
+        name, revision = _hub_id(stored)
+        if name:
+            return name, revision
+        if isinstance(source, HfSource):
+            source.tensors  # noqa: B018 (It fetches the weights, and checks that they are the run's.)
+            return str(source.location.folder), None
     base = destination / peft_export.BASE_FOLDER
-    say(f"transformers cannot load this adapter's base, so that goes into {base}. --base names one instead.")
+    say(
+        f"transformers cannot load the base that this adapter was trained on, so that goes into {base}. "
+        "--base names one instead."
+    )
     (folder / peft_export.BASE_FOLDER).mkdir()
     bare = dataclasses.replace(stored, spec=dataclasses.replace(stored.spec, lora=None), adapters=None)
-    _write_hf(folder / peft_export.BASE_FOLDER, bare, "float32" if stored.tuned else stored.source.dtype)
+    assert stored.run_settings
+    as_the_run_held_it = stored.run_settings.dtype or "float32"
+    dtype = as_the_run_held_it if stored.tuned else source.dtype
+    _write_hf(folder / peft_export.BASE_FOLDER, bare, dtype)
     return str(base), None
 
 

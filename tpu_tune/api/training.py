@@ -32,7 +32,7 @@ from tpu_tune.planning.search import ranked
 from tpu_tune.settings import ChatSettings, Sources, TrainSettings
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import find_devices, find_target
-from tpu_tune.train import defaults, locking, loop, restacking, resume, saving
+from tpu_tune.train import defaults, locking, loop, restacking, resume, saving, source_files
 from tpu_tune.train.averaging import Average, check_length
 from tpu_tune.train.migration import Migration, Terms
 from tpu_tune.train.optimizer import learning_rates
@@ -124,6 +124,7 @@ class _Training:
         self.keeps_source = past.record.source == RunFolder.OWN_SOURCE if past else keeps_source
         self.stored = stored = stored.with_chats(given)
         given = self._read_data(given, devices, accepts_skipping)
+        self.source_files = stored.source.small_files  # Read now: they may be edited while the step compiles.
         self.fitting = Fitting(given, stored.spec, devices)
         self.fitting.announce()
         if stored.dropouts:
@@ -267,6 +268,7 @@ class _Training:
                 saving.remove_unfinished(folder.place)
                 self._require_space(done)
                 folder.start(s, record, self.fitting.job.layout.table(), past.folder if past else None, done)
+                source_files.keep(self.source_files, folder.source_files)
                 if past:
                     past.move_on_to(folder, done, self.keep)
                     return
@@ -319,7 +321,7 @@ class _Training:
     def _result(self, weights: Params, is_finished: bool) -> Run:
         job, folder, source = self.fitting.job, self.folder, None if self.keeps_source else self.stored.source
 
-        reopened = functools.cache(lambda: open_run(folder, source=source))
+        reopened = functools.cache(lambda: open_run(folder, source=source).detached())
         if weights:  # They belong to the run as it is now, whatever becomes of its folder.
             reopened()
         is_base_in_folder = self.keeps_source or self.stored.tuned

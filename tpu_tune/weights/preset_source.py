@@ -26,18 +26,14 @@ _INSTRUCTION_TUNED = re.compile(r"instruct|[_-](it|chat)\b|^qwen3_|magistral", r
 
 
 class PresetSource(Source):
-    def __init__(self, location: Location, config: dict[str, Any]) -> None:
-        super().__init__(location, config)
+    def __init__(self, location: Location, config: dict[str, Any], configs: Location) -> None:
+        super().__init__(location, config, configs)
         self.form, self.spec, self.dropouts = presets.recognize(config, self.name)
         self.storage = self.form.storage(self.spec)
         self.vision_encoder = vision.encoder_of(config, self.name)
         # A preset holds no chat template, and only its name tells whether it was tuned for chats.
         label = next(part for part in reversed(self.name.split("/")) if not part.isdecimal())
         self._is_instruct = bool(_INSTRUCTION_TUNED.search(label))
-        if caveat := self.form.caveat(self.spec):
-            warn(
-                f"KerasHub 0.32 {caveat}. tpu-tune follows the config, so its logits differ from KerasHub's."
-            )
 
     def as_hf(self) -> tuple[Family, dict[str, Any]]:
         kinds = ("gemma3",) if self.vision_encoder else self.form.model_types
@@ -54,17 +50,17 @@ class PresetSource(Source):
     @functools.cached_property
     def tokenizer_files(self) -> list[Path]:
         """As the preset has them, with those of its preprocessor."""
-        if not (files := self.location.files(["tokenizer.json"])):
+        if not (files := self.configs.files(["tokenizer.json"])):
             return []
-        files += self.location.required(tokenizer_import.read_class(self.location.folder)[0].assets)
+        files += self.configs.required(tokenizer_import.read_class(self.configs.folder)[0].assets)
         optional = ["preprocessor.json", "image_converter.json", templates.FILE, ORIGINAL]
-        return files + self.location.files(optional)
+        return files + self.configs.files(optional)
 
     @functools.cached_property
     def companions(self) -> list[Path]:
         if not self.tokenizer_files:
             return []
-        folder = self.location.folder
+        folder = self.configs.folder
         if not (self._is_instruct or folder / templates.FILE in self.tokenizer_files):
             self.chat = False
         # A model that is known to be a base never learnt its family's markers, and gets the plain template.
@@ -81,8 +77,12 @@ class PresetSource(Source):
             yield hf, tensor.transpose(axes) if axes else tensor
 
     def _list_tensors(self) -> dict[str, Tensor]:
+        if caveat := self.form.caveat(self.spec):
+            warn(
+                f"KerasHub 0.32 {caveat}. tpu-tune follows the config, so its logits differ from KerasHub's."
+            )
         files = self.location.weight_files(h5_files.SINGLE, h5_files.INDEX)
         return {name: tensor for file in files for name, tensor in h5_files.list_tensors(file).items()}
 
-    def _may_be_unused(self, name: str, found: dict[str, Tensor]) -> bool:
+    def _may_be_unused(self, name: str) -> bool:
         return "seed_generator" in name or bool(self.vision_encoder and name.startswith(vision.GROUP))
