@@ -40,6 +40,7 @@ _DATA = (
     "A file (JSON Lines, JSON, CSV, TSV, Parquet, text or code, also gzipped), a folder, a glob, gs://..., "
     "tfds:NAME:SPLIT or hf:NAME:SPLIT. Repeat it to mix several."
 )
+_ENCODING = "Of files without a byte-order mark, such as cp1252. Default: UTF-8."
 _WEIGHTS = "Each source's share of the tokens, such as 0.8,0.2. Default: each once an epoch."
 _DROP_ROUTER_BIAS = (
     "Write a run with --router-bias-rate without its bias. Some tokens then get other experts."
@@ -134,9 +135,7 @@ class ColumnSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ReadSettings(ColumnSettings):
-    encoding: str | None = _setting(
-        None, "Of files without a byte-order mark, such as cp1252. Default: UTF-8."
-    )
+    encoding: str | None = _setting(None, _ENCODING)
     skip_bad_rows: bool = _setting(
         False, "Count and leave out rows that cannot be read, instead of stopping."
     )
@@ -385,6 +384,7 @@ class GenerateSettings(ChatSettings, SamplingSettings, LoadSettings):
     response_column: str | None = _setting(
         None, "The column of --prompts with the right answers. The exact matches are then counted."
     )
+    encoding: str | None = _setting(None, _ENCODING)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -392,6 +392,8 @@ class GenerateSettings(ChatSettings, SamplingSettings, LoadSettings):
             raise UserError("Give either --prompt TEXT or --prompts FILE.")
         if self.chat is False and (self.system or self.chat_template):
             raise UserError("--system and --chat-template have no effect with --no-chat. Drop them.")
+        if self.encoding and not self.prompts:
+            raise UserError("--encoding is that of --prompts FILE. Give that file too, or drop it.")
         if (self.prompt_column or self.response_column) and not self.prompts:
             name = "--prompt-column" if self.prompt_column else "--response-column"
             raise UserError(f"{name} names a column of --prompts FILE. Give that file too.")

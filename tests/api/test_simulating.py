@@ -83,10 +83,10 @@ def test_a_rehearsal_says_what_would_not_fit_the_chip_or_this_machine(tmp_path, 
     large = {"hidden_size": 4096, "intermediate_size": 16384, "num_hidden_layers": 16}
     spec = open_model(str(models.write_config(tmp_path, models.LLAMA | large))).spec
     given = parse(JobSettings, {"model": "m", "simulate": "v5e-1", "method": "full"})
-    monkeypatch.setattr(fitting, "_host_memory", lambda: 2**40)
+    monkeypatch.setattr(fitting, "host_memory", lambda: 2**40)
     fitting.Fitting(given, spec, find_devices(simulate=1))
     assert "would not fit on a real v5e-1" in capsys.readouterr().err
-    monkeypatch.setattr(fitting, "_host_memory", lambda: 2**34)
+    monkeypatch.setattr(fitting, "host_memory", lambda: 2**34)
     with pytest.raises(UserError, match=r"takes at least 4\d\.\d+ GiB, and this machine has 16.00 GiB"):
         fitting.Fitting(given, spec, find_devices(simulate=1))
 

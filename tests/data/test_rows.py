@@ -178,20 +178,18 @@ def test_prose_in_a_txt_file_is_one_text(tmp_path, text):
 def test_prompts_come_from_lines_a_column_or_a_template(tmp_path):
     (tmp_path / "p.txt").write_text("one \n\ntwo\n")
     (table := tmp_path / "p.csv").write_text("q,a\nthree,3\n")
-    assert prompts.from_file(str(tmp_path / "p.txt"), None, None, None) == (["one ", "two"], [])
-    assert (
-        prompts.from_file(str(table), "q", None, "a")
-        == prompts.from_file(str(table), None, None, "q")
-        == (["three"], [])
-    )
-    (cells,), _ = prompts.from_file(str(table), None, "{q}={a}", None)
-    assert [prompts.from_value(*pair) for pair in ((cells, "{q}={a}"), ("x", "{q}?"), ("x", "{q}={a}"))] == [
-        "three=3",
-        "x?",
-        "x",
-    ]
+
+    def asked(path, encoding=None, **columns):
+        return [prompt.asked for prompt in prompts.from_file(str(path), prompts.Columns(**columns), encoding)]
+
+    assert asked(tmp_path / "p.txt") == ["one ", "two"]
+    assert asked(table, prompt="q", usual_prompt="a") == asked(table, usual_prompt="q") == ["three"]
+    assert asked(table, template="{q}={a}") == ["three=3"]
+    assert [prompts.from_value("x", template) for template in ("{q}?", "{q}={a}")] == ["x?", "x"]
+    (tmp_path / "old.txt").write_text("café", encoding="cp1252")
+    assert asked(tmp_path / "old.txt", "cp1252") == ["café"]
     with pytest.raises(UserError, match="--prompt-column"):
-        prompts.from_file(str(table), None, None, None)
+        asked(table)
 
 
 def test_what_is_written_stays_as_it_is(tmp_path):

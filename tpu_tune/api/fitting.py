@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +23,7 @@ from tpu_tune.planning.compiler import needed_bytes
 from tpu_tune.planning.precision import precision_notes
 from tpu_tune.planning.search import SAFE_SHARE, Candidate, ranked
 from tpu_tune.settings import TrainSettings
-from tpu_tune.sharding.devices import find_target
+from tpu_tune.sharding.devices import find_target, host_memory
 from tpu_tune.sharding.hardware import Slice, chip_of, stand_in
 from tpu_tune.sharding.target import Target
 from tpu_tune.train.compiling import is_out_of_memory
@@ -148,10 +147,10 @@ class Fitting:
         """The CPU's compiler knows neither the chip's memory, nor that its devices share the host's."""
         memory, tpu = self._chosen.memory, self.workload.tpu
         held = (memory.weights + memory.optimizer) * len(_local(self._devices))
-        if held > _host_memory():
+        if held > host_memory():
             raise UserError(
                 f"Simulating {tpu.name} takes at least {byte_size(held)}, and this machine has "
-                f"{byte_size(_host_memory())}. {_SMALLER}"
+                f"{byte_size(host_memory())}. {_SMALLER}"
             )
         if not self._chosen.fits:
             needs = (
@@ -183,14 +182,10 @@ def slice_of(target: Target, devices: Sequence[jax.Device]) -> Slice:
     if chip is None:
         # CPU devices share the host's memory, and the host needs some itself.
         local = _local(devices)
-        room = (local[0].memory_stats() or {}).get("bytes_limit", 0.6 * _host_memory() / len(local))
+        room = (local[0].memory_stats() or {}).get("bytes_limit", 0.6 * host_memory() / len(local))
         chip = stand_in(target.platform, room)
     count = target.slices if chip.network_bandwidth else 1
     return Slice(chip, len(devices) // count, count)
-
-
-def _host_memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def _local(devices: Sequence[jax.Device]) -> list[jax.Device]:

@@ -40,7 +40,8 @@ def _prompts(given: GenerateSettings, stored: StoredModel) -> list[Prompt]:
     if not given.prompts:
         return [Prompt(from_value(given.prompt, template), "The prompt")]
     usual = stored.run_settings.prompt_column if stored.run_settings else None
-    return from_file(given.prompts, Columns(given.prompt_column, template, usual, given.response_column))
+    columns = Columns(given.prompt_column, template, usual, given.response_column)
+    return from_file(given.prompts, columns, given.encoding)
 
 
 def _result(prompt: Prompt, completion: str) -> dict[str, Any]:

@@ -47,7 +47,8 @@ def samples_of(folder: RunFolder, given: ReportSettings) -> tuple[list[Sample], 
         is_same = corpus.fingerprint() == record.data_sha256
         if not is_same or (held_out and record.eval_sha256 not in (None, held_out.fingerprint())):
             raise UserError(
-                "The run's data has changed since it was trained. Restore it, or give --samples 0."
+                "The run's data has changed since it was trained, or a fix in tpu-tune now tokenizes it "
+                "differently. Restore it, or give --samples 0."
             )
         cut = _prompts_and_answers(held_out or corpus, count)
         say(f"Completing {len(cut)} example(s) with the starting model, and then with the tuned one.")

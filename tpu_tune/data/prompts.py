@@ -12,7 +12,7 @@ from tpu_tune.data.rows import BadRow, Reading, Row, listed, own_spelling
 from tpu_tune.data.shapes import PROMPTS, Shape, detect_shape, filled, holds_chat, is_header, template_fields
 from tpu_tune.data.sources import open_data
 from tpu_tune.errors import UserError
-from tpu_tune.settings import ColumnSettings
+from tpu_tune.settings import ColumnSettings, ReadSettings
 
 _STAND_IN = "(no answer yet)"
 """The column, and the text, that make a prompt's row one that training could read."""
@@ -70,13 +70,13 @@ class Columns:
         return None
 
 
-def from_file(name: str, columns: Columns) -> list[Prompt]:
+def from_file(name: str, columns: Columns, encoding: str | None = None) -> list[Prompt]:
     """Lone questions have been through the prompt template."""
-    source = open_data(name)
+    source = open_data(name, settings=ReadSettings(encoding=encoding))
     if columns.response and source.is_documents:
         raise UserError(f"{name} has no columns, so no --response-column. Drop it, or give rows.")
     prompts: list[Prompt] = []
-    for row in source.rows(Reading(is_header=columns.are_in, block=2**28)):
+    for row in source.rows(Reading(encoding, is_header=columns.are_in, block=2**28)):
         if isinstance(row, BadRow):
             raise row
         if source.is_documents and not columns.prompt:

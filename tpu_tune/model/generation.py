@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,6 +18,7 @@ from tpu_tune.model.block import Params
 from tpu_tune.model.forward import Execution
 from tpu_tune.model.spec import Spec
 from tpu_tune.settings import SamplingSettings
+from tpu_tune.sharding.devices import host_memory
 
 _DEFAULTS = SamplingSettings()
 _CHARACTERS_IN_A_TOKEN = 32
@@ -150,5 +150,4 @@ def _bytes_on_each_device(weights: Mapping[str, Any]) -> int:
 def _device_bytes(mesh: Mesh) -> int:
     """CPU devices share the host's memory."""
     devices = mesh.local_devices
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return (devices[0].memory_stats() or {}).get("bytes_limit", host // len(devices))
+    return (devices[0].memory_stats() or {}).get("bytes_limit", host_memory() // len(devices))

@@ -68,6 +68,10 @@ def find_target(devices: Sequence[jax.Device], simulate: Simulation | None = Non
     return Target.of_devices(devices)
 
 
+def host_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def peak_memory(devices: Sequence[jax.Device]) -> int:
     """The most bytes that any of these has held so far. CPU devices share the process's memory."""
     if stats := [found for device in devices if (found := device.memory_stats())]:
