@@ -39,6 +39,7 @@ def from_python(monkeypatch):
         ("Try --learning-rate 1e-4 (or --ema 0.99).", "Try learning_rate=1e-4 (or ema=0.99)."),
         ("Raise --epochs, or pass --no-packing.", "Raise `epochs`, or pass packing=False."),
         ("--skip-bad-rows leaves them out.", "skip_bad_rows=True leaves them out."),
+        ("--packing was True.", "`packing` was True."),
         ("Use --format keras-hub.", "Use format='keras-hub'."),
         ("Take --checkpoint best or --checkpoint 20.", "Take checkpoint='best' or checkpoint=20."),
         ("Pass --simulate v5e-8 or --simulate 8.", "Pass simulate='v5e-8' or simulate=8."),

@@ -99,7 +99,7 @@ def _keyword(flag: str, rest: str) -> tuple[str, int] | None:
     if name not in _types:
         negated = name.removeprefix("no_")
         return (f"{negated}=False", 0) if bool in _types.get(negated, ()) else None
-    if bool in _types[name]:
+    if bool in _types[name] and not rest.startswith(" was "):
         return f"{name}=True", 0
     for pattern, as_python in _values(_types[name]):
         if value := re.match(rf" ({pattern}){_END_OF_VALUE}", rest):

@@ -6,10 +6,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+import yaml
 
 import tpu_tune
 from tests.support import models, reference, runs
 from tpu_tune import UserError
+from tpu_tune.train import source_files
 from tpu_tune.train.stored import open_model
 from tpu_tune.weights import tensor_files
 
@@ -130,6 +132,29 @@ def test_an_edit_to_the_base_changes_nothing_in_a_run(llama, id_rows, tmp_path, 
     assert reference.read_model(adapter / "base")[0].items() >= models.LLAMA.items()
     shutil.rmtree(run.path)
     assert run.model._tokenizer().encode_prompt("a") == prompt
+
+
+def test_a_run_without_copies_still_opens_if_making_them_fails(llama, id_rows, tmp_path, monkeypatch):
+    run = runs.train(llama, id_rows, tmp_path / "run", steps=1).path
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    del config["record"]["source_files"]
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+    shutil.rmtree(run / "source_files")
+
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(source_files, "keep", full_disk)
+    with pytest.raises(UserError, match="No space left"):
+        runs.train(llama, id_rows, run, steps=2)
+    assert open_model(str(run)).step == 1
+
+
+@pytest.mark.slow
+def test_an_export_has_the_positions_that_its_run_trained(id_rows, tmp_path):
+    base = models.write_model(tmp_path / "base", models.LLAMA | {"max_position_embeddings": 16})
+    exported = runs.train(base, id_rows, tmp_path / "run", steps=1).export(tmp_path / "out")
+    assert open_model(str(exported)).spec.max_positions == runs.SMALL["seq_len"]
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tpu_tune
-from tests.support import hub, models, reference
+from tests.support import hub, models, reference, runs
 from tpu_tune import UserError
 from tpu_tune.train.stored import open_model
 from tpu_tune.weights import tensor_files
@@ -54,3 +54,11 @@ def test_a_head_that_shows_only_in_the_download_is_never_dropped(tmp_path):
         with pytest.raises(UserError, match="Run the same command again"):
             assert source.tensors
         assert HEAD in read_back("someone/model", tmp_path / "b")[1]
+
+
+@pytest.mark.slow
+def test_a_full_run_keeps_its_own_head_where_the_bases_weights_are_not_at_hand(id_rows, tmp_path):
+    base = models.write_model(tmp_path / "a", TIED, tensors=models.random_tensors(models.LLAMA))
+    run = runs.train(base, id_rows, tmp_path / "run", steps=1, method="full")
+    (base / "model.safetensors").unlink()
+    assert not open_model(str(run.path)).spec.tied_head

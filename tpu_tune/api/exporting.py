@@ -97,7 +97,10 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
 
 def _write_hf(folder: Path, stored: StoredModel, dtype: str) -> None:
     source, read = stored.source, functools.partial(stored.read_merged, dtype=dtype)
-    hf_export.write_model(folder, source, source.as_hf(), source.spec, read, dtype)
+    family, config = source.as_hf()
+    if stored.spec.max_positions > source.spec.max_positions:  # The run trained on longer rows.
+        config = hf_export.with_positions(config, stored.spec.max_positions)
+    hf_export.write_model(folder, source, (family, config), source.spec, read, dtype)
     hf_export.write_tokenizer(folder, source, stored.chat_tokenizer())
 
 

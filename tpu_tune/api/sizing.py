@@ -49,7 +49,8 @@ def row_lengths(given: BatchSettings, spec: Spec, corpora: Sequence[Corpus]) -> 
         sizing.require_room(corpora, usual, limit, "Raise --seq-len")
         return [usual]
     limit = f"the model has {spec.max_positions:,} positions"
-    sizing.require_room(corpora, spec.max_positions, limit, "Shorten them")
+    fix = "Shorten them, or go past the positions with a longer --seq-len" if spec.rope else "Shorten them"
+    sizing.require_room(corpora, spec.max_positions, limit, fix)
     return sizing.row_lengths(corpora, spec.max_positions)
 
 

@@ -267,6 +267,8 @@ class _Training:
             try:
                 saving.remove_unfinished(folder.place)
                 self._require_space(done)
+                if folder.exists():  # Its record must never name files that a kill has left unwritten.
+                    source_files.keep(self.source_files, folder.source_files)
                 folder.start(s, record, self.fitting.job.layout.table(), past.folder if past else None, done)
                 source_files.keep(self.source_files, folder.source_files)
                 if past:

@@ -40,7 +40,7 @@ def require_room(corpora: Sequence[Corpus], seq_len: int, limit: str, other_fix:
         longest = max(corpus.longest_indivisible for corpus in corpora)
         raise UserError(
             f"{' and '.join(lost)} would be left out: the longest has {longest:,} tokens, and {limit}. "
-            f"{other_fix}, or give --seq-len {seq_len} to go on without them."
+            f"{other_fix}. Or give --seq-len {seq_len} to go on without them."
         )
 
 

@@ -36,6 +36,8 @@ class Record(Prompting):
     source_sha256: str | None = None
     source_files: dict[str, str] | None = None
     """A digest of each of the source's small files, of which the run keeps a copy."""
+    is_untied: bool = False
+    """Whether the source's files hold a head that its config ties. They may not be at hand to look."""
     start_sha256: str | None = None
     """Names the checkpoint or adapter on that source from which the run started, if any."""
     base_step: int | None

@@ -180,6 +180,7 @@ class StoredModel:
             revision=self.source.location.revision,
             source_sha256=self.source.fingerprint,
             source_files=source_files.digests(self.source.small_files),
+            is_untied=self.source.is_untied,
             base_step=self.tuned.step if self.tuned else None,
             base_is_ema=bool(self.tuned and self.tuned.use_ema),
             data_sha256=corpus.fingerprint(),
@@ -222,11 +223,13 @@ def open_model(name: str, step: Step | None = None, use_ema: bool = False) -> St
     return StoredModel(source, spec, adapters=adapter, prompting=Prompting(chat_template=adapter.template()))
 
 
-def open_source(location: Location, configs: Location | None = None) -> Source:
+def open_source(location: Location, configs: Location | None = None, is_untied: bool = False) -> Source:
     """With `configs`, only the weights come from `location`."""
     configs = configs or location
     config = read_json(configs.folder / "config.json")
-    return (PresetSource if "class_name" in config else HfSource)(location, config, configs)
+    if "class_name" in config:
+        return PresetSource(location, config, configs)
+    return HfSource(location, config, configs, is_untied)
 
 
 def open_run(
@@ -269,7 +272,7 @@ def _as_trained_with(location: Location, folder: RunFolder, record: Record) -> S
         kept = source_files.open_kept(folder.source_files, record.source_files, location.name)
         if edited := source_files.differing(location.folder, record.source_files):
             say(f"{location.name} has another {' and '.join(edited)} by now. The run keeps to its own copy.")
-    source = open_source(location, kept)
+    source = open_source(location, kept, record.is_untied)
     source.expected_fingerprint = record.source_sha256
     return source
 

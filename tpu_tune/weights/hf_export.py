@@ -45,6 +45,12 @@ def write_model(
         write_json(folder / "preprocessor_config.json", vision.image_processor(source.vision_encoder))
 
 
+def with_positions(config: dict[str, Any], count: int) -> dict[str, Any]:
+    if config.get("text_config"):
+        return config | {"text_config": with_positions(config["text_config"], count)}
+    return config | {"max_position_embeddings": count}
+
+
 def write_tokenizer(folder: Path, source: Source, chat: Tokenizer | None) -> None:
     """Copies the source's tokenizer. After training on chats, adds the template and end token they used."""
     new_templates = chat.named_templates if chat and not chat.has_own_template else {}

@@ -26,15 +26,18 @@ _FOR_IMAGES = ("preprocessor_config.json", "processor_config.json", "chat_templa
 class HfSource(Source):
     """As in transformers, a head that the config ties is untied if the files hold one of its own."""
 
-    def __init__(self, location: Location, config: dict[str, Any], configs: Location) -> None:
+    def __init__(
+        self, location: Location, config: dict[str, Any], configs: Location, is_untied: bool = False
+    ) -> None:
+        """`is_untied` says that the files are known to hold such a head, whether or not they are at hand."""
         super().__init__(location, config, configs)
         self._family, self.spec, self.dropouts = families.recognize(config, self.name)
         untied = dataclasses.replace(self.spec, tied_head=False)
         self._embeddings, self._head = (
             f"{self._family.module(weights(untied)[path])}.weight" for path in (EMBEDDINGS, HEAD)
         )
-        if self.spec.tied_head and self._has_own_head(self._tensors_at_hand()):
-            self.spec, self.config = untied, _untied(config)
+        if self.spec.tied_head and (is_untied or self._has_own_head(self._tensors_at_hand())):
+            self.spec, self.config, self.is_untied = untied, _untied(config), True
         self.storage = self._family.storage(self.spec)
 
     def as_hf(self) -> tuple[Family, dict[str, Any]]:

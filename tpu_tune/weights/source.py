@@ -33,6 +33,8 @@ class Source(abc.ABC):
     chat: bool | None = None
     """Whether prompts are chat messages. None leaves that to whether there is a template."""
     expected_fingerprint: str | None = None
+    is_untied: bool = False
+    """Whether it has a head of its own, although its config.json ties that to the embeddings."""
 
     def __init__(self, location: Location, config: dict[str, Any], configs: Location) -> None:
         self.location, self.config, self.name = location, config, location.name
