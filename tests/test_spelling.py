@@ -98,7 +98,7 @@ def test_a_plan_has_keywords_in_its_notes_and_flags_in_its_command():
         assert "compile=False was given" in shown
     printed = str(plan).partition("To run it:\n")[2]
     assert shlex.split(printed.replace("\\\n", "")) == shlex.split(plan.command)
-    assert {"--no-packing", "--seq-len", "--device"} <= set(plan.command.split())
+    assert {"--no-packing", "--batch-size", "--device"} <= set(plan.command.split())
 
 
 def test_a_process_that_we_start_speaks_like_its_caller():
