@@ -22,7 +22,8 @@ def test_a_rehearsal_with_default_settings_makes_the_plans_choices(llama, id_row
     job = ["--model", str(llama), "--data", str(id_rows), "--seq-len", "32", "--steps", "3"]
     assert main(["train", *job, "--output", str(tmp_path), "--simulate", "v5e-4"]) == 0
     said = capsys.readouterr().err
-    assert "on 4 × TPU v5 lite (simulated on the CPU) in bfloat16. Attention: splash." in said
+    assert "on 4 × TPU v5 lite (simulated on the CPU) in bfloat16." in said
+    assert "Attention: splash." in said
     assert "says nothing of a TPU. The estimate for v5e-4 is" in said
 
     assert main(["plan", *job, "--tpu", "v5e-4", "--no-compile", "--json"]) == 0

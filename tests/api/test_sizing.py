@@ -59,6 +59,8 @@ def test_what_is_given_stays(capsys):
     assert "Chosen" not in capsys.readouterr().err
     s, _, _ = choose(rows, batch_size=8, epochs=1)
     assert (s.batch_size, s.epochs) == (8, 1)
+    s, _, _ = choose(rows, pack_len=300)
+    assert (s.seq_len, s.pack_len) == (512, 300)
     s, _, _ = choose(rows, steps=500)
     assert (s.seq_len, s.batch_size, s.pack_len, s.epochs) == (512, 8, None, None)  # 5 rows hold all 40.
     s, steps, _ = choose(rows, "v5e-8", mesh="fsdp=4,model=2", packing=False)

@@ -219,7 +219,8 @@ def without_empty_thought(text):
 
 
 @pytest.mark.parametrize(
-    ("seed", "count"), [(0, 30), slow(1, 150), pytest.param(2, 1500, marks=pytest.mark.long)]
+    ("seed", "count"),
+    [(0, 30), slow(1, 150), pytest.param(2, 1500, marks=[pytest.mark.slow, pytest.mark.long])],
 )
 def test_only_answers_are_trained_each_after_its_prompt_and_up_to_a_stop(loaded, seed, count):
     dice, accepted = random.Random(seed), 0

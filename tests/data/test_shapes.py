@@ -5,6 +5,7 @@ import pytest
 from tests.support import data, styles
 from tests.support.data import turns
 from tpu_tune import UserError
+from tpu_tune.data import prompts
 
 HI = {"role": "user", "content": "hi"}
 PARTS = [{"type": "text", "text": "h"}, {"type": "text", "text": "i"}]
@@ -240,6 +241,10 @@ def test_a_context_is_not_left_out_unless_asked(llama):
     )
     with pytest.raises(UserError, match=r"--prompt-template '\{context\} \{question\}' to use both"):
         data.items(rows, tokenizer)
+    with pytest.raises(UserError, match="to use both"):
+        data.items(rows, tokenizer, response_column="answer")
+    with pytest.raises(UserError, match="to use both"):
+        prompts.from_python(rows[0], "The prompt", None)
     ((ids, _),) = data.items(rows, tokenizer, prompt_template="{context} {question}")
     assert "Ann came. Who?" in tokenizer.decode(ids)
     ((ids, _),) = data.items(rows, tokenizer, prompt_column="question")

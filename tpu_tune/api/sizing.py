@@ -26,6 +26,7 @@ def sized(given: Settings, spec: Spec, tpu: Slice, corpus: Corpus, held_out: Cor
     lengths = row_lengths(given, spec, corpora)
     if not given.seq_len and lengths[0] > sizing.USUAL_SEQ_LEN:
         lengths = [_within_memory(given, spec, tpu, corpora, lengths[0])]
+    lengths = [length for length in lengths if length >= (given.pack_len or 0)] or lengths[:1]
     sizes = sizing.step_sizes(lengths, defaults.batch_sizes(given, tpu.all_devices))
     if given.steps:
         chosen = sizing.with_least_padding(corpus, sizes, given.packing)._asdict()

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 from tpu_tune.data.chats import Chat, Message, read_chat
 from tpu_tune.data.opening import File
 from tpu_tune.data.rows import BadRow, Reading, Row, listed, own_spelling
-from tpu_tune.data.shapes import PROMPTS, Shape, detect_shape, filled, holds_chat, is_header, template_fields
+from tpu_tune.data.shapes import (
+    PROMPTS,
+    Shape,
+    detect_shape,
+    filled,
+    holds_chat,
+    is_header,
+    require_no_context,
+    template_fields,
+)
 from tpu_tune.data.sources import open_data
 from tpu_tune.errors import UserError
 from tpu_tune.settings import ColumnSettings, ReadSettings
@@ -50,6 +59,9 @@ class Columns:
             return Shape("prompt and response", (self.prompt, _STAND_IN))
         own = self._prompt_shape(row.cells)
         if own and (not chat or self.template or own.columns[0] == self.usual_prompt):
+            is_guessed = not self.template and own.columns[0] != self.usual_prompt
+            if is_guessed and own.kind != "Alpaca":
+                require_no_context(row, own.columns[0])
             return own
         if chat:
             return chat

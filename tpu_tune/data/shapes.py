@@ -115,6 +115,8 @@ def _named_shape(row: Row, settings: ColumnSettings) -> Shape:
     else:
         usual = PROMPTS if any(own_spelling(name, others) for name in PROMPTS) else _CHATS
         prompts = [s.prompt_column or _the_one(row, others, usual, "--prompt-column")]
+        if not s.prompt_column:
+            require_no_context(row, prompts[0])
     response = s.response_column or _the_one(row, others, _RESPONSES, "--response-column")
     return Shape("prompt and response", (*prompts, response), s.prompt_template)
 
@@ -133,14 +135,14 @@ def _usual_shape(row: Row) -> Shape:
             "Name them with --prompt-column and --response-column, or with --text-column."
         )
     if found[0].kind == "prompt and response":
-        _require_no_context(row, found[0].columns[0])
+        require_no_context(row, found[0].columns[0])
     turns = row.cell(found[0].columns[0]) if found[0].kind == "messages" else None
     if isinstance(turns, list) and turns and isinstance(turns[0], dict) and own_spelling("from", turns[0]):
         return Shape("ShareGPT", found[0].columns)
     return found[0]
 
 
-def _require_no_context(row: Row, prompt: str) -> None:
+def require_no_context(row: Row, prompt: str) -> None:
     """Answers that are trained without the text that they come from teach a model to make things up."""
     if context := next(filter(row.column, _CONTEXTS), None):
         raise UserError(
