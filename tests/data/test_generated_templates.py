@@ -185,7 +185,7 @@ def check(loaded, traits, chat):
         tags = [token for token in ids if token in (opens, closes)]
         assert tags == [opens, closes] * ours.decode(ids).count("</think>")
 
-    # The prompt at inference comes before it. Only an earlier answer may lack an empty thought.
+    # The prompt at inference comes before it. Only an earlier answer may lack the opening that a run adds.
     ours.prompting = dataclasses.replace(ours.prompting, answer_opening=corpus.answer_opening)
     for index, (ids, span) in zip(answers, spans, strict=True):
         asked = Chat(chat.messages[:index], chat.tools)
@@ -194,10 +194,9 @@ def check(loaded, traits, chat):
         if is_last and corpus.answer_opening:
             assert ids[: span[0]] == prompt
         before, text = ours.decode(ids[: span[0]]), ours.decode(prompt)
-        if is_last or "<think>" not in text[-25:]:
-            assert before.startswith(text)
-            assert ids[: len(prompt)] == prompt or before != text
-        assert without_empty_thought(before).startswith(without_empty_thought(text))
+        required = text if is_last else text.removesuffix(corpus.answer_opening or "")
+        assert before.startswith(required)
+        assert ids[: len(prompt)] == prompt or before != text
         assert words(before) == words(text)
         exported = loaded[1].apply_chat_template(
             asked.messages,
@@ -212,10 +211,6 @@ def check(loaded, traits, chat):
 def trained_spans(labels):
     runs = itertools.groupby(range(len(labels)), lambda at: labels[at] != -100)
     return [list(span) for is_trained, span in runs if is_trained]
-
-
-def without_empty_thought(text):
-    return re.sub(r"<think>\s*(</think>\s*)?\Z", "", text)
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,21 @@ def test_each_thought_is_trained_though_the_template_drops_earlier_ones(tmp_path
     )
 
 
+@pytest.mark.parametrize(("opened", "closing"), [("<think>\n", "</think>\n\n"), ("<think></think>", "")])
+def test_each_answer_follows_the_thought_that_only_prompts_have(tmp_path, opened, closing):
+    history = "{% for m in messages %}<turn>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    asking = f"{{{{ {'<turn>assistant: ' + opened!r} if add_generation_prompt }}}}"
+    tokenizer = with_template(tmp_path, history + asking)
+    (source,) = data.corpus([{"messages": turns("One?", "1", "Two?", "2")}], tokenizer).sources
+    examples = [[array.tolist() for array in source[i]] for i in range(len(source))]
+    one, two = (f"<turn>user: {question}</s><turn>assistant: " for question in ("One?", "Two?"))
+    assert [tokenizer.decode(ids) for ids, _ in examples] == [
+        f"{one}{opened}{closing}1</s>",
+        f"{one}1</s>{two}{opened}{closing}2</s>",
+    ]
+    assert [trained_runs(tokenizer, labels) for _, labels in examples] == [["1</s>"], ["2</s>"]]
+
+
 @pytest.mark.parametrize("name", ["plain", "chatml"])
 def test_the_shipped_templates_that_print_tools(llama, name):
     tokenizer = data.tokenizer_in(llama, chat_template=templates.named(name))

@@ -151,17 +151,15 @@ def _contexts(turn: _Turn, style: Style, is_last: bool) -> Iterator[tuple[str, s
     exact = turn.prompt + turn.opening
     yield exact, turn.opening
 
-    # An empty thought that only the last answer gets is not worth an example for each answer.
+    # An answer may go without the empty thought that only a last one gets, if its prompt stays whole.
     if not style.empty_thoughts or "</think>" in turn.trained:
         return
     as_last, as_earlier = style.empty_thoughts
     if not exact.endswith(as_last):
         return
     earlier = exact.removesuffix(as_last) + as_earlier
-    if not is_last:
-        yield earlier, turn.opening
-    elif earlier.startswith(turn.prompt):
-        yield earlier, ""
+    if earlier.startswith(turn.prompt):
+        yield earlier, "" if is_last else turn.opening
 
 
 def _alone(turn: _Turn, style: Style) -> Rendered:
