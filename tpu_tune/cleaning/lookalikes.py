@@ -1,4 +1,7 @@
-"""Tells addresses and secrets from the code and the numbers that have their form."""
+"""Tells addresses and secrets from the code and the numbers that have their form.
+
+A leak is worse than a false hit, so a match stays only where something shows that it is another thing.
+"""
 
 import functools
 import ipaddress
@@ -9,9 +12,19 @@ from publicsuffixlist import PublicSuffixList
 _REACH = 60
 """Characters on each side of a match that say what it is."""
 
+_MAIL_ENDINGS = {"com", "edu", "gov", "org"}
 _PRIVATE_ENDINGS = {"corp", "example", "internal", "invalid", "lan", "local", "localdomain", "test"}
-_ATTRIBUTES = {"data", "dot"}
-"""Top-level domains that belong to one company, and that every array has."""
+_ATTRIBUTES = {"bias", "data", "dot", "grad", "kernel", "matrix", "shape", "value", "weight", "weights"}
+"""Of arrays and layers. Those that are top-level domains too each belong to one company."""
+_ARRAY = re.compile(
+    r"([a-z]|(in|out)puts?|out|feat(ure)?s?|hidden|states?|emb(ed(ding)?)?s?|logits|scores|probs|attn"
+    r"|query|queries|keys?|values?|weights?|vec(tor)?s?|mat(rix)?)\d?",
+    re.I,
+)
+_LAYER = re.compile(
+    r"([a-z]|model|module|net|layer|linear|dense|proj|head|attn|mlp|fc|encoder|decoder|params)\d?", re.I
+)
+_IN_EXPRESSION = re.compile(r"([=*/+-]|return) ?\(?$")
 _ABOUT_MAIL = re.compile(r"mail|\b(from|to|cc|contact)\b\W{0,2}[:=]", re.I)
 _NEVER_MAIL = re.compile(r"self\.|\dx\.")
 """As in x@self.net and logo@2x.png."""
@@ -19,30 +32,41 @@ _NEVER_MAIL = re.compile(r"self\.|\dx\.")
 _USUAL_OBJECTS = {
     *("self", "cls", "this", "args", "opts", "options", "flags", "params", "kwargs"),
     *("config", "conf", "cfg", "settings", "os", "process", "env", "request", "req", "form", "var"),
+    *("user", "account", "profile", "data", "body", "payload", "credentials", "creds", "db", "obj"),
 }
 _NAME = r"[A-Za-z_]\w*"
 _REFERENCE = re.compile(rf"[&*]?({_NAME})((?:(?:\.|->|::){_NAME})*)[:}}]?")
-_NAMES_A_SECRET = re.compile(r"passw|passphrase|pwd|secret|token|key|cred|hash", re.I)
-_DEFINITION = re.compile(rf"(?<![\w.])({_NAME}) ?(?::?=(?!=)|\[|\.\w+\()|\b(?:as|for|import) ({_NAME})")
+_NAMES_A_SECRET = re.compile(r"passw|passphrase|pw|secret|token|key|cred|hash", re.I)
+_DEFINITION = re.compile(
+    rf"(?<![\w.])({_NAME}) ?(?::?=(?!=)|\[|\.\w+\()"
+    rf"|\bfor ({_NAME}) in |\) as ({_NAME}):|^import (?:[\w.]+ as )?({_NAME})",
+    re.M,
+)
 _PARAMETERS = re.compile(r"\b(?:def|function|func|fn) \w{0,80}\(([^()]{0,400})")
-_TYPE = re.compile(r"(u?int|float|bytes|char|[uif])\d+|Base64\w+")
+_TYPE = re.compile(r"(u?int|float|bytes|char|[uif])(8|16|32|64|128|256)|Base64[A-Z][A-Za-z]+")
 _PLACEHOLDER = re.compile(r"%(\(\w+\))?s(:%s)?|\*+|\.\.\.")
 
-_NUMBERED = re.compile(
-    r"(§|\b(?:(?:sub)?sections?|secs?|chapters?|clauses?|paragraphs?|articles?|appendix|annex|items?|steps?"
-    r"|tables?|figures?|fig|equations?|eq|ver|v|releases?|builds?|firmware|oid"
-    r"|objectidentifier|rfc ?\d+)|versions?_{0,2})"
-    r"""[\s"'.:=(#]{0,12}((\d+\.){1,5}\d+(,? and|,? or|,| to) ){0,3}$""",
+_UP_TO_NUMBER = r"""[\s"'.:=(#]{0,12}((\d+\.){1,5}\d+(,? and|,? or|,| to) ){0,3}$"""
+_ALWAYS_NUMBERED = re.compile(
+    r"(§|\b((sub)?sections?|chapters?|clauses?|paragraphs?|appendix|annex|firmware|oid|objectidentifier)"
+    r"|versions?_{0,2})" + _UP_TO_NUMBER,
     re.I,
 )
-_ABOUT_NETWORKS = re.compile(
-    r"(?<![a-z])(ips?|ipv4|dns|ping|ssh|curl|telnet|inet|nat|vpn|peer|cidr|port|bind|route[rs]?|client)(?![a-z])"
-    r"|addr|host|server|network|subnet|gateway|netmask|forwarded|proxy|connect|resolver|firewall|socket|login",
+_OFTEN_NUMBERED = re.compile(
+    r"\b(secs?|articles?|items?|steps?|tables?|figures?|fig|equations?|eq|ver|v|releases?|builds?|rfc ?\d+)"
+    + _UP_TO_NUMBER,
     re.I,
 )
+_REFERS_TO_NEXT = re.compile(
+    r"((^|[.,;(] ?)(see( also)?|cf|refer to)"
+    r"|\b(as|described|defined|specified|explained|added|removed|introduced|fixed|broke) in)" + _UP_TO_NUMBER,
+    re.I,
+)
+_REFERS_TO_LAST = re.compile(r" (explains|describes|defines|specifies)\b")
+_NAMES_ADDRESSES = re.compile(r"(?<![a-z])(ips?|ipv4|dns|peer|client)(?![a-z])|addr|host|server", re.I)
 _PUBLIC_RESOLVERS = {"1.1.1.1", "8.8.4.4", "8.8.8.8", "9.9.9.9"}
-_HIGHEST_CHAPTER, _HIGHEST_SECTION = 19, 60
-"""Sections and versions seldom count further, and only 0.1% of all addresses are this low."""
+_HIGHEST_SECTION = 20
+"""Sections seldom count further, and only 1 address in 20,000 has four numbers this low."""
 
 
 class Surroundings:
@@ -70,7 +94,7 @@ class Surroundings:
         if root in self._variables:
             return False
         if attributes:
-            return not (root.lower() in _USUAL_OBJECTS or _NAMES_A_SECRET.search(attributes))
+            return not (root.lower() in _USUAL_OBJECTS and _NAMES_A_SECRET.search(attributes))
         before, _ = _around(found)
         is_unpacked = re.search(r"\w, \w+ = $", before)
         return not is_unpacked
@@ -78,39 +102,44 @@ class Surroundings:
     def is_email(self, found: re.Match[str]) -> bool:
         """In code, `@` also multiplies matrices."""
         name, domain = found["secret"].split("@")
-        ending = domain.rpartition(".")[2]
+        root, *_, ending = domain.split(".")
+        if ending.lower() in _MAIL_ENDINGS:
+            return True
         if _NEVER_MAIL.match(domain):
             return False
         before, after = _around(found)
         is_enclosed = before[-1:] + after[:1] in ("<>", '""', "''")
         if is_enclosed or _ABOUT_MAIL.search(f"{self._column} {before}{domain}"):
             return True
-        is_attribute = ending in _ATTRIBUTES or re.search("[a-z][A-Z]", ending)
-        is_product = len(name) == 1 and re.search(r"([=*/+-]|return) ?\(?$", before)
-        if is_attribute or (is_product and ending not in ("com", "org", "edu")):
+        if ending in _ATTRIBUTES:
             return False
-        return ending.lower() in _PRIVATE_ENDINGS or bool(_public_suffixes().publicsuffix(domain))
+        is_array = name in self._variables or _ARRAY.fullmatch(name)
+        is_layer = root in self._variables or _LAYER.fullmatch(root)
+        if ending.lower() in _PRIVATE_ENDINGS or _public_suffixes().publicsuffix(domain):
+            return not (is_array and is_layer and _IN_EXPRESSION.search(before))
+        return not (is_array or is_layer)
 
     def is_ipv4(self, found: re.Match[str]) -> bool:
-        """Four small numbers are a section or a version, unless the text is about networks."""
-        if not _names_a_machine(found["secret"]):
+        """Sections and versions have four numbers too."""
+        address = found["secret"]
+        if not _names_a_machine(address):
             return False
         before, after = _around(found)
-        first, *rest = (int(part) for part in found["secret"].split("."))
+        first, *rest = (int(part) for part in address.split("."))
         if before.endswith(("://", "@")) or re.match(r"[:/]\d", after):
             return True
-        label = self._column if found["secret"] == self._text else before
-        is_labelled = first < 100 and _NUMBERED.search(label)
+        label = self._column if address == self._text else before
+        is_labelled = first < 100 and _ALWAYS_NUMBERED.search(label)
         if is_labelled or not any(rest):  # The second is as in Chrome/120.0.0.0.
             return False
-        if first > _HIGHEST_CHAPTER or max(rest) > _HIGHEST_SECTION:
+
+        # The remaining signs are weaker, and count only for numbers that few addresses have.
+        is_familiar = address in _PUBLIC_RESOLVERS or (first == 10 and not all(rest))
+        if max(first, *rest) > _HIGHEST_SECTION or is_familiar or _NAMES_ADDRESSES.search(self._column):
             return True
-        is_heading = not before.strip("#*= \t") and re.match(r"\.?\s+[A-Z][a-z]+\b", after)
-        if is_heading and all(rest):
-            return False
-        is_familiar = first == 10 or found["secret"] in _PUBLIC_RESOLVERS
-        nearby = found.string[max(0, found.start() - _REACH) : found.end()] + after
-        return is_familiar or bool(_ABOUT_NETWORKS.search(f"{self._column} {nearby}"))
+        is_heading = all(rest) and not before.strip("#*= \t") and re.match(r"\.?\s+[A-Z][a-z]+\b", after)
+        is_referred_to = first != 10 and (_REFERS_TO_NEXT.search(before) or _REFERS_TO_LAST.match(after))
+        return not (is_heading or is_referred_to or _OFTEN_NUMBERED.search(label))
 
     def is_ipv6(self, found: re.Match[str]) -> bool:
         before, _ = _around(found)
