@@ -29,11 +29,18 @@ def test_only_the_copy_goes_from_rows_that_share_an_instruction(clean, form):
     assert lines(clean([FORMS[form](text) for text in [*texts, f"{long} please"]])[1]) == [26]
 
 
-def test_two_chats_about_one_passage_differ_by_their_question_or_their_answer(clean):
-    turns = [("Is the cat asleep?", "yes"), ("Did a dog bark?", "yes"), ("Is the cat awake?", "no")]
-    turns += [("Is the cat asleep now?", "yes")]
+@pytest.mark.parametrize(
+    ("other", "removed"),
+    [
+        (("Did a dog bark?", "yes"), []),
+        (("Is the cat awake?", "no"), []),
+        (("Is the cat asleep now?", "yes"), [2]),
+    ],
+)
+def test_two_chats_about_one_passage_differ_by_their_question_or_their_answer(clean, other, removed):
+    turns = [("Is the cat asleep?", "yes"), other]
     rows = [{"prompt": f"{INSTRUCTION} {question}", "response": answer} for question, answer in turns]
-    assert lines(clean(rows)[1]) == [4]
+    assert lines(clean(rows)[1]) == removed
 
 
 def test_a_short_instruction_counts_in_short_rows(clean):
@@ -70,6 +77,28 @@ def test_a_question_that_has_leaked_many_times_is_not_taken_for_boilerplate(clea
     assert clean(rows, eval_data=[{"prompt": question, "response": "yes"}])[0] == []
 
 
-def test_a_stock_prompt_overlaps_only_under_the_same_system_message(clean):
-    rows = [{"system": text, "prompt": INSTRUCTION, "response": "yes"} for text in sentences(12, 9)]
+@pytest.mark.parametrize("count", [4, 12])
+def test_a_stock_prompt_overlaps_only_under_the_same_system_message(clean, count):
+    rows = [{"system": text, "prompt": INSTRUCTION, "response": "yes"} for text in sentences(count, 9)]
     assert lines(clean(rows, eval_data=rows[3:4])[1]) == [4]
+
+
+@pytest.mark.parametrize("count", [3, 8])
+@pytest.mark.parametrize("form", ["before", "in a text"])
+def test_only_the_copy_goes_from_a_few_rows_that_share_an_instruction(clean, form, count):
+    texts = [*sentences(count - 1, 5), *sentences(1, 40, seed=1)]
+    assert lines(clean([FORMS[form](text) for text in [*texts, f"{texts[-1]} please"]])[1]) == [count + 1]
+
+
+@pytest.mark.parametrize("count", [2, 3, 5])
+def test_a_few_copies_of_a_text_are_not_taken_for_a_template(clean, count):
+    copies = [INSTRUCTION.replace(f"rule{20 * n + 10} ", "typo ") for n in range(count)]
+    assert lines(clean(copies)[1]) == list(range(2, count + 1))
+
+
+@pytest.mark.parametrize(("count", "held_out"), [(8, 3), (2, 1), (2, 3)])
+def test_only_the_leak_goes_from_a_few_rows_with_the_eval_rows_instruction(clean, count, held_out):
+    held = sentences(held_out, 20, seed=1)
+    texts = [*sentences(count, 9), f"Well {held[0]}"]
+    rows, held = ([FORMS["before"](text) for text in part] for part in (texts, held))
+    assert lines(clean(rows, eval_data=held)[1]) == [count + 1]

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import models
 from tpu_tune import UserError
+from tpu_tune.cleaning import duplicates
 from tpu_tune.cli.main import main
 
 
@@ -30,11 +31,12 @@ def test_planted_near_duplicates(clean):
     assert min(removed) >= 0
 
 
-def test_a_copy_is_found_among_rows_that_share_boilerplate(clean):
+def test_a_copy_is_found_among_rows_that_share_boilerplate(clean, monkeypatch):
+    monkeypatch.setattr(duplicates, "_CROWD", 8)  # So that few rows fill the index.
     dice, licence = random.Random(0), " ".join(f"law{n}" for n in range(70))
-    texts = [f"{licence} {' '.join(str(dice.random()) for _ in range(30))}" for _ in range(1500)]
+    texts = [f"{licence} {' '.join(str(dice.random()) for _ in range(30))}" for _ in range(200)]
     events = clean([*texts, *(f"{text} more" for text in texts[-50:])])[1]
-    assert [event["line"] for event in events] == list(range(1501, 1551))
+    assert [event["line"] for event in events] == list(range(201, 251))
 
 
 def test_chats_keep_their_columns_and_lose_repeats_and_eval_rows(clean):

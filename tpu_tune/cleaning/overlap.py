@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpu_tune.cleaning.boilerplate import MANY_ROWS
+from tpu_tune.cleaning.boilerplate import many_rows
 from tpu_tune.cleaning.documents import Document, words
 from tpu_tune.cleaning.shingles import hashed, shingles
 
@@ -45,8 +45,10 @@ class Overlap:
         self._in_eval = collections.Counter(run for runs in self._runs.values() for run in set(runs))
         self._in_data = collections.Counter[int]()
         self._surveyed: set[bytes] = set()
+        self._rows = 0
 
     def survey(self, document: Document) -> None:
+        self._rows += 1
         prompt = _prompt_of(document)
         if prompt in self._systems:
             self._systems[prompt].add(hash(document.system))
@@ -77,7 +79,7 @@ class Overlap:
 
     def _is_stock(self, prompt: str) -> bool:
         """Such as "Sum it up", where each row's subject is in its system message."""
-        return len(self._systems[prompt]) >= MANY_ROWS
+        return len(self._systems[prompt]) > many_rows(self._rows)
 
     def _first_place(self, prompt: str) -> str:
         return next(iter(self._places[prompt].values()))
@@ -96,11 +98,14 @@ class Overlap:
 
     def _own(self, runs: list[int]) -> set[int]:
         """Those of an eval prompt's runs that hold no word of boilerplate."""
-        is_own = ~_overlapping(np.array([self._in_eval[run] > _FEW_EVAL_ROWS for run in runs]))
+        in_eval = np.array([self._in_eval[run] for run in runs])
         in_data = np.array([self._in_data[run] for run in runs])
+        is_own = ~_overlapping(in_eval > _FEW_EVAL_ROWS)
         if is_own.any():
+            in_other_rows = in_data + in_eval - 1
+            is_common = in_other_rows >= many_rows(len(self._surveyed))
             # A prompt that many rows have whole has leaked many times. Boilerplate is commoner than the rest.
-            is_own &= ~_overlapping((in_data >= MANY_ROWS) & (in_data > 2 * in_data[is_own].min()))
+            is_own &= ~_overlapping(is_common & (in_data > 2 * in_data[is_own].min()))
         return {run for run, own in zip(runs, is_own, strict=True) if own}
 
 
