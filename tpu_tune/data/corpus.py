@@ -49,6 +49,7 @@ def look_at(
     settings: ReadSettings,
     usual: ColumnSettings | None = None,
     without: Sequence[str] | None = None,
+    detect: Callable[[Row, ColumnSettings], Shape] = detect_shape,
 ) -> list[Shaped]:
     """`usual` are a run's column settings, which hold for a source that has its columns.
 
@@ -65,7 +66,7 @@ def look_at(
     for source, fit in zip(sources, fits, strict=True):
         own = wanted if fit or (is_named and not any(fits)) else _with_columns(settings, ColumnSettings())
         row = source.first_row(reading_for(own), settings.skip_bad_rows)
-        shape = detect_shape(row, own)
+        shape = detect(row, own)
         shaped.append(Shaped(source, shape, own, row))
     return shaped
 
