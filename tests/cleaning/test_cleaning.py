@@ -137,3 +137,23 @@ def test_rows_that_only_look_unwanted_are_kept(clean):
 def test_a_passage_of_a_long_eval_text_is_found(clean):
     words = [f"w{n}" for n in range(999)]
     assert clean([" ".join(words[50:90]), "other"], eval_data=[" ".join(words)])[0] == [{"text": "other"}]
+
+
+@pytest.mark.parametrize(
+    ("column", "settings"),
+    [("context", {}), ("Passage", {"prompt_column": "question"}), ("context", {"response_column": "answer"})],
+)
+def test_one_question_about_other_passages_is_no_copy(clean, column, settings):
+    passages = [" ".join(f"{letter}{n}" for n in range(40)) for letter in "abc"]
+    passages += [passages[0], f"{passages[1]} more", "Ask jo@example.org", ["in", "parts"], None]
+    rows = [{column: passage, "question": "Who speaks?", "answer": "A man"} for passage in passages]
+    kept, events = clean(rows, eval_data=rows[2:3], **settings)
+    assert kept == [*rows[:2], rows[5] | {column: "Ask <EMAIL>"}, *rows[6:]]
+    assert [event["stage"] for event in events[:3]] == ["eval overlap", "exact duplicates", "near duplicates"]
+
+
+def test_an_eval_question_is_found_beside_a_passage(clean):
+    rows = [
+        {"context": "A long story.", "question": question, "answer": "Jo"} for question in ("Who?", "Why?")
+    ]
+    assert clean(rows, eval_data=[{"question": "Who?"}], eval_column="question")[0] == rows[1:]

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
+from tpu_tune.cleaning.contexts import context_of
 from tpu_tune.data.chats import Message, read_chat
 from tpu_tune.data.rows import Row
 from tpu_tune.data.shapes import Shape
@@ -38,23 +39,27 @@ class Document:
     system: str = ""
     answers: str | None = None
     """What follows a chat's questions: its answers, tool calls and their results."""
+    context: str = ""
+    """The passage that a chat is about. Its `text` and its `prompt` begin with it."""
 
     @classmethod
     def of(cls, row: Row, shape: Shape) -> "Document":
         if shape.kind == "text":
             return cls(row, *[row.text(shape.columns[0])] * 3)
         chat = read_chat(row, shape)
+        context = context_of(row, shape)
 
         def said_by(*roles: str) -> str:
             return "\n".join(_text_of(message) for message in chat.messages if message["role"] in roles)
 
         return cls(
             row,
-            text=said_by("user", "assistant", "tool"),
-            prompt=said_by("user"),
-            identity=json.dumps(chat[:2]),
+            text=context + said_by("user", "assistant", "tool"),
+            prompt=context + said_by("user"),
+            identity=json.dumps([context, *chat[:2]]),
             system=said_by("system"),
             answers=said_by("assistant", "tool"),
+            context=context,
         )
 
     @property

@@ -71,6 +71,8 @@ class Overlap:
 
     def _with_same_prompt(self, document: Document) -> str | None:
         prompt = _prompt_of(document)
+        if prompt not in self._places and document.context:  # An eval row may have the question alone.
+            prompt = " ".join(words(document.prompt.removeprefix(document.context)))
         if prompt not in self._places:
             return None
         if self._is_stock(prompt):

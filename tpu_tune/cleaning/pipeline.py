@@ -8,6 +8,7 @@ from typing import IO, Any
 
 from tpu_tune.cleaning import filters
 from tpu_tune.cleaning.boilerplate import Census
+from tpu_tune.cleaning.contexts import shape_beside_context
 from tpu_tune.cleaning.documents import Document
 from tpu_tune.cleaning.duplicates import ExactDuplicates, NearDuplicates
 from tpu_tune.cleaning.overlap import Overlap
@@ -33,9 +34,10 @@ class Pipeline:
 
     def __init__(self, settings: CleanSettings, scratch: Callable[[], IO[bytes]]) -> None:
         s = self._settings = settings
-        self._inputs = look_at(s.data, s, without=s.eval_data)
+        self._inputs = look_at(s.data, s, without=s.eval_data, detect=shape_beside_context)
         columns = ReadSettings(encoding=s.encoding, skip_bad_rows=s.skip_bad_rows, text_column=s.eval_column)
-        held_out = look_at(s.eval_data, columns, None if s.eval_column else s) if s.eval_data else []
+        usual = None if s.eval_column else s
+        held_out = look_at(s.eval_data, columns, usual, detect=shape_beside_context) if s.eval_data else []
         if ids := [one.source.name for one in (*self._inputs, *held_out) if one.shape.kind == "input_ids"]:
             raise UserError(f"{ids[0]} holds token ids. Clean the text that they were made from.")
         self.read = self.kept = 0
