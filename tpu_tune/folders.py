@@ -73,9 +73,15 @@ def _remove_abandoned(output: Path) -> None:
                 shutil.rmtree(scratch)
 
 
-def cached(kind: str, key: str, make: Callable[[Path], None]) -> Path:
-    """The cache's folder for `key`, which `make` fills at first, and after damage. Processes take turns."""
+def cached(kind: str, key: str, make: Callable[[Path], None], adopts: bool = False) -> Path:
+    """The cache's folder for `key`, which `make` fills at first, and after damage. Processes take turns.
+
+    With `adopts`, a folder that has no manifest is trusted: it appeared whole, and `make` may differ."""
     folder = cache_folder(kind) / key
+    if adopts and not manifests.exists(folder) and any(folder.glob("*")):
+        with contextlib.suppress(OSError):  # A cache that cannot be written can still be read.
+            manifests.write(folder)
+        return folder
     if manifests.is_whole(folder):
         return folder
     with _writing_to(folder.parent):
@@ -84,13 +90,15 @@ def cached(kind: str, key: str, make: Callable[[Path], None]) -> Path:
     with lock:
         if manifests.is_whole(folder):
             return folder
-        if folder.is_dir():
+        if folder.is_dir() and manifests.exists(folder):
             say(f"The cached {kind} in {folder} failed their check, and are made again.")
-            with _writing_to(folder.parent):
-                shutil.rmtree(folder)
-        with whole_or_nothing(folder, is_private=True) as scratch:
+        new = folder.with_name(f"{key}.new")
+        shutil.rmtree(new, ignore_errors=True)
+        with whole_or_nothing(new, is_private=True) as scratch:
             make(scratch)
         with _writing_to(folder.parent):
+            shutil.rmtree(folder, ignore_errors=True)
+            new.rename(folder)
             manifests.write(folder)
     return folder
 

@@ -24,6 +24,10 @@ def digests_of(folder: Path) -> dict[str, str]:
     return json.loads(_path(folder).read_bytes())["digests"]
 
 
+def exists(folder: Path) -> bool:
+    return os.path.isfile(_path(folder))  # noqa: PTH113 (It raises nothing.)
+
+
 def is_whole(folder: Path) -> bool:
     try:
         manifest = json.loads(_path(folder).read_bytes())

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from tests.support import data
-from tpu_tune import folders, manifests
-from tpu_tune.data import encoders
+from tpu_tune import UserError, folders, manifests
+from tpu_tune.data import catalogs, encoders
 
 ROWS = [{"input_ids": [5, 6, 7], "labels": [-100, 6, 7]}]
 
@@ -78,6 +78,22 @@ def test_a_large_file_is_read_once_after_a_copy_and_not_again(cache, monkeypatch
     for _ in range(2):
         folders.cached("tokens", "key", pytest.fail)
     assert read == ["large"]
+
+
+def test_a_fetched_split_without_a_manifest_is_adopted_and_outlives_a_failed_fetch(cache, monkeypatch):
+    def fail(*_):
+        raise UserError("No network.")
+
+    monkeypatch.setattr(catalogs, "_check_libraries", fail)
+    folder = cache / "catalogs" / folders.key_of(["hf", "a/b", "", "train", None, False])
+    folder.mkdir(parents=True)
+    (folder / "rows.jsonl").write_text("old")
+    assert catalogs.fetch("hf:a/b").read_text() == "old"
+
+    (folder / "rows.jsonl").write_text("changed")
+    with pytest.raises(UserError, match="No network"):
+        catalogs.fetch("hf:a/b")
+    assert (folder / "rows.jsonl").read_text() == "changed"
 
 
 def test_a_fingerprint_does_not_outlive_its_tokens(cache, monkeypatch):

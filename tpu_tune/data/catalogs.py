@@ -49,7 +49,7 @@ def fetch(name: str) -> Path:
             raise UserError(f"Cannot fetch {name}: {reason}\nCheck the name, the split and the network.")
 
     key = key_of([kind, dataset, config, split, state, kind == "tfds" and os.environ.get("TFDS_DATA_DIR")])
-    return cached("catalogs", key, make) / FILE
+    return cached("catalogs", key, make, adopts=True) / FILE
 
 
 def _check_libraries(name: str, kind: str) -> None:
