@@ -109,7 +109,7 @@ def test_in_a_mix_the_flags_go_to_the_sources_with_those_columns(tokenizer):
         ([{"contents": [{"role": "user", "parts": [{"fileData": {"fileUri": "a"}}]}]}], {}, "'fileData'"),
         ([{"messages": [HI | {"content": [{"text": "a", "image": {"format": "png"}}]}]}], {}, "type 'image'"),
         ([{"input_ids": [5, 6], "pixel_values": [0.5]}], {}, "'pixel_values' holds images"),
-        ([{"prompt": "a", "output": "b", "rejected_response": "c"}], {}, "compares answers"),
+        ([{"text": "a", "messages": [HI], "preferred": "b", "non_preferred": "c"}], {}, "compares answers"),
         ([{"messages": [HI], "system": "a", "system_prompt": "b"}], {}, "different system messages"),
         ([{"messages": [HI] * 1001}], {}, "limit of 1,000 messages"),
         ([{"input_ids": [1, 301]}], {}, "id 301 is outside"),
@@ -199,11 +199,12 @@ def test_a_chat_is_the_prompt_of_a_named_answer(tokenizer):
 @pytest.mark.parametrize(
     ("column", "good", "bad", "may_be_a_class"),
     [
-        ("label", True, False, False),
+        ("label", True, False, True),
         ("kto_tag", "TRUE", "FALSE", False),
         ("Rating", "thumbs_up", "thumbs_down", False),
         ("label", 1, 0, True),
-        ("is_correct", "yes", "no", True),
+        ("is_correct", "yes", "no", False),
+        ("is_correct", 1, 0, False),
     ],
 )
 def test_an_answer_that_is_marked_as_bad_is_not_trained(tokenizer, column, good, bad, may_be_a_class):
@@ -213,6 +214,17 @@ def test_an_answer_that_is_marked_as_bad_is_not_trained(tokenizer, column, good,
     assert trained(rows, tokenizer, skip_bad_rows=True) == [["a</s>"]]
     named = trained(rows, tokenizer, skip_bad_rows=True, response_column="output")
     assert named == [["a</s>"]] + [["b</s>"]] * may_be_a_class
+
+
+@pytest.mark.parametrize("bad", [False, 0])
+def test_a_label_beside_a_prompt_and_its_completion_is_a_verdict(tokenizer, bad):
+    rows = [{"prompt": "q", "completion": "a", "label": bad}]
+    with pytest.raises(UserError, match="marks a bad answer"):
+        data.corpus(rows, tokenizer, prompt_column="prompt", response_column="completion")
+
+
+def test_one_side_of_a_preference_is_no_comparison(tokenizer):
+    assert trained([{"prompt": "q", "output": "a", "language_preferred": "en"}], tokenizer) == [["a</s>"]]
 
 
 def test_a_label_can_be_the_answer_or_stand_beside_a_text(tokenizer):

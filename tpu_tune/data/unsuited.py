@@ -8,16 +8,20 @@ from typing import Any
 from tpu_tune.data.rows import Row, listed, plain_name
 from tpu_tune.data.shapes import Shape
 
-_PREFERENCE = re.compile(
-    r"(.*[ _-])?(chosen|rejected|(non[ _-]?|dis)?preferred)([ _-](response|answer|completion|output)s?)?"
-)
+_AN_ANSWER = r"([ _-](response|answer|completion|output)s?)?"
+_BETTER = re.compile(rf"(?!.*(non|dis)[ _-]?preferred)(.*[ _-])?(chosen|preferred){_AN_ANSWER}")
+_WORSE = re.compile(rf"(.*[ _-])?(rejected|(non|dis)[ _-]?preferred){_AN_ANSWER}")
 _MEDIA = re.compile(
     r"(image|img|picture|photo|audio|video)s?([ _-]?(\d+|urls?|paths?|files?|bytes|base64))?"
     r"|pixel_values.*|input_features"
 )
 _PLACEHOLDER = re.compile(r"<\|?(image|img|audio|video)[ _]?(\d*|pad)\|?>")
-_VERDICT = re.compile(r"label|kto_tag|thumbs?([ _-]?up)?|(is_)?(desirable|good|correct|accepted)")
-_OPINION = re.compile(r"rating|feedback|vote|verdict")
+_VERDICT = re.compile(
+    r"kto_tag|thumbs?([ _-]?up)?|desirable|accepted|is[ _-]?(desirable|good|correct|accepted)"
+)
+_OPINION = re.compile(r"rating|feedback|vote|verdict|good|correct")
+"""Here 0 may be a score, or the number of the right choice."""
+_LABEL = re.compile("label")
 _FALSE = re.compile(r"false|undesirable|rejected|(thumbs?[ _-]?)down|👎")
 _PERHAPS_FALSE = re.compile(r"0(\.0)?|-1(\.0)?|no|bad|down|dislike|negative|wrong|incorrect")
 """These may also be the names of classes."""
@@ -27,17 +31,24 @@ def check_answer(row: Row, shape: Shape) -> None:
     """An answer is trained only if nothing in its row speaks against it."""
     if not shape.is_chat:
         return
-    compared = _columns(row, shape, _PREFERENCE)
-    if compared and not shape.is_named:
+    better, worse = _columns(row, shape, _BETTER), _columns(row, shape, _WORSE)
+    if better and worse and not shape.is_named:
         raise row.error(
-            f"the row compares answers ({listed(compared)}), and only supervised training is offered. "
+            f"the row compares answers ({listed(better + worse)}), and only supervised training is offered. "
             "Name the answer to train with --response-column, and its prompt with --prompt-column."
         )
-    verdicts = _columns(row, shape, _VERDICT)
-    for name in verdicts + _columns(row, shape, _OPINION):
+    verdicts, opinions = _columns(row, shape, _VERDICT), _columns(row, shape, _OPINION)
+    is_kto = list(map(plain_name, shape.columns)) == ["prompt", "completion"]
+    if is_kto:
+        verdicts += _columns(row, shape, _LABEL)
+    elif not shape.is_named:
+        opinions += _columns(row, shape, _LABEL)
+    for name in verdicts + opinions:
         value = plain_name(str(row.cells[name]))
-        is_doubtful = not shape.is_named and _PERHAPS_FALSE.fullmatch(value)
-        if _FALSE.fullmatch(value) or is_doubtful:
+        is_perhaps_false = bool(_PERHAPS_FALSE.fullmatch(value))
+        is_false = bool(_FALSE.fullmatch(value)) or (is_perhaps_false and name in verdicts)
+        if is_false or (is_perhaps_false and not shape.is_named):
+            is_doubtful = not is_false or (plain_name(name) == "label" and not is_kto)
             other = " If it means something else, name the answers with --response-column."
             raise row.error(
                 f"'{name}' is {value}, which marks a bad answer, and training would teach it. Keep only the "
