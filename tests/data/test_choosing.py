@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import buckets
 from tpu_tune import UserError
+from tpu_tune.data.corpus import look_at
 from tpu_tune.data.sources import open_data
 from tpu_tune.settings import ReadSettings
 
@@ -53,8 +54,17 @@ def test_a_file_can_be_named_for_both_training_and_evaluation(read, capsys):
     assert "is also the evaluation data" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("held_out", ["b.jsonl", "b.*"])
+def test_a_source_of_a_mix_cannot_be_held_out(read, tmp_path, held_out):
+    read({"a.jsonl": rows("a"), "b.jsonl": rows("b")})
+    names = [str(tmp_path / name) for name in ("a.jsonl", "b.jsonl")]
+    with pytest.raises(UserError, match=r"b.jsonl is held out.*out of --data"):
+        look_at(names, ReadSettings(), without=[str(tmp_path / held_out)])
+
+
 @pytest.mark.parametrize(
-    "form", ["{}.jsonl", "{}-00000-of-00001.jsonl", "{}/0.jsonl", "qa_{}1.jsonl", "{}.txt"]
+    "form",
+    ["{}.jsonl", "{}-00000-of-00001.jsonl", "{}/0.jsonl", "qa_{}1.jsonl", "qa_{0}/{0}ed.jsonl", "{}.txt"],
 )
 def test_splits_are_never_read_together(read, form):
     splits = {form.format(split): split for split in ("train", "validation", "test")}
@@ -69,10 +79,30 @@ def test_words_that_only_hold_the_name_of_a_split_are_no_split(read):
     assert read(files) == ("rows", list(files))
 
 
+@pytest.mark.parametrize("other", ["test-00000-of-00002-8c7c51afc6d45980.jsonl", "Held_out set.jsonl.txt"])
+def test_a_name_that_is_only_a_split_needs_no_sibling(read, other):
+    with pytest.raises(UserError, match="mixes splits"):
+        read({"faq.jsonl": rows("a"), other: rows("b")})
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["train.jsonl", "train_dev_tools.jsonl"],
+        ["billing_faq.jsonl", "blood_test_faq.jsonl"],
+        ["dev_questions.jsonl", "sales_questions.jsonl"],
+        ["the-night-train.txt", "the-test.txt"],
+    ],
+)
+def test_a_word_inside_a_name_is_no_split(read, names):
+    files = {f"ds/{name}": name if name.endswith(".txt") else rows(name) for name in names}
+    assert read(files, "ds")[1] == read({"other.jsonl": rows("c")}, "ds", ["other.jsonl"])[1] == names
+
+
 @pytest.mark.parametrize(
     "beside",
     [
-        {"prepare.py": "x = 1\n" * 2000},
+        {"prepare.py": "x = 1\n" * 20_000},
         {"prepare.py": "x = 1", ".gitignore": "*.jsonl"},
         {".gitignore": "*"},
         {"notes.txt": "From May.", "cover.png": "\0" * 10**5, "stats.json": '{"rows": 2}', "~$a.xlsx": "x"},
@@ -94,6 +124,41 @@ def test_named_columns_show_that_an_ignored_table_is_the_data(read):
 def test_a_folder_of_code_leaves_out_its_tables_and_runs_and_keeps_its_tests(read):
     kept = {"package.json": '{"name": "a"}', **CODE, "test/test_train.py": "x = 2"}
     assert read({**kept, "test/fixture.jsonl": rows("a"), **RUN}) == ("texts", sorted(kept))
+
+
+FEW_SCRIPTS = dict(list(CODE.items())[:9])
+
+
+@pytest.mark.parametrize("code", [FEW_SCRIPTS, {"main.py": "x = 1\n" * 500}], ids=["nine", "one"])
+def test_a_fixture_does_not_displace_code(read, code):
+    assert read({**code, "tests/sample.jsonl": rows("a")}) == ("texts", list(code))
+
+
+def test_a_training_set_outranks_a_few_scripts(read):
+    assert read({**FEW_SCRIPTS, "train.jsonl": rows("a"), ".gitignore": "*.jsonl"}) == (
+        "rows",
+        ["train.jsonl"],
+    )
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {**CODE, "train.jsonl": rows("a")},
+        {**CODE, "sets/train/0.jsonl": rows("a")},
+        {**FEW_SCRIPTS, "sample.jsonl": rows("a")},
+        {"a.py": "x", "b.py": "y", "results.jsonl": rows("a", 50, ["text"]), ".gitignore": "results.*"},
+    ],
+    ids=range(4),
+)
+def test_examples_that_may_be_the_data_are_not_dropped_for_code(read, files):
+    with pytest.raises(UserError, match=r"holds both rows.*\*.jsonl' or .*\*.py'"):
+        read(files)
+
+
+def test_a_config_beside_rows_in_json_is_passed_over(read):
+    files = {"config.json": '{"seed": 1}', "train.json": json.dumps([{"text": "a"}, {"text": "b"}])}
+    assert read(files) == ("rows", ["train.json"])
 
 
 @pytest.mark.parametrize("texts", [CODE, {"book.txt": "word " * 2000}], ids=["code", "prose"])

@@ -95,7 +95,8 @@ BAD = [
     ("a.tsv", b'a\ttext\n1\t"x\n2\ty\n3\tz"\n', "line 2: a double quote there joins lines 2 to 4"),
     ("a.tsv", b'text\tb\tc\n"x\t1\t2\n\n5 ft 2"\t3\t4\n', "line 2: a double quote there joins lines 2 to 4"),
     ("a.txt", b'{"text": "a"}\n{"text": \n', "line 2: bad JSON"),
-    ("a.txt", b"Frage\tAntwort\nWo?\tHier.\n", "whose columns are: Frage, Antwort"),
+    ("a.txt", "Frage\tAntwort\nWo?\tHier.\n".encode("utf-16"), "whose columns are: Frage, Antwort"),
+    ("a.csv", b"question,answer\na,b\nAnswer,Question\nc,d\n", "line 3: .*names in another order"),
 ]
 
 
@@ -132,12 +133,16 @@ def test_a_quoted_cell_of_a_tsv_may_hold_lines_and_tabs(tmp_path, cell):
     [
         "Export,\nprompt,response\nc,d\n",
         '\ufeff"prompt","response"\r\nc,d\r\n',
-        "Response, Prompt\nd,c\n",
+        "Prompt, Response\nc,d\n",
     ],
 )
 def test_tables_that_were_joined_keep_their_rows_and_lose_their_headers(tmp_path, second):
     rows = read(tmp_path / "a.csv", f"Export,\nprompt,response\nprompt,b\n{second}")
     assert [(row.text("prompt"), row.text("response")) for row in rows] == [("prompt", "b"), ("c", "d")]
+
+
+def test_only_an_exact_repeat_of_a_lone_name_is_a_header(tmp_path):
+    assert [row.text("text") for row in read(tmp_path / "a.csv", "text\nText\ntext\nb\n")] == ["Text", "b"]
 
 
 PAIRS = [{"prompt": "é, a", "response": "b"}, {"prompt": "c", "response": "d"}]
@@ -169,10 +174,17 @@ def test_rows_in_a_txt_file_are_rows(tmp_path, name, content):
         "1\tIn the spring\n2\tAnd the fall\n",
         '{"a": 1} is an object.\n',
         "[1] A note\n",
+        "Alice\tHello there\nBob\tGood day\n",
     ],
 )
 def test_prose_in_a_txt_file_is_one_text(tmp_path, text):
     assert [row.text("text") for row in read(tmp_path / "a.txt", text)] == [text]
+
+
+def test_a_prompts_file_with_tabs_is_a_table_only_if_its_column_is_named(tmp_path):
+    (path := tmp_path / "p.txt").write_text("q\tid\none\t1\n")
+    assert len(prompts.from_file(str(path), prompts.Columns())) == 2
+    assert [prompt.asked for prompt in prompts.from_file(str(path), prompts.Columns(prompt="q"))] == ["one"]
 
 
 def test_prompts_come_from_lines_a_column_or_a_template(tmp_path):

@@ -127,6 +127,7 @@ def test_every_visible_sheet_with_examples_is_read(save, capsys):
     assert "passed over the sheet 'Cover', the sheet 'Old'" in capsys.readouterr().err
     with pytest.raises(UserError, match="mixes splits: it has the sheet 'Test' beside 'Train'"):
         pairs(save(workbook(Train=one, Test=two)))
+    assert pairs(save(workbook(**{"Billing": one, "Dev tools": two}))) == [("a", "b"), ("c", "d")]
 
 
 def test_a_workbook_past_a_limit_is_refused(save, monkeypatch):

@@ -13,8 +13,13 @@ from tpu_tune.errors import UserError
 _ABOUT_TEXTS = re.compile(r"(readme|licen[sc]e|notice|_success)(\b.*)?", re.IGNORECASE)
 _ABOUT_TABLES = re.compile(r".*\.report\.json|(dataset_(infos?|dict)|dataset-metadata)\.json", re.IGNORECASE)
 
+_FOR_TRAINING = re.compile(r"(^|/)train(ing|set)?(?![a-z])", re.IGNORECASE)
+_CALLED_DATA = re.compile(r"data(sets?)?(?![a-z])", re.IGNORECASE)
+_IN_TESTS = re.compile(r"(^|/)(_*tests?_*|test_?data|fixtures?|specs?|examples|samples)/", re.IGNORECASE)
+
 # So little text only comes with a folder's tables: a script, a config, some notes.
-_STRAY_FILES, _STRAY_BYTES, _STRAY_PROSE_BYTES, _STRAY_SHARE = 10, 2**16, 2**12, 0.01
+_STRAY_FILES, _STRAY_PROSE_BYTES, _STRAY_SHARE = 10, 2**12, 0.01
+_CONFIG_BYTES = 2**16
 _FIXTURES_SHARE = 0.1
 """Tables up to this share of a folder's text only come with it."""
 _LOOKED_INTO = 100
@@ -85,34 +90,53 @@ def _are_the_data(
     """Whether `tables` are a folder's data, or `texts` are. Where both could be, the user must say."""
     if not texts:
         return True
-    largest = sorted(tables, key=lambda file: -file.size)[:_LOOKED_INTO]
-    examples = {file for file in largest if _holds_examples(file, reading)}
-    with_rows = [f for f in tables if f in examples or (f not in ignored and _holds_rows(f, reading))]
-    are_strays = _are_strays(texts)
-    if are_strays and (examples or any("/" not in f.relative and f.suffix != ".json" for f in tables)):
+    likeliest = sorted(tables, key=lambda file: (not _is_prominent(file), -file.size))[:_LOOKED_INTO]
+    examples = {file for file in likeliest if _holds_examples(file, reading)}
+    with_rows = [file for file in tables if file in examples or _holds_rows(file, reading)]
+    if _are_strays(texts, [f for f in with_rows if not _IN_TESTS.search(f.relative)], examples, ignored):
         return True
-    if _size(with_rows) <= _FIXTURES_SHARE * _size(texts):
+    rivals = [file for file in with_rows if file in examples or file not in ignored]
+    if not any(map(_is_prominent, examples)) and _size(rivals) <= _FIXTURES_SHARE * _size(texts):
         return False
-    if are_strays or _size(texts) <= _STRAY_SHARE * _size(with_rows):
-        return True
+    table, text = min(rivals, key=lambda file: file not in examples), max(texts, key=lambda file: file.size)
     raise UserError(
-        f"{name} holds both rows ({_some(with_rows)}) and texts ({_some(texts)}). Name one kind with a "
-        f"glob, such as '{_glob(with_rows[0])}' or '{_glob(texts[0])}'."
+        f"{name} holds both rows ({_some(rivals)}) and texts ({_some(texts)}). Name one kind with a "
+        f"glob, such as '{_glob(table)}' or '{_glob(text)}'."
     )
 
 
-def _are_strays(texts: list[File]) -> bool:
+def _are_strays(texts: list[File], tables: list[File], examples: set[File], ignored: set[File]) -> bool:
+    """Whether `texts` only come with `tables`. What git ignores may be a program's output, or its data."""
+    if not tables:
+        return False
+    meant = [file for file in tables if file not in ignored or (file in examples and _is_called_data(file))]
+    if _size(texts) <= _STRAY_SHARE * _size(meant):
+        return True
     prose = [file for file in texts if file.suffix in (".txt", ".md")]
-    return len(texts) <= _STRAY_FILES and _size(texts) <= _STRAY_BYTES and _size(prose) <= _STRAY_PROSE_BYTES
+    if len(texts) > _STRAY_FILES or _size(prose) > _STRAY_PROSE_BYTES:
+        return False
+    has_one_script = len(texts) - len(prose) <= 1
+    has_training_set = any(_FOR_TRAINING.search(file.relative) for file in meant if file in examples)
+    are_outweighed = _size(texts) <= _size(list(filter(_is_prominent, meant)))
+    return has_one_script or has_training_set or are_outweighed
+
+
+def _is_called_data(file: File) -> bool:
+    return bool(_FOR_TRAINING.search(file.relative) or _CALLED_DATA.match(file.relative))
+
+
+def _is_prominent(file: File) -> bool:
+    return "/" not in file.relative or _is_called_data(file)
 
 
 def _without_configs(tables: list[File], reading: Reading) -> list[File]:
-    """Beside other tables, a small .json file with one object that is no example describes them."""
-    if all(file.suffix == ".json" for file in tables):
+    """Beside tables of many rows, a small .json file with one object that is no example describes them."""
+    largest = sorted(tables, key=lambda file: -file.size)[:_LOOKED_INTO]
+    if not any(_holds_rows(file, reading) for file in largest):
         return tables
 
     def is_config(file: File) -> bool:
-        if file.suffix != ".json" or file.size > _STRAY_BYTES:
+        if file.suffix != ".json" or file.size > _CONFIG_BYTES:
             return False
         rows = formats.first_rows(file, reading, 2)
         return len(rows) == 1 and not reading.is_header(rows[0].cells)

@@ -47,13 +47,14 @@ def by_content(file: File, reading: Reading) -> File:
     """A .txt file, with the format of the rows that it holds, if any. Editors and Excel save rows so."""
     with file.raw() as raw, decoded(file, unpacked(raw), reading.encoding) as text:
         sample = text.read(_SAMPLE)
+        is_like_excels = getattr(text, "encoding", None) == "utf-16"
     inner = PurePosixPath(file.relative.lower().removesuffix(".gz").removesuffix(".txt")).suffix
     if inner in TABLES and inner not in (".parquet", *WORKBOOKS):
         return dataclasses.replace(file, format=inner)
     if _is_json(sample):
         return dataclasses.replace(file, format=".jsonl")
     for delimiter in "\t,;":
-        if _is_table(sample, delimiter, reading):
+        if _is_table(sample, delimiter, reading, is_like_excels):
             return dataclasses.replace(file, format=".tsv" if delimiter == "\t" else ".csv")
     return file
 
@@ -73,8 +74,10 @@ def _is_json(sample: str) -> bool:
     return sample[end:].lstrip()[:1] in ("", "{", ",", "]", "\ufeff")
 
 
-def _is_table(sample: str, delimiter: str, reading: Reading) -> bool:
-    """Whether names of columns stand over rows of their width. Beside commas, they must be known ones."""
+def _is_table(sample: str, delimiter: str, reading: Reading, is_like_excels: bool) -> bool:
+    """Whether known names of columns stand over rows of their width.
+
+    Excel's "Unicode Text" is UTF-16 with tabs, and there any names will do."""
     try:
         records = csv.reader(io.StringIO(sample), delimiter=delimiter, skipinitialspace=True)
         top = [cells for cells in itertools.islice(records, 20) if any(map(str.strip, cells))]
@@ -86,6 +89,6 @@ def _is_table(sample: str, delimiter: str, reading: Reading) -> bool:
             continue
         widths = [len(cells) == len(names) for cells in top[number + 1 :]]
         if delimiter == "\t":
-            return widths[0] if reading.is_header(names) else number == 0 and all(widths)
+            return widths[0] if reading.is_header(names) else is_like_excels and all(widths)
         return number == 0 and reading.is_header(names) and widths[0] and 2 * sum(widths) >= len(widths)
     return False

@@ -34,20 +34,29 @@ class Header:
     """Tables that were joined have their header, and any `titles` above it, again further down."""
 
     def __init__(self, file: File, line: int, names: Sequence[str], titles: Sequence[Sequence[str]]) -> None:
-        self.names, self._titles = names, titles
-        plain = _plain_names(names)
-        self._plain, self.count = set(plain), len(plain)
-        if len(self._plain) < self.count:
+        self.names, self._file, self._titles = names, file, titles
+        self._plain = _plain_names(names)
+        self.count = len(self._plain)
+        if len(set(self._plain)) < self.count:
             raise UserError(f"{file.place(line)}: two columns have the same name. Rename one.")
 
-    def takes(self, cells: Sequence[str]) -> bool:
-        """Whether `cells` repeat the header. The rows below them then have their order of columns."""
+    def takes(self, line: int, cells: Sequence[str]) -> bool:
+        """Whether `cells` repeat the header. A lone name is a likely text too, so its spelling counts."""
         if cells in self._titles:
             return True
         if cells[0].strip() and plain_name(cells[0]) not in self._plain:
             return False
-        if sorted(_plain_names(cells)) != sorted(self._plain):
+        if self.count == 1:
+            return list(cells) == list(self.names)
+        plain = _plain_names(cells)
+        if sorted(plain) != sorted(self._plain):
             return False
+        if plain != self._plain:  # No bad row: to skip a header would swap the columns below it.
+            raise UserError(
+                f"{self._file.place(line)}: this has the header's names in another order. If it starts "
+                "another table, save that as a file of its own. If it is a row, remove it, or rename a "
+                "column."
+            )
         spellings = {plain_name(name): name for name in self.names}
         self.names = [spellings.get(plain_name(cell), "") for cell in cells]
         return True

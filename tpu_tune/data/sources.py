@@ -87,18 +87,25 @@ def require_data(names: Sequence[str] | None) -> None:
 
 
 def open_data(
-    name: str, without: Sequence[str] | None = None, settings: ReadSettings | None = None
+    name: str,
+    without: Sequence[str] | None = None,
+    settings: ReadSettings | None = None,
+    is_mixed: bool = False,
 ) -> DataSource:
-    """`without` names the sources that are held out from this one. `settings` help to tell rows from text."""
+    """`without` names the sources that are held out from this one. `settings` help to tell rows from text.
+
+    `is_mixed` says that other sources are trained beside it."""
+    if is_mixed and name in (without or ()):
+        raise _held_out_whole(name)
     if catalogs.is_named(name):
         path = catalogs.fetch(name)
         return DataSource(name, [local_file(path, path.name, name)], False)
     if label := objects.label(name):
         return DataSource(label, [local_file(user_path(name), objects.FILE, label)], False)
-    return _open_files(name, without or (), settings or ReadSettings())
+    return _open_files(name, without or (), settings or ReadSettings(), is_mixed)
 
 
-def _open_files(name: str, without: Sequence[str], settings: ReadSettings) -> DataSource:
+def _open_files(name: str, without: Sequence[str], settings: ReadSettings, is_mixed: bool) -> DataSource:
     named = Reading(settings.encoding, functools.partial(is_header, settings))
     usual = Reading(settings.encoding, functools.partial(is_header, ColumnSettings()))
     either = Reading(settings.encoding, lambda names: named.is_header(names) or usual.is_header(names))
@@ -110,7 +117,7 @@ def _open_files(name: str, without: Sequence[str], settings: ReadSettings) -> Da
     chosen = {file.url for file in choice.files}
     passed_over = [file.relative for file in found if file.url not in chosen]
 
-    files = _in_sheets(_not_held_out(name, choice.files, without), (named, usual), passed_over)
+    files = _in_sheets(_not_held_out(name, choice.files, without, is_mixed), (named, usual), passed_over)
     if not choice.is_documents or splits.can_have_splits(files):
         kept = splits.of_one_split(name, files, is_for_training=bool(without))
         passed_over += [file.title for file in set(files) - set(kept)]
@@ -139,10 +146,12 @@ def _is_one_file(name: str, found: list[File]) -> bool:
     return found[0].url == (name if is_bucket else str(user_path(name)))
 
 
-def _not_held_out(name: str, files: list[File], held_out: Sequence[str]) -> list[File]:
-    """A source that is held out whole was named twice, as when a run is scored on its training data."""
+def _not_held_out(name: str, files: list[File], held_out: Sequence[str], is_mixed: bool) -> list[File]:
+    """A run's only source may be held out whole: the run is then scored on its training data."""
     theirs = [file for other in held_out if not catalogs.is_named(other) for file in find_files(other)[0]]
     kept = splits.without_copies(files, theirs)
+    if not kept and is_mixed:
+        raise _held_out_whole(name)
     if not kept:
         say(
             f"All of {name} is also the evaluation data, so its loss will not show how the model generalizes."
@@ -152,3 +161,10 @@ def _not_held_out(name: str, files: list[File], held_out: Sequence[str]) -> list
         left_out = sorted(file.relative for file in set(files) - set(kept))
         say(f"{name}: left out {listed(left_out)}, which is held out for evaluation.")
     return kept
+
+
+def _held_out_whole(name: str) -> UserError:
+    return UserError(
+        f"All of {objects.label(name) or name} is held out by --eval-data, so it cannot be trained on. "
+        "Take it out of --data."
+    )

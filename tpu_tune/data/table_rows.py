@@ -34,7 +34,7 @@ def read_csv(file: File, text: IO[str], reading: Reading) -> Iterator[Row | BadR
             pass
         elif header is None:
             header = headers.Header(file, line, cells, titles)
-        elif header.takes(cells):
+        elif header.takes(line, cells):
             reading.note(file, line, "repeated header line(s) passed over")
         elif len(cells) != len(header.names) or (cells[-1].strip() and not header.names[-1].strip()):
             yield BadRow(

@@ -51,7 +51,7 @@ def read(file: File, stream: IO[bytes], reading: Reading) -> Iterator[Row]:
             continue
         if header is None:
             header = headers.Header(file, number, cells, top[:above])
-        elif header.takes(cells):
+        elif header.takes(number, cells):
             reading.note(file, number, "repeated header line(s) passed over")
         else:
             named = {}
