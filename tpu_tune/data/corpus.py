@@ -57,7 +57,7 @@ def look_at(
     """
     is_named = bool(named_columns(settings))
     wanted = _with_columns(settings, settings if is_named or not usual else usual)
-    sources = [open_data(name, without, wanted) for name in names]
+    sources = [open_data(name, without, wanted, is_mixed=len(names) > 1) for name in names]
     fits = [
         has_columns(s.first_row(reading_for(wanted), settings.skip_bad_rows).cells, wanted) for s in sources
     ]

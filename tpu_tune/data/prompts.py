@@ -72,7 +72,8 @@ class Columns:
 
 def from_file(name: str, columns: Columns, encoding: str | None = None) -> list[Prompt]:
     """Lone questions have been through the prompt template."""
-    source = open_data(name, settings=ReadSettings(encoding=encoding))
+    named = ReadSettings(encoding=encoding, prompt_column=columns.prompt)
+    source = open_data(name, settings=named)
     if columns.response and source.is_documents:
         raise UserError(f"{name} has no columns, so no --response-column. Drop it, or give rows.")
     prompts: list[Prompt] = []

@@ -49,7 +49,8 @@ def local_inputs(settings: TrainSettings) -> tuple[TrainSettings, dict[str, Path
         if buckets.is_bucket(name) or catalogs.is_named(name):
             return name
         if key in ("data", "eval_data"):  # A worker has no .gitignore to choose by.
-            found = open_data(name, settings.eval_data if key == "data" else None, settings).files
+            without = settings.eval_data if key == "data" else None
+            found = open_data(name, without, settings, is_mixed=len(getattr(settings, key)) > 1).files
         else:
             found = find_files(name)[0]
         files.update({f"{folder}/{file.relative}": Path(file.url) for file in found})
