@@ -4,15 +4,13 @@ import dataclasses
 import json
 
 from tpu_tune.data.rows import Row, own_spelling, plain_name
-from tpu_tune.data.shapes import ALPACA_EXTRAS, Shape, detect_shape, is_header
+from tpu_tune.data.shapes import ALPACA_EXTRAS, CONTEXTS, Shape, detect_shape, is_header
 from tpu_tune.settings import ColumnSettings
-
-_COLUMNS = ("context", "passage")
 
 
 def shape_beside_context(row: Row, settings: ColumnSettings) -> Shape:
     """The shape that the other columns have, where they have one."""
-    others = {name: cell for name, cell in row.cells.items() if plain_name(name) not in _COLUMNS}
+    others = {name: cell for name, cell in row.cells.items() if plain_name(name) not in CONTEXTS}
     if is_header(settings, others):
         row = dataclasses.replace(row, cells=others)
     return detect_shape(row, settings)
@@ -22,7 +20,7 @@ def context_of(row: Row, shape: Shape) -> str:
     """What a chat's messages do not have already, with a line end after each column."""
     in_messages = shape.columns + (ALPACA_EXTRAS if shape.kind == "Alpaca" else ())
     context = ""
-    for name in _COLUMNS:
+    for name in CONTEXTS:
         cell = row.optional(name)
         if cell and not own_spelling(name, in_messages):
             text = cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False, default=str)

@@ -29,7 +29,7 @@ _RESPONSES = (
 )
 _CHATS = ("messages", "conversations", "conversation")
 ALPACA_EXTRAS = ("input", "context")
-_CONTEXTS = ("context", "passage")
+CONTEXTS = ("context", "passage")
 SYSTEMS = ("system", "system_prompt", "system_message", "systeminstruction", "system_instruction")
 TOOLS = ("tools", "functions", "toolconfig")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"(role|from|content|value)"')
@@ -144,7 +144,7 @@ def _usual_shape(row: Row) -> Shape:
 
 def require_no_context(row: Row, prompt: str) -> None:
     """Answers that are trained without the text that they come from teach a model to make things up."""
-    if context := next(filter(row.column, _CONTEXTS), None):
+    if context := next(filter(row.column, CONTEXTS), None):
         raise UserError(
             f"{row.file.label} has '{context}' beside '{prompt}', and its answers may depend on that. Give "
             f"--prompt-template '{{{context}}} {{{prompt}}}' to use both, or --prompt-column {prompt} to "
