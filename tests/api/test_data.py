@@ -14,6 +14,7 @@ from tpu_tune.cli.main import main
 from tpu_tune.train import stored
 
 
+@pytest.mark.slow
 def test_a_run_remembers_how_its_prompts_are_written(llama, tmp_path, capsys, monkeypatch):
     (table := tmp_path / "pets.csv").write_text("size,pet,sound\nbig,cat,roar\nwee,cat,mew\n")
     (template := tmp_path / "my.jinja").write_text("{{ strftime_now('%Y') }}" + styles.QWEN_3)

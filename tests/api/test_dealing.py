@@ -36,6 +36,7 @@ def assert_no_assignment_is_better(work):
         assert most == min(max(rows[0] + other, rows[1:].sum() - other) for other in rows[1:])
 
 
+@pytest.mark.slow
 def test_dealing_evens_the_work_and_changes_neither_losses_nor_gradients(train, monkeypatch):
     dealt_run, dealt = train(None)
     monkeypatch.setattr(loop, "deal", lambda *_: [])

@@ -26,9 +26,10 @@ def rounded_by_hand(config, levels):
 
 @pytest.mark.parametrize(
     ("config", "kind", "levels", "mesh"),
-    [(models.LLAMA, "int4", 8, "fsdp=4,model=2"), slow(models.MIXTRAL, "int8", 128, "expert=4,fsdp=2")],
+    [(models.LLAMA, "int4", 8, "fsdp=4,model=2"), (models.MIXTRAL, "int8", 128, "expert=4,fsdp=2")],
     ids=["dense", "experts"],
 )
+@pytest.mark.slow
 def test_a_quantized_base(tmp_path, id_rows, capsys, monkeypatch, config, kind, levels, mesh):
     base = models.write_model(tmp_path / "base", config | ODD)
     by_hand = models.write_model(

@@ -115,7 +115,8 @@ def test_outputs_and_gradients_for_other_routers(experts, shape):
     assert_matches_dense(experts, shape, "all_to_all")
 
 
-@pytest.mark.parametrize(("exchange", "chunks"), [slow("all_to_all", 1), ("two_level", 2)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("exchange", "chunks"), [("all_to_all", 1), ("two_level", 2)])
 def test_whatever_a_tpu_leaves_in_spare_rows_reaches_nothing(monkeypatch, exchange, chunks):
     """A simulated TPU leaves NaN in the rows that nothing is sent to, and this does so after each matmul."""
 

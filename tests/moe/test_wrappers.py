@@ -42,6 +42,7 @@ def sharded():
         yield
 
 
+@pytest.mark.slow
 def test_keras_fit_and_reload(sharded, tmp_path):
     keras.utils.set_random_seed(0)
     model = build()

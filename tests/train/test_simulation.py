@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from tests.support import models
-from tests.support.cases import slow
 from tpu_tune.data.batches import Batch
 from tpu_tune.parsing import parse
 from tpu_tune.planning.search import ranked
@@ -85,16 +84,17 @@ FULL = {"method": "full"}
     ("name", "tuning", "where"),
     [
         ("dense", {"quantize": "int4"}, {"mesh": "fsdp=8"}),
-        slow("experts", FULL, {"mesh": "expert=8", "exchange": "all_to_all", "exchange_chunks": 1}),
-        slow("dense", {}, {"mesh": "fsdp=8"}),
-        slow("windowed", FULL, {"mesh": "fsdp=2,seq=2,model=2"}),
-        slow("windowed", FULL, {"mesh": "batch=2,stage=2,model=2", "virtual_stages": 1}),
-        slow("experts", FULL, {"mesh": "expert=8", "exchange": "gather"}),
-        slow("experts", FULL, {"mesh": "expert=8", "exchange": "two_level", "slices": 2}),
-        slow("experts", {"lora_targets": "query"}, {"mesh": "expert=8", "exchange_chunks": 2}),
+        ("experts", FULL, {"mesh": "expert=8", "exchange": "all_to_all", "exchange_chunks": 1}),
+        ("dense", {}, {"mesh": "fsdp=8"}),
+        ("windowed", FULL, {"mesh": "fsdp=2,seq=2,model=2"}),
+        ("windowed", FULL, {"mesh": "batch=2,stage=2,model=2", "virtual_stages": 1}),
+        ("experts", FULL, {"mesh": "expert=8", "exchange": "gather"}),
+        ("experts", FULL, {"mesh": "expert=8", "exchange": "two_level", "slices": 2}),
+        ("experts", {"lora_targets": "query"}, {"mesh": "expert=8", "exchange_chunks": 2}),
     ],
     ids=lambda value: value if isinstance(value, str) else ",".join(map(str, value.values())),
 )
+@pytest.mark.slow
 def test_the_gradients_are_the_plain_paths(request, model, plain, name, tuning, where):
     if name == "dense":
         request.getfixturevalue("optimized")

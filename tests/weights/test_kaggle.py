@@ -48,6 +48,7 @@ def shards(tmp_path, monkeypatch):
     return folder
 
 
+@pytest.mark.slow
 def test_a_presets_name_trains_and_then_needs_no_network(preset, tmp_path, capsys):
     data = models.write_rows(tmp_path / "a.jsonl", [{"prompt": "Who?", "response": "The fox."}])
     with kaggle.serving(preset[0]) as server:
