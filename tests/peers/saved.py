@@ -119,6 +119,8 @@ def save(folder, case):
         transformers.TokenizersBackend(
             tokenizer_object=tokenizers.Tokenizer.from_str(backend.to_str()), eos_token="<|endoftext|>"
         ).save_pretrained(folder)
+        if kind == "qwen2":  # transformers gives it Qwen's rules, which a real model's files have too.
+            transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
     return folder
 
 
