@@ -116,8 +116,8 @@ def test_the_command_trains_the_planned_run(llama, id_rows, tmp_path):
     )
     given = app.parse_args(shlex.split(plan.command)[1:])[1].kwargs
     run = tpu_tune.finetune(**given | {"device": "cpu", "simulate": 4})
-    assert (run.path, len(run.metrics), plan.steps) == (output, 3, 3)
-    assert plan.run_seconds == 3 * plan.step_seconds
+    assert (run.path, len(run.metrics), plan.steps) == (output, 6, 6)  # 24 examples, one for each device.
+    assert plan.run_seconds == 6 * plan.step_seconds
 
 
 def test_data_without_a_tokenizer_is_sized_by_its_bytes(tmp_path):
