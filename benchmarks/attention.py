@@ -9,12 +9,12 @@ import jax
 import numpy as np
 
 from tpu_tune.api.reading import read_corpus
-from tpu_tune.cost.tuning import splash_block
-from tpu_tune.data.dealing import deal, row_work
+from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.config.settings import BatchSettings
+from tpu_tune.data.batching.dealing import deal, row_work
 from tpu_tune.ops import splash_blocks
-from tpu_tune.settings import BatchSettings
+from tpu_tune.ops.tuning import splash_block
 from tpu_tune.sharding.devices import find_devices
-from tpu_tune.train.stored import open_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 

@@ -14,9 +14,9 @@ from unittest import mock
 
 import tpu_tune
 from tests.support import models
-from tpu_tune.settings import TrainSettings
+from tpu_tune.checkpoints.runs.saving import Saver
+from tpu_tune.config.settings import TrainSettings
 from tpu_tune.train.progress import Progress
-from tpu_tune.train.saving import Saver
 
 
 def cost(folder, data, method):

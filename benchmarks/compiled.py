@@ -10,7 +10,7 @@ import time
 
 from benchmarks import stock
 from benchmarks.cases import FULL, QV, case
-from tpu_tune.families.known import known_spec
+from tpu_tune.families.known import known_config
 from tpu_tune.planning import compiler
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
@@ -30,17 +30,17 @@ LINES = {
 
 def lower(trainer, method, length, layers, devices):
     """The lowered step, and what was chosen for it."""
-    whole = known_spec("gemma_7b_en")
-    spec = dataclasses.replace(whole, layers=layers)
+    whole = known_config("gemma_7b_en")
+    model_config = dataclasses.replace(whole, layers=layers)
     if trainer == "keras-hub":
         rank, dtype = (4, "bfloat16") if method == "lora" else (None, "mixed_bfloat16")
         return stock.lower_gemma(
-            spec, devices, rows=8, seq_len=length, lora_rank=rank, dtype=dtype
+            model_config, devices, rows=8, seq_len=length, lora_rank=rank, dtype=dtype
         ), "model=8"
     more = QV if method == "lora" else FULL | {"moments": "bfloat16"}
     chosen = ranked(case("gemma_7b_en", TPU.name, length, 8, **more), whole, TPU)[0].settings
     shown = " ".join(f"{axis}={size}" for axis, size in chosen.mesh.items() if size > 1)
-    return make_job(chosen, spec, devices).lower(), f"{shown}, recompute {chosen.recompute}"
+    return make_job(chosen, model_config, devices).lower(), f"{shown}, recompute {chosen.recompute}"
 
 
 def main():
@@ -56,11 +56,11 @@ def main():
     )
     for line in (line for group in groups for line in LINES[group]):
         started = time.perf_counter()
-        lowered, how = lower(*line, devices)
+        lowered, execution = lower(*line, devices)
         verdict = compiler.judge(lowered.compile)
         seconds = time.perf_counter() - started
         step = f"{price(verdict.hlo, TPU).seconds:.3f}" if verdict.hlo else "does not fit"
-        cells = (*line, how, f"{verdict.peak_bytes / GIB:.1f}", step, f"{seconds:.0f}")
+        cells = (*line, execution, f"{verdict.peak_bytes / GIB:.1f}", step, f"{seconds:.0f}")
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 

@@ -6,14 +6,14 @@ import hashlib
 from pathlib import Path
 
 from benchmarks import cases
-from tpu_tune.files import read_json, write_json
-from tpu_tune.parsing import mesh_text
+from tpu_tune.config.parsing import mesh_text
 from tpu_tune.planning.compiler import Verdict, absent_devices, judge
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
 from tpu_tune.planning.sizes import spec_of
 from tpu_tune.planning.worker import compile_apart
 from tpu_tune.sharding.hardware import GIB, parse_slice
+from tpu_tune.storage.files import read_json, write_json
 
 RIVALS = 4
 

@@ -64,8 +64,8 @@ def start_again(path):
     imported.
     """
     from tpu_tune.api.reading import read_corpus
-    from tpu_tune.settings import BatchSettings
-    from tpu_tune.train.stored import open_model
+    from tpu_tune.checkpoints.stored import open_model
+    from tpu_tune.config.settings import BatchSettings
 
     started, settings = time.perf_counter(), BatchSettings(seq_len=1024)
     corpus = read_corpus([str(path)], settings, open_model(MODEL).with_chats(settings)).fitted(1024)

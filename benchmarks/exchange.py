@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec
 
 from benchmarks.cases import QV, case
 from benchmarks.experts import granite_batches
-from tpu_tune.families.known import known_spec
+from tpu_tune.families.known import known_config
 from tpu_tune.model import forward
 from tpu_tune.moe import exchange, layer, ragged
 from tpu_tune.moe.peers import count_islands
@@ -34,13 +34,13 @@ EXPERTS, HIDDEN, DEVICES = 32, 1024, 8
 
 def hidden(given):
     """Qwen3-30B-A3B with expert=8: 8 rows of 4,096 tokens, bfloat16, LoRA of rank 4 on query and value."""
-    tpu, spec = parse_slice(given.tpu), known_spec(QWEN)
+    tpu, model_config = parse_slice(given.tpu), known_config(QWEN)
     devices = compiler.absent_devices(tpu)
     print("| Chunks | Peak GiB | Step s | Expert traffic s | Hidden | Cost model |\n" + "|---" * 6 + "|")
     for chunks in given.chunks:
         settings = case(QWEN, tpu.name, 4096, 8, "expert=8", 8, "full", exchange_chunks=chunks, **QV)
-        chosen = ranked(settings, spec, tpu)[0]
-        verdict = compiler.judge_job(make_job(chosen.settings, spec, devices))
+        chosen = ranked(settings, model_config, tpu)[0]
+        verdict = compiler.judge_job(make_job(chosen.settings, model_config, devices))
         found, said = price(verdict.hlo, tpu), chosen.price
         print(
             f"| {chunks} | {verdict.peak_bytes / GIB:.1f} | {found.seconds:.3f} | "

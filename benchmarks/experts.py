@@ -12,10 +12,10 @@ import numpy as np
 import tpu_tune
 from benchmarks.cases import QV
 from benchmarks.pods import first_choice
+from tpu_tune.config.settings import BatchSettings
 from tpu_tune.data.corpus import Corpus, look_at
 from tpu_tune.model import forward
 from tpu_tune.moe import placement
-from tpu_tune.settings import BatchSettings
 from tpu_tune.sharding.devices import find_devices
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from tpu_tune.cost.tuning import MATMUL_TILES, has_kernels, has_ragged_exchange
 from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.layer import Bank, Weights, mixture
 from tpu_tune.ops import quantized, splash
 from tpu_tune.ops.attention import attend, causal
 from tpu_tune.ops.grouped import Grouping, Groups, grouped_matmul
 from tpu_tune.ops.loss import cross_entropy
-from tpu_tune.ops.matmul import Rounding, matmul
+from tpu_tune.ops.matmul import MatmulQuantization, matmul
+from tpu_tune.ops.tuning import MATMUL_TILES, has_kernels, has_ragged_exchange
 from tpu_tune.sharding.hardware import chip_of
 from tpu_tune.sharding.mesh import make_mesh
 
@@ -64,10 +64,10 @@ def _attention(target, window, cap):
     slots = np.arange(tokens)
     segments = np.stack([np.ones(tokens), 1 + slots // (tokens * 3 // 8)]).astype("int32")
     allowed = (segments[:, :, None] == segments[:, None]) & causal(slots, slots, window)
-    how = {"target": target, "saved_as": "a"}
+    execution = {"target": target, "saved_as": "a"}
     return Check(
         f"Splash attention, packed{', with a window and a soft cap' if window else ''}",
-        functools.partial(splash.attention, segments=segments, window=window, cap=cap, **how),
+        functools.partial(splash.attention, segments=segments, window=window, cap=cap, **execution),
         functools.partial(attend, allowed=allowed, cap=cap),
         [(2, heads, tokens, 128) for heads in (4, 2, 2)],
     )
@@ -75,11 +75,11 @@ def _attention(target, window, cap):
 
 def _grouped(target):
     sizes = np.array([300, 0, 13, 199], "int32")
-    how = Grouping(target, 512)
+    execution = Grouping(target, 512)
     owner = np.eye(4, dtype="f")[np.repeat(range(4), sizes)]
     return Check(
         "Megablox",
-        lambda x, bank: grouped_matmul(x, [bank], Groups(jnp.asarray(sizes)), how)[0],
+        lambda x, bank: grouped_matmul(x, [bank], Groups(jnp.asarray(sizes)), execution)[0],
         lambda x, bank: jnp.einsum("tg,ti,gio->to", owner, x, bank),
         [(512, 256), (4, 256, 384)],
     )
@@ -95,8 +95,8 @@ def _experts(devices, target, way, chunks):
     router = np.eye(256, count, dtype="f")
 
     def ours(x, *banks):
-        how = {"activation": "silu", "mesh": mesh, "target": target, "exchange": way, "chunks": chunks}
-        return mixture(experts, Weights(router, *map(Bank, banks)), x + leads.astype(x.dtype), **how)[0]
+        execution = {"activation": "silu", "mesh": mesh, "target": target, "exchange": way, "chunks": chunks}
+        return mixture(experts, Weights(router, *map(Bank, banks)), x + leads.astype(x.dtype), **execution)[0]
 
     def plain(x, gate, up, down):
         x = x + leads
@@ -122,8 +122,8 @@ def _loss(devices, target):
 
 def _narrow(target, kind, limit):
     chip = chip_of(target.device_kind)
-    rounding = Rounding(kind, MATMUL_TILES[kind], native=bool(chip and chip.gain(kind) > 1))
-    ours = functools.partial(matmul, "ti,io->to", rounding=rounding)
+    quantization = MatmulQuantization(kind, MATMUL_TILES[kind], native=bool(chip and chip.gain(kind) > 1))
+    ours = functools.partial(matmul, "ti,io->to", quantization=quantization)
     return Check(f"{kind} matmul", ours, jnp.matmul, [(256, 512), (512, 384)], limit)
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import tpu_tune
 from benchmarks.cases import FULL, case
-from tpu_tune.cost.pipeline import Pipeline
-from tpu_tune.families.known import known_spec
-from tpu_tune.parsing import OF_AN_AXIS
+from tpu_tune.config.parsing import OF_AN_AXIS
+from tpu_tune.families.known import known_config
+from tpu_tune.model.pipeline import Pipeline
 from tpu_tune.planning.hlo import parse_module
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
@@ -52,11 +52,11 @@ def stages():
     """All stages run one program, and only their blocks' windows make them take different branches."""
     for model, more in (("llama3.1_8b", {"mtp_weight": 0.3}), ("gemma3_12b_text", {})):
         first, hlo = first_choice({"model": model, **PIPELINED, **more})
-        spec, pipeline = (
-            known_spec(model),
+        model_config, pipeline = (
+            known_config(model),
             Pipeline(4, first["virtual_stages"], first["pipeline_microbatches"]),
         )
-        local = [spec.local_blocks[block] for block in pipeline.order(spec.layers)]
+        local = [model_config.local_blocks[block] for block in pipeline.order(model_config.layers)]
         shares = [statistics.mean(local[s * len(local) // 4 :][: len(local) // 4]) for s in range(4)]
         work = [(p.compute + p.kernels) for p in (price(hlo, parse_slice("v5e-8"), s) for s in shares)]
         print(
@@ -76,7 +76,7 @@ def gains():
         (GRANITE, "v5e-64", 4, 2048, 256, FULL),
     ):
         job = case(model, tpu, length, rows, **more)
-        fitting = [c for c in ranked(job, known_spec(model), parse_slice(tpu, slices)) if c.is_safe]
+        fitting = [c for c in ranked(job, known_config(model), parse_slice(tpu, slices)) if c.is_safe]
         best = {}
         for c in sorted(fitting, key=lambda c: c.price.seconds):
             used = "+".join(axis for axis in ("seq", "stage") if c.workload.mesh[axis] > 1)

@@ -12,12 +12,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from tpu_tune.sharding.mesh import make_mesh
 
 
-def lower_gemma(spec, devices, *, rows, seq_len, lora_rank, dtype, layout="gemma-tutorial"):
+def lower_gemma(model_config, devices, *, rows, seq_len, lora_rank, dtype, layout="gemma-tutorial"):
     """The step that `fit` would compile on the tutorial's mesh, with AdamW. No rank means full tuning."""
     mesh = make_mesh({"model": len(devices)}, devices)
     rules = tpu_tune.layout_map(mesh, layout)
     with ThreadPoolExecutor(1) as thread:  # Keras's list of uninitialized variables dies with the thread.
-        model = thread.submit(_build, spec, lora_rank, dtype).result()
+        model = thread.submit(_build, model_config, lora_rank, dtype).result()
 
     def array(shape, dtype, axes=()):
         return jax.ShapeDtypeStruct(
@@ -42,17 +42,17 @@ def lower_gemma(spec, devices, *, rows, seq_len, lora_rank, dtype, layout="gemma
     return step.lower(state, ({"token_ids": ids, "padding_mask": mask}, ids, mask))
 
 
-def _build(spec, lora_rank, dtype):
+def _build(model_config, lora_rank, dtype):
     keras.config.set_dtype_policy(dtype)
     with keras.StatelessScope(initialize_variables=False):
         backbone = keras_hub.models.GemmaBackbone(
-            vocabulary_size=spec.vocab,
-            num_layers=spec.layers,
-            num_query_heads=spec.heads,
-            num_key_value_heads=spec.kv_heads,
-            hidden_dim=spec.hidden,
-            intermediate_dim=2 * spec.ffw,
-            head_dim=spec.head_dim,
+            vocabulary_size=model_config.vocab,
+            num_layers=model_config.layers,
+            num_query_heads=model_config.heads,
+            num_key_value_heads=model_config.kv_heads,
+            hidden_dim=model_config.hidden,
+            intermediate_dim=2 * model_config.ffw,
+            head_dim=model_config.head_dim,
         )
         if lora_rank:
             backbone.enable_lora(lora_rank)

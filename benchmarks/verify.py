@@ -18,13 +18,13 @@ from benchmarks import kernels
 from benchmarks.cases import FULL, QV
 from tpu_tune import UserError
 from tpu_tune.api.fitting import slice_of
-from tpu_tune.data.batches import Batch
-from tpu_tune.families.known import known_spec
-from tpu_tune.parsing import parse
+from tpu_tune.config.parsing import parse
+from tpu_tune.config.settings import JobSettings
+from tpu_tune.data.batching.batches import Batch
+from tpu_tune.families.known import known_config
 from tpu_tune.planning import compiler
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
-from tpu_tune.settings import JobSettings
 from tpu_tune.sharding import tpu_host
 from tpu_tune.sharding.devices import find_devices, find_target, peak_memory
 from tpu_tune.sharding.hardware import GIB
@@ -62,25 +62,27 @@ def random_arrays(likes):
 
 def time_steps(name, devices, target):
     (model, layers, more), tpu = JOBS[name], slice_of(target, devices)
-    spec = known_spec(model)
-    spec = dataclasses.replace(spec, **(TINY if target.simulated else {"layers": layers or spec.layers}))
-    more = more | ({"mesh": {"expert": len(devices)}} if spec.experts else {})
+    model_config = known_config(model)
+    model_config = dataclasses.replace(
+        model_config, **(TINY if target.simulated else {"layers": layers or model_config.layers})
+    )
+    more = more | ({"mesh": {"expert": len(devices)}} if model_config.experts else {})
     given = parse(
         JobSettings, {"model": model, "seq_len": 32 if target.simulated else 2048, "batch_size": 8} | more
     )
-    chosen = ranked(given, spec, tpu)[0]
-    print(f"\n{model}, {spec.layers} blocks, {given.method}: {chosen.flags}")
+    chosen = ranked(given, model_config, tpu)[0]
+    print(f"\n{model}, {model_config.layers} blocks, {given.method}: {chosen.flags}")
     if not chosen.is_safe:
         print(f"Left out, since the plan needs {chosen.memory.peak / GIB:.1f} GiB a device.")
         return True
-    job = make_job(chosen.settings, spec, devices, target)
+    job = make_job(chosen.settings, model_config, devices, target)
     step = job.compile()
     if step.warning:
         print(f"Warning: {step.warning}")
     state, frozen = job.initial_state(random_arrays(job.trained)), random_arrays(job.frozen)
     for path, like in job.slots.items():
         frozen[path] = jax.device_put(np.indices(like.shape, "int32")[1], like.sharding)
-    tokens = np.random.default_rng(0).integers(0, spec.vocab, (job.batch_size, job.seq_len), "int32")
+    tokens = np.random.default_rng(0).integers(0, model_config.vocab, (job.batch_size, job.seq_len), "int32")
     batch = job.put(Batch(tokens, tokens, np.indices(tokens.shape, "int32")[1], np.ones_like(tokens)))
     seconds = []
     for _ in range(3 if target.simulated else 7):

@@ -14,16 +14,19 @@ TOP_DOWN = [
     "reporting",
     "planning",
     "train",
-    "weights",
+    "generation",
+    "checkpoints",
     "presets",
     "families",
     "model",
     "moe",
     "ops",
-    "cost",
     "sharding",
-    "cleaning",
     "data",
+    "config",
+    "storage",
+    "compat",
+    "console",
 ]
 
 
@@ -49,6 +52,7 @@ def test_a_folder_imports_only_from_those_below_it():
         return 0.5 if not module else TOP_DOWN.index(module[0]) if module[0] in TOP_DOWN else len(TOP_DOWN)
 
     graph = imports()
+    graph.pop(("errors",))  # It spells its messages with `console`, and everything raises its error.
     assert {module[0] for module in graph if len(module) > 1} == set(TOP_DOWN)
     assert not [(module, used) for module in graph for used in graph[module] if depth(used) < depth(module)]
 
@@ -60,7 +64,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 def test_help_and_data_import_nothing_heavy():
     code = (
-        "import sys, tpu_tune.data.batches, tpu_tune.cli.main as cli; cli.main(['train', '--help']);"
+        "import sys, tpu_tune.data.batching.batches, tpu_tune.cli.main as cli; cli.main(['train', '--help']);"
         "print([m for m in ('jax', 'keras', 'transformers', 'torch', 'tensorflow') if m in sys.modules])"
     )
     out = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

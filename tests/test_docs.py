@@ -14,8 +14,8 @@ import pytest
 import tpu_tune
 from tests.support import models, presets, warm
 from tests.support.workers import executable, fake_cloud
-from tpu_tune import settings
-from tpu_tune.parsing import flag
+from tpu_tune.config import settings
+from tpu_tune.config.parsing import flag
 from tpu_tune.sharding.rules import read_rules
 
 ROOT = Path(__file__).parent.parent

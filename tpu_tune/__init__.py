@@ -9,7 +9,8 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from tpu_tune import settings, spelling
+from tpu_tune.config import settings
+from tpu_tune.console import spelling
 from tpu_tune.errors import UserError
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import difflib
 import reprlib
 from collections.abc import Iterable
 
-from tpu_tune.spelling import for_the_caller
+from tpu_tune.console.spelling import for_the_caller
 
 _LONGEST_MESSAGE = 3000
 _KEPT_AT_EACH_END = 400

@@ -10,8 +10,8 @@ from tests.support import models, runs, styles
 from tests.support.data import turns
 from tests.support.processes import SMOLLM
 from tpu_tune import UserError
+from tpu_tune.checkpoints import stored
 from tpu_tune.cli.main import main
-from tpu_tune.train import stored
 
 
 @pytest.mark.slow

@@ -13,8 +13,8 @@ from tests.support import models, reference, runs
 from tests.support.cases import slow
 from tpu_tune import UserError
 from tpu_tune.api import training
-from tpu_tune.model import decoding
-from tpu_tune.settings import SamplingSettings
+from tpu_tune.config.settings import SamplingSettings
+from tpu_tune.generation import decoding
 from tpu_tune.train.progress import Progress
 
 IDS = np.random.default_rng(0).integers(4, models.VOCAB, (2, 12))

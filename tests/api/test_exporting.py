@@ -11,9 +11,9 @@ import yaml
 import tpu_tune
 from tests.support import models, reference, runs
 from tpu_tune import UserError
-from tpu_tune.train import source_files
-from tpu_tune.train.stored import open_model
-from tpu_tune.weights import tensor_files
+from tpu_tune.checkpoints.formats import tensor_files
+from tpu_tune.checkpoints.runs import source_files
+from tpu_tune.checkpoints.stored import open_model
 
 IDS = np.arange(4, 24)
 
@@ -124,7 +124,7 @@ def test_an_edit_to_the_base_changes_nothing_in_a_run(llama, id_rows, tmp_path, 
     assert "config.json and tokenizer.json by now" in capsys.readouterr().err
     assert contents(run.export(tmp_path / "named", model=base)) == before
     reopened = open_model(str(run.path))
-    assert reopened.spec.rope.theta == models.LLAMA["rope_theta"]
+    assert reopened.model_config.rope.theta == models.LLAMA["rope_theta"]
     assert reopened.tokenizer().encode_prompt("a") == prompt
     adapter = run.export(tmp_path / "peft", format="peft")
     named = json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]
@@ -154,7 +154,7 @@ def test_a_run_without_copies_still_opens_if_making_them_fails(llama, id_rows, t
 def test_an_export_has_the_positions_that_its_run_trained(id_rows, tmp_path):
     base = models.write_model(tmp_path / "base", models.LLAMA | {"max_position_embeddings": 16})
     exported = runs.train(base, id_rows, tmp_path / "run", steps=1).export(tmp_path / "out")
-    assert open_model(str(exported)).spec.max_positions == runs.SMALL["seq_len"]
+    assert open_model(str(exported)).model_config.max_positions == runs.SMALL["seq_len"]
 
 
 @pytest.mark.slow

@@ -11,11 +11,11 @@ from tests.support import models, runs
 from tests.support.processes import SMOLLM
 from tpu_tune import UserError
 from tpu_tune.api import fitting
+from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.cli.main import main
-from tpu_tune.parsing import parse
-from tpu_tune.settings import JobSettings
+from tpu_tune.config.parsing import parse
+from tpu_tune.config.settings import JobSettings
 from tpu_tune.sharding.devices import find_devices
-from tpu_tune.train.stored import open_model
 
 
 def test_a_rehearsal_with_default_settings_makes_the_plans_choices(llama, id_rows, tmp_path, capsys):
@@ -82,14 +82,14 @@ def test_mistakes(mixtral, id_rows, tmp_path, settings, message):
 
 def test_a_rehearsal_says_what_would_not_fit_the_chip_or_this_machine(tmp_path, monkeypatch, capsys):
     large = {"hidden_size": 4096, "intermediate_size": 16384, "num_hidden_layers": 16}
-    spec = open_model(str(models.write_config(tmp_path, models.LLAMA | large))).spec
+    model_config = open_model(str(models.write_config(tmp_path, models.LLAMA | large))).model_config
     given = parse(JobSettings, {"model": "m", "simulate": "v5e-1", "method": "full"})
     monkeypatch.setattr(fitting, "host_memory", lambda: 2**40)
-    fitting.Fitting(given, spec, find_devices(simulate=1))
+    fitting.Fitting(given, model_config, find_devices(simulate=1))
     assert "would not fit on a real v5e-1" in capsys.readouterr().err
     monkeypatch.setattr(fitting, "host_memory", lambda: 2**34)
     with pytest.raises(UserError, match=r"takes at least 4\d\.\d+ GiB, and this machine has 16.00 GiB"):
-        fitting.Fitting(given, spec, find_devices(simulate=1))
+        fitting.Fitting(given, model_config, find_devices(simulate=1))
 
 
 @pytest.mark.long

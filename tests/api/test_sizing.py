@@ -11,12 +11,12 @@ from tests.support import data, models, runs
 from tpu_tune import UserError
 from tpu_tune.api.sizing import sized
 from tpu_tune.cli.main import app
-from tpu_tune.families.known import known_spec
-from tpu_tune.parsing import parse
-from tpu_tune.settings import JobSettings
+from tpu_tune.config.parsing import parse
+from tpu_tune.config.settings import JobSettings
+from tpu_tune.families.known import known_config
 from tpu_tune.sharding.hardware import parse_slice
 
-SPEC = dataclasses.replace(known_spec("gemma_2b_en"), max_positions=2**17)
+SPEC = dataclasses.replace(known_config("gemma_2b_en"), max_positions=2**17)
 
 
 def chats(*lengths):
@@ -24,10 +24,10 @@ def chats(*lengths):
     return [{"input_ids": [5] * n, "labels": [-100] + [5] * (n - 1)} for n in lengths]
 
 
-def choose(rows, tpu="v5e-1", held_out=None, spec=SPEC, **settings):
+def choose(rows, tpu="v5e-1", held_out=None, model_config=SPEC, **settings):
     corpus = data.corpus(rows)
     given = parse(JobSettings, {"model": "m", **settings})
-    s = sized(given, spec, parse_slice(tpu), corpus, held_out and data.corpus(held_out))
+    s = sized(given, model_config, parse_slice(tpu), corpus, held_out and data.corpus(held_out))
     fitted = corpus.fitted(s.seq_len)
     batches = fitted.batches(s.seq_len, s.batch_size, s.packing, pack_len=s.pack_len)
     return s, math.ceil(batches.per_epoch * (s.epochs or 1)), fitted.skipped
@@ -73,10 +73,10 @@ def test_held_out_chats_are_kept_too():
 
 
 def test_examples_beyond_the_positions_are_refused_with_the_flag_that_accepts_that():
-    rows, spec = chats(60, 3000, 60), dataclasses.replace(SPEC, max_positions=2048)
+    rows, model_config = chats(60, 3000, 60), dataclasses.replace(SPEC, max_positions=2048)
     with pytest.raises(UserError, match=r"1 of 3 examples \(.*2\).* 3,000 .* give --seq-len 2048 to go on"):
-        choose(rows, spec=spec)
-    assert choose(rows, spec=spec, seq_len=2048)[2] == 1
+        choose(rows, model_config=model_config)
+    assert choose(rows, model_config=model_config, seq_len=2048)[2] == 1
 
 
 def test_rows_are_as_long_as_the_memory_allows():

@@ -16,8 +16,9 @@ import tpu_tune
 from tests.support import buckets, models, runs
 from tests.support.cases import slow
 from tpu_tune import UserError
-from tpu_tune.train import locking, stopping
-from tpu_tune.train.checkpoints import Checkpoint
+from tpu_tune.checkpoints.runs import locking
+from tpu_tune.checkpoints.runs.checkpoints import Checkpoint
+from tpu_tune.train import stopping
 
 
 @pytest.fixture

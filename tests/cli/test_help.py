@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from tpu_tune import settings
 from tpu_tune.cli.main import app, main
+from tpu_tune.config import settings
 
 COMMANDS = {
     "train": [settings.TrainSettings],

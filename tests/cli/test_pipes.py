@@ -11,7 +11,7 @@ PROGRAM = """
 import sys
 import tpu_tune
 from tpu_tune.cli.main import main
-from tpu_tune.display import say
+from tpu_tune.console.display import say
 
 def describe_layout(model):
     say("Working.")

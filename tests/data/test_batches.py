@@ -5,7 +5,7 @@ import pytest
 
 from tests.support import data, models
 from tpu_tune import UserError
-from tpu_tune.data.packing import pack
+from tpu_tune.data.batching.packing import pack
 
 
 def test_a_packed_row_by_hand():

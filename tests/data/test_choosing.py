@@ -8,9 +8,9 @@ import pytest
 
 from tests.support import buckets
 from tpu_tune import UserError
+from tpu_tune.config.settings import ReadSettings
 from tpu_tune.data.corpus import look_at
-from tpu_tune.data.sources import open_data
-from tpu_tune.settings import ReadSettings
+from tpu_tune.data.readers.sources import open_data
 
 CODE = {f"src/{number}.py": "x = 1\n" * 500 for number in range(12)}
 RUN = {"out/config.yaml": "format_version: 1\nrecord:\n  chat: true\n", "out/metrics.jsonl": '{"step": 1}\n'}

@@ -5,8 +5,8 @@ import pytest
 
 from benchmarks.attention import lower_bounds
 from tests.support import data, models
-from tpu_tune.data.dealing import deal, row_work
-from tpu_tune.data.examples import Examples
+from tpu_tune.data.batching.dealing import deal, row_work
+from tpu_tune.data.batching.examples import Examples
 
 
 def busiest(work, order, devices):

@@ -7,8 +7,8 @@ import pytest
 from tests.support import data, models
 from tests.support.data import turns
 from tpu_tune import UserError
-from tpu_tune.data import sources
-from tpu_tune.data.encoders import TextEncoder
+from tpu_tune.data.readers import sources
+from tpu_tune.data.tokenization.encoders import TextEncoder
 
 
 @pytest.fixture

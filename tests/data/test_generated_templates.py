@@ -16,9 +16,9 @@ from tests.support import data, models
 from tests.support.cases import slow
 from tests.support.data import trained_runs
 from tpu_tune import UserError
-from tpu_tune.data.chats import Chat
-from tpu_tune.data.templates import Prompting
-from tpu_tune.data.tokenizer import Tokenizer
+from tpu_tune.data.chat.chats import Chat
+from tpu_tune.data.chat.templates import Prompting
+from tpu_tune.data.tokenization.tokenizer import Tokenizer
 
 TRAITS = {
     "header": ["'<turn>' ~ {0} ~ '\\n'", "'<turn>' ~ {0} ~ '\\n\\n'", "'### ' ~ {0} ~ ': '"],

@@ -57,7 +57,7 @@ def test_the_two_phase_example_runs(tmp_path, monkeypatch, tokenizer, capsys):
     config = models.LLAMA | {"vocab_size": 400}
     safetensors.numpy.save_file(models.random_tensors(config), tmp_path / "model.safetensors")
     monkeypatch.chdir(models.write_config(tmp_path, config))
-    tpu_tune.clean_data(Path(tpu_tune.__file__).parent / "cleaning", "code.jsonl")
+    tpu_tune.clean_data(Path(tpu_tune.__file__).parent / "data/cleaning", "code.jsonl")
     Path("prose.txt").write_text("Some words. " * 999)
     examples, small = Path(__file__).parents[2] / "examples", {"seq_len": 32, "steps": 2, "simulate": 1}
     tpu_tune.finetune(examples / "code-1.yaml", model=tmp_path, **small)

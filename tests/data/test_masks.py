@@ -8,10 +8,10 @@ from tests.support import data, models, styles
 from tests.support.data import trained_runs, turns
 from tests.support.processes import SMOLLM
 from tpu_tune import UserError
-from tpu_tune.data import templates
-from tpu_tune.data.rendering import CHAT_LIMIT
-from tpu_tune.data.sandbox import Sandbox
-from tpu_tune.train.stored import open_model
+from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.data.chat import templates
+from tpu_tune.data.chat.rendering import CHAT_LIMIT
+from tpu_tune.data.chat.sandbox import Sandbox
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 STYLES = {

@@ -8,12 +8,12 @@ import transformers
 from tests.support import data, models, styles
 from tests.support.data import turns
 from tpu_tune import UserError
-from tpu_tune.data.chats import Chat
-from tpu_tune.data.templates import Prompting
-from tpu_tune.train.stored import open_model
-from tpu_tune.weights import hf_export
-from tpu_tune.weights.location import Location
-from tpu_tune.weights.peft_source import PeftAdapter
+from tpu_tune.checkpoints.exporters import hf_export
+from tpu_tune.checkpoints.sources.location import Location
+from tpu_tune.checkpoints.sources.peft_source import PeftAdapter
+from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.data.chat.chats import Chat
+from tpu_tune.data.chat.templates import Prompting
 
 NAMED = {
     "default": models.CHATML_STYLE + "\n",

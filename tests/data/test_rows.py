@@ -7,12 +7,12 @@ import pytest
 
 from tests.support import data
 from tpu_tune import UserError
+from tpu_tune.config.settings import ReadSettings
 from tpu_tune.data import prompts
-from tpu_tune.data.opening import ROW_LIMIT
-from tpu_tune.data.preparing import reading_for
-from tpu_tune.data.rows import BadRow
-from tpu_tune.data.sources import open_data
-from tpu_tune.settings import ReadSettings
+from tpu_tune.data.readers.opening import ROW_LIMIT
+from tpu_tune.data.readers.rows import BadRow
+from tpu_tune.data.readers.sources import open_data
+from tpu_tune.data.tokenization.preparing import reading_for
 
 
 def read(path, content, **settings):

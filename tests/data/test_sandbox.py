@@ -5,8 +5,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tests.support import data, models, styles
 from tests.support.data import turns
-from tpu_tune.data import sandbox
-from tpu_tune.data.sandbox import Overrun, Sandbox
+from tpu_tune.data.chat import sandbox
+from tpu_tune.data.chat.sandbox import Overrun, Sandbox
 
 FOR_EVER = "{% for a in range(90000) %}{% for b in range(90000) %}{% endfor %}{% endfor %}"
 

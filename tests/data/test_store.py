@@ -5,8 +5,10 @@ import shutil
 import pytest
 
 from tests.support import data
-from tpu_tune import UserError, folders, manifests
-from tpu_tune.data import catalogs, encoders
+from tpu_tune import UserError
+from tpu_tune.data.readers import catalogs
+from tpu_tune.data.tokenization import encoders
+from tpu_tune.storage import folders, manifests
 
 ROWS = [{"input_ids": [5, 6, 7], "labels": [-100, 6, 7]}]
 

@@ -3,8 +3,8 @@ import pytest
 from tests.support import data, models, styles
 from tests.support.data import encode_chat, trained_runs
 from tpu_tune import UserError
-from tpu_tune.data.chats import Chat
-from tpu_tune.data.tokenizer import import_transformers
+from tpu_tune.data.chat.chats import Chat
+from tpu_tune.data.tokenization.tokenizer import import_transformers
 
 CHAT = [
     {"role": "user", "content": "Say hi"},

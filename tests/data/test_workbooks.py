@@ -6,10 +6,10 @@ import pytest
 
 from tests.support import data
 from tpu_tune import UserError
-from tpu_tune.data import cell_formats, workbooks
-from tpu_tune.data.preparing import reading_for
-from tpu_tune.data.sources import open_data
-from tpu_tune.settings import ReadSettings
+from tpu_tune.config.settings import ReadSettings
+from tpu_tune.data.readers import cell_formats, workbooks
+from tpu_tune.data.readers.sources import open_data
+from tpu_tune.data.tokenization.preparing import reading_for
 
 HEADER = ["prompt", "response"]
 SHEET = "xl/worksheets/sheet1.xml"

@@ -47,9 +47,9 @@ def test_both_spellings_of_rope_agree():
     newer = {k: v for k, v in LLAMA.items() if k != "rope_theta"} | {
         "rope_parameters": scaling | {"rope_theta": 500}
     }
-    spec = recognize(newer, "model")[1]
-    assert (spec.rope.theta, spec.rope.scaling.factor) == (500, 2)
-    assert spec == recognize(LLAMA | {"rope_scaling": scaling}, "model")[1]
+    model_config = recognize(newer, "model")[1]
+    assert (model_config.rope.theta, model_config.rope.scaling.factor) == (500, 2)
+    assert model_config == recognize(LLAMA | {"rope_scaling": scaling}, "model")[1]
 
 
 def test_both_spellings_of_gemma_3_agree():
@@ -68,9 +68,9 @@ def test_both_spellings_of_gemma_3_agree():
         },
         "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention"],
     }
-    spec = recognize(sizes | older, "model")[1]
-    assert spec == recognize(sizes | newer, "model")[1]
-    assert (spec.local, spec.local_rope.theta, spec.local_rope.scaling) == (
+    model_config = recognize(sizes | older, "model")[1]
+    assert model_config == recognize(sizes | newer, "model")[1]
+    assert (model_config.local, model_config.local_rope.theta, model_config.local_rope.scaling) == (
         (True, True, False, True),
         70,
         None,

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from tpu_tune.families.known import known_spec
-from tpu_tune.model.spec import weights
+from tpu_tune.families.known import known_config
+from tpu_tune.model.config import weights
 
 
 @pytest.mark.parametrize(
@@ -27,8 +27,11 @@ from tpu_tune.model.spec import weights
     ],
 )
 def test_built_in_sizes_give_the_published_parameter_count(name, parameters):
-    spec = known_spec(name)
+    model_config = known_config(name)
     assert (
-        sum(math.prod(w.shape) * (spec.layers if w.stacked else 1) for w in weights(spec).values())
+        sum(
+            math.prod(w.shape) * (model_config.layers if w.stacked else 1)
+            for w in weights(model_config).values()
+        )
         == parameters
     )

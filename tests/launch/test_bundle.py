@@ -1,6 +1,6 @@
+from tpu_tune.config.parsing import parse
+from tpu_tune.config.settings import TrainSettings
 from tpu_tune.launch.bundle import local_inputs
-from tpu_tune.parsing import parse
-from tpu_tune.settings import TrainSettings
 
 
 def test_a_worker_gets_neither_ignored_nor_held_out_files_to_train_on(tmp_path):

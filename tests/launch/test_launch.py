@@ -13,9 +13,9 @@ from tests.support import buckets, hub, runs
 from tests.support.processes import steps_logged, wait_until
 from tests.support.workers import fake_cloud, without_training
 from tpu_tune.cli.main import main
+from tpu_tune.config.parsing import parse
+from tpu_tune.config.settings import TrainSettings
 from tpu_tune.launch import bundle, ssh_agent
-from tpu_tune.parsing import parse
-from tpu_tune.settings import TrainSettings
 
 NAME, ODD = "my tpu's", 'it\'s "$(touch pwned)" ; `x`'
 WHERE = ["--tpu-name", NAME, "--zone", "some zone"]

@@ -9,12 +9,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from tests.support.targets import CPU
 from tpu_tune.ops.grouped import Grouping, Groups, grouped_matmul
-from tpu_tune.ops.matmul import Rounding, matmul
+from tpu_tune.ops.matmul import MatmulQuantization, matmul
 from tpu_tune.sharding.mesh import make_mesh
 
 WHOLE = 65536
 WAYS = [
-    Rounding(name, tile, native) for name in ("fp8", "int8") for tile, native in ((128, False), (WHOLE, True))
+    MatmulQuantization(name, tile, native)
+    for name in ("fp8", "int8")
+    for tile, native in ((128, False), (WHOLE, True))
 ]
 LIMITS = {"fp8": 0.045, "int8": 0.015}  # Three bits of mantissa, and 127 steps to about four deviations.
 
@@ -60,12 +62,12 @@ def test_each_product_has_the_recipes_tiles(way):
         rounded(d_y, 1, tile) @ rounded(kernel, block, tile).T,
         rounded(x, tile, 1).T @ rounded(d_y, tile, 1),
     )
-    how = Grouping(CPU, 200, rounding=way)
+    execution = Grouping(CPU, 200, quantization=way)
 
     @jax.jit
     def grouped_products(x, kernel, d_y):
         y, backward = jax.vjp(
-            lambda x, k: grouped_matmul(x, [k[None]], Groups(jnp.array([200])), how)[0], x, kernel
+            lambda x, k: grouped_matmul(x, [k[None]], Groups(jnp.array([200])), execution)[0], x, kernel
         )
         return y, *backward(d_y)
 
@@ -95,7 +97,7 @@ def test_tiles_beat_one_scale_where_a_channel_is_an_outlier(name, outlier):
     x[:, 3] *= outlier
     kernel[3] /= outlier
     one_scale = by_hand(x, *x.shape, name) @ by_hand(kernel, *kernel.shape, name)
-    in_tiles = jax.jit(lambda *a: matmul("th,hf->tf", *a, Rounding(name, 128)))(x, kernel)
+    in_tiles = jax.jit(lambda *a: matmul("th,hf->tf", *a, MatmulQuantization(name, 128)))(x, kernel)
     assert error(in_tiles, x @ kernel) < error(one_scale, x @ kernel) / 2
 
 
@@ -106,7 +108,9 @@ def test_zeros_huge_values_and_odd_sizes_on_one_device_and_sharded(way):
     x[1, 5, 200], kernel[200, 7], d_y[1, 130, 7], x[1, 6] = 1e30, 1e4, 1e3, 1e-40
     mesh = make_mesh({"fsdp": 2, "model": 4}, jax.devices()).backend_mesh
     specs = [("fsdp",), ("fsdp", "model"), ("fsdp", None, "model")]
-    placed = jax.device_put([x, kernel, d_y], [NamedSharding(mesh, PartitionSpec(*spec)) for spec in specs])
+    placed = jax.device_put(
+        [x, kernel, d_y], [NamedSharding(mesh, PartitionSpec(*model_config)) for model_config in specs]
+    )
     alone, sharded = (three_products("bth,hf->btf", way, *given) for given in ((x, kernel, d_y), placed))
     assert not alone[0][0].any()
     for one, many in zip(alone, sharded, strict=True):

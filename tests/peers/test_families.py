@@ -15,7 +15,7 @@ from tests.peers import saved
 from tests.peers.saved import IDS, assert_close
 from tests.support import presets, runs
 from tpu_tune import UserError
-from tpu_tune.train.stored import open_model
+from tpu_tune.checkpoints.stored import open_model
 
 SOURCES = [
     *(f"hf-{case}" for case in saved.CASES),
@@ -117,8 +117,8 @@ def test_the_vision_tower_is_carried_to_both_formats(journeys, source):
 
 @pytest.mark.parametrize("case", ["gemma2", "gemma3-vision", "qwen3-windows", "bigcode"])
 def test_cached_decoding_and_the_loss_follow_transformers(tmp_path, case):
-    from tpu_tune.model import decoding
-    from tpu_tune.settings import SamplingSettings
+    from tpu_tune.config.settings import SamplingSettings
+    from tpu_tune.generation import decoding
 
     theirs, ours = saved.loaded(saved.save(tmp_path, case)), tpu_tune.load(tmp_path, simulate=2)
     prompts = [IDS[0, :9].tolist(), IDS[1, :14].tolist()]

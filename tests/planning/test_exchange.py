@@ -8,12 +8,12 @@ import sys
 import pytest
 
 from tpu_tune import UserError
-from tpu_tune.cost import routing
-from tpu_tune.families.known import known_spec
-from tpu_tune.parsing import every_axis, parse
+from tpu_tune.config.parsing import every_axis, parse
+from tpu_tune.config.settings import PlanSettings
+from tpu_tune.families.known import known_config
+from tpu_tune.planning.cost import routing
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
-from tpu_tune.settings import PlanSettings
 from tpu_tune.sharding.hardware import Slice, parse_slice, stand_in
 
 QWEN = "Qwen/Qwen3-30B-A3B"
@@ -22,7 +22,7 @@ QWEN = "Qwen/Qwen3-30B-A3B"
 def first_choice(tpu, slices=1, **more):
     tpu = parse_slice(tpu, slices)
     given = {"model": QWEN, "tpu": tpu.name, "seq_len": 4096, "mesh": f"expert={tpu.all_devices}"}
-    return ranked(parse(PlanSettings, given | {"batch_size": 8} | more), known_spec(QWEN), tpu)[0]
+    return ranked(parse(PlanSettings, given | {"batch_size": 8} | more), known_config(QWEN), tpu)[0]
 
 
 def test_chunks_are_chosen_where_they_hide_traffic():
@@ -52,7 +52,7 @@ import json, sys
 import tpu_tune, jax
 from jax.sharding import NamedSharding, PartitionSpec
 from tpu_tune.sharding.hardware import parse_slice
-from tpu_tune.cost.tuning import compiler_options
+from tpu_tune.ops.tuning import compiler_options
 from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.layer import Bank, Weights, mixture
 from tpu_tune.planning import compiler

@@ -14,7 +14,7 @@ from tests.support import models
 from tests.support.cases import slow
 from tests.support.lowered import work_of
 from tpu_tune.families import recognize
-from tpu_tune.families.known import known_spec
+from tpu_tune.families.known import known_config
 from tpu_tune.moe.experts import Experts
 from tpu_tune.planning.search import ranked
 from tpu_tune.sharding.hardware import parse_slice
@@ -46,11 +46,14 @@ MIXTRAL = Sizes("mixtral_8_7b_en", 32, 4096, 32, 8, 128, 14_336, 32_000, experts
 QWEN = Sizes("Qwen/Qwen3-30B-A3B", 48, 2048, 32, 4, 128, 768, 151_936, experts=128, query_key_norm=True)
 
 
-def lowered(settings, spec=None):
-    tpu, spec = parse_slice(settings.tpu, settings.slices), spec or known_spec(settings.model)
-    chosen = ranked(settings, spec, tpu)[0].settings
-    job = job_without_devices(chosen, spec, tpu)
-    return chosen, work_of(job.lower(), job.how.mesh.shape)
+def lowered(settings, model_config=None):
+    tpu, model_config = (
+        parse_slice(settings.tpu, settings.slices),
+        model_config or known_config(settings.model),
+    )
+    chosen = ranked(settings, model_config, tpu)[0].settings
+    job = job_without_devices(chosen, model_config, tpu)
+    return chosen, work_of(job.lower(), job.execution.mesh.shape)
 
 
 def block_products(m, settings):
@@ -196,9 +199,11 @@ def test_mixtral_in_full_on_two_pods():
 )
 def test_every_generation_lowers_a_step_with_all_its_kernels(tpu, slices, exchange):
     config = models.MIXTRAL | {"hidden_size": 256, "head_dim": 128, "intermediate_size": 256}
-    spec = dataclasses.replace(recognize(config, "mixtral")[1], experts=Experts(8, 4))
+    model_config = dataclasses.replace(recognize(config, "mixtral")[1], experts=Experts(8, 4))
     devices = parse_slice(tpu, slices).all_devices
-    how = {"slices": slices, "exchange": exchange, "exchange_chunks": 1}
-    chosen, work = lowered(case("m", tpu, 256, 8, f"expert={devices}", 8, "ffw", **how, **FULL), spec)
+    execution = {"slices": slices, "exchange": exchange, "exchange_chunks": 1}
+    chosen, work = lowered(
+        case("m", tpu, 256, 8, f"expert={devices}", 8, "ffw", **execution, **FULL), model_config
+    )
     assert work.kernels == kernels_by_hand(2, chosen, grouped=FROZEN_EXPERTS + 3)
     assert exchange == "two_level" or work.collectives["ragged_all_to_all"] == 2 * 5

@@ -9,8 +9,8 @@ import pytest
 
 import tpu_tune
 from tests.support import models, runs
-from tpu_tune import charts
 from tpu_tune.cli.main import main
+from tpu_tune.console import charts
 
 MARKUP = '<img src=x onerror="a()">'
 

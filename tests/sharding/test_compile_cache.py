@@ -14,7 +14,7 @@ from tpu_tune.sharding import compile_cache, hosts
 # Each process prints a sum over both, and how often it ran the compiler.
 HOST = """
 import sys, jax, numpy as np
-from tpu_tune.settings import HostSettings
+from tpu_tune.config.settings import HostSettings
 from tpu_tune.sharding import compile_cache, devices, hosts
 
 settings = HostSettings(coordinator=sys.argv[1], num_processes=2, process_id=int(sys.argv[2]))

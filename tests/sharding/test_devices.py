@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tpu_tune import UserError
-from tpu_tune.settings import HostSettings
+from tpu_tune.config.settings import HostSettings
 from tpu_tune.sharding import hosts, tpu_host
 from tpu_tune.sharding.devices import find_devices
 from tpu_tune.sharding.mesh import make_mesh

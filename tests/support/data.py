@@ -3,12 +3,12 @@
 import itertools
 
 from tests.support import models
-from tpu_tune.data import objects
+from tpu_tune.config.parsing import parse
+from tpu_tune.config.settings import InspectSettings
+from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.data.corpus import Corpus, look_at
-from tpu_tune.data.templates import Prompting
-from tpu_tune.data.tokenizer import Tokenizer
-from tpu_tune.parsing import parse
-from tpu_tune.settings import InspectSettings
+from tpu_tune.data.readers import objects
+from tpu_tune.data.tokenization.tokenizer import Tokenizer
 
 
 def tokenizer_in(folder, vocab=models.VOCAB, **prompting):

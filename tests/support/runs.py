@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import tpu_tune
-from tpu_tune.parsing import as_flags
+from tpu_tune.config.parsing import as_flags
 from tpu_tune.train.progress import Progress
 
 SMALL = {"seq_len": 32, "batch_size": 8, "simulate": 1, "learning_rate": 1e-2}

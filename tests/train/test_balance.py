@@ -6,10 +6,10 @@ import pytest
 
 from tests.support import data, models, reference
 from tpu_tune.api.fitting import Fitting
-from tpu_tune.model.spec import EMBEDDINGS, ROUTER
-from tpu_tune.parsing import parse
-from tpu_tune.settings import JobSettings
-from tpu_tune.train.stored import open_model
+from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.config.parsing import parse
+from tpu_tune.config.settings import JobSettings
+from tpu_tune.model.config import EMBEDDINGS, ROUTER
 
 ROWS = models.random_examples(8)
 BEFORE = np.array([[40, 0, 3, 9, 21, 1, 6, 0], [2, 2, 30, 5, 0, 11, 10, 20]], np.int32)
@@ -20,11 +20,11 @@ BEFORE = np.array([[40, 0, 3, 9, 21, 1, 6, 0], [2, 2, 30, 5, 0, 11, 10, 20]], np
 def step(mixtral):
     stored = open_model(str(mixtral))
     given = parse(JobSettings, {"model": mixtral, "seq_len": 32, "batch_size": 8, "method": "full"})
-    job = Fitting(given, stored.spec, jax.devices()[:1]).job
+    job = Fitting(given, stored.model_config, jax.devices()[:1]).job
     compiled = job.compile()
 
     def step(load=None, packing=True, embedding_factor=1):
-        weights = stored.load(job.spec, job.trained)
+        weights = stored.load(job.model_config, job.trained)
         weights[EMBEDDINGS] *= embedding_factor
         state = job.initial_state(weights)
         if load is not None:

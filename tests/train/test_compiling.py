@@ -5,9 +5,9 @@ import pytest
 
 from benchmarks.cases import case
 from tests.support import models
-from tpu_tune.cost.tuning import compiler_options
 from tpu_tune.families import recognize
-from tpu_tune.families.known import known_spec
+from tpu_tune.families.known import known_config
+from tpu_tune.ops.tuning import compiler_options
 from tpu_tune.planning.search import ranked
 from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.sharding.target import Target
@@ -23,7 +23,7 @@ def test_only_v4_is_told_to_fuse_gathers_and_the_others_wait_for_them(tpu, is_to
     options = compiler_options(Target.of_slice(parse_slice(tpu)))
     assert any("gather" in name or "fusion" in name for name in options) == is_told
     settings = case("llama3.1_8b", tpu, 4096, 8, f"fsdp={parse_slice(tpu).devices}")
-    price = ranked(settings, known_spec(settings.model), parse_slice(tpu))[0].price
+    price = ranked(settings, known_config(settings.model), parse_slice(tpu))[0].price
     assert (price.waiting < price.traffic) == is_told
 
 
@@ -63,8 +63,10 @@ def test_other_errors_are_passed_on(message, unless_without):
 
 
 def test_equal_jobs_are_traced_once_and_other_layouts_are_not_mistaken_for_them(tmp_path):
-    spec, tpu = recognize(models.LLAMA, "llama")[1], parse_slice("v5e-4")
-    settings = ranked(case("m", tpu.name, 32, 8, "fsdp=2,model=2", dtype="float32"), spec, tpu)[0].settings
+    model_config, tpu = recognize(models.LLAMA, "llama")[1], parse_slice("v5e-4")
+    settings = ranked(case("m", tpu.name, 32, 8, "fsdp=2,model=2", dtype="float32"), model_config, tpu)[
+        0
+    ].settings
 
     def lowered(**changes):
         traced = []
@@ -73,7 +75,7 @@ def test_equal_jobs_are_traced_once_and_other_layouts_are_not_mistaken_for_them(
             traced.extend([event] * (event.endswith("jaxpr_to_mlir_module_duration") and "train" in fun_name))
 
         jax.monitoring.register_event_duration_secs_listener(listen)
-        job = make_job(dataclasses.replace(settings, **changes), spec, jax.devices()[:4])
+        job = make_job(dataclasses.replace(settings, **changes), model_config, jax.devices()[:4])
         text = job.lower().as_text()
         jax.monitoring.unregister_event_duration_listener(listen)
         return text, bool(traced)

@@ -12,13 +12,13 @@ import tensorstore
 
 from tests.support import buckets
 from tpu_tune import UserError
-from tpu_tune.places import Place
+from tpu_tune.checkpoints.runs import damage
+from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, saved_steps
+from tpu_tune.checkpoints.runs.damage import DamagedCheckpoint
+from tpu_tune.checkpoints.runs.saving import Saver, remove_unfinished
 from tpu_tune.sharding import hosts
-from tpu_tune.train import damage
-from tpu_tune.train.checkpoints import Checkpoint, saved_steps
-from tpu_tune.train.damage import DamagedCheckpoint
+from tpu_tune.storage.places import Place
 from tpu_tune.train.optimizer import TrainState
-from tpu_tune.train.saving import Saver, remove_unfinished
 
 HARMS = {
     "missing": lambda content: None,

@@ -5,8 +5,8 @@ import pytest
 from tests.support import buckets
 from tests.support.processes import wait_until
 from tpu_tune import UserError
-from tpu_tune.places import Place
-from tpu_tune.train import locking
+from tpu_tune.checkpoints.runs import locking
+from tpu_tune.storage.places import Place
 
 
 @pytest.fixture

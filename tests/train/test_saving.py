@@ -8,10 +8,10 @@ from orbax.checkpoint._src.futures import future
 
 from tests.support.disks import leave_free
 from tpu_tune import UserError
-from tpu_tune.places import Place
-from tpu_tune.train.checkpoints import Checkpoint, saved_steps
+from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, saved_steps
+from tpu_tune.checkpoints.runs.saving import Saver, require_space, worth_keeping
+from tpu_tune.storage.places import Place
 from tpu_tune.train.optimizer import TrainState
-from tpu_tune.train.saving import Saver, require_space, worth_keeping
 
 
 def save(folder, monkeypatch, gigabytes, hours):

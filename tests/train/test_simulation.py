@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 from tests.support import models
-from tpu_tune.data.batches import Batch
-from tpu_tune.parsing import parse
+from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.config.parsing import parse
+from tpu_tune.config.settings import JobSettings
+from tpu_tune.data.batching.batches import Batch
 from tpu_tune.planning.search import ranked
-from tpu_tune.settings import JobSettings
 from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.sharding.target import Target
 from tpu_tune.train.jobs import make_job
-from tpu_tune.train.stored import open_model
 
 TOKENS = 384  # Three of Splash's blocks, so that some are skipped.
 QWEN = {name: value for name, value in models.LLAMA.items() if "bias" not in name}
@@ -53,11 +53,14 @@ def settings_for(**settings):
 
 def one_step(job, stored):
     """The loss, the gradients, and the program's text. No adapter starts at zero, which would hide half."""
-    weights, random = stored.load(job.spec, job.trained, order=job.block_order), np.random.default_rng(1)
+    weights, random = (
+        stored.load(job.model_config, job.trained, order=job.block_order),
+        np.random.default_rng(1),
+    )
     for path in sorted(path for path in weights if "lora" in path):
         values = random.normal(0, 0.05, weights[path].shape).astype("f")[job.block_order]
         weights[path] = jax.device_put(values, weights[path].sharding)
-    frozen = stored.load(job.spec, job.frozen, order=job.block_order)
+    frozen = stored.load(job.model_config, job.frozen, order=job.block_order)
     for path, like in job.slots.items():
         frozen[path] = jax.device_put(np.indices(like.shape, "int32")[1], like.sharding)
     step = job.compile()
@@ -71,8 +74,8 @@ def plain(model):
     @functools.cache
     def plain(name, **settings):
         given = settings_for(mesh="batch=1", microbatch_size=8, recompute="ffw", **settings)
-        chosen = ranked(given, model(name).spec, parse_slice("v5e-1"))[0].settings
-        return one_step(make_job(chosen, model(name).spec, jax.devices()[:1]), model(name))
+        chosen = ranked(given, model(name).model_config, parse_slice("v5e-1"))[0].settings
+        return one_step(make_job(chosen, model(name).model_config, jax.devices()[:1]), model(name))
 
     return plain
 
@@ -100,8 +103,8 @@ def test_the_gradients_are_the_plain_paths(request, model, plain, name, tuning, 
         request.getfixturevalue("optimized")
     slices, where = where.get("slices", 1), {key: value for key, value in where.items() if key != "slices"}
     tpu, stored = parse_slice(f"v5e-{8 // slices}", slices), model(name)
-    chosen = ranked(settings_for(**tuning, **where), stored.spec, tpu)[0].settings
-    job = make_job(chosen, stored.spec, jax.devices(), Target.of_slice(tpu, simulated=True))
+    chosen = ranked(settings_for(**tuning, **where), stored.model_config, tpu)[0].settings
+    job = make_job(chosen, stored.model_config, jax.devices(), Target.of_slice(tpu, simulated=True))
     loss, gradients, program = one_step(job, stored)
     plain_loss, expected, plain_program = plain(name, **tuning)
 

@@ -1,8 +1,8 @@
 import pytest
 
 from tpu_tune import UserError
-from tpu_tune.places import Place
-from tpu_tune.train import source_files
+from tpu_tune.checkpoints.runs import source_files
+from tpu_tune.storage.places import Place
 
 FILES = {"config.json": b"{}", "assets/tokenizer/merges.txt": b"a b\n"}
 

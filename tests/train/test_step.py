@@ -4,11 +4,11 @@ import pytest
 
 from tests.support import data, models, reference
 from tpu_tune.api.fitting import Fitting
-from tpu_tune.data.batches import Batch
-from tpu_tune.model.spec import BLOCK, MTP, MTP_JOIN
-from tpu_tune.parsing import parse
-from tpu_tune.settings import JobSettings
-from tpu_tune.train.stored import open_model
+from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.config.parsing import parse
+from tpu_tune.config.settings import JobSettings
+from tpu_tune.data.batching.batches import Batch
+from tpu_tune.model.config import BLOCK, MTP, MTP_JOIN
 
 ROWS = models.random_examples(8)
 
@@ -17,10 +17,12 @@ def one_step(model, devices, batch=None, **settings):
     """The state before a step, the state after it, and its metrics."""
     stored = open_model(str(model))
     given = parse(JobSettings, {"model": model, "seq_len": 32, "batch_size": 8, **settings})
-    job = Fitting(given, stored.spec, jax.devices()[:devices]).job
-    before = job.initial_state(stored.load(job.spec, job.state.weights))
+    job = Fitting(given, stored.model_config, jax.devices()[:devices]).job
+    before = job.initial_state(stored.load(job.model_config, job.state.weights))
     batch = job.put(batch or data.corpus(ROWS).batches(32, 8, packing=True).batch(0))
-    return before, *job.lower().compile()(before, stored.load(job.spec, job.frozen), batch, np.float32(0.01))
+    return before, *job.lower().compile()(
+        before, stored.load(job.model_config, job.frozen), batch, np.float32(0.01)
+    )
 
 
 def test_the_loss_and_a_gradient_match_the_reference(llama):
@@ -91,14 +93,14 @@ def test_every_recomputation_policy_gives_the_same_gradients(llama):
 def test_the_multi_token_loss_matches_the_reference(llama):
     stored = open_model(str(llama))
     given = parse(JobSettings, {"model": llama, "seq_len": 32, "microbatch_size": 4, "mtp_weight": 0.3})
-    job = Fitting(given, stored.spec, jax.devices()[:1]).job
-    random, weights = np.random.default_rng(0), stored.load(job.spec, job.trained)
+    job = Fitting(given, stored.model_config, jax.devices()[:1]).job
+    random, weights = np.random.default_rng(0), stored.load(job.model_config, job.trained)
     own = {p: random.normal(0, 0.2, a.shape).astype("f") for p, a in weights.items() if p.startswith(MTP)}
     state = job.initial_state(
         weights | {p: jax.device_put(a.copy(), weights[p].sharding) for p, a in own.items()}
     )
     batch = job.put(data.corpus(ROWS).batches(32, 8, packing=True).batch(0))
-    metrics = job.lower().compile()(state, stored.load(job.spec, job.frozen), batch, np.float32(0))[1]
+    metrics = job.lower().compile()(state, stored.load(job.model_config, job.frozen), batch, np.float32(0))[1]
 
     # The reference runs each example alone, and the block as a model of one layer whose embeddings are its
     # inputs.

@@ -6,14 +6,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tpu_tune.cleaning.pipeline import Pipeline
-from tpu_tune.cleaning.report import Report
-from tpu_tune.data import objects
-from tpu_tune.display import warn
+from tpu_tune.config.parsing import PathLike, parse
+from tpu_tune.config.settings import CleanSettings
+from tpu_tune.console.display import warn
+from tpu_tune.data.cleaning.pipeline import Pipeline
+from tpu_tune.data.cleaning.report import Report
+from tpu_tune.data.readers import objects
 from tpu_tune.errors import UserError
-from tpu_tune.files import user_path, write_json
-from tpu_tune.parsing import PathLike, parse
-from tpu_tune.settings import CleanSettings
+from tpu_tune.storage.files import user_path, write_json
 
 
 def clean_data(data: Any, output: PathLike, **settings: Any) -> Report:

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from tpu_tune.api.writing import require_new, require_nothing_lost
-from tpu_tune.display import say
+from tpu_tune.checkpoints.exporters import hf_export, model_card, peft_export, preset_export
+from tpu_tune.checkpoints.runs.run_folder import RunFolder
+from tpu_tune.checkpoints.sources.hf_source import HfSource
+from tpu_tune.checkpoints.stored import StoredModel, open_model, open_run
+from tpu_tune.config.parsing import PathLike, parse
+from tpu_tune.config.settings import ExportSettings
+from tpu_tune.console.display import say
 from tpu_tune.errors import UserError
-from tpu_tune.folders import cache_folder, whole_or_nothing
-from tpu_tune.parsing import PathLike, parse
-from tpu_tune.places import Place
 from tpu_tune.presets.twins import twin
-from tpu_tune.settings import ExportSettings
 from tpu_tune.sharding import hosts
-from tpu_tune.train.run_folder import RunFolder
-from tpu_tune.train.stored import StoredModel, open_model, open_run
-from tpu_tune.weights import hf_export, model_card, peft_export, preset_export
-from tpu_tune.weights.hf_source import HfSource
+from tpu_tune.storage.folders import cache_folder, whole_or_nothing
+from tpu_tune.storage.places import Place
 
 
 def export(run: PathLike, output: PathLike, **settings: Any) -> Any:
@@ -70,7 +70,7 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
         facts = {name: fact for name, fact in facts.items() if "loss" not in name} | {
             "weights": "a moving average"
         }
-    if kind := stored.spec.quantize:
+    if kind := stored.model_config.quantize:
         verb = "are for" if given.format == "peft" else "are merged into"
         facts["note"] = (
             f"The adapters were trained on an {kind} copy of the base, and {verb} its original weights."
@@ -87,7 +87,7 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
         else:
             base = (given.base, None) if given.base else _base(folder, destination, stored)
             peft_export.write_adapter(
-                folder, source.as_hf()[0], stored.spec, stored.read, given.dtype or "float32", base
+                folder, source.as_hf()[0], stored.model_config, stored.read, given.dtype or "float32", base
             )
             hf_export.write_tokenizer(folder, source, stored.chat_tokenizer())
         model_card.write_card(
@@ -98,9 +98,11 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
 def _write_hf(folder: Path, stored: StoredModel, dtype: str) -> None:
     source, read = stored.source, functools.partial(stored.read_merged, dtype=dtype)
     family, config = source.as_hf()
-    if stored.spec.max_positions > source.spec.max_positions:  # The run trained on longer rows.
-        config = hf_export.with_positions(config, stored.spec.max_positions)
-    hf_export.write_model(folder, source, (family, config), source.spec, read, dtype)
+    if (
+        stored.model_config.max_positions > source.model_config.max_positions
+    ):  # The run trained on longer rows.
+        config = hf_export.with_positions(config, stored.model_config.max_positions)
+    hf_export.write_model(folder, source, (family, config), source.model_config, read, dtype)
     hf_export.write_tokenizer(folder, source, stored.chat_tokenizer())
 
 
@@ -134,7 +136,9 @@ def _base(folder: Path, destination: Place, stored: StoredModel) -> tuple[str, s
         "--base names one instead."
     )
     (folder / peft_export.BASE_FOLDER).mkdir()
-    bare = dataclasses.replace(stored, spec=dataclasses.replace(stored.spec, lora=None), adapters=None)
+    bare = dataclasses.replace(
+        stored, model_config=dataclasses.replace(stored.model_config, lora=None), adapters=None
+    )
     assert stored.run_settings
     as_the_run_held_it = stored.run_settings.dtype or "float32"
     dtype = as_the_run_held_it if stored.tuned else source.dtype

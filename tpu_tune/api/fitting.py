@@ -11,18 +11,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tpu_tune.cost.timing import timing
-from tpu_tune.cost.workload import Workload
-from tpu_tune.display import byte_size, duration, say, warn
+from tpu_tune.config.settings import TrainSettings
+from tpu_tune.console.display import byte_size, duration, say, warn
 from tpu_tune.errors import UserError
-from tpu_tune.model.spec import Spec
+from tpu_tune.model.config import ModelConfig
 from tpu_tune.ops.attention import choose_kernel
 from tpu_tune.ops.grouped import Grouping
 from tpu_tune.planning.advice import advice
 from tpu_tune.planning.compiler import needed_bytes
+from tpu_tune.planning.cost.timing import timing
+from tpu_tune.planning.cost.workload import Workload
 from tpu_tune.planning.precision import precision_notes
 from tpu_tune.planning.search import SAFE_SHARE, Candidate, ranked
-from tpu_tune.settings import TrainSettings
 from tpu_tune.sharding.devices import find_target, host_memory
 from tpu_tune.sharding.hardware import Slice, chip_of, stand_in
 from tpu_tune.sharding.target import Target
@@ -35,15 +35,17 @@ _SMALLER = "Rehearse with a smaller model or shorter rows, and check the real jo
 class Fitting:
     """`settings` and `job` are the present choice. Compiling may swap it for a smaller one."""
 
-    def __init__(self, given: TrainSettings, spec: Spec, devices: Sequence[jax.Device]) -> None:
-        self._given, self._spec, self._devices = given, spec, devices
+    def __init__(
+        self, given: TrainSettings, model_config: ModelConfig, devices: Sequence[jax.Device]
+    ) -> None:
+        self._given, self._spec, self._devices = given, model_config, devices
         self._target = find_target(devices, given.simulate)
         if self._target.is_tpu and not chip_of(self._target.device_kind):
             warn(
                 f"tpu-tune has no figures for the {self._target.device_kind}, so its choices may be slow "
                 "ones."
             )
-        self._candidates = ranked(given, spec, slice_of(self._target, devices))
+        self._candidates = ranked(given, model_config, slice_of(self._target, devices))
         self._choose(self._candidates[0])
         if self._target.simulated:
             self._check_simulation()
@@ -58,17 +60,19 @@ class Fitting:
 
     def announce(self) -> None:
         job, target = self.job, self._target
-        kernel, reason = choose_kernel(target, job.how.dtype, job.spec.head_dim, job.spec.attention_cap)
+        kernel, reason = choose_kernel(
+            target, job.execution.dtype, job.model_config.head_dim, job.model_config.attention_cap
+        )
         trained = sum(math.prod(weight.shape) for weight in job.trained.values())
-        say(f"Training {trained:,} parameters on {target} in {job.how.dtype}.")
+        say(f"Training {trained:,} parameters on {target} in {job.execution.dtype}.")
         say(job.layout.summary())
         for note in job.layout.warnings():
             say(note)
         say(
             f"Attention: {kernel}{f' ({reason})' if reason else ''}. "
-            f"Microbatch: {job.microbatch_size} row(s). Recompute: {job.how.recompute}."
+            f"Microbatch: {job.microbatch_size} row(s). Recompute: {job.execution.recompute}."
         )
-        if pipeline := job.how.pipeline:
+        if pipeline := job.execution.pipeline:
             say(f"Pipeline: {pipeline}.")
         for note in precision_notes(self.workload, self.settings):
             say(note)
@@ -76,10 +80,10 @@ class Fitting:
             warn("--migrate-every has no effect, since the mesh has no expert axis.")
         if job.slots and self.settings.ema:
             say("With --ema, experts do not move between devices.")
-        if experts := job.spec.experts:
+        if experts := job.model_config.experts:
             kernel = "Megablox" if Grouping(target, 0).megablox else "a loop of tiles"
-            exchange: str = job.how.exchange or "none"
-            exchange += f" in {job.how.exchange_chunks} chunks" * (job.how.exchange_chunks > 1)
+            exchange: str = job.execution.exchange or "none"
+            exchange += f" in {job.execution.exchange_chunks} chunks" * (job.execution.exchange_chunks > 1)
             say(
                 f"Experts: top {experts.top_k} of {experts.count}, by {kernel}. "
                 f"Exchange: {exchange}. Balance loss: {experts.balance_weight:g}."
@@ -134,7 +138,7 @@ class Fitting:
         if not workload.tpu.is_tpu:
             chip, share = (
                 workload.tpu.chip,
-                _matmul_rate(_local(self._devices), self.job.how.dtype) / workload.tpu.chip.flops,
+                _matmul_rate(_local(self._devices), self.job.execution.dtype) / workload.tpu.chip.flops,
             )
             chip = dataclasses.replace(
                 chip, flops=chip.flops * share, hbm_bandwidth=chip.hbm_bandwidth * share

@@ -4,14 +4,14 @@ import dataclasses
 from typing import Any
 
 from tpu_tune.api.inference import arrange
-from tpu_tune.data.chats import Chat
+from tpu_tune.checkpoints.stored import StoredModel, open_chosen
+from tpu_tune.config.parsing import parse
+from tpu_tune.config.settings import GenerateSettings, SamplingSettings
+from tpu_tune.console.display import say
+from tpu_tune.data.chat.chats import Chat
 from tpu_tune.data.prompts import Columns, Prompt, from_file, from_value
-from tpu_tune.display import say
-from tpu_tune.model.generation import Generation
-from tpu_tune.parsing import parse
-from tpu_tune.settings import GenerateSettings, SamplingSettings
+from tpu_tune.generation.engine import Generation
 from tpu_tune.sharding import hosts
-from tpu_tune.train.stored import StoredModel, open_chosen
 
 
 def generate(**settings: Any) -> list[dict[str, Any]]:
@@ -24,10 +24,12 @@ def generate(**settings: Any) -> list[dict[str, Any]]:
     prompts = _prompts(given, stored)
     already_filled = dataclasses.replace(stored.prompting, prompt_template=None)
     stored = dataclasses.replace(stored, prompting=already_filled)
-    how, layout = arrange(given, stored, rows=None)
+    execution, layout = arrange(given, stored, rows=None)
     with hosts.together():
-        generation = Generation(stored.spec, how, layout.arrays, stored.tokenizer(), prompts, sampling)
-        params = stored.load(stored.spec, layout.arrays)
+        generation = Generation(
+            stored.model_config, execution, layout.arrays, stored.tokenizer(), prompts, sampling
+        )
+        params = stored.load(stored.model_config, layout.arrays)
     results = [_result(*pair) for pair in zip(prompts, generation.run(params), strict=True)]
     if scored := [result for result in results if "expected" in result]:
         right = sum(result["completion"].strip() == result["expected"].strip() for result in scored)

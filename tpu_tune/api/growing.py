@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from tpu_tune.api.writing import require_new, require_nothing_lost
-from tpu_tune.display import say, warn
+from tpu_tune.checkpoints.exporters import growing, hf_export
+from tpu_tune.checkpoints.sources import live
+from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.config.parsing import PathLike, parse
+from tpu_tune.config.settings import GrowSettings
+from tpu_tune.console.display import say, warn
 from tpu_tune.errors import UserError
-from tpu_tune.folders import whole_or_nothing
 from tpu_tune.moe.experts import Experts
-from tpu_tune.parsing import PathLike, parse
-from tpu_tune.places import Place
-from tpu_tune.settings import GrowSettings
-from tpu_tune.train.stored import open_model
-from tpu_tune.weights import growing, hf_export, live
+from tpu_tune.storage.folders import whole_or_nothing
+from tpu_tune.storage.places import Place
 
 
 def grow(model: Any, output: PathLike, **settings: Any) -> Path:
@@ -26,13 +27,10 @@ def grow(model: Any, output: PathLike, **settings: Any) -> Path:
         given = parse(GrowSettings, {"model": name, "output": output, **settings})
         stored = open_model(given.model, given.checkpoint, given.use_ema)
         require_nothing_lost(stored, given.drop_router_bias)
-        if stored.spec.quantize:
-            say(
-                f"The run's adapters are merged into the original weights, not their {stored.spec.quantize} "
-                "copy."
-            )
+        if bits := stored.model_config.quantize:
+            say(f"The run's adapters are merged into the original weights, not their {bits} copy.")
         # Merged adapters, tuned weights and Gemma's norms plus 1 would all be rounded in a narrower type.
-        is_changed = stored.tuned or stored.adapters or (given.experts and stored.spec.norm_offset)
+        is_changed = stored.tuned or stored.adapters or (given.experts and stored.model_config.norm_offset)
         dtype = given.dtype or ("float32" if is_changed else stored.source.dtype)
         read = functools.partial(stored.read_merged, dtype=dtype)
         if given.experts:

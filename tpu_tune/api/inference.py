@@ -5,18 +5,20 @@ from typing import Any
 import jax
 
 from tpu_tune.api.freeing import free_devices
+from tpu_tune.api.keras_model import Decoder
 from tpu_tune.api.reading import read_corpus
 from tpu_tune.api.sizing import row_lengths
-from tpu_tune.data import objects
+from tpu_tune.checkpoints.sources import live
+from tpu_tune.checkpoints.stored import StoredModel, open_chosen
+from tpu_tune.config.parsing import mesh_text, parse
+from tpu_tune.config.settings import EvalSettings, LoadSettings
+from tpu_tune.console.display import say
+from tpu_tune.data.readers import objects
+from tpu_tune.data.readers.sources import require_data
 from tpu_tune.data.sizing import step_sizes, with_least_padding
-from tpu_tune.data.sources import require_data
-from tpu_tune.display import say
 from tpu_tune.errors import UserError
-from tpu_tune.model.decoder import Decoder
 from tpu_tune.model.forward import Execution
 from tpu_tune.model.variables import lay_out
-from tpu_tune.parsing import mesh_text, parse
-from tpu_tune.settings import EvalSettings, LoadSettings
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import find_devices, find_target
 from tpu_tune.sharding.mesh import make_mesh
@@ -25,8 +27,6 @@ from tpu_tune.sharding.rules import read_rules
 from tpu_tune.train import defaults
 from tpu_tune.train.compiling import is_out_of_memory
 from tpu_tune.train.evaluation import mean_loss
-from tpu_tune.train.stored import StoredModel, open_chosen
-from tpu_tune.weights import live
 
 
 def load(model: Any, **settings: Any) -> Decoder:
@@ -53,22 +53,22 @@ def evaluate(model: Any, data: Any, **settings: Any) -> dict[str, Any]:
 def _evaluate(given: EvalSettings) -> dict[str, Any]:
     require_data(given.data)
     stored = open_chosen(given).with_chats(given)
-    how, layout = arrange(given, stored, given.batch_size)
-    defaults.check_seq_len(given.seq_len, stored.spec)
+    execution, layout = arrange(given, stored, given.batch_size)
+    defaults.check_seq_len(given.seq_len, stored.model_config)
     with hosts.together():
         corpus = read_corpus(given.data, given, stored)
         # A run's own row length plays no part, so that it and its base are scored on the same examples.
-        lengths = row_lengths(given, stored.spec, [corpus])
+        lengths = row_lengths(given, stored.model_config, [corpus])
         rows = defaults.eval_batch_size(given.batch_size, layout.mesh_shape, lengths[0])
         seq_len, _ = with_least_padding(corpus, step_sizes(lengths, [rows]), given.packing)
         defaults.require_possible_batch(seq_len, rows)
         corpus = corpus.fitted(seq_len)
         batches = corpus.batches(seq_len, rows, given.packing, pack_len=given.pack_len)
         say(f"Evaluating {sum(map(len, corpus.sources)):,} examples in {batches.per_epoch:,} batches.")
-        params = stored.load(stored.spec, layout.arrays)
+        params = stored.load(stored.model_config, layout.arrays)
     hosts.require_same({"their data": hosts.count() > 1 and corpus.fingerprint()})
     try:
-        loss, tokens = mean_loss(stored.spec, how, params, batches)
+        loss, tokens = mean_loss(stored.model_config, execution, params, batches)
     except jax.errors.JaxRuntimeError as error:
         if not is_out_of_memory(error):
             raise
@@ -80,12 +80,12 @@ def _evaluate(given: EvalSettings) -> dict[str, Any]:
 
 
 def _load(settings: LoadSettings, stored: StoredModel, needs_tokenizer: bool) -> Decoder:
-    how, layout = arrange(settings, stored, rows=None)
+    execution, layout = arrange(settings, stored, rows=None)
     if needs_tokenizer:
         stored.tokenizer().encode("a")  # A missing or damaged one is reported before the weights are fetched.
     with hosts.together():
-        params = stored.load(stored.spec, layout.arrays)
-    return Decoder(stored.spec, how, params, stored.tokenizer)
+        params = stored.load(stored.model_config, layout.arrays)
+    return Decoder(stored.model_config, execution, params, stored.tokenizer)
 
 
 def arrange(settings: LoadSettings, stored: StoredModel, rows: int | None) -> tuple[Execution, Layout]:
@@ -94,10 +94,10 @@ def arrange(settings: LoadSettings, stored: StoredModel, rows: int | None) -> tu
     target = find_target(devices, settings.simulate)
     free_devices()
     mesh = make_mesh(
-        settings.mesh or defaults.inference_mesh(len(devices), rows, rules, stored.spec), devices
+        settings.mesh or defaults.inference_mesh(len(devices), rows, rules, stored.model_config), devices
     )
     dtype = defaults.dtype(settings.dtype, target.platform)
-    layout = lay_out(stored.spec, rules, mesh, dtype, training=False)
+    layout = lay_out(stored.model_config, rules, mesh, dtype, training=False)
     say(f"Devices: {target}, mesh {mesh_text(layout.mesh_shape)}, {dtype}.")
     for note in layout.warnings():
         say(note)

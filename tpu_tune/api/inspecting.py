@@ -4,13 +4,13 @@ import dataclasses
 from typing import Any
 
 from tpu_tune.api.reading import read_corpus
-from tpu_tune.data import objects
+from tpu_tune.checkpoints.sources import live
+from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.config.parsing import parse
+from tpu_tune.config.settings import InspectSettings
 from tpu_tune.data.inspection import Inspection, inspect
-from tpu_tune.parsing import parse
-from tpu_tune.settings import InspectSettings
+from tpu_tune.data.readers import objects
 from tpu_tune.train import defaults
-from tpu_tune.train.stored import open_model
-from tpu_tune.weights import live
 
 
 def inspect_data(model: Any, data: Any, **settings: Any) -> Inspection:
@@ -18,8 +18,8 @@ def inspect_data(model: Any, data: Any, **settings: Any) -> Inspection:
     with live.named(model) as name:
         given = parse(InspectSettings, objects.with_names({"model": name, "data": data, **settings}))
         stored = open_model(given.model).with_chats(given)
-        defaults.check_seq_len(given.seq_len, stored.spec)
+        defaults.check_seq_len(given.seq_len, stored.model_config)
         if given.fim_rate:
-            given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, stored.spec))
+            given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, stored.model_config))
         corpus = read_corpus(given.data, given, stored, given.data_weights)
-        return inspect(corpus, given, stored.spec.max_positions, stored.decode)
+        return inspect(corpus, given, stored.model_config.max_positions, stored.decode)

@@ -4,20 +4,20 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from tpu_tune import buckets
-from tpu_tune.display import warn
+from tpu_tune.checkpoints.runs.run_folder import RunFolder
+from tpu_tune.checkpoints.sources import kaggle
+from tpu_tune.checkpoints.sources.location import Location
+from tpu_tune.checkpoints.sources.peft_source import PeftAdapter
+from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.config.parsing import PathLike, parse
+from tpu_tune.config.settings import LaunchSettings, TrainSettings
+from tpu_tune.console.display import warn
 from tpu_tune.errors import UserError
-from tpu_tune.files import user_path
 from tpu_tune.launch import bundle
 from tpu_tune.launch.cloud import Cloud
 from tpu_tune.launch.local import Local
-from tpu_tune.parsing import PathLike, parse
-from tpu_tune.settings import LaunchSettings, TrainSettings
-from tpu_tune.train.run_folder import RunFolder
-from tpu_tune.train.stored import open_model
-from tpu_tune.weights import kaggle
-from tpu_tune.weights.location import Location
-from tpu_tune.weights.peft_source import PeftAdapter
+from tpu_tune.storage import buckets
+from tpu_tune.storage.files import user_path
 
 
 def launch(config: PathLike | None = None, **settings: Any) -> None:

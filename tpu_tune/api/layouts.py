@@ -4,20 +4,20 @@ import dataclasses
 from typing import Any
 
 from tpu_tune.api.fitting import slice_of
-from tpu_tune.model.variables import lay_out
-from tpu_tune.parsing import PathLike, parse
-from tpu_tune.planning.search import ranked
-from tpu_tune.planning.sizes import spec_of
-from tpu_tune.settings import (
+from tpu_tune.checkpoints.stored import tuned_config
+from tpu_tune.config.parsing import PathLike, parse
+from tpu_tune.config.settings import (
     JobSettings,
     LayoutSettings,
 )
+from tpu_tune.model.variables import lay_out
+from tpu_tune.planning.search import ranked
+from tpu_tune.planning.sizes import spec_of
 from tpu_tune.sharding.devices import find_devices, find_target
 from tpu_tune.sharding.mesh import absent_mesh
 from tpu_tune.sharding.placement import Layout
 from tpu_tune.sharding.rules import read_rules
 from tpu_tune.train import defaults
-from tpu_tune.train.stored import tuned_spec
 
 
 def describe_layout(model: PathLike, **settings: Any) -> Layout:
@@ -27,7 +27,7 @@ def describe_layout(model: PathLike, **settings: Any) -> Layout:
     """
     given = parse(LayoutSettings, {"model": model, **settings})
     rules = read_rules(given.layout)
-    spec = spec_of(given.model, given.checkpoint, given.use_ema)
+    model_config = spec_of(given.model, given.checkpoint, given.use_ema)
     platform: str
     if given.mesh and not given.simulate:
         platform, shape = "tpu" if given.device == "auto" else given.device, given.mesh
@@ -35,6 +35,11 @@ def describe_layout(model: PathLike, **settings: Any) -> Layout:
         devices = find_devices(given.device, given.simulate, given)
         job = JobSettings(**dataclasses.asdict(given))
         target = find_target(devices, given.simulate)
-        platform, shape = target.platform, ranked(job, spec, slice_of(target, devices))[0].workload.mesh
-    spec = tuned_spec(spec, defaults.with_method(given, spec))
-    return lay_out(spec, rules, absent_mesh(shape), defaults.dtype(given.dtype, platform), training=True)
+        platform, shape = (
+            target.platform,
+            ranked(job, model_config, slice_of(target, devices))[0].workload.mesh,
+        )
+    model_config = tuned_config(model_config, defaults.with_method(given, model_config))
+    return lay_out(
+        model_config, rules, absent_mesh(shape), defaults.dtype(given.dtype, platform), training=True
+    )

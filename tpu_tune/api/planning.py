@@ -7,27 +7,27 @@ from typing import Any
 
 from tpu_tune.api.reading import training_data
 from tpu_tune.api.sizing import sized
-from tpu_tune.data import objects
+from tpu_tune.checkpoints.sources import live
+from tpu_tune.checkpoints.stored import StoredModel, open_model
+from tpu_tune.compat.dependencies import pip_for_tpu
+from tpu_tune.config.parsing import PathLike, mesh_text, parse
+from tpu_tune.config.settings import PlanSettings
+from tpu_tune.console.display import warn
 from tpu_tune.data.corpus import look_at
-from tpu_tune.data.preparing import reading_for
-from tpu_tune.data.sources import require_data
-from tpu_tune.dependencies import pip_for_tpu
-from tpu_tune.display import warn
+from tpu_tune.data.readers import objects
+from tpu_tune.data.readers.sources import require_data
+from tpu_tune.data.tokenization.preparing import reading_for
 from tpu_tune.errors import UserError
-from tpu_tune.files import user_path
-from tpu_tune.model.spec import Spec
-from tpu_tune.parsing import PathLike, mesh_text, parse
+from tpu_tune.model.config import ModelConfig
 from tpu_tune.planning import checking, worker
 from tpu_tune.planning.advice import advice
 from tpu_tune.planning.precision import precision_notes
 from tpu_tune.planning.report import Plan, make_plan
 from tpu_tune.planning.search import Candidate, ranked
 from tpu_tune.planning.sizes import spec_of
-from tpu_tune.settings import PlanSettings
 from tpu_tune.sharding.hardware import parse_slice
+from tpu_tune.storage.files import user_path
 from tpu_tune.train import defaults
-from tpu_tune.train.stored import StoredModel, open_model
-from tpu_tune.weights import live
 
 _BYTES_PER_TOKEN = 4
 _NO_COMPILER = f"the TPU compiler is not installed. On Linux, {pip_for_tpu()} brings it."
@@ -52,13 +52,13 @@ def _plan(given: PlanSettings) -> Plan:
             f"The mesh {mesh_text(given.mesh)} takes {math.prod(given.mesh.values())} device(s), but "
             f"{tpu.label} has {tpu.all_devices}. Change --mesh, or leave it out, in the config too."
         )
-    spec = spec_of(given.model, given.checkpoint, given.use_ema)
-    defaults.check_seq_len(given.seq_len, spec)
-    candidates = ranked(given, spec, tpu)
+    model_config = spec_of(given.model, given.checkpoint, given.use_ema)
+    defaults.check_seq_len(given.seq_len, model_config)
+    candidates = ranked(given, model_config, tpu)
     notes: list[str] = []
-    fitted, steps = _fitted_to_data(given, candidates[0], spec, notes)
+    fitted, steps = _fitted_to_data(given, candidates[0], model_config, notes)
     if fitted != given:
-        given, candidates = fitted, ranked(fitted, spec, tpu)
+        given, candidates = fitted, ranked(fitted, model_config, tpu)
     if not given.seq_len:
         notes.append(
             f"This plan is for rows of {candidates[0].workload.seq_len:,} tokens. Without --seq-len, train "
@@ -73,7 +73,7 @@ def _plan(given: PlanSettings) -> Plan:
     if best.fits:
         notes += _caveats(best)
     notes += precision_notes(best.candidate.workload, given)
-    changes = [] if best.fits else advice(given, spec, best.candidate, best.peak_bytes)
+    changes = [] if best.fits else advice(given, model_config, best.candidate, best.peak_bytes)
     return make_plan(given, options, steps, changes, notes)
 
 
@@ -126,7 +126,7 @@ def _options(
 
 
 def _fitted_to_data(
-    given: PlanSettings, usual: Candidate[PlanSettings], spec: Spec, notes: list[str]
+    given: PlanSettings, usual: Candidate[PlanSettings], model_config: ModelConfig, notes: list[str]
 ) -> tuple[PlanSettings, int | None]:
     """The settings as `train` would fill them in from the data, and the run's length if that is known."""
     require_data([*(given.data or ()), *(given.eval_data or ())])
@@ -137,7 +137,7 @@ def _fitted_to_data(
         notes.append(f"The tokenizer is not at hand, so the data counts as {_BYTES_PER_TOKEN} bytes a token.")
         return given, _steps_by_bytes(usual.settings)
     _, corpus, held_out = training_data(given, stored)
-    s = sized(given, spec, usual.workload.tpu, corpus, held_out)
+    s = sized(given, model_config, usual.workload.tpu, corpus, held_out)
     assert s.seq_len and s.batch_size
     batches = corpus.fitted(s.seq_len).batches(s.seq_len, s.batch_size, s.packing, s.seed, s.pack_len)
     notes.append(f"The data has {batches.tokens:,} tokens, and fills its rows to {batches.fill:.0%}.")

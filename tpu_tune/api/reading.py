@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TypeVar
 
-from tpu_tune.data.batches import Batches
+from tpu_tune.checkpoints.stored import StoredModel
+from tpu_tune.config.settings import BatchSettings, PlanSettings, TrainSettings
+from tpu_tune.console.display import say, warn
+from tpu_tune.data.batching.batches import Batches
 from tpu_tune.data.corpus import Corpus, Shaped, check_settings, columns_used, look_at
 from tpu_tune.data.sizing import ENOUGH_STEPS
-from tpu_tune.display import say, warn
-from tpu_tune.settings import BatchSettings, PlanSettings, TrainSettings
 from tpu_tune.train import defaults
-from tpu_tune.train.stored import StoredModel
 
 Settings = TypeVar("Settings", TrainSettings, PlanSettings)
 
@@ -46,9 +46,9 @@ def _tokenized(
     stored: StoredModel,
     weights: Sequence[float] | None = None,
 ) -> Corpus:
-    settings = dataclasses.replace(settings, seq_len=defaults.seq_len(settings.seq_len, stored.spec))
+    settings = dataclasses.replace(settings, seq_len=defaults.seq_len(settings.seq_len, stored.model_config))
     start_id = stored.source.generation_config.get("bos_token_id")
-    return Corpus.tokenized(shaped, settings, stored.spec.vocab, stored.tokenizer, weights, start_id)
+    return Corpus.tokenized(shaped, settings, stored.model_config.vocab, stored.tokenizer, weights, start_id)
 
 
 def announced_steps(settings: TrainSettings, batches: Batches) -> int:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpu_tune.api.samples import samples_of
-from tpu_tune.display import warn
+from tpu_tune.config.parsing import PathLike, parse
+from tpu_tune.config.settings import ReportSettings
+from tpu_tune.console.display import warn
 from tpu_tune.errors import UserError
-from tpu_tune.parsing import PathLike, parse
-from tpu_tune.places import Place
 from tpu_tune.reporting.facts import RunFacts
 from tpu_tune.reporting.page import page
-from tpu_tune.settings import ReportSettings
 from tpu_tune.sharding import hosts
+from tpu_tune.storage.places import Place
 
 
 @dataclass(frozen=True, repr=False)

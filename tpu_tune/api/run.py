@@ -8,10 +8,10 @@ import jax
 
 from tpu_tune.api.exporting import export
 from tpu_tune.api.freeing import on_demand
+from tpu_tune.api.keras_model import Decoder
+from tpu_tune.checkpoints.runs.run_folder import RunFolder
+from tpu_tune.config.parsing import PathLike
 from tpu_tune.model.block import Params
-from tpu_tune.model.decoder import Decoder
-from tpu_tune.parsing import PathLike
-from tpu_tune.train.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from tpu_tune.api.reporting import Report

@@ -9,19 +9,19 @@ import numpy as np
 
 from tpu_tune.api.inference import arrange
 from tpu_tune.api.reading import training_data
+from tpu_tune.checkpoints.runs.checkpoints import saved_steps
+from tpu_tune.checkpoints.runs.run_folder import RunFolder
+from tpu_tune.checkpoints.stored import StoredModel, open_model, open_run
+from tpu_tune.config.settings import LoadSettings, ReportSettings, SamplingSettings, TrainSettings
+from tpu_tune.console.display import say
 from tpu_tune.data.corpus import Corpus
 from tpu_tune.data.shapes import NO_LOSS
-from tpu_tune.display import say
 from tpu_tune.errors import UserError
-from tpu_tune.folders import remembered
-from tpu_tune.model import decoding
-from tpu_tune.model.spec import weights
+from tpu_tune.generation import decoding
+from tpu_tune.model.config import weights
 from tpu_tune.reporting.facts import Sample
-from tpu_tune.settings import LoadSettings, ReportSettings, SamplingSettings, TrainSettings
 from tpu_tune.sharding.devices import find_devices
-from tpu_tune.train.checkpoints import saved_steps
-from tpu_tune.train.run_folder import RunFolder
-from tpu_tune.train.stored import StoredModel, open_model, open_run
+from tpu_tune.storage.folders import remembered
 
 _USUAL_COUNT = 3
 _NEW_TOKENS = 48
@@ -34,7 +34,8 @@ def samples_of(folder: RunFolder, given: ReportSettings) -> tuple[list[Sample], 
     """The samples, and a sentence on how they were made."""
     (settings, record), tuned = folder.read(), open_run(folder)
     size = sum(
-        np.prod(w.shape) * (tuned.spec.layers if w.stacked else 1) for w in weights(tuned.spec).values()
+        np.prod(w.shape) * (tuned.model_config.layers if w.stacked else 1)
+        for w in weights(tuned.model_config).values()
     )
     if not given.samples and size > _MOST_WEIGHTS_ON_CPU and find_devices(given.device)[0].platform == "cpu":
         raise UserError("The model is large for a CPU. Give --samples 3 to run it anyway, or --device tpu.")
@@ -74,22 +75,26 @@ def samples_of(folder: RunFolder, given: ReportSettings) -> tuple[list[Sample], 
 def _start(tuned: StoredModel, folder: RunFolder) -> StoredModel:
     """The model that the run started from, as the run prompts and stores it."""
     settings, record = folder.read()
-    start = StoredModel(tuned.source, tuned.source.spec)
+    start = StoredModel(tuned.source, tuned.source.model_config)
     if record.start_sha256:
         found = (m for m in _possible_starts(tuned, settings) if m.start_digest() == record.start_sha256)
         if (same := next(found, None)) is None:
             raise UserError(f"{settings.model} no longer holds the weights that the run started from.")
         start = same
-    spec = dataclasses.replace(
-        start.spec, quantize=tuned.spec.quantize, max_positions=tuned.spec.max_positions
+    model_config = dataclasses.replace(
+        start.model_config,
+        quantize=tuned.model_config.quantize,
+        max_positions=tuned.model_config.max_positions,
     )
-    return dataclasses.replace(start, spec=spec, prompting=tuned.prompting)
+    return dataclasses.replace(start, model_config=model_config, prompting=tuned.prompting)
 
 
 def _possible_starts(tuned: StoredModel, settings: TrainSettings) -> Iterator[StoredModel]:
     """The run's own copy of a fully tuned base, and then what `--model` holds now."""
     if tuned.adapters and tuned.tuned:
-        yield dataclasses.replace(tuned, spec=dataclasses.replace(tuned.spec, lora=None), adapters=None)
+        yield dataclasses.replace(
+            tuned, model_config=dataclasses.replace(tuned.model_config, lora=None), adapters=None
+        )
     parent = RunFolder(settings.model)
     for step in saved_steps(parent.place) if parent.exists() else [None]:
         yield open_model(settings.model, step, settings.use_ema)
@@ -111,9 +116,12 @@ def _prompts_and_answers(corpus: Corpus, count: int) -> list[tuple[list[int], li
 
 
 def _completions(model: StoredModel, prompts: list[list[int]], given: ReportSettings) -> list[list[int]]:
-    how, layout = arrange(LoadSettings(model=model.source.name, device=given.device), model, rows=None)
-    params, sampling = model.load(model.spec, layout.arrays), SamplingSettings(max_new_tokens=_NEW_TOKENS)
-    return decoding.complete(model.spec, how, params, prompts, _stop_ids(model), sampling)
+    execution, layout = arrange(LoadSettings(model=model.source.name, device=given.device), model, rows=None)
+    params, sampling = (
+        model.load(model.model_config, layout.arrays),
+        SamplingSettings(max_new_tokens=_NEW_TOKENS),
+    )
+    return decoding.complete(model.model_config, execution, params, prompts, _stop_ids(model), sampling)
 
 
 def _until_the_end(answer: list[int], model: StoredModel) -> list[int]:

@@ -5,27 +5,29 @@ import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+from tpu_tune.config.parsing import as_flags
+from tpu_tune.config.settings import BatchSettings, JobSettings
+from tpu_tune.console.display import byte_size, say
 from tpu_tune.data import sizing
 from tpu_tune.data.corpus import Corpus
-from tpu_tune.display import byte_size, say
-from tpu_tune.model.spec import Spec
-from tpu_tune.parsing import as_flags
+from tpu_tune.model.config import ModelConfig
 from tpu_tune.planning.search import Candidate, ranked
-from tpu_tune.settings import BatchSettings, JobSettings
 from tpu_tune.sharding.hardware import Slice
 from tpu_tune.train import defaults
 
 Settings = TypeVar("Settings", bound=JobSettings)
 
 
-def sized(given: Settings, spec: Spec, tpu: Slice, corpus: Corpus, held_out: Corpus | None) -> Settings:
+def sized(
+    given: Settings, model_config: ModelConfig, tpu: Slice, corpus: Corpus, held_out: Corpus | None
+) -> Settings:
     """`given` with its row length and batch size. Where both are given, nothing is chosen."""
     if given.seq_len and given.batch_size:
         return given
     corpora = [corpus, held_out] if held_out else [corpus]
-    lengths = row_lengths(given, spec, corpora)
+    lengths = row_lengths(given, model_config, corpora)
     if not given.seq_len and lengths[0] > sizing.USUAL_SEQ_LEN:
-        lengths = [_within_memory(given, spec, tpu, corpora, lengths[0])]
+        lengths = [_within_memory(given, model_config, tpu, corpora, lengths[0])]
     lengths = [length for length in lengths if length >= (given.pack_len or 0)] or lengths[:1]
     sizes = sizing.step_sizes(lengths, defaults.batch_sizes(given, tpu.all_devices))
     if given.steps:
@@ -40,26 +42,32 @@ def sized(given: Settings, spec: Spec, tpu: Slice, corpus: Corpus, held_out: Cor
     return dataclasses.replace(given, **chosen)
 
 
-def row_lengths(given: BatchSettings, spec: Spec, corpora: Sequence[Corpus]) -> list[int]:
+def row_lengths(given: BatchSettings, model_config: ModelConfig, corpora: Sequence[Corpus]) -> list[int]:
     """Those to choose from, longest first. Only a --seq-len that was given may leave examples out."""
     if given.seq_len:
         return [given.seq_len]
     if given.fim_rate:  # Its texts have been cut for this length.
-        usual = defaults.seq_len(None, spec)
+        usual = defaults.seq_len(None, model_config)
         limit = f"--fim-rate cuts texts for rows of {usual:,}"
         sizing.require_room(corpora, usual, limit, "Raise --seq-len")
         return [usual]
-    limit = f"the model has {spec.max_positions:,} positions"
-    fix = "Shorten them, or go past the positions with a longer --seq-len" if spec.rope else "Shorten them"
-    sizing.require_room(corpora, spec.max_positions, limit, fix)
-    return sizing.row_lengths(corpora, spec.max_positions)
+    limit = f"the model has {model_config.max_positions:,} positions"
+    fix = (
+        "Shorten them, or go past the positions with a longer --seq-len"
+        if model_config.rope
+        else "Shorten them"
+    )
+    sizing.require_room(corpora, model_config.max_positions, limit, fix)
+    return sizing.row_lengths(corpora, model_config.max_positions)
 
 
-def _within_memory(given: JobSettings, spec: Spec, tpu: Slice, corpora: Sequence[Corpus], wanted: int) -> int:
+def _within_memory(
+    given: JobSettings, model_config: ModelConfig, tpu: Slice, corpora: Sequence[Corpus], wanted: int
+) -> int:
     """`wanted`, or else the shortest row that holds every example."""
 
     def best(seq_len: int) -> Candidate[Any]:
-        return ranked(dataclasses.replace(given, seq_len=seq_len), spec, tpu)[0]
+        return ranked(dataclasses.replace(given, seq_len=seq_len), model_config, tpu)[0]
 
     if best(wanted).is_safe:
         return wanted

@@ -12,35 +12,36 @@ import jax
 
 from tpu_tune.api.fitting import Fitting, slice_of
 from tpu_tune.api.freeing import free_devices
+from tpu_tune.api.keras_model import Decoder
 from tpu_tune.api.reading import announced_steps, training_data
 from tpu_tune.api.run import Run
 from tpu_tune.api.sizing import sized
-from tpu_tune.cost.routing import move_cost
-from tpu_tune.data import objects
+from tpu_tune.checkpoints.runs import locking, saving, source_files
+from tpu_tune.checkpoints.runs.run_folder import Record, RunFolder
+from tpu_tune.checkpoints.sources import live
+from tpu_tune.checkpoints.stored import open_model, open_run
+from tpu_tune.config.parsing import PathLike, as_config, flag, parse
+from tpu_tune.config.settings import ChatSettings, Sources, TrainSettings
+from tpu_tune.console.display import say, warn
+from tpu_tune.data.readers import objects
+from tpu_tune.data.readers.sources import full_name, require_data
 from tpu_tune.data.sizing import require_room
-from tpu_tune.data.sources import full_name, require_data
-from tpu_tune.display import say, warn
 from tpu_tune.errors import UserError
-from tpu_tune.files import user_path
 from tpu_tune.model.block import Params
-from tpu_tune.model.decoder import Decoder
-from tpu_tune.model.spec import MTP, lora_targets
+from tpu_tune.model.config import MTP, lora_targets
 from tpu_tune.model.variables import lay_out
-from tpu_tune.parsing import PathLike, as_config, flag, parse
-from tpu_tune.places import Place
+from tpu_tune.planning.cost.routing import move_cost
 from tpu_tune.planning.search import ranked
-from tpu_tune.settings import ChatSettings, Sources, TrainSettings
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import find_devices, find_target
-from tpu_tune.train import defaults, locking, loop, restacking, resume, saving, source_files
+from tpu_tune.storage.files import user_path
+from tpu_tune.storage.places import Place
+from tpu_tune.train import defaults, loop, restacking, resume
 from tpu_tune.train.averaging import Average, check_length
 from tpu_tune.train.migration import Migration, Terms
 from tpu_tune.train.optimizer import learning_rates
-from tpu_tune.train.run_folder import Record, RunFolder
 from tpu_tune.train.stopping import Wish
-from tpu_tune.train.stored import open_model, open_run
 from tpu_tune.train.trackers import require_trackers
-from tpu_tune.weights import live
 
 # Paths may differ between hosts, and what they hold is compared instead.
 _OF_ONE_HOST = (
@@ -125,7 +126,7 @@ class _Training:
         self.stored = stored = stored.with_chats(given)
         given = self._read_data(given, devices, accepts_skipping)
         self.source_files = stored.source.small_files  # Read now: they may be edited while the step compiles.
-        self.fitting = Fitting(given, stored.spec, devices)
+        self.fitting = Fitting(given, stored.model_config, devices)
         self.fitting.announce()
         if stored.dropouts:
             warn(f"tpu-tune trains without dropout, although the model has {', '.join(stored.dropouts)}.")
@@ -156,11 +157,11 @@ class _Training:
         self, given: TrainSettings, devices: Sequence[jax.Device], accepts_skipping: bool
     ) -> TrainSettings:
         """Sets `corpus` and `held_out`, and gives the settings with all that the data decides."""
-        spec, tpu = self.stored.spec, slice_of(find_target(devices, given.simulate), devices)
-        defaults.check_seq_len(given.seq_len, spec)
-        ranked(given, spec, tpu)  # Refuses settings that cannot work, before the long work.
+        model_config, tpu = self.stored.model_config, slice_of(find_target(devices, given.simulate), devices)
+        defaults.check_seq_len(given.seq_len, model_config)
+        ranked(given, model_config, tpu)  # Refuses settings that cannot work, before the long work.
         given, corpus, held_out = training_data(given, self.stored)
-        given = sized(given, spec, tpu, corpus, held_out)
+        given = sized(given, model_config, tpu, corpus, held_out)
         assert given.seq_len
         self.corpus = corpus.fitted(given.seq_len)
         self.held_out = held_out and held_out.fitted(given.seq_len)
@@ -193,7 +194,7 @@ class _Training:
         say("Loading the weights.")
         with hosts.together():
             terms = Terms(0 if s.ema else s.migrate_every, move_cost(fitting.workload), s.checkpoint_every)
-            load = functools.partial(self.stored.load, job.spec, seed=s.seed, order=job.block_order)
+            load = functools.partial(self.stored.load, job.model_config, seed=s.seed, order=job.block_order)
             migration = Migration(job, load(job.frozen), terms)
             state = state or job.initial_state(load(job.trained))
         if checkpoint:
@@ -222,7 +223,7 @@ class _Training:
         if hosts.count() > 1:
             facts = {flag(n): value for n, value in as_config(self.settings).items() if n not in _OF_ONE_HOST}
             facts |= {
-                "their model": repr(self.fitting.job.spec),
+                "their model": repr(self.fitting.job.model_config),
                 "their layout": self.fitting.job.layout.to_dict(),
             }
             facts |= {"their data": [c and c.fingerprint() for c in (self.corpus, self.held_out)]}
@@ -330,15 +331,21 @@ class _Training:
 
         def model(held: Params) -> Decoder:
             stored = reopened()
-            how, layout = dataclasses.replace(job.for_inference, pipeline=None), job.layout
-            if job.how.pipeline:
-                layout = lay_out(stored.spec, layout.rules, layout.mesh, how.dtype, training=False)
+            execution, layout = dataclasses.replace(job.for_inference, pipeline=None), job.layout
+            if job.execution.pipeline:
+                layout = lay_out(
+                    stored.model_config, layout.rules, layout.mesh, execution.dtype, training=False
+                )
             arrays = {path: a for path, a in layout.arrays.items() if not path.startswith(MTP)}
             params = {
                 path: jax.device_put(held[path], a.sharding) for path, a in arrays.items() if path in held
             }
-            params |= stored.load(stored.spec, {path: a for path, a in arrays.items() if path not in held})
-            return Decoder(stored.spec, how, {path: params[path] for path in arrays}, stored.tokenizer)
+            params |= stored.load(
+                stored.model_config, {path: a for path, a in arrays.items() if path not in held}
+            )
+            return Decoder(
+                stored.model_config, execution, {path: params[path] for path in arrays}, stored.tokenizer
+            )
 
         return Run(
             folder, model, weights, set(job.layout.arrays if is_base_in_folder else job.trained), is_finished

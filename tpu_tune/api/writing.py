@@ -1,9 +1,9 @@
 """What `export` and `grow` check before they write a model."""
 
+from tpu_tune.checkpoints.runs.run_folder import RunFolder
+from tpu_tune.checkpoints.stored import StoredModel
 from tpu_tune.errors import UserError
-from tpu_tune.places import Place
-from tpu_tune.train.run_folder import RunFolder
-from tpu_tune.train.stored import StoredModel
+from tpu_tune.storage.places import Place
 
 
 def require_new(destination: Place) -> None:
@@ -21,7 +21,7 @@ def _held_in(place: Place) -> str:
 
 
 def require_nothing_lost(stored: StoredModel, drop_router_bias: bool) -> None:
-    has_bias = bool(stored.spec.experts and stored.spec.experts.bias_rate)
+    has_bias = bool(stored.model_config.experts and stored.model_config.experts.bias_rate)
     if has_bias and not drop_router_bias:
         raise UserError(
             "This run's routers have a bias, for which no file format of its family has a place. Without it, "

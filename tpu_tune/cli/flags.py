@@ -7,8 +7,16 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from tpu_tune.parsing import OF_AN_AXIS, plain_type
-from tpu_tune.settings import BatchSettings, Duration, HostSettings, MeshShape, Simulation, Sources, Step
+from tpu_tune.config.parsing import OF_AN_AXIS, plain_type
+from tpu_tune.config.settings import (
+    BatchSettings,
+    Duration,
+    HostSettings,
+    MeshShape,
+    Simulation,
+    Sources,
+    Step,
+)
 
 Command = Callable[..., None]
 Json = Annotated[bool, Parameter(name="--json", negative="", help="Print one JSON object on stdout.")]

@@ -11,11 +11,12 @@ from typing import Annotated, Any
 from cyclopts import App, CycloptsError, Parameter
 
 import tpu_tune
-from tpu_tune import settings, spelling
 from tpu_tune.cli.flags import Json, flags_from
-from tpu_tune.display import printable, quiet, say
+from tpu_tune.config import settings
+from tpu_tune.config.parsing import parse
+from tpu_tune.console import spelling
+from tpu_tune.console.display import printable, quiet, say
 from tpu_tune.errors import UserError
-from tpu_tune.parsing import parse
 
 Config = Annotated[str | None, Parameter(help="A YAML file of settings, such as 'lora_rank: 4'. Flags win.")]
 

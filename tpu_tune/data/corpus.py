@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_tune.data.batches import Batches
-from tpu_tune.data.examples import Examples
-from tpu_tune.data.infilling import Infilling
-from tpu_tune.data.preparing import prepare, reading_for
-from tpu_tune.data.rows import Row, listed
+from tpu_tune.config.settings import BatchSettings, ColumnSettings, ReadSettings
+from tpu_tune.console.display import say, warn
+from tpu_tune.data.batching.batches import Batches
+from tpu_tune.data.batching.examples import Examples
+from tpu_tune.data.readers.rows import Row, listed
+from tpu_tune.data.readers.sources import DataSource, open_data
 from tpu_tune.data.shapes import Shape, detect_shape, has_columns, named_columns
-from tpu_tune.data.sources import DataSource, open_data
-from tpu_tune.data.tokenizer import Tokenizer
-from tpu_tune.display import say, warn
+from tpu_tune.data.tokenization.infilling import Infilling
+from tpu_tune.data.tokenization.preparing import prepare, reading_for
+from tpu_tune.data.tokenization.tokenizer import Tokenizer
 from tpu_tune.errors import UserError
-from tpu_tune.folders import key_of
-from tpu_tune.settings import BatchSettings, ColumnSettings, ReadSettings
+from tpu_tune.storage.folders import key_of
 
 COLUMN_SETTINGS = tuple(ColumnSettings.__dataclass_fields__)
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from tpu_tune.config.settings import InspectSettings
+from tpu_tune.console.display import Table, printable
+from tpu_tune.console.spelling import for_the_caller
 from tpu_tune.data import sizing
+from tpu_tune.data.batching.examples import Examples
 from tpu_tune.data.corpus import Corpus
-from tpu_tune.data.examples import Examples
 from tpu_tune.data.shapes import NO_LOSS
-from tpu_tune.display import Table, printable
-from tpu_tune.settings import InspectSettings
-from tpu_tune.spelling import for_the_caller
 
 Decode = Callable[[list[int], list[int]], str]
 """The text that ids add to those before them."""

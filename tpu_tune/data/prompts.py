@@ -6,9 +6,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tpu_tune.data.chats import Chat, Message, read_chat
-from tpu_tune.data.opening import File
-from tpu_tune.data.rows import BadRow, Reading, Row, listed, own_spelling
+from tpu_tune.config.settings import ColumnSettings, ReadSettings
+from tpu_tune.data.chat.chats import Chat, Message, read_chat
+from tpu_tune.data.readers.opening import File
+from tpu_tune.data.readers.rows import BadRow, Reading, Row, listed, own_spelling
+from tpu_tune.data.readers.sources import open_data
 from tpu_tune.data.shapes import (
     PROMPTS,
     Shape,
@@ -19,9 +21,7 @@ from tpu_tune.data.shapes import (
     require_no_context,
     template_fields,
 )
-from tpu_tune.data.sources import open_data
 from tpu_tune.errors import UserError
-from tpu_tune.settings import ColumnSettings, ReadSettings
 
 _STAND_IN = "(no answer yet)"
 """The column, and the text, that make a prompt's row one that training could read."""

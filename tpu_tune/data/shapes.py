@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from tpu_tune.data.rows import Row, listed, own_spelling, plain_name
+from tpu_tune.config.settings import ColumnSettings
+from tpu_tune.data.readers.rows import Row, listed, own_spelling, plain_name
 from tpu_tune.errors import UserError
-from tpu_tune.settings import ColumnSettings
 
 NO_LOSS = -100
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from tpu_tune.data.rows import Row, listed, plain_name
+from tpu_tune.data.readers.rows import Row, listed, plain_name
 from tpu_tune.data.shapes import Shape
 
 _AN_ANSWER = r"([ _-](response|answer|completion|output)s?)?"

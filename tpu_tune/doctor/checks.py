@@ -12,13 +12,13 @@ from typing import Any, Literal
 
 from packaging.version import Version
 
-from tpu_tune.dependencies import installed_version, needs, pip_for_keras_hub, pip_for_tpu
-from tpu_tune.disk import nearest_existing
-from tpu_tune.display import ShownAsTable, Table, byte_size
-from tpu_tune.files import user_path
-from tpu_tune.folders import cache_folder
+from tpu_tune.compat.dependencies import installed_version, needs, pip_for_keras_hub, pip_for_tpu
+from tpu_tune.console.display import ShownAsTable, Table, byte_size
 from tpu_tune.launch.bundle import kaggle_credentials
 from tpu_tune.sharding import tpu_host
+from tpu_tune.storage.disk import nearest_existing
+from tpu_tune.storage.files import user_path
+from tpu_tune.storage.folders import cache_folder
 
 _UPGRADE = f"Run {pip_for_tpu()}, which brings a matching set, and restart Python."
 _LITTLE, _TOO_LITTLE = 20 * 2**30, 2**30

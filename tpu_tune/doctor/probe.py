@@ -25,8 +25,8 @@ def devices_here() -> dict[str, Any]:
 
 
 def kernels_for(device_kind: str) -> dict[str, Any]:
-    from tpu_tune.cost.tuning import has_kernels
     from tpu_tune.doctor.programs import try_kernels
+    from tpu_tune.ops.tuning import has_kernels
     from tpu_tune.planning.compiler import absent_devices
     from tpu_tune.sharding.hardware import chip_of, parse_slice
     from tpu_tune.sharding.target import Target

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tpu_tune.cost.tuning import compiler_options
 from tpu_tune.ops import grouped, splash
+from tpu_tune.ops.tuning import compiler_options
 from tpu_tune.sharding.target import Target
 from tpu_tune.train.compiling import with_accepted_options
 

@@ -20,7 +20,7 @@ from tpu_tune.families import (
 )
 from tpu_tune.families.config import Config
 from tpu_tune.families.family import Family
-from tpu_tune.model.spec import Spec, differences
+from tpu_tune.model.config import ModelConfig, differences
 
 # A model that several can hold is written as the first of them.
 FAMILIES = {
@@ -40,7 +40,7 @@ FAMILIES = {
 }
 
 
-def recognize(config: dict[str, Any], model: str) -> tuple[Family, Spec, list[str]]:
+def recognize(config: dict[str, Any], model: str) -> tuple[Family, ModelConfig, list[str]]:
     """The family and spec of a Hugging Face `config.json`, and the dropout that it asks for."""
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
@@ -53,19 +53,25 @@ def recognize(config: dict[str, Any], model: str) -> tuple[Family, Spec, list[st
         n == family.architecture or str(n).endswith("ForCausalLM") for n in names
     ):
         reader.refuse("architectures", "tpu-tune tunes causal language models only")
-    spec = family.read_spec(reader)
+    model_config = family.read_spec(reader)
     reader.refuse_unread()
-    return family, spec, reader.dropouts()
+    return family, model_config, reader.dropouts()
 
 
-def describe(spec: Spec, kinds: Sequence[str] = tuple(FAMILIES)) -> tuple[Family, dict[str, Any]]:
+def describe(
+    model_config: ModelConfig, kinds: Sequence[str] = tuple(FAMILIES)
+) -> tuple[Family, dict[str, Any]]:
     """The first of the model types `kinds` that can hold `spec`, and its `config.json`."""
     lost = {}
     for kind in kinds:
         family = FAMILIES[kind]
-        config = {"architectures": [family.architecture], "model_type": kind, **family.write_config(spec)}
+        config = {
+            "architectures": [family.architecture],
+            "model_type": kind,
+            **family.write_config(model_config),
+        }
         try:
-            lost[kind] = differences(spec, recognize(config, kind)[1])
+            lost[kind] = differences(model_config, recognize(config, kind)[1])
         except UserError:
             continue
         if not lost[kind]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from tpu_tune.errors import UserError
-from tpu_tune.model.spec import Rope, RopeScaling
+from tpu_tune.model.config import Rope, RopeScaling
 from tpu_tune.moe.experts import Experts, or_placeholder
 from tpu_tune.ops.activations import Activation
 

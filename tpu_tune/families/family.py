@@ -6,14 +6,14 @@ from typing import Any
 
 from tpu_tune.families.config import Config
 from tpu_tune.families.storage import Groups, Stored, stored_tensors
-from tpu_tune.model.spec import Spec, Weight
+from tpu_tune.model.config import ModelConfig, Weight
 
 
 @dataclass(frozen=True)
 class Family:
     architecture: str
-    read_spec: Callable[[Config], Spec]
-    write_config: Callable[[Spec], dict[str, Any]]
+    read_spec: Callable[[Config], ModelConfig]
+    write_config: Callable[[ModelConfig], dict[str, Any]]
     """Need not check that the family can hold the spec: `families.describe` reads the result back."""
     modules: Mapping[str, str]
     """Hugging Face's module for each of our layers or paths. `{}` is the block's number.
@@ -30,11 +30,11 @@ class Family:
     def module(self, weight: Weight) -> str:
         return self.modules.get(weight.path) or self.modules[weight.layer]
 
-    def storage(self, spec: Spec) -> list[Stored]:
+    def storage(self, model_config: ModelConfig) -> list[Stored]:
         def name(weight: Weight) -> str:
             return f"{self.module(weight)}.{'bias' if weight.name == 'bias' else 'weight'}"
 
-        return stored_tensors(spec, name, torch_groups)
+        return stored_tensors(model_config, name, torch_groups)
 
 
 def torch_groups(weight: Weight) -> Groups:

@@ -5,7 +5,7 @@ from typing import Any
 from tpu_tune.families import gemma, llama
 from tpu_tune.families.config import Config, layer_types
 from tpu_tune.families.family import Family
-from tpu_tune.model.spec import Spec
+from tpu_tune.model.config import ModelConfig
 
 MODULES = llama.MODULES | {
     "decoder_block/post_attention_norm": "model.layers.{}.post_attention_layernorm",
@@ -34,21 +34,23 @@ def common_fields(config: Config, period: int, **usual: Any) -> dict[str, Any]:
     }
 
 
-def _read_spec(config: Config) -> Spec:
-    return Spec(
+def _read_spec(config: Config) -> ModelConfig:
+    return ModelConfig(
         **common_fields(config, period=2, max_positions=8192),
         attention_cap=config.optional_number("attn_logit_softcapping", 50.0),
         logit_cap=config.optional_number("final_logit_softcapping", 30.0),
     )
 
 
-def write_config(spec: Spec) -> dict[str, Any]:
-    return gemma.write_config(spec) | {
-        "query_pre_attn_scalar": round(spec.attention_scale**-2) if spec.attention_scale else spec.head_dim,
-        "sliding_window": spec.window or spec.max_positions,
-        "layer_types": layer_types(spec.local_blocks),
-        "attn_logit_softcapping": spec.attention_cap,
-        "final_logit_softcapping": spec.logit_cap,
+def write_config(model_config: ModelConfig) -> dict[str, Any]:
+    return gemma.write_config(model_config) | {
+        "query_pre_attn_scalar": round(model_config.attention_scale**-2)
+        if model_config.attention_scale
+        else model_config.head_dim,
+        "sliding_window": model_config.window or model_config.max_positions,
+        "layer_types": layer_types(model_config.local_blocks),
+        "attn_logit_softcapping": model_config.attention_cap,
+        "final_logit_softcapping": model_config.logit_cap,
     }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from tpu_tune.families import gemma2, qwen3
 from tpu_tune.families.config import Config, rope_fields
 from tpu_tune.families.family import Family
-from tpu_tune.model.spec import Spec
+from tpu_tune.model.config import ModelConfig
 
 _MODULES = qwen3.MODULES | gemma2.MODULES
 # Published multimodal configs leave out every size that equals transformers' default.
@@ -22,7 +22,7 @@ _SIZES = {
 }
 
 
-def _read_text(config: Config) -> Spec:
+def _read_text(config: Config) -> ModelConfig:
     config.default(_SIZES)
     rope = config.part("rope_parameters")
     local_rope = rope.part("sliding_attention").as_rope(config.number("rope_local_base_freq", 10_000.0))
@@ -32,7 +32,7 @@ def _read_text(config: Config) -> Spec:
     if config.get("attn_logit_softcapping"):
         config.refuse("attn_logit_softcapping", "transformers ignores it in Gemma 3, and other tools do not")
     period = config.count("sliding_window_pattern", 6)
-    return Spec(
+    return ModelConfig(
         **gemma2.common_fields(config, period, max_positions=131_072, rope=global_rope),
         local_rope=local_rope,
         query_key_norm=True,
@@ -40,11 +40,11 @@ def _read_text(config: Config) -> Spec:
     )
 
 
-def _write_text(spec: Spec) -> dict[str, Any]:
-    config = gemma2.write_config(spec) | {"attn_logit_softcapping": None}
-    local = spec.local_rope or spec.rope
+def _write_text(model_config: ModelConfig) -> dict[str, Any]:
+    config = gemma2.write_config(model_config) | {"attn_logit_softcapping": None}
+    local = model_config.local_rope or model_config.rope
     if local and local.scaling:  # The older spelling scales the global blocks only.
-        ropes = {"sliding_attention": rope_fields(local), "full_attention": rope_fields(spec.rope)}
+        ropes = {"sliding_attention": rope_fields(local), "full_attention": rope_fields(model_config.rope)}
         del config["rope_theta"], config["rope_scaling"]
         return config | {
             "rope_parameters": {
@@ -59,7 +59,7 @@ def _write_text(spec: Spec) -> dict[str, Any]:
     return config | {"rope_local_base_freq": rope_fields(local)["rope_theta"]}
 
 
-def _read_multimodal(config: Config) -> Spec:
+def _read_multimodal(config: Config) -> ModelConfig:
     config.allow(r"vision_config|mm_tokens_per_image|.*_token_index|vocab_size|hidden_size")
     text = config.part("text_config")
     if text.get("final_logit_softcapping"):
@@ -67,10 +67,10 @@ def _read_multimodal(config: Config) -> Spec:
     return dataclasses.replace(_read_text(text), tied_head=config.switch("tie_word_embeddings", True))
 
 
-def _write_multimodal(spec: Spec) -> dict[str, Any]:
+def _write_multimodal(model_config: ModelConfig) -> dict[str, Any]:
     return {
-        "text_config": _write_text(spec) | {"model_type": "gemma3_text"},
-        "tie_word_embeddings": spec.tied_head,
+        "text_config": _write_text(model_config) | {"model_type": "gemma3_text"},
+        "tie_word_embeddings": model_config.tied_head,
     }
 
 

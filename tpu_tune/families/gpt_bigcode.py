@@ -4,7 +4,7 @@ from typing import Any
 
 from tpu_tune.families.config import Config
 from tpu_tune.families.family import Family
-from tpu_tune.model.spec import Spec
+from tpu_tune.model.config import ModelConfig
 
 _MODULES = {
     "token_embedding/embeddings": "transformer.wte",
@@ -31,14 +31,14 @@ FORM: dict[str, Any] = {
 }
 
 
-def _read_spec(config: Config) -> Spec:
+def _read_spec(config: Config) -> ModelConfig:
     # Our softmax is always float32. The others are for classifiers, and for BigCode's own inference code.
     config.allow(r".*softmax_in_fp32|summary_.*|inference_runner|validate_runner_input|pad_key_length")
     config.allow(r"pre_allocate_kv_cache|max_batch_size|num_key_value_heads")
     hidden, heads = config.count("n_embd"), config.count("n_head")
     if hidden % heads:
         config.refuse("n_head", f"it must divide n_embd, which is {hidden}")
-    return Spec(
+    return ModelConfig(
         vocab=config.count("vocab_size"),
         layers=config.count("n_layer"),
         hidden=hidden,
@@ -55,19 +55,19 @@ def _read_spec(config: Config) -> Spec:
     )
 
 
-def _write_config(spec: Spec) -> dict[str, Any]:
+def _write_config(model_config: ModelConfig) -> dict[str, Any]:
     return {
-        "vocab_size": spec.vocab,
-        "n_layer": spec.layers,
-        "n_embd": spec.hidden,
-        "n_head": spec.heads,
-        "multi_query": spec.kv_heads == 1,
-        "n_inner": spec.ffw,
-        "n_positions": spec.max_positions,
-        "activation_function": spec.activation.replace("gelu_tanh", "gelu_pytorch_tanh"),
-        "layer_norm_epsilon": spec.norm_epsilon,
-        "scale_attn_weights": spec.attention_scale is None,
-        "tie_word_embeddings": spec.tied_head,
+        "vocab_size": model_config.vocab,
+        "n_layer": model_config.layers,
+        "n_embd": model_config.hidden,
+        "n_head": model_config.heads,
+        "multi_query": model_config.kv_heads == 1,
+        "n_inner": model_config.ffw,
+        "n_positions": model_config.max_positions,
+        "activation_function": model_config.activation.replace("gelu_tanh", "gelu_pytorch_tanh"),
+        "layer_norm_epsilon": model_config.norm_epsilon,
+        "scale_attn_weights": model_config.attention_scale is None,
+        "tie_word_embeddings": model_config.tied_head,
     }
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from tpu_tune.families import llama
 from tpu_tune.families.config import Config
 from tpu_tune.families.family import Family
-from tpu_tune.model.spec import Spec
+from tpu_tune.model.config import ModelConfig
 
 
 def common_fields(config: Config) -> dict[str, Any]:
@@ -19,16 +19,16 @@ def common_fields(config: Config) -> dict[str, Any]:
     }
 
 
-def _read_spec(config: Config) -> Spec:
-    return Spec(**common_fields(config), ffw_bias=config.switch("mlp_bias", False))
+def _read_spec(config: Config) -> ModelConfig:
+    return ModelConfig(**common_fields(config), ffw_bias=config.switch("mlp_bias", False))
 
 
-def write_config(spec: Spec) -> dict[str, Any]:
-    return llama.write_config(spec) | {
-        "embedding_multiplier": spec.embedding_scale,
-        "attention_multiplier": spec.attention_scale or spec.head_dim**-0.5,
-        "residual_multiplier": spec.residual_scale,
-        "logits_scaling": 1 / spec.logit_scale,
+def write_config(model_config: ModelConfig) -> dict[str, Any]:
+    return llama.write_config(model_config) | {
+        "embedding_multiplier": model_config.embedding_scale,
+        "attention_multiplier": model_config.attention_scale or model_config.head_dim**-0.5,
+        "residual_multiplier": model_config.residual_scale,
+        "logits_scaling": 1 / model_config.logit_scale,
     }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from tpu_tune.families import granite, llama
 from tpu_tune.families.config import Config, experts_fields
 from tpu_tune.families.family import Family
-from tpu_tune.model.spec import Spec
+from tpu_tune.model.config import ModelConfig
 
 _MODULES = llama.MODULES | {
     "decoder_block/router": "model.layers.{}.block_sparse_moe.router.layer",
@@ -18,12 +18,12 @@ _MODULES = llama.MODULES | {
 }
 
 
-def _read_spec(config: Config) -> Spec:
-    return Spec(**granite.common_fields(config), experts=config.experts(count=8, top_k=2))
+def _read_spec(config: Config) -> ModelConfig:
+    return ModelConfig(**granite.common_fields(config), experts=config.experts(count=8, top_k=2))
 
 
-def _write_config(spec: Spec) -> dict[str, Any]:
-    return granite.write_config(spec) | experts_fields(spec.experts) | {"mlp_bias": False}
+def _write_config(model_config: ModelConfig) -> dict[str, Any]:
+    return granite.write_config(model_config) | experts_fields(model_config.experts) | {"mlp_bias": False}
 
 
 FAMILY = Family("GraniteMoeForCausalLM", _read_spec, _write_config, _MODULES, "block_sparse_moe.experts")

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from tpu_tune.families import gemma, gemma2, gpt_bigcode
-from tpu_tune.model.spec import Spec
+from tpu_tune.model.config import ModelConfig
 from tpu_tune.moe.experts import Experts
 
 
@@ -20,11 +20,11 @@ def _sizes(layers: int, hidden: int, heads: int, kv_heads: int, head_dim: int, f
     }
 
 
-def _gemma(*sizes: int) -> Spec:
-    return Spec(**_sizes(*sizes), **gemma.form(sizes[1]), vocab=256_000, max_positions=8192)
+def _gemma(*sizes: int) -> ModelConfig:
+    return ModelConfig(**_sizes(*sizes), **gemma.form(sizes[1]), vocab=256_000, max_positions=8192)
 
 
-def _gemma2(*sizes: int) -> Spec:
+def _gemma2(*sizes: int) -> ModelConfig:
     return dataclasses.replace(
         _gemma(*sizes),
         post_norms=("attention", "ffw"),
@@ -35,7 +35,7 @@ def _gemma2(*sizes: int) -> Spec:
     )
 
 
-def _gemma3(*sizes: int, window: int = 1024, max_positions: int = 131_072) -> Spec:
+def _gemma3(*sizes: int, window: int = 1024, max_positions: int = 131_072) -> ModelConfig:
     return dataclasses.replace(
         _gemma(*sizes),
         vocab=262_144,
@@ -47,8 +47,10 @@ def _gemma3(*sizes: int, window: int = 1024, max_positions: int = 131_072) -> Sp
     )
 
 
-def _llama(*sizes: int, vocab: int = 128_256, max_positions: int = 131_072, tied: bool = False) -> Spec:
-    return Spec(**_sizes(*sizes), vocab=vocab, max_positions=max_positions, tied_head=tied)
+def _llama(
+    *sizes: int, vocab: int = 128_256, max_positions: int = 131_072, tied: bool = False
+) -> ModelConfig:
+    return ModelConfig(**_sizes(*sizes), vocab=vocab, max_positions=max_positions, tied_head=tied)
 
 
 # A KerasHub preset's name or a Hub id, for base and instruction-tuned models alike. The specs hold what
@@ -84,7 +86,7 @@ _KNOWN = {
         _llama(32, 4096, 32, 8, 128, 14_336, vocab=32_000, max_positions=32_768),
         experts=Experts(8, 2, balance_weight=0.02),
     ),
-    r"ibm-granite/granite-34b-code-(base|instruct)(-8k)?": Spec(
+    r"ibm-granite/granite-34b-code-(base|instruct)(-8k)?": ModelConfig(
         **_sizes(88, 6144, 48, 1, 128, 24_576),
         **gpt_bigcode.FORM,
         activation="gelu_tanh",
@@ -99,5 +101,7 @@ _KNOWN = {
 }
 
 
-def known_spec(name: str) -> Spec | None:
-    return next((spec for pattern, spec in _KNOWN.items() if re.fullmatch(pattern, name, re.I)), None)
+def known_config(name: str) -> ModelConfig | None:
+    return next(
+        (model_config for pattern, model_config in _KNOWN.items() if re.fullmatch(pattern, name, re.I)), None
+    )

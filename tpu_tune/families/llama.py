@@ -4,7 +4,7 @@ from typing import Any
 
 from tpu_tune.families.config import Config, rope_fields
 from tpu_tune.families.family import Family
-from tpu_tune.model.spec import Rope, Spec
+from tpu_tune.model.config import ModelConfig, Rope
 
 MODULES = {
     "token_embedding/embeddings": "model.embed_tokens",
@@ -56,30 +56,33 @@ def attention_biases(config: Config) -> dict[str, Any]:
     return dict.fromkeys(("attention_bias", "output_bias"), config.switch("attention_bias", False))
 
 
-def common_config(spec: Spec) -> dict[str, Any]:
+def common_config(model_config: ModelConfig) -> dict[str, Any]:
     return {
-        "vocab_size": spec.vocab,
-        "num_hidden_layers": spec.layers,
-        "hidden_size": spec.hidden,
-        "num_attention_heads": spec.heads,
-        "num_key_value_heads": spec.kv_heads,
-        "head_dim": spec.head_dim,
-        "intermediate_size": spec.ffw,
-        "max_position_embeddings": spec.max_positions,
-        "hidden_act": spec.activation.replace("gelu_tanh", "gelu_pytorch_tanh"),
-        "rms_norm_eps": spec.norm_epsilon,
-        "tie_word_embeddings": spec.tied_head,
-        **rope_fields(spec.rope),
+        "vocab_size": model_config.vocab,
+        "num_hidden_layers": model_config.layers,
+        "hidden_size": model_config.hidden,
+        "num_attention_heads": model_config.heads,
+        "num_key_value_heads": model_config.kv_heads,
+        "head_dim": model_config.head_dim,
+        "intermediate_size": model_config.ffw,
+        "max_position_embeddings": model_config.max_positions,
+        "hidden_act": model_config.activation.replace("gelu_tanh", "gelu_pytorch_tanh"),
+        "rms_norm_eps": model_config.norm_epsilon,
+        "tie_word_embeddings": model_config.tied_head,
+        **rope_fields(model_config.rope),
     }
 
 
-def _read_spec(config: Config) -> Spec:
+def _read_spec(config: Config) -> ModelConfig:
     fields = common_fields(config, max_positions=2048)
-    return Spec(**fields, **attention_biases(config), ffw_bias=config.switch("mlp_bias", False))
+    return ModelConfig(**fields, **attention_biases(config), ffw_bias=config.switch("mlp_bias", False))
 
 
-def write_config(spec: Spec) -> dict[str, Any]:
-    return common_config(spec) | {"attention_bias": spec.attention_bias, "mlp_bias": spec.ffw_bias}
+def write_config(model_config: ModelConfig) -> dict[str, Any]:
+    return common_config(model_config) | {
+        "attention_bias": model_config.attention_bias,
+        "mlp_bias": model_config.ffw_bias,
+    }
 
 
 FAMILY = Family("LlamaForCausalLM", _read_spec, write_config, MODULES)

@@ -5,7 +5,7 @@ from typing import Any
 from tpu_tune.families import llama, mistral
 from tpu_tune.families.config import Config, experts_fields
 from tpu_tune.families.family import Family
-from tpu_tune.model.spec import Spec
+from tpu_tune.model.config import ModelConfig
 
 _MODULES = llama.MODULES | {
     "decoder_block/router": "model.layers.{}.block_sparse_moe.gate",
@@ -15,16 +15,16 @@ _MODULES = llama.MODULES | {
 }
 
 
-def _read_spec(config: Config) -> Spec:
-    return Spec(
+def _read_spec(config: Config) -> ModelConfig:
+    return ModelConfig(
         **llama.common_fields(config, max_positions=131_072, kv_heads=8, norm_epsilon=1e-5, rope_theta=1e6),
         window=config.optional_count("sliding_window"),
         experts=config.experts(count=8, top_k=2),
     )
 
 
-def _write_config(spec: Spec) -> dict[str, Any]:
-    return mistral.write_config(spec) | experts_fields(spec.experts)
+def _write_config(model_config: ModelConfig) -> dict[str, Any]:
+    return mistral.write_config(model_config) | experts_fields(model_config.experts)
 
 
 FAMILY = Family("MixtralForCausalLM", _read_spec, _write_config, _MODULES, "mlp.experts")

@@ -5,7 +5,7 @@ from typing import Any
 from tpu_tune.families import llama
 from tpu_tune.families.config import Config, layer_types
 from tpu_tune.families.family import Family
-from tpu_tune.model.spec import Spec
+from tpu_tune.model.config import ModelConfig
 
 
 def window_fields(config: Config) -> dict[str, Any]:
@@ -19,17 +19,17 @@ def window_fields(config: Config) -> dict[str, Any]:
     }
 
 
-def _read_spec(config: Config) -> Spec:
+def _read_spec(config: Config) -> ModelConfig:
     fields = llama.common_fields(config, max_positions=32_768, kv_heads=32)
-    return Spec(**fields, **window_fields(config), attention_bias=True)
+    return ModelConfig(**fields, **window_fields(config), attention_bias=True)
 
 
-def write_config(spec: Spec) -> dict[str, Any]:
-    return llama.common_config(spec) | {
-        "use_sliding_window": bool(spec.window),
-        "sliding_window": spec.window,
-        "max_window_layers": spec.local_blocks.count(False),
-        "layer_types": layer_types(spec.local_blocks),
+def write_config(model_config: ModelConfig) -> dict[str, Any]:
+    return llama.common_config(model_config) | {
+        "use_sliding_window": bool(model_config.window),
+        "sliding_window": model_config.window,
+        "max_window_layers": model_config.local_blocks.count(False),
+        "layer_types": layer_types(model_config.local_blocks),
     }
 
 

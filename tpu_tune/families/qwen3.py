@@ -5,7 +5,7 @@ from typing import Any
 from tpu_tune.families import llama, qwen2
 from tpu_tune.families.config import Config
 from tpu_tune.families.family import Family
-from tpu_tune.model.spec import Spec
+from tpu_tune.model.config import ModelConfig
 
 MODULES = llama.MODULES | {
     "decoder_block/attention/query_norm": "model.layers.{}.self_attn.q_norm",
@@ -13,8 +13,8 @@ MODULES = llama.MODULES | {
 }
 
 
-def _read_spec(config: Config) -> Spec:
-    return Spec(
+def _read_spec(config: Config) -> ModelConfig:
+    return ModelConfig(
         **llama.common_fields(config, max_positions=32_768, kv_heads=32, head_dim=128),
         **llama.attention_biases(config),
         **qwen2.window_fields(config),
@@ -22,8 +22,8 @@ def _read_spec(config: Config) -> Spec:
     )
 
 
-def _write_config(spec: Spec) -> dict[str, Any]:
-    return qwen2.write_config(spec) | {"attention_bias": spec.attention_bias}
+def _write_config(model_config: ModelConfig) -> dict[str, Any]:
+    return qwen2.write_config(model_config) | {"attention_bias": model_config.attention_bias}
 
 
 FAMILY = Family("Qwen3ForCausalLM", _read_spec, _write_config, MODULES)

@@ -5,7 +5,7 @@ from typing import Any
 from tpu_tune.families import llama, qwen3
 from tpu_tune.families.config import Config, experts_fields
 from tpu_tune.families.family import Family
-from tpu_tune.model.spec import Spec
+from tpu_tune.model.config import ModelConfig
 
 _MODULES = qwen3.MODULES | {
     "decoder_block/router": "model.layers.{}.mlp.gate",
@@ -15,7 +15,7 @@ _MODULES = qwen3.MODULES | {
 }
 
 
-def _read_spec(config: Config) -> Spec:
+def _read_spec(config: Config) -> ModelConfig:
     if config.count("decoder_sparse_step", 1) != 1:
         config.refuse("decoder_sparse_step", "tpu-tune needs experts in every block")
     if not config.switch("use_qk_norm", True):
@@ -24,7 +24,7 @@ def _read_spec(config: Config) -> Spec:
     window = config.optional_count("sliding_window", 4096)
     fields = llama.common_fields(config, max_positions=32_768, kv_heads=4)
     fields["ffw"] = config.count("moe_intermediate_size", 768)
-    return Spec(
+    return ModelConfig(
         **fields,
         **llama.attention_biases(config),
         window=window if config.switch("use_sliding_window", False) else None,
@@ -33,17 +33,17 @@ def _read_spec(config: Config) -> Spec:
     )
 
 
-def _write_config(spec: Spec) -> dict[str, Any]:
-    experts = experts_fields(spec.experts)
+def _write_config(model_config: ModelConfig) -> dict[str, Any]:
+    experts = experts_fields(model_config.experts)
     return {
-        **llama.common_config(spec),
+        **llama.common_config(model_config),
         "num_experts": experts.pop("num_local_experts"),
         **experts,
-        "moe_intermediate_size": spec.ffw,
-        "norm_topk_prob": bool(spec.experts and spec.experts.renormalize),
-        "attention_bias": spec.attention_bias,
-        "use_sliding_window": bool(spec.window),
-        "sliding_window": spec.window,
+        "moe_intermediate_size": model_config.ffw,
+        "norm_topk_prob": bool(model_config.experts and model_config.experts.renormalize),
+        "attention_bias": model_config.attention_bias,
+        "use_sliding_window": bool(model_config.window),
+        "sliding_window": model_config.window,
     }
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tpu_tune.model.spec import Spec, Weight, weights
+from tpu_tune.model.config import ModelConfig, Weight, weights
 
 Groups = tuple[tuple[str, ...], ...]
 """For each of a stored tensor's dimensions, those of ours that make it up."""
@@ -72,13 +72,13 @@ class Stored:
 
 
 def stored_tensors(
-    spec: Spec, name: Callable[[Weight], str], groups: Callable[[Weight], Groups]
+    model_config: ModelConfig, name: Callable[[Weight], str], groups: Callable[[Weight], Groups]
 ) -> list[Stored]:
     sharers: dict[str, list[Weight]] = {}
-    for weight in weights(spec).values():
+    for weight in weights(model_config).values():
         sharers.setdefault(name(weight), []).append(weight)
     return [Stored(pattern, tuple(parts), groups(parts[0])) for pattern, parts in sharers.items()]
 
 
-def blocks(spec: Spec, weight: Weight) -> range:
-    return range(spec.layers if weight.stacked else 1)
+def blocks(model_config: ModelConfig, weight: Weight) -> range:
+    return range(model_config.layers if weight.stacked else 1)

@@ -12,16 +12,16 @@ from typing import Any
 
 import yaml
 
-from tpu_tune import buckets
-from tpu_tune.data import catalogs
-from tpu_tune.data.listing import find_files
-from tpu_tune.data.sources import open_data
+from tpu_tune.checkpoints.sources import kaggle
+from tpu_tune.config.parsing import as_config
+from tpu_tune.config.settings import Sources, TrainSettings
+from tpu_tune.data.readers import catalogs
+from tpu_tune.data.readers.listing import find_files
+from tpu_tune.data.readers.sources import open_data
 from tpu_tune.errors import UserError
-from tpu_tune.files import user_path, write_json
 from tpu_tune.launch import packaging, worker
-from tpu_tune.parsing import as_config
-from tpu_tune.settings import Sources, TrainSettings
-from tpu_tune.weights import kaggle
+from tpu_tune.storage import buckets
+from tpu_tune.storage.files import user_path, write_json
 
 NAME = "tpu-tune-bundle.tar"
 _EXTRAS = {"tfds": "tfds,tensorflow", "hf": "datasets"}  # A worker's new environment has no TensorFlow.

@@ -10,12 +10,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tpu_tune import buckets
-from tpu_tune.display import printable, say, warn
+from tpu_tune.config.settings import LaunchSettings, TrainSettings
+from tpu_tune.console.display import printable, say, warn
 from tpu_tune.errors import UserError
-from tpu_tune.folders import cache_folder
 from tpu_tune.launch import bundle, ssh_agent, worker
-from tpu_tune.settings import LaunchSettings, TrainSettings
+from tpu_tune.storage import buckets
+from tpu_tune.storage.folders import cache_folder
 
 _HOME = ".tpu-tune"
 # A TPU VM's own Python is too old, so uv brings one. The caller's version suits the caller's pins.

@@ -6,16 +6,16 @@ import shutil
 import socket
 from pathlib import Path
 
-from tpu_tune.data.sources import require_data
-from tpu_tune.display import printable, say
+from tpu_tune.config.parsing import as_flags
+from tpu_tune.config.settings import LaunchSettings, TrainSettings
+from tpu_tune.console.display import printable, say
+from tpu_tune.data.readers.sources import require_data
 from tpu_tune.errors import UserError
-from tpu_tune.files import user_path
-from tpu_tune.folders import cache_folder, key_of
 from tpu_tune.launch import bundle
 from tpu_tune.launch.worker import BUSY, Worker, cache_variables
-from tpu_tune.parsing import as_flags
-from tpu_tune.places import Place
-from tpu_tune.settings import LaunchSettings, TrainSettings
+from tpu_tune.storage.files import user_path
+from tpu_tune.storage.folders import cache_folder, key_of
+from tpu_tune.storage.places import Place
 
 
 class Local:

@@ -5,9 +5,9 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 
-from tpu_tune.display import warn
+from tpu_tune.console.display import warn
 from tpu_tune.errors import UserError
-from tpu_tune.files import read_text, user_path
+from tpu_tune.storage.files import read_text, user_path
 
 _KEY = "~/.ssh/google_compute_engine"
 

@@ -18,10 +18,10 @@ from pathlib import Path
 
 import filelock
 
-from tpu_tune.display import printable
+from tpu_tune.console.display import printable
 from tpu_tune.errors import UserError
-from tpu_tune.files import read_json, user_path
-from tpu_tune.places import Place
+from tpu_tune.storage.files import read_json, user_path
+from tpu_tune.storage.places import Place
 
 CONFIG, ABOUT, CREDENTIALS = "config.yaml", "about.json", "credentials.json"
 BUSY = "A run is going on here. Wait for it, or end it with launch --stop."

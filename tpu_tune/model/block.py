@@ -10,13 +10,13 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
-from tpu_tune.model.spec import BLOCK, ROUTER, ROUTER_BIAS, SLOTS, Rope, Spec, Weight, weights
+from tpu_tune.config.settings import Exchange
+from tpu_tune.model.config import BLOCK, ROUTER, ROUTER_BIAS, SLOTS, ModelConfig, Rope, Weight, weights
 from tpu_tune.moe import layer as moe
 from tpu_tune.moe.routing import Balance
 from tpu_tune.ops.activations import ACTIVATIONS
-from tpu_tune.ops.matmul import Rounding, matmul
+from tpu_tune.ops.matmul import MatmulQuantization, matmul
 from tpu_tune.ops.quantized import SCALES, widened
-from tpu_tune.settings import Exchange
 from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, WEIGHT_AXES, Axes, axis_size, constrain, fitting_spec
 from tpu_tune.sharding.target import Target
 
@@ -54,7 +54,7 @@ class Context(NamedTuple):
     """(rows, tokens), False for padding."""
     split: Split
     pieces: int = 1
-    rounding: Rounding | None = None
+    quantization: MatmulQuantization | None = None
     moves_weights: bool = False
     """Whether kernels are gathered over `fsdp`. In decoding they stay where they are."""
     exchange: Exchange | None = None
@@ -62,49 +62,49 @@ class Context(NamedTuple):
 
 
 def block(
-    spec: Spec, params: Params, x: jax.Array, context: Context, attend: Attend
+    config: ModelConfig, params: Params, x: jax.Array, context: Context, attend: Attend
 ) -> tuple[jax.Array, Balance | None]:
     """x is (rows, tokens, hidden); `params` holds one block's slice of each stacked weight."""
-    normed = context.split(norm(spec, params, f"{BLOCK}pre_attention_norm", x), ("seq", None))
+    normed = context.split(norm(config, params, f"{BLOCK}pre_attention_norm", x), ("seq", None))
 
     def heads(name: str) -> jax.Array:
-        y = _project(spec, params, context, f"attention/{name}", normed)
-        if spec.query_key_norm:  # The norm's gradient needs its input, so that is kept and not its result.
+        y = _project(config, params, context, f"attention/{name}", normed)
+        if config.query_key_norm:  # The norm's gradient needs its input, so that is kept and not its result.
             y = checkpoint_name(y, "qkv")
-        return norm(spec, params, f"{BLOCK}attention/{name}_norm", y)
+        return norm(config, params, f"{BLOCK}attention/{name}_norm", y)
 
     local = params.get(LOCAL)
     rotations = context.rotations
     if len(rotations) > 1:
         rotations = jax.tree.map(functools.partial(jnp.where, local), rotations[1:], rotations[:1])
-    query = _rotate(heads("query"), rotations, spec.attention_scale or spec.head_dim**-0.5)
+    query = _rotate(heads("query"), rotations, config.attention_scale or config.head_dim**-0.5)
     key = _rotate(heads("key"), rotations)
     value = heads("value")
-    if not spec.query_key_norm:
+    if not config.query_key_norm:
         query, key, value = (checkpoint_name(part, "qkv") for part in (query, key, value))
     attended = attend(query, key, value, local)
-    output = _project(spec, params, context, "attention/attention_output", attended)
-    x = checkpoint_name(x + _branch(spec, params, "attention", output), "residual")
+    output = _project(config, params, context, "attention/attention_output", attended)
+    x = checkpoint_name(x + _branch(config, params, "attention", output), "residual")
 
-    normed = context.split(norm(spec, params, f"{BLOCK}pre_ffw_norm", x), ("seq", None))
-    if spec.experts:
+    normed = context.split(norm(config, params, f"{BLOCK}pre_ffw_norm", x), ("seq", None))
+    if config.experts:
         output, balance = moe.mixture(
-            spec.experts,
-            _expert_weights(spec, params, context, x.dtype),
+            config.experts,
+            _expert_weights(config, params, context, x.dtype),
             _by_device(normed, context.mesh),
             _by_device(context.real, context.mesh),
-            activation=spec.activation,
+            activation=config.activation,
             mesh=context.mesh,
             target=context.target,
             exchange=context.exchange,
             chunks=context.exchange_chunks,
-            rounding=context.rounding,
+            quantization=context.quantization,
         )
         output = context.split(output.swapaxes(1, 2).reshape(x.shape), (TOKEN_AXES, None))
-        return x + _branch(spec, params, "ffw", output), balance
-    outputs = (_ffw(spec, piece, context, normed) for piece in _ffw_pieces(spec, params, context.pieces))
-    for output in [functools.reduce(jnp.add, outputs)] if "ffw" in spec.post_norms else outputs:
-        x += _branch(spec, params, "ffw", output)
+        return x + _branch(config, params, "ffw", output), balance
+    outputs = (_ffw(config, piece, context, normed) for piece in _ffw_pieces(config, params, context.pieces))
+    for output in [functools.reduce(jnp.add, outputs)] if "ffw" in config.post_norms else outputs:
+        x += _branch(config, params, "ffw", output)
     return x, None
 
 
@@ -114,28 +114,28 @@ def _by_device(x: jax.Array, mesh: Mesh) -> jax.Array:
     return x.reshape(rows, x.shape[0] // rows, parts, -1, *x.shape[2:]).swapaxes(1, 2)
 
 
-def _branch(spec: Spec, params: Params, name: str, output: jax.Array) -> jax.Array:
+def _branch(config: ModelConfig, params: Params, name: str, output: jax.Array) -> jax.Array:
     """What the attention or the feed-forward adds to the residual."""
-    if name in spec.post_norms:  # The norm's gradient needs its input, which a matmul made.
-        output = norm(spec, params, f"{BLOCK}post_{name}_norm", checkpoint_name(output, "residual"))
-    return spec.residual_scale * output
+    if name in config.post_norms:  # The norm's gradient needs its input, which a matmul made.
+        output = norm(config, params, f"{BLOCK}post_{name}_norm", checkpoint_name(output, "residual"))
+    return config.residual_scale * output
 
 
-def _ffw(spec: Spec, params: Params, context: Context, x: jax.Array) -> jax.Array:
-    project = functools.partial(_project, spec, params, context)
+def _ffw(config: ModelConfig, params: Params, context: Context, x: jax.Array) -> jax.Array:
+    project = functools.partial(_project, config, params, context)
     gate = checkpoint_name(project("ffw_gating", x), "ffw")
-    if not spec.gated:
-        return project("ffw_linear", ACTIVATIONS[spec.activation](gate))
+    if not config.gated:
+        return project("ffw_linear", ACTIVATIONS[config.activation](gate))
     up = checkpoint_name(project("ffw_gating_2", x), "ffw")
-    return project("ffw_linear", ACTIVATIONS[spec.activation](gate) * up)
+    return project("ffw_linear", ACTIVATIONS[config.activation](gate) * up)
 
 
-def _expert_weights(spec: Spec, params: Params, context: Context, dtype: Any) -> moe.Weights:
+def _expert_weights(config: ModelConfig, params: Params, context: Context, dtype: Any) -> moe.Weights:
     def bank(name: str) -> moe.Bank:
         layer = f"{BLOCK}experts/{name}"
-        kernel = _kernel(weights(spec)[f"{layer}/kernel"], params, context, dtype)
-        if spec.lora and f"{layer}/lora_a" in params:
-            return moe.Bank(kernel, params[f"{layer}/lora_a"] * spec.lora.scale, params[f"{layer}/lora_b"])
+        kernel = _kernel(weights(config)[f"{layer}/kernel"], params, context, dtype)
+        if config.lora and f"{layer}/lora_a" in params:
+            return moe.Bank(kernel, params[f"{layer}/lora_a"] * config.lora.scale, params[f"{layer}/lora_b"])
         return moe.Bank(kernel)
 
     gate, up, down = map(bank, ("ffw_gating", "ffw_gating_2", "ffw_linear"))
@@ -144,10 +144,10 @@ def _expert_weights(spec: Spec, params: Params, context: Context, dtype: Any) ->
     )
 
 
-def _ffw_pieces(spec: Spec, params: Params, count: int) -> list[dict[str, jax.Array]]:
+def _ffw_pieces(config: ModelConfig, params: Params, count: int) -> list[dict[str, jax.Array]]:
     """The weights of `count` narrower feed-forwards, whose outputs add up to the whole one's."""
     pieces = [dict(params) for _ in range(count)]
-    for path, weight in weights(spec).items():
+    for path, weight in weights(config).items():
         for name in (path, path + SCALES) if "ffw" in weight.dims else ():
             parts = jnp.split(params[name], count, weight.dims.index("ffw")) if name in params else ()
             for piece, part in zip(pieces, parts, strict=False):
@@ -157,20 +157,22 @@ def _ffw_pieces(spec: Spec, params: Params, count: int) -> list[dict[str, jax.Ar
     return pieces
 
 
-def norm(spec: Spec, params: Params, layer: str, x: jax.Array) -> jax.Array:
+def norm(config: ModelConfig, params: Params, layer: str, x: jax.Array) -> jax.Array:
     """`x` through the norm `layer`, or as it is if the model has no such layer."""
     if (scale := params.get(f"{layer}/scale")) is None:
         return x
     wide = x.astype(jnp.float32)
-    if spec.layer_norm:
+    if config.layer_norm:
         wide -= jnp.mean(wide, axis=-1, keepdims=True)
-    wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + spec.norm_epsilon)
-    wide *= scale.astype(jnp.float32) + spec.norm_offset
-    return (wide + params[f"{layer}/bias"] if spec.layer_norm else wide).astype(x.dtype)
+    wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + config.norm_epsilon)
+    wide *= scale.astype(jnp.float32) + config.norm_offset
+    return (wide + params[f"{layer}/bias"] if config.layer_norm else wide).astype(x.dtype)
 
 
-def rotations(spec: Spec, positions: jax.Array) -> tuple[Rotation, ...]:
-    return tuple(_rotation(rope, spec.head_dim, positions) for rope in (spec.rope, spec.local_rope) if rope)
+def rotations(config: ModelConfig, positions: jax.Array) -> tuple[Rotation, ...]:
+    return tuple(
+        _rotation(rope, config.head_dim, positions) for rope in (config.rope, config.local_rope) if rope
+    )
 
 
 def _rotation(rope: Rope, size: int, positions: jax.Array) -> Rotation:
@@ -202,32 +204,34 @@ def _kernel(weight: Weight, params: Params, context: Context, dtype: Any) -> jax
     values, scales = params[weight.path], params.get(weight.path + SCALES)
     if scales is None:
         return values
-    if context.moves_weights and not context.rounding:  # So that the few bits travel, and not the wide ones.
+    if (
+        context.moves_weights and not context.quantization
+    ):  # So that the few bits travel, and not the wide ones.
         values, scales = (constrain(a, context.mesh, *map(_SPLIT.get, weight.dims)) for a in (values, scales))
     return widened(values, scales, dtype)
 
 
-def _project(spec: Spec, params: Params, context: Context, name: str, x: jax.Array) -> jax.Array:
+def _project(config: ModelConfig, params: Params, context: Context, name: str, x: jax.Array) -> jax.Array:
     """`x·W + (x·A)·B + bias`. The adapters are never added to W, so W needs no gradient."""
-    table = weights(spec)
+    table = weights(config)
 
     def times(x: jax.Array, path: str) -> jax.Array:
         weight = table[path]
         inputs, outputs = _activation(weight.inputs), _activation(weight.outputs)
         equation = f"{inputs},{''.join(_LETTERS[d] for d in weight.dims)}->{outputs}"
         stored = [WEIGHT_AXES if dim == "hidden" else _SPLIT.get(dim) for dim in weight.dims]
-        kernel, rounding = (
+        kernel, quantization = (
             _kernel(weight, params, context, x.dtype),
-            None if weight.is_adapter else context.rounding,
+            None if weight.is_adapter else context.quantization,
         )
-        y = matmul(equation, x, kernel, rounding, lambda kernel: constrain(kernel, context.mesh, *stored))
+        y = matmul(equation, x, kernel, quantization, lambda kernel: constrain(kernel, context.mesh, *stored))
         axes: dict[str, Axes] = {"n": "model", "f": "model", "t": TOKEN_AXES if "h" in outputs else "seq"}
         return context.split(y, tuple(map(axes.get, outputs[1:])))
 
     layer = BLOCK + name
     y = times(x, f"{layer}/kernel")
-    if spec.lora and f"{layer}/lora_a" in params:
-        low = checkpoint_name(times(x, f"{layer}/lora_a") * spec.lora.scale, "lora")
+    if config.lora and f"{layer}/lora_a" in params:
+        low = checkpoint_name(times(x, f"{layer}/lora_a") * config.lora.scale, "lora")
         y += times(low, f"{layer}/lora_b")
     if (bias := params.get(f"{layer}/bias")) is not None:
         y += jnp.expand_dims(bias, -2).astype(y.dtype)

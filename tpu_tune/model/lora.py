@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from tpu_tune.model.spec import Weight
+from tpu_tune.model.config import Weight
 
 
 def initial_adapter(weight: Weight, layers: int, seed: int) -> np.ndarray:

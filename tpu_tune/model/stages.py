@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
-from tpu_tune.cost.pipeline import Pipeline
 from tpu_tune.model.block import Params
+from tpu_tune.model.pipeline import Pipeline
 from tpu_tune.moe.routing import Balance
 from tpu_tune.sharding.mesh import TOKEN_AXES, Axes, constrain, fitting_spec, on_each_device
 
@@ -112,8 +112,8 @@ def _microbatch_axes(a: jax.Array) -> tuple[Axes, ...]:
 
 def _between_stages(collective: Callable[..., jax.Array], mesh: Mesh, a: jax.Array) -> jax.Array:
     """On each device's own part. Left to itself, XLA would first gather the array over the other axes."""
-    spec = fitting_spec(mesh, a.shape, None, *_microbatch_axes(a))
-    return on_each_device(lambda own: collective(own, AXIS, tiled=True), mesh, spec, spec)(a)
+    config = fitting_spec(mesh, a.shape, None, *_microbatch_axes(a))
+    return on_each_device(lambda own: collective(own, AXIS, tiled=True), mesh, config, config)(a)
 
 
 def _summed(balances: Balance, repeats: int, repeat: jax.Array) -> Balance:

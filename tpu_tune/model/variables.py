@@ -5,7 +5,16 @@ from collections.abc import Iterable, Mapping
 import keras
 
 from tpu_tune.errors import UserError
-from tpu_tune.model.spec import BLOCK, MTP, MTP_JOIN, ROUTER_BIAS, Spec, Weight, quantized_paths, weights
+from tpu_tune.model.config import (
+    BLOCK,
+    MTP,
+    MTP_JOIN,
+    ROUTER_BIAS,
+    ModelConfig,
+    Weight,
+    quantized_paths,
+    weights,
+)
 from tpu_tune.ops.quantized import SCALES, block_size
 from tpu_tune.sharding.division import check_axis
 from tpu_tune.sharding.placement import Layout, Variable
@@ -13,28 +22,28 @@ from tpu_tune.sharding.resolve import resolve
 from tpu_tune.sharding.rules import Rules
 
 
-def trained_paths(spec: Spec) -> list[str]:
+def trained_paths(config: ModelConfig) -> list[str]:
     """Everything, or with adapters those, the routers' bias and the multi-token block."""
     return [
         path
-        for path, weight in weights(spec).items()
-        if weight.is_adapter or path == ROUTER_BIAS or path.startswith(MTP) or not spec.lora
+        for path, weight in weights(config).items()
+        if weight.is_adapter or path == ROUTER_BIAS or path.startswith(MTP) or not config.lora
     ]
 
 
 def lay_out(
-    spec: Spec, rules: Rules, mesh: keras.distribution.DeviceMesh, dtype: str, *, training: bool
+    config: ModelConfig, rules: Rules, mesh: keras.distribution.DeviceMesh, dtype: str, *, training: bool
 ) -> Layout:
     """Places every weight. Adapters, and all that is trained, are float32; the rest has `dtype`."""
     sizes = dict(zip(mesh.axis_names, mesh.shape, strict=True))
-    if spec.experts:
-        spec.experts.check_axis(sizes["expert"])
+    if config.experts:
+        config.experts.check_axis(sizes["expert"])
     if is_pipelined := training and sizes["stage"] > 1:
-        check_axis("stage", sizes["stage"], spec.layers, "layers")
-    wide = trained_paths(spec) if training or spec.lora else [ROUTER_BIAS]
-    layout = resolve(rules, mesh, list(_variables(spec, dtype, wide)), is_pipelined=is_pipelined)
+        check_axis("stage", sizes["stage"], config.layers, "layers")
+    wide = trained_paths(config) if training or config.lora else [ROUTER_BIAS]
+    layout = resolve(rules, mesh, list(_variables(config, dtype, wide)), is_pipelined=is_pipelined)
     if sizes["expert"] > 1:
-        table = weights(spec)
+        table = weights(config)
         for p in layout.placements:
             if p.variable.path in table and table[p.variable.path].is_bank and p.axes[1] != "expert":
                 raise UserError(
@@ -45,8 +54,8 @@ def lay_out(
     return layout
 
 
-def _variables(spec: Spec, dtype: str, wide: Iterable[str]) -> Iterable[Variable]:
-    table, quantized = weights(spec), quantized_paths(spec)
+def _variables(config: ModelConfig, dtype: str, wide: Iterable[str]) -> Iterable[Variable]:
+    table, quantized = weights(config), quantized_paths(config)
     for path, weight in table.items():
         follows: tuple[str, tuple[int | None, ...]] | None = None
         if weight.is_adapter:
@@ -55,9 +64,9 @@ def _variables(spec: Spec, dtype: str, wide: Iterable[str]) -> Iterable[Variable
             follows = (kernel.path, (0, *shared))
         elif path.startswith(MTP) and weight.inputs:
             follows = _twin(weight, table)
-        shape = (spec.layers, *weight.shape) if weight.stacked else weight.shape
+        shape = (config.layers, *weight.shape) if weight.stacked else weight.shape
         if path in quantized:
-            yield Variable(path, shape, str(spec.quantize), stacked=True)
+            yield Variable(path, shape, str(config.quantize), stacked=True)
             blocks = (*shape[:-2], shape[-2] // block_size(shape[-2]), shape[-1])
             yield Variable(path + SCALES, blocks, "bfloat16", True, (path, tuple(range(len(shape)))))
         else:

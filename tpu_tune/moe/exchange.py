@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tpu_tune.cost.experts import buffer_rows, overflow_rounds
+from tpu_tune.config.settings import Exchange
 from tpu_tune.moe import dispatch, overlap, ragged
+from tpu_tune.moe.costs import buffer_rows, overflow_rounds
 from tpu_tune.moe.peers import AXIS, Peers
-from tpu_tune.settings import Exchange
 
 SCOPE = "expert_exchange"
 """Tells whoever prices the HLO which collectives are the experts'."""

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, PartitionSpec
 
-from tpu_tune.cost.experts import choose_exchange, overflow_rounds
+from tpu_tune.config.settings import Exchange
 from tpu_tune.moe import exchange as exchanges
 from tpu_tune.moe import ragged
+from tpu_tune.moe.costs import choose_exchange, overflow_rounds
 from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.peers import count_islands
 from tpu_tune.moe.routing import Balance, route
 from tpu_tune.ops.activations import ACTIVATIONS
 from tpu_tune.ops.grouped import Grouping, Groups, grouped_matmul
-from tpu_tune.ops.matmul import Rounding
-from tpu_tune.settings import Exchange
+from tpu_tune.ops.matmul import MatmulQuantization
 from tpu_tune.sharding.mesh import on_each_device, open_axes
 from tpu_tune.sharding.target import Target
 
@@ -58,7 +58,7 @@ def mixture(
     target: Target,
     exchange: Exchange | None = None,
     chunks: int = 1,
-    rounding: Rounding | None = None,
+    quantization: MatmulQuantization | None = None,
 ) -> tuple[jax.Array, Balance]:
     """x is (..., hidden), and `real` (...) is False for padding, which goes to no expert and gives zeros.
 
@@ -83,7 +83,7 @@ def mixture(
         target,
         exchange,
         chunks,
-        rounding,
+        quantization,
         banks,
         weights.layer,
         x,
@@ -103,7 +103,7 @@ def _sharded(
     target: Target,
     exchange: Exchange | None,
     chunks: int,
-    rounding: Rounding | None,
+    quantization: MatmulQuantization | None,
     banks: tuple[Bank, ...],
     layer: jax.Array | None,
     x: jax.Array,
@@ -124,8 +124,10 @@ def _sharded(
     name = checkpoint_name if overflow_rounds(experts.count, experts.top_k, devices) == 1 else lambda y, _: y
 
     def on_device(banks: Any, layer: Any, x: jax.Array, slots: jax.Array, shares: jax.Array) -> jax.Array:
-        how = Grouping(target, -(-slots.size // (chunks if devices > 1 else 1)), rounding=rounding)
-        compute = _feed_forward(activation, how, name, banks, layer)
+        execution = Grouping(
+            target, -(-slots.size // (chunks if devices > 1 else 1)), quantization=quantization
+        )
+        compute = _feed_forward(activation, execution, name, banks, layer)
         if devices == 1:
             y = exchanges.on_one_device(compute, experts.count, x, slots, shares, slots.size)
         else:
@@ -154,18 +156,18 @@ def _sharded(
 
 def _feed_forward(
     activation: str,
-    how: Grouping,
+    execution: Grouping,
     name: Callable[[jax.Array, str], jax.Array],
     banks: tuple[Bank, ...],
     layer: jax.Array | None,
 ) -> exchanges.Compute:
     def times(x: jax.Array, sizes: jax.Array, kernels: list[Any], adapters: list[Any]) -> list[jax.Array]:
-        groups, wide = Groups(sizes, layer), dataclasses.replace(how, rounding=None)
-        if not how.rounding:
+        groups, wide = Groups(sizes, layer), dataclasses.replace(execution, quantization=None)
+        if not execution.quantization:
             return grouped_matmul(x, kernels + adapters, groups, wide)
         return [
             y
-            for part, way in ((kernels, how), (adapters, wide))
+            for part, way in ((kernels, execution), (adapters, wide))
             if part
             for y in grouped_matmul(x, part, groups, way)
         ]

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tpu_tune.cost.tuning import LANES, has_kernels
 from tpu_tune.moe.peers import Peers
+from tpu_tune.ops.tuning import LANES, has_kernels
 from tpu_tune.sharding.target import Target
 
 Transport = Literal["native", "stand_in", "gather"]

@@ -15,9 +15,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
-from tpu_tune.cost.tuning import has_kernels
 from tpu_tune.ops import cudnn, splash
 from tpu_tune.ops.activations import soft_cap
+from tpu_tune.ops.tuning import has_kernels
 from tpu_tune.sharding.mesh import ROW_AXES, axis_size, fitting_spec, on_each_device
 from tpu_tune.sharding.target import Target
 

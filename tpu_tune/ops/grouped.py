@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 
-from tpu_tune.cost.tuning import grouped_tiles, has_kernels, kernels_need_float32
-from tpu_tune.ops.matmul import Rounding, rounded
+from tpu_tune.ops.matmul import MatmulQuantization, rounded
+from tpu_tune.ops.tuning import grouped_tiles, has_kernels, kernels_need_float32
 from tpu_tune.sharding.target import Target
 
 
@@ -22,7 +22,7 @@ class Grouping:
     target: Target
     usual_rows: int
     """The rows in all groups together when the load is even. It sizes the tiles."""
-    rounding: Rounding | None = None
+    quantization: MatmulQuantization | None = None
     """Megablox takes no scales, so the operands are rounded to 8 bits and multiplied wide."""
 
     @property
@@ -42,7 +42,9 @@ class Groups(NamedTuple):
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def grouped_matmul(x: jax.Array, banks: list[jax.Array], groups: Groups, how: Grouping) -> list[jax.Array]:
+def grouped_matmul(
+    x: jax.Array, banks: list[jax.Array], groups: Groups, execution: Grouping
+) -> list[jax.Array]:
     """x (rows, inputs) times each of `banks` (groups, inputs, outputs).
 
     Rows after the last group are never read. In the result and the gradient they hold anything, even NaN.
@@ -50,19 +52,19 @@ def grouped_matmul(x: jax.Array, banks: list[jax.Array], groups: Groups, how: Gr
     A frozen bank may be a whole stack (layers, groups, inputs, outputs). That spares a copy of the layer's
     slice, and it gets no gradient.
     """
-    return [_product(x, bank, groups, how) for bank in banks]
+    return [_product(x, bank, groups, execution) for bank in banks]
 
 
-def _forward(x: jax.Array, banks: list[jax.Array], groups: Groups, how: Grouping) -> Any:
-    return grouped_matmul(x, banks, groups, how), (x, banks, groups)
+def _forward(x: jax.Array, banks: list[jax.Array], groups: Groups, execution: Grouping) -> Any:
+    return grouped_matmul(x, banks, groups, execution), (x, banks, groups)
 
 
-def _backward(how: Grouping, saved: Any, d_ys: list[jax.Array]) -> Any:
+def _backward(execution: Grouping, saved: Any, d_ys: list[jax.Array]) -> Any:
     x, banks, groups = saved
     d_x, d_banks = None, []
     for bank, d_y in zip(banks, d_ys, strict=True):
-        d_x = _product(d_y, bank, groups, how, transposed=True, add_to=d_x)
-        d_banks.append(_outer_product(x, d_y, groups.sizes, how) if bank.ndim == 3 else None)
+        d_x = _product(d_y, bank, groups, execution, transposed=True, add_to=d_x)
+        d_banks.append(_outer_product(x, d_y, groups.sizes, execution) if bank.ndim == 3 else None)
     return d_x, d_banks, None
 
 
@@ -73,37 +75,39 @@ def _product(
     x: jax.Array,
     bank: jax.Array,
     groups: Groups,
-    how: Grouping,
+    execution: Grouping,
     transposed: bool = False,
     add_to: jax.Array | None = None,
 ) -> jax.Array:
     sizes, outputs = jnp.asarray(groups.sizes), bank.shape[-2 if transposed else -1]
     first: Any = 0 if groups.layer is None or bank.ndim == 3 else groups.layer * len(sizes)
     bank = jnp.reshape(bank, (-1, *bank.shape[-2:]))
-    if r := how.rounding:
+    if r := execution.quantization:
         x = rounded(x, {-1: r.tile}, r.format)
         bank = rounded(
             bank,
             dict(zip((-1, -2) if transposed else (-2, -1), (r.tile, r.kernel_block), strict=True)),
             r.format,
         )
-    if how.megablox:
-        tiles = grouped_tiles(how.usual_rows // len(sizes), x.shape[1], outputs, how.operand_type(x).itemsize)
-        with _label(how, sizes):
+    if execution.megablox:
+        tiles = grouped_tiles(
+            execution.usual_rows // len(sizes), x.shape[1], outputs, execution.operand_type(x).itemsize
+        )
+        with _label(execution, sizes):
             # The kernel reads each group's matrix at the group's number less this offset.
             offset = jnp.asarray(-first, jnp.int32)
             y = gmm(
-                _operand(x, tiles, how),
+                _operand(x, tiles, execution),
                 bank,
                 sizes,
                 x.dtype,
                 tiles,
                 group_offset=offset,
                 transpose_rhs=transposed,
-                interpret=how.target.simulated,
+                interpret=execution.target.simulated,
             )
         return y[: len(x)] if add_to is None else y[: len(x)] + add_to
-    tile, ends = _loop_tile(len(x), len(sizes), how), jnp.cumsum(sizes)
+    tile, ends = _loop_tile(len(x), len(sizes), execution), jnp.cumsum(sizes)
 
     def one_tile(group: jax.Array, matrix: jax.Array, index: jax.Array, y: jax.Array) -> jax.Array:
         start, inside = _tile_rows(ends[group] - sizes[group] + index * tile, ends[group], tile, len(x))
@@ -123,25 +127,29 @@ def _product(
     return jax.lax.fori_loop(0, jnp.count_nonzero(sizes), one_group, y)
 
 
-def _outer_product(x: jax.Array, d_y: jax.Array, sizes: jax.Array, how: Grouping) -> jax.Array:
+def _outer_product(x: jax.Array, d_y: jax.Array, sizes: jax.Array, execution: Grouping) -> jax.Array:
     """Each group's `x.T @ d_y`."""
-    if r := how.rounding:
+    if r := execution.quantization:
         is_used = jnp.arange(len(x))[:, None] < sizes.sum()
         x, d_y = (rounded(jnp.where(is_used, a, 0), {-2: r.tile}, r.format) for a in (x, d_y))
-    if how.megablox:
+    if execution.megablox:
         tiles = grouped_tiles(
-            how.usual_rows // len(sizes), x.shape[1], d_y.shape[1], how.operand_type(x).itemsize, outer=True
+            execution.usual_rows // len(sizes),
+            x.shape[1],
+            d_y.shape[1],
+            execution.operand_type(x).itemsize,
+            outer=True,
         )
-        with _label(how, sizes):
+        with _label(execution, sizes):
             return tgmm(
-                _operand(x, tiles, how).T,
-                _operand(d_y, tiles, how),
+                _operand(x, tiles, execution).T,
+                _operand(d_y, tiles, execution),
                 sizes,
                 x.dtype,
                 tiles,
-                interpret=how.target.simulated,
+                interpret=execution.target.simulated,
             )
-    tile = _loop_tile(len(x), len(sizes), how)
+    tile = _loop_tile(len(x), len(sizes), execution)
 
     def one_group(group: Any) -> jax.Array:
         end, size = group
@@ -159,9 +167,9 @@ def _outer_product(x: jax.Array, d_y: jax.Array, sizes: jax.Array, how: Grouping
     return jax.lax.map(one_group, (jnp.cumsum(sizes), sizes))
 
 
-def _loop_tile(rows: int, groups: int, how: Grouping) -> int:
+def _loop_tile(rows: int, groups: int, execution: Grouping) -> int:
     """A group wastes half a tile, so it gets about four."""
-    return min(rows, 256, max(8, how.usual_rows // (4 * groups) // 8 * 8))
+    return min(rows, 256, max(8, execution.usual_rows // (4 * groups) // 8 * 8))
 
 
 def _tile_rows(first: jax.Array, end: jax.Array, tile: int, rows: int) -> tuple[jax.Array, jax.Array]:
@@ -171,10 +179,10 @@ def _tile_rows(first: jax.Array, end: jax.Array, tile: int, rows: int) -> tuple[
     return start, (numbers >= first) & (numbers < end)
 
 
-def _operand(x: jax.Array, tiles: tuple[int, int, int], how: Grouping) -> jax.Array:
-    return jnp.pad(x.astype(how.operand_type(x)), ((0, -len(x) % tiles[0]), (0, 0)))
+def _operand(x: jax.Array, tiles: tuple[int, int, int], execution: Grouping) -> jax.Array:
+    return jnp.pad(x.astype(execution.operand_type(x)), ((0, -len(x) % tiles[0]), (0, 0)))
 
 
-def _label(how: Grouping, sizes: jax.Array) -> Any:
+def _label(execution: Grouping, sizes: jax.Array) -> Any:
     """Tells whoever prices the HLO how much of the kernel's buffers is in use."""
-    return jax.named_scope(f"usually_{how.usual_rows}_rows_in_{len(sizes)}_groups")
+    return jax.named_scope(f"usually_{execution.usual_rows}_rows_in_{len(sizes)}_groups")

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
-from tpu_tune.cost.tuning import loss_chunk, vocabulary_axes
 from tpu_tune.ops.activations import soft_cap
+from tpu_tune.ops.tuning import loss_chunk, vocabulary_axes
 from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, axis_size, fitting_spec
 from tpu_tune.sharding.target import Target
 

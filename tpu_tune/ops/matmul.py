@@ -14,14 +14,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tpu_tune.settings import Narrow
+from tpu_tune.config.settings import Narrow
 
 _FORMATS: dict[str, tuple[Any, float]] = {"fp8": (jnp.float8_e4m3fn, 448.0), "int8": (jnp.int8, 127.0)}
 _KERNEL_BLOCK = 128
 
 
 @dataclass(frozen=True)
-class Rounding:
+class MatmulQuantization:
     format: Narrow
     tile: int
     native: bool = False
@@ -37,46 +37,50 @@ def matmul(
     equation: str,
     x: jax.Array,
     kernel: jax.Array,
-    rounding: Rounding | None = None,
+    quantization: MatmulQuantization | None = None,
     as_stored: Callable[[jax.Array], jax.Array] = lambda kernel: kernel,
 ) -> jax.Array:
     """`jnp.einsum`, without batch letters. `as_stored` keeps the kernel split while it is rounded, so that
     8 bits travel between devices."""
-    if rounding is None:
+    if quantization is None:
         return jnp.einsum(equation, x, kernel.astype(x.dtype))
-    return _narrow_matmul(equation, rounding, as_stored, x, kernel)
+    return _narrow_matmul(equation, quantization, as_stored, x, kernel)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _narrow_matmul(
-    equation: str, rounding: Rounding, as_stored: Any, x: jax.Array, kernel: jax.Array
+    equation: str, quantization: MatmulQuantization, as_stored: Any, x: jax.Array, kernel: jax.Array
 ) -> jax.Array:
-    return _product(equation, rounding, x, kernel, as_stored).astype(x.dtype)
+    return _product(equation, quantization, x, kernel, as_stored).astype(x.dtype)
 
 
-def _backward(equation: str, rounding: Rounding, as_stored: Any, saved: Any, d_y: jax.Array) -> Any:
+def _backward(
+    equation: str, quantization: MatmulQuantization, as_stored: Any, saved: Any, d_y: jax.Array
+) -> Any:
     (x, kernel), (inputs, weights, outputs) = saved, equation.replace("->", ",").split(",")
-    d_x = _product(f"{outputs},{weights}->{inputs}", rounding, d_y, kernel, as_stored)
-    d_kernel = _product(f"{inputs},{outputs}->{weights}", rounding, x, d_y, None)
+    d_x = _product(f"{outputs},{weights}->{inputs}", quantization, d_y, kernel, as_stored)
+    d_kernel = _product(f"{inputs},{outputs}->{weights}", quantization, x, d_y, None)
     return d_x.astype(x.dtype), d_kernel.astype(kernel.dtype)
 
 
 _narrow_matmul.defvjp(lambda *arguments: (_narrow_matmul(*arguments), arguments[3:]), _backward)
 
 
-def _product(equation: str, rounding: Rounding, a: jax.Array, b: jax.Array, as_stored: Any) -> jax.Array:
+def _product(
+    equation: str, quantization: MatmulQuantization, a: jax.Array, b: jax.Array, as_stored: Any
+) -> jax.Array:
     """In float32. `b` is a kernel if it has an `as_stored`."""
     left, right, result = equation.replace("->", ",").split(",")
     sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
     summed = [letter for letter in left if letter not in result]
-    tiles = _tiles(summed, sizes, rounding.tile)
-    blocks = _tiles([c for c in right if c in result], sizes, rounding.kernel_block) if as_stored else {}
-    a_8, a_scale = _narrowed(a, [tiles.get(c, 1) for c in left], rounding.format)
-    b_8, b_scale = _narrowed(b, [(tiles | blocks).get(c, 1) for c in right], rounding.format)
-    if not (rounding.native and all(tiles[letter] == sizes[letter] for letter in summed)):
+    tiles = _tiles(summed, sizes, quantization.tile)
+    blocks = _tiles([c for c in right if c in result], sizes, quantization.kernel_block) if as_stored else {}
+    a_8, a_scale = _narrowed(a, [tiles.get(c, 1) for c in left], quantization.format)
+    b_8, b_scale = _narrowed(b, [(tiles | blocks).get(c, 1) for c in right], quantization.format)
+    if not (quantization.native and all(tiles[letter] == sizes[letter] for letter in summed)):
         a, b = ((q.astype(jnp.float32) * s).astype(a.dtype) for q, s in ((a_8, a_scale), (b_8, b_scale)))
         return jnp.einsum(equation, a, as_stored(b) if as_stored else b, preferred_element_type=jnp.float32)
-    sums = jnp.int32 if rounding.format == "int8" else jnp.float32
+    sums = jnp.int32 if quantization.format == "int8" else jnp.float32
     y = jnp.einsum(equation, a_8, as_stored(b_8) if as_stored else b_8, preferred_element_type=sums)
     y = y.astype(jnp.float32)
     for letters, scale in ((left, a_scale), (right, b_scale)):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_tune.cost.tuning import QUANTIZED_BLOCK
+from tpu_tune.ops.tuning import QUANTIZED_BLOCK
 
 SCALES = "_scales"
 """Added to a kernel's path."""

@@ -9,8 +9,8 @@ from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel import SplashAttentionKernel
 
-from tpu_tune.cost.tuning import kernels_need_float32, splash_block
 from tpu_tune.ops import splash_blocks
+from tpu_tune.ops.tuning import kernels_need_float32, splash_block
 from tpu_tune.sharding.target import Target
 
 

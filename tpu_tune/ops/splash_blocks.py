@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_tune.cost.tuning import LANES
+from tpu_tune.ops.tuning import LANES
 
 
 class Steps(NamedTuple):

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from tpu_tune.config.parsing import OF_AN_AXIS, as_flags, flag, flag_value
+from tpu_tune.config.settings import JobSettings
 from tpu_tune.errors import UserError
-from tpu_tune.model.spec import Spec
-from tpu_tune.parsing import OF_AN_AXIS, as_flags, flag, flag_value
+from tpu_tune.model.config import ModelConfig
 from tpu_tune.planning.search import Candidate, ranked
-from tpu_tune.settings import JobSettings
 from tpu_tune.sharding.hardware import Slice
 
 Change = dict[str, Any]
@@ -18,7 +18,9 @@ _FEWEST_ROWS = 4
 _OPEN = ("microbatch_size", "recompute", "mesh", *OF_AN_AXIS)
 
 
-def advice(given: JobSettings, spec: Spec, failed: Candidate[Any], needed_bytes: float | None) -> list[str]:
+def advice(
+    given: JobSettings, model_config: ModelConfig, failed: Candidate[Any], needed_bytes: float | None
+) -> list[str]:
     """The smallest change that fits, and the smallest slice, by the cost model.
 
     Where `failed` really took `needed_bytes`, more than was estimated, every estimate is raised in step.
@@ -28,7 +30,7 @@ def advice(given: JobSettings, spec: Spec, failed: Candidate[Any], needed_bytes:
 
     def fitting(change: Change, on: Slice) -> Candidate[Any] | None:
         try:
-            candidates = ranked(dataclasses.replace(given, **change), spec, on)
+            candidates = ranked(dataclasses.replace(given, **change), model_config, on)
         except UserError:
             return None  # The change clashes with another setting, or with the layout.
         return next((c for c in candidates if c.memory.peak * error <= on.hbm_bytes), None)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_tune.cost.kernels import Price
-from tpu_tune.display import say, warn
+from tpu_tune.console.display import say, warn
+from tpu_tune.ops.costs import Price
 from tpu_tune.planning import worker
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import Candidate

@@ -6,13 +6,13 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
-from tpu_tune.cost import routing
-from tpu_tune.cost.pipeline import pipelines
-from tpu_tune.cost.tuning import LANES
+from tpu_tune.config.parsing import MESH_AXES, OF_AN_AXIS, flag, mesh_text
+from tpu_tune.config.settings import JobSettings, MeshShape, Recompute
 from tpu_tune.errors import UserError
-from tpu_tune.model.spec import Spec
-from tpu_tune.parsing import MESH_AXES, OF_AN_AXIS, flag, mesh_text
-from tpu_tune.settings import JobSettings, MeshShape, Recompute
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.pipeline import pipelines
+from tpu_tune.ops.tuning import LANES
+from tpu_tune.planning.cost import routing
 from tpu_tune.sharding.division import divisors
 from tpu_tune.sharding.hardware import Slice
 from tpu_tune.sharding.mesh import row_shards, slices_spanned
@@ -21,12 +21,15 @@ _ENOUGH_TOKENS = 4096
 """A pipeline's microbatch gains nothing from more of them, and its stages would idle for longer."""
 
 
-def meshes(tpu: Slice, most_row_shards: int, spec: Spec, seq_len: int) -> Iterator[MeshShape]:
+def meshes(tpu: Slice, most_row_shards: int, model_config: ModelConfig, seq_len: int) -> Iterator[MeshShape]:
     """Only a TPU's links are known well enough to tell when `stage` or `seq` pays."""
-    experts, layers = spec.experts.count if spec.experts else 1, spec.layers if tpu.is_tpu else 1
+    experts, layers = (
+        model_config.experts.count if model_config.experts else 1,
+        model_config.layers if tpu.is_tpu else 1,
+    )
     for shards in reversed(divisors(most_row_shards)):
         rest = tpu.all_devices // shards
-        has_room = tpu.is_tpu and rest <= spec.heads
+        has_room = tpu.is_tpu and rest <= model_config.heads
         for seq in divisors(math.gcd(rest, math.gcd(seq_len, seq_len // LANES or 1)) if has_room else 1):
             for stage in divisors(math.gcd(shards, layers)):
                 for expert in reversed(divisors(math.gcd(shards // stage, experts))):
@@ -59,17 +62,19 @@ def check_mesh(given: JobSettings, mesh: MeshShape, tpu: Slice, seq_len: int) ->
     slices_spanned(mesh, tpu.count)
 
 
-def on_mesh(given: JobSettings, mesh: MeshShape, tpu: Slice, spec: Spec, batch: int) -> list[dict[str, Any]]:
+def on_mesh(
+    given: JobSettings, mesh: MeshShape, tpu: Slice, model_config: ModelConfig, batch: int
+) -> list[dict[str, Any]]:
     """Each choice, as settings."""
     policies = [given.recompute] if given.recompute else typing.get_args(Recompute)[1:]
     exchanges: list[dict[str, Any]] = [{}]
-    if spec.experts and mesh["expert"] > 1:
-        ways = routing.exchanges(tpu, mesh, spec.experts.top_k, given.exchange, given.exchange_chunks)
+    if model_config.experts and mesh["expert"] > 1:
+        ways = routing.exchanges(tpu, mesh, model_config.experts.top_k, given.exchange, given.exchange_chunks)
         exchanges = [{"exchange": way, "exchange_chunks": chunks} for way, chunks in ways]
     return [
         {**passes, "recompute": recompute, **exchange}
         for passes, recompute, exchange in itertools.product(
-            _passes(given, mesh, spec.layers, batch), policies, exchanges
+            _passes(given, mesh, model_config.layers, batch), policies, exchanges
         )
     ]
 

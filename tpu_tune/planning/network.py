@@ -1,6 +1,6 @@
 """Prices what a compiled step sends between slices. The compiler hands that to the hosts, as sends."""
 
-from tpu_tune.cost import kernels
+from tpu_tune.ops import costs
 from tpu_tune.planning.hlo import Instruction
 from tpu_tune.sharding.hardware import Slice
 
@@ -21,4 +21,4 @@ def send_seconds(send: Instruction, tpu: Slice) -> float:
         "ALL_TO_ALL": others,
     }
     kind = send.find(r'_xla_megascale_transfer_type="(\w+)"') or "ONE_TO_ONE"
-    return kernels.network_seconds(tpu, send.arrays[0].bytes * shares.get(kind, 1))
+    return costs.network_seconds(tpu, send.arrays[0].bytes * shares.get(kind, 1))

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from tpu_tune.cost.timing import timing
-from tpu_tune.cost.workload import Workload
-from tpu_tune.display import byte_size
-from tpu_tune.settings import JobSettings
+from tpu_tune.config.settings import JobSettings
+from tpu_tune.console.display import byte_size
+from tpu_tune.planning.cost.timing import timing
+from tpu_tune.planning.cost.workload import Workload
 
 _LARGE_AVERAGE = 2**28
 _HOST_COPIES = 4

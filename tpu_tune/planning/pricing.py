@@ -1,7 +1,7 @@
 """Estimates a step's time from its optimized HLO, by playing the compiler's schedule on one device.
 
 Compute takes the compiler's own `estimated_cycles`, and a loop's body counts once for each trip. Splash
-kernels and collectives are priced by `cost/kernels.py`. A collective that is started early is free only
+kernels and collectives are priced by `ops/costs.py`. A collective that is started early is free only
 as far as other work really runs before its end is needed, and only while the links are not otherwise busy.
 The experts' traffic counts as waited for wherever the core stands still while it is on the links.
 """
@@ -9,10 +9,10 @@ The experts' traffic counts as waited for wherever the core stands still while i
 import math
 import re
 
-from tpu_tune.cost import kernels
-from tpu_tune.cost.kernels import Price
 from tpu_tune.moe.exchange import SCOPE
+from tpu_tune.ops import costs
 from tpu_tune.ops.attention import WINDOWED
+from tpu_tune.ops.costs import Price
 from tpu_tune.planning import network
 from tpu_tune.planning.hlo import Computation, Instruction, Module, parse_module
 from tpu_tune.sharding.hardware import Slice
@@ -142,12 +142,12 @@ class _Timeline:
         group = collective.group_size(self._tpu.devices)
         kind = collective.opcode.removesuffix("-start")
         if kind == "collective-permute":
-            return kernels.permute_seconds(self._tpu, size)
+            return costs.permute_seconds(self._tpu, size)
         if kind == "ragged-all-to-all":  # Unless it says how many rows it sends, its smaller buffer is full.
             buffer = min((owner[name].arrays[0] for name in collective.operands[:2]), key=lambda a: a.bytes)
             rows = int(collective.find(r"sending_(\d+)_rows") or buffer.shape[0])
-            return kernels.all_to_all_seconds(self._tpu, buffer.bytes * rows / buffer.shape[0], group)
-        seconds = kernels.ring_seconds(self._tpu, size * group if kind == "all-gather" else size, group)
+            return costs.all_to_all_seconds(self._tpu, buffer.bytes * rows / buffer.shape[0], group)
+        seconds = costs.ring_seconds(self._tpu, size * group if kind == "all-gather" else size, group)
         both_halves = kind == "all-reduce" and not op.callee("calls").startswith("all-reduce-scatter")
         return 2 * seconds if both_halves else seconds
 
@@ -205,23 +205,21 @@ class _Timeline:
             arrays = [*op.arrays, *(self._body[name].arrays[0] for name in op.operands)]
             bank = next(array for array in arrays if len(array.shape) == 3)
             inputs, outputs = bank.shape[1:]
-            return kernels.grouped_seconds(
+            return costs.grouped_seconds(
                 self._tpu.chip, int(used[1]), int(used[2]), inputs, outputs, bank.bits // 8
             )
         phase = re.match(r"splash_m[hq]a_(fwd|dq|dkv)", op.name)
         if not phase:
-            raise ValueError(
-                f"There is no price for the Pallas kernel {op.name}. Add one to cost/kernels.py."
-            )
+            raise ValueError(f"There is no price for the Pallas kernel {op.name}. Add one to cost/costs.py.")
         operands = [self._body[name].arrays[0] for name in op.operands]
         rows = int(op.find(r"joins_(\d+)_rows") or 1)
         grid = operands[0].shape  # (1, blocks of queries, blocks of keys), less those outside a window.
         *heads, tokens, head_dim = next(
             array for array in operands if array.is_float and len(array.shape) >= 3
         ).shape
-        return kernels.splash_seconds(
+        return costs.splash_seconds(
             self._tpu.chip,
-            kernels.SPLASH_MATMULS[phase[1]],
+            costs.SPLASH_MATMULS[phase[1]],
             rows * math.prod(heads),
             tokens // rows,
             head_dim,

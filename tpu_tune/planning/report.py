@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_tune.cost.timing import matmul_seconds
-from tpu_tune.display import ShownAsTable, Table, duration
-from tpu_tune.parsing import OF_AN_AXIS, as_flags, flag_value
+from tpu_tune.config.parsing import OF_AN_AXIS, as_flags, flag_value
+from tpu_tune.config.settings import MeshShape, PlanSettings, TrainSettings
+from tpu_tune.console.display import ShownAsTable, Table, duration
+from tpu_tune.console.spelling import for_the_caller
 from tpu_tune.planning.checking import Option
+from tpu_tune.planning.cost.timing import matmul_seconds
 from tpu_tune.planning.search import Candidate
-from tpu_tune.settings import MeshShape, PlanSettings, TrainSettings
 from tpu_tune.sharding.hardware import GIB
-from tpu_tune.spelling import for_the_caller
 
 _SHOWN = 8
 _CHOICES = ("#", "Mesh", "Microbatch", "Recompute", "Fits", "Peak GiB", "Step s", "Tokens/s")

@@ -7,24 +7,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from tpu_tune.cost.kernels import Price
-from tpu_tune.cost.memory import Memory, memory
-from tpu_tune.cost.timing import timing
-from tpu_tune.cost.tuning import MATMUL_TILES
-from tpu_tune.cost.workload import Stored, Workload
+from tpu_tune.checkpoints.stored import tuned_config
+from tpu_tune.config.parsing import as_flags, every_axis, listed_axes
+from tpu_tune.config.settings import JobSettings
 from tpu_tune.errors import UserError
-from tpu_tune.model.spec import MTP, Spec, weights
+from tpu_tune.model.config import MTP, ModelConfig, weights
 from tpu_tune.model.variables import lay_out, trained_paths
+from tpu_tune.ops.costs import Price
 from tpu_tune.ops.quantized import SCALES
-from tpu_tune.parsing import as_flags, every_axis, listed_axes
+from tpu_tune.ops.tuning import MATMUL_TILES
 from tpu_tune.planning import choices
-from tpu_tune.settings import JobSettings
+from tpu_tune.planning.cost.memory import Memory, memory
+from tpu_tune.planning.cost.timing import timing
+from tpu_tune.planning.cost.workload import Stored, Workload
 from tpu_tune.sharding.hardware import Slice
 from tpu_tune.sharding.mesh import GATHERED_AXES, absent_mesh, axis_names, axis_size, check_mesh_size
 from tpu_tune.sharding.placement import Layout
 from tpu_tune.sharding.rules import read_rules
 from tpu_tune.train import defaults
-from tpu_tune.train.stored import tuned_spec
 
 Settings = TypeVar("Settings", bound=JobSettings)
 
@@ -66,9 +66,9 @@ class Candidate(Generic[Settings]):
         return self.memory.peak <= SAFE_SHARE * self.workload.tpu.hbm_bytes
 
 
-def ranked(settings: Settings, spec: Spec, tpu: Slice) -> list[Candidate[Settings]]:
+def ranked(settings: Settings, model_config: ModelConfig, tpu: Slice) -> list[Candidate[Settings]]:
     """Those that safely fit, fastest first, and then the others, smallest first."""
-    candidates = list(_candidates(settings, spec, tpu))
+    candidates = list(_candidates(settings, model_config, tpu))
     fitting = sorted((c for c in candidates if c.is_safe), key=lambda c: c.price.seconds)
     if fitting:
         tied = [c for c in fitting if c.price.seconds <= _TIE * fitting[0].price.seconds]
@@ -76,11 +76,11 @@ def ranked(settings: Settings, spec: Spec, tpu: Slice) -> list[Candidate[Setting
     return fitting + sorted((c for c in candidates if not c.is_safe), key=lambda c: c.memory.peak)
 
 
-def _candidates(given: Settings, spec: Spec, tpu: Slice) -> Iterator[Candidate[Settings]]:
-    given = defaults.with_method(given, spec)
-    spec, rules = tuned_spec(spec, given), read_rules(given.layout)
+def _candidates(given: Settings, model_config: ModelConfig, tpu: Slice) -> Iterator[Candidate[Settings]]:
+    given = defaults.with_method(given, model_config)
+    model_config, rules = tuned_config(model_config, given), read_rules(given.layout)
     dtype = defaults.dtype(given.dtype, tpu.chip.name)
-    seq_len = defaults.seq_len(given.seq_len, spec)
+    seq_len = defaults.seq_len(given.seq_len, model_config)
     if given.mesh:
         check_mesh_size(given.mesh, tpu.all_devices)
     # The batch is what the model learns from, so it is never searched.
@@ -89,15 +89,17 @@ def _candidates(given: Settings, spec: Spec, tpu: Slice) -> Iterator[Candidate[S
     defaults.require_possible_batch(seq_len, batch)
     given = dataclasses.replace(given, dtype=dtype, seq_len=seq_len, batch_size=batch)
     usable, refusals, layout_refusals = [], [], []
-    for mesh in [every_axis(given.mesh)] if given.mesh else choices.meshes(tpu, most_shards, spec, seq_len):
+    for mesh in (
+        [every_axis(given.mesh)] if given.mesh else choices.meshes(tpu, most_shards, model_config, seq_len)
+    ):
         try:
             choices.check_mesh(given, mesh, tpu, seq_len)
             try:
-                layout = lay_out(spec, rules, absent_mesh(mesh), dtype, training=True)
+                layout = lay_out(model_config, rules, absent_mesh(mesh), dtype, training=True)
             except UserError as error:
                 layout_refusals.append(error)
                 raise
-            usable.append((layout, choices.on_mesh(given, mesh, tpu, spec, batch)))
+            usable.append((layout, choices.on_mesh(given, mesh, tpu, model_config, batch)))
         except UserError as error:
             refusals.append((len(choices.without_effect(given, mesh)), error))
     if rules.name != "default":  # A layout that was asked for is put to use, or else it is refused.
@@ -107,23 +109,23 @@ def _candidates(given: Settings, spec: Spec, tpu: Slice) -> Iterator[Candidate[S
         raise layout_refusals[0] if layout_refusals else min(refusals, key=lambda refusal: refusal[0])[1]
 
     for layout, ways in usable:
-        mesh, stored = layout.mesh_shape, _stored(layout, spec)
+        mesh, stored = layout.mesh_shape, _stored(layout, model_config)
         for chosen in ways:
             workload = Workload(
                 tpu=tpu,
                 mesh=mesh,
                 stored=stored,
-                experts=spec.experts.count if spec.experts else 0,
-                top_k=spec.experts.top_k if spec.experts else 0,
-                **{name: getattr(spec, name) for name in _SIZES},
-                layers=spec.layers // mesh["stage"],
+                experts=model_config.experts.count if model_config.experts else 0,
+                top_k=model_config.experts.top_k if model_config.experts else 0,
+                **{name: getattr(model_config, name) for name in _SIZES},
+                layers=model_config.layers // mesh["stage"],
                 lora_rank=given.lora_rank or 0,
                 lora_targets=given.lora_targets or (),
                 width=_WIDTHS[dtype],
                 moment_width=_WIDTHS[given.moments],
                 seq_len=seq_len,
                 batch_size=batch,
-                quantize=spec.quantize,
+                quantize=model_config.quantize,
                 matmul=given.matmul,
                 matmul_tile=given.matmul_tile or MATMUL_TILES.get(given.matmul or "", 0),
                 **chosen,
@@ -151,10 +153,10 @@ def _splits_weights(layout: Layout) -> bool:
     return any(axis_size(sizes, a) > 1 for p in layout.placements for a in p.axes[p.variable.stacked :])
 
 
-def _stored(layout: Layout, spec: Spec) -> Stored:
+def _stored(layout: Layout, model_config: ModelConfig) -> Stored:
     counts = {field.name: 0.0 for field in dataclasses.fields(Stored)}
-    table = weights(spec)
-    trained_banks = [path for path in trained_paths(spec) if table[path].is_bank]
+    table = weights(model_config)
+    trained_banks = [path for path in trained_paths(model_config) if table[path].is_bank]
     mesh = layout.mesh_shape
     for placement in layout.placements:
         variable = placement.variable
@@ -168,5 +170,5 @@ def _stored(layout: Layout, spec: Spec) -> Stored:
         counts["trained_experts"] += count * (variable.path in trained_banks)
         parts = math.prod(mesh[a] for axes in placement.axes for a in axis_names(axes) if a in GATHERED_AXES)
         if variable.stacked and parts > 1:
-            counts["gathered"] += count * parts * mesh["stage"] / spec.layers
+            counts["gathered"] += count * parts * mesh["stage"] / model_config.layers
     return Stored(**counts)

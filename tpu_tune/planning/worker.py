@@ -10,14 +10,14 @@ import tempfile
 from pathlib import Path
 from typing import Any, Literal
 
-from tpu_tune.files import read_json, write_json
-from tpu_tune.parsing import parse
+from tpu_tune.config.parsing import parse
+from tpu_tune.config.settings import JobSettings
 from tpu_tune.planning import compiler
 from tpu_tune.planning.compiler import Verdict
 from tpu_tune.planning.sizes import spec_of
-from tpu_tune.settings import JobSettings
 from tpu_tune.sharding import tpu_host
 from tpu_tune.sharding.hardware import Slice, parse_slice
+from tpu_tune.storage.files import read_json, write_json
 from tpu_tune.train.jobs import job_without_devices, make_job
 
 
@@ -68,12 +68,12 @@ def _ask(check: Literal["compile", "lower"], settings: JobSettings, tpu: Slice) 
 def _main(answer: Path) -> None:
     request = json.load(sys.stdin)
     settings = parse(JobSettings, request["settings"])
-    spec, tpu = spec_of(settings.model, settings.checkpoint), parse_slice(*request["tpu"])
+    model_config, tpu = spec_of(settings.model, settings.checkpoint), parse_slice(*request["tpu"])
     if request["check"] == "lower":
-        job_without_devices(settings, spec, tpu).lower()
+        job_without_devices(settings, model_config, tpu).lower()
         write_json(answer, {})
     else:
-        verdict = compiler.judge_job(make_job(settings, spec, compiler.absent_devices(tpu)))
+        verdict = compiler.judge_job(make_job(settings, model_config, compiler.absent_devices(tpu)))
         write_json(answer, dataclasses.asdict(verdict))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tpu_tune.errors import UserError
 from tpu_tune.families.config import Config
-from tpu_tune.model.spec import Spec, differences
+from tpu_tune.model.config import ModelConfig, differences
 from tpu_tune.presets import gemma, llama, qwen
 from tpu_tune.presets.form import Form, serialized
 
@@ -26,7 +26,7 @@ FORMS = {
 }
 
 
-def recognize(config: dict[str, Any], model: str) -> tuple[Form, Spec, list[str]]:
+def recognize(config: dict[str, Any], model: str) -> tuple[Form, ModelConfig, list[str]]:
     """The form and spec of a preset's `config.json`, and the dropout that it asks for."""
     kind, fields = config.get("class_name"), config.get("config")
     if not isinstance(kind, str) or kind not in FORMS or not isinstance(fields, dict):
@@ -35,12 +35,14 @@ def recognize(config: dict[str, Any], model: str) -> tuple[Form, Spec, list[str]
     reader.allow("name|trainable")
     if any(word in str(fields.get("dtype")) for word in ("Quantized", "DTypePolicyMap", "_from_")):
         reader.refuse("dtype", "the preset is quantized. Use one that is not")
-    spec = FORMS[kind].read_spec(reader)
+    model_config = FORMS[kind].read_spec(reader)
     reader.refuse_unread()
-    return FORMS[kind], spec, reader.dropouts()
+    return FORMS[kind], model_config, reader.dropouts()
 
 
-def describe(spec: Spec, model_type: str, tokenizers: Collection[str]) -> tuple[Form, Spec, dict[str, Any]]:
+def describe(
+    model_config: ModelConfig, model_type: str, tokenizers: Collection[str]
+) -> tuple[Form, ModelConfig, dict[str, Any]]:
     """A form that can hold `spec`, the spec as it holds it, and its `config.json`.
 
     The model's own family goes first, and then one with a class among `tokenizers`. A backbone that cannot
@@ -52,9 +54,11 @@ def describe(spec: Spec, model_type: str, tokenizers: Collection[str]) -> tuple[
 
     kinds, lost = sorted(FORMS, key=distance), {}
     for kind in kinds:
-        config = serialized(kind, FORMS[kind].write_config(spec))
+        config = serialized(kind, FORMS[kind].write_config(model_config))
         held = recognize(config, kind)[1]
-        lost[kind] = differences(dataclasses.replace(spec, tied_head=spec.tied_head and held.tied_head), held)
+        lost[kind] = differences(
+            dataclasses.replace(model_config, tied_head=model_config.tied_head and held.tied_head), held
+        )
         if not lost[kind]:
             return FORMS[kind], held, config
     own = model_type in FORMS[kinds[0]].model_types

@@ -6,15 +6,15 @@ from typing import Any
 
 from tpu_tune.families.config import Config
 from tpu_tune.families.storage import Groups, Stored, stored_tensors
-from tpu_tune.model.spec import BLOCK, EMBEDDINGS, HEAD, Spec, Weight
+from tpu_tune.model.config import BLOCK, EMBEDDINGS, HEAD, ModelConfig, Weight
 
 
 @dataclass(frozen=True, kw_only=True)
 class Form:
     model_types: tuple[str, ...]
     """Those of transformers that this backbone stands for."""
-    read_spec: Callable[[Config], Spec]
-    write_config: Callable[[Spec], dict[str, Any]]
+    read_spec: Callable[[Config], ModelConfig]
+    write_config: Callable[[ModelConfig], dict[str, Any]]
     block: str
     final_norm: str
     """Keras files a layer under its class's name, and what is inside it under the attributes' names."""
@@ -23,11 +23,11 @@ class Form:
     tokenizers: tuple[str, ...]
     heads_first: bool = False
     """Whether query, key and value kernels have our order. Otherwise `hidden` comes first."""
-    caveat: Callable[[Spec], str | None] = lambda _: None
+    caveat: Callable[[ModelConfig], str | None] = lambda _: None
     """What KerasHub gets wrong in such a model."""
 
-    def storage(self, spec: Spec) -> list[Stored]:
-        return stored_tensors(spec, self._name, self._groups)
+    def storage(self, model_config: ModelConfig) -> list[Stored]:
+        return stored_tensors(model_config, self._name, self._groups)
 
     def _name(self, weight: Weight) -> str:
         if weight.path in (EMBEDDINGS, HEAD):
@@ -57,15 +57,15 @@ def sizes(config: Config, max_positions: int) -> dict[str, Any]:
     }
 
 
-def sizes_config(spec: Spec) -> dict[str, Any]:
+def sizes_config(model_config: ModelConfig) -> dict[str, Any]:
     return {
-        "vocabulary_size": spec.vocab,
-        "num_layers": spec.layers,
-        "hidden_dim": spec.hidden,
-        "num_query_heads": spec.heads,
-        "num_key_value_heads": spec.kv_heads,
-        "intermediate_dim": spec.ffw,
-        "layer_norm_epsilon": spec.norm_epsilon,
+        "vocabulary_size": model_config.vocab,
+        "num_layers": model_config.layers,
+        "hidden_dim": model_config.hidden,
+        "num_query_heads": model_config.heads,
+        "num_key_value_heads": model_config.kv_heads,
+        "intermediate_dim": model_config.ffw,
+        "layer_norm_epsilon": model_config.norm_epsilon,
     }
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from tpu_tune.families import gemma, gemma2
 from tpu_tune.families.config import Config, linear_rope
-from tpu_tune.model.spec import Rope, Spec
+from tpu_tune.model.config import ModelConfig, Rope
 from tpu_tune.presets.form import Form, sizes, sizes_config
 
 _LAYERS = {
@@ -39,28 +39,28 @@ def _fields(config: Config, period: int, window: int, max_positions: int) -> dic
     }
 
 
-def _config(spec: Spec) -> dict[str, Any]:
-    return sizes_config(spec) | {
-        "head_dim": spec.head_dim,
+def _config(model_config: ModelConfig) -> dict[str, Any]:
+    return sizes_config(model_config) | {
+        "head_dim": model_config.head_dim,
         "layer_norm_epsilon": 1e-6,
-        "query_head_dim_normalize": spec.attention_scale is None,
-        **{f"use_post_{name}_norm": name in spec.post_norms for name in ("attention", "ffw")},
-        "attention_logit_soft_cap": spec.attention_cap,
-        "final_logit_soft_cap": spec.logit_cap,
-        "use_sliding_window_attention": bool(spec.window),
-        "sliding_window_size": spec.window or spec.max_positions,
+        "query_head_dim_normalize": model_config.attention_scale is None,
+        **{f"use_post_{name}_norm": name in model_config.post_norms for name in ("attention", "ffw")},
+        "attention_logit_soft_cap": model_config.attention_cap,
+        "final_logit_soft_cap": model_config.logit_cap,
+        "use_sliding_window_attention": bool(model_config.window),
+        "sliding_window_size": model_config.window or model_config.max_positions,
     }
 
 
-def _read_gemma(config: Config) -> Spec:
+def _read_gemma(config: Config) -> ModelConfig:
     fields = _fields(config, period=2, window=4096, max_positions=8192)
-    return Spec(**fields | {"ffw": fields["ffw"] // 2})  # It counts the gate's width as well.
+    return ModelConfig(**fields | {"ffw": fields["ffw"] // 2})  # It counts the gate's width as well.
 
 
-def _read_gemma3(config: Config) -> Spec:
+def _read_gemma3(config: Config) -> ModelConfig:
     config.allow("image_size|vision_encoder")
     stretch = config.number("global_rope_scaling_factor", 1.0)
-    return Spec(
+    return ModelConfig(
         **_fields(config, period=6, window=1024, max_positions=32_768 if stretch == 1 else 131_072),
         query_key_norm=config.switch("use_query_key_norm", True),
         rope=linear_rope(1e6, stretch),
@@ -68,21 +68,25 @@ def _read_gemma3(config: Config) -> Spec:
     )
 
 
-def _write_gemma3(spec: Spec) -> dict[str, Any]:
+def _write_gemma3(model_config: ModelConfig) -> dict[str, Any]:
     def factor(rope: Rope | None) -> float:
         return rope.scaling.factor if rope and rope.scaling else 1.0
 
-    return _config(spec) | {
-        "use_query_key_norm": spec.query_key_norm,
-        "global_rope_scaling_factor": factor(spec.rope),
-        "local_rope_scaling_factor": factor(spec.local_rope or spec.rope),
+    return _config(model_config) | {
+        "use_query_key_norm": model_config.query_key_norm,
+        "global_rope_scaling_factor": factor(model_config.rope),
+        "local_rope_scaling_factor": factor(model_config.local_rope or model_config.rope),
         "image_size": None,
         "vision_encoder": None,
     }
 
 
-def _caveat(spec: Spec) -> str | None:
-    return "ignores query_head_dim_normalize, which this model turns off" if spec.attention_scale else None
+def _caveat(model_config: ModelConfig) -> str | None:
+    return (
+        "ignores query_head_dim_normalize, which this model turns off"
+        if model_config.attention_scale
+        else None
+    )
 
 
 _SHARED: dict[str, Any] = {
@@ -94,7 +98,7 @@ _SHARED: dict[str, Any] = {
 GEMMA = Form(
     model_types=("gemma", "gemma2"),
     read_spec=_read_gemma,
-    write_config=lambda spec: _config(spec) | {"intermediate_dim": 2 * spec.ffw},
+    write_config=lambda model_config: _config(model_config) | {"intermediate_dim": 2 * model_config.ffw},
     block="gemma_decoder_block",
     tokenizers=("GemmaTokenizer",),
     **_SHARED,

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from tpu_tune.families.config import Config, linear_rope
-from tpu_tune.model.spec import Rope, RopeScaling, Spec
+from tpu_tune.model.config import ModelConfig, Rope, RopeScaling
 from tpu_tune.moe.experts import Experts, or_placeholder
 from tpu_tune.presets.form import Form, sizes, sizes_config
 
@@ -33,15 +33,15 @@ def rope(config: Config) -> Rope:
     )
 
 
-def rope_config(spec: Spec) -> dict[str, Any]:
-    rope = spec.rope or Rope()
+def rope_config(model_config: ModelConfig) -> dict[str, Any]:
+    rope = model_config.rope or Rope()
     return {
         "rope_max_wavelength": rope.theta,
         "rope_scaling_factor": rope.scaling.factor if rope.scaling else 1.0,
     }
 
 
-def _read_llama(config: Config) -> Spec:
+def _read_llama(config: Config) -> ModelConfig:
     for name in ("rope_position_scaling_factor", "rope_scaling_factor"):
         if config.number(name, 1.0) != 1:
             config.refuse(
@@ -50,40 +50,45 @@ def _read_llama(config: Config) -> Spec:
     factor = config.optional_number("rope_frequency_adjustment_factor")
     scaling = RopeScaling(factor, config.band(*_BAND)) if factor else None
     theta = config.number("rope_max_wavelength", 10_000)
-    return Spec(
+    return ModelConfig(
         **sizes(config, max_positions=131_072 if scaling else 8192 if theta > 10_000 else 4096),
         rope=Rope(theta, scaling),
         tied_head=config.switch("tie_word_embeddings", False),
     )
 
 
-def _write_llama(spec: Spec) -> dict[str, Any]:
-    rope = spec.rope or Rope()
-    config = sizes_config(spec) | {"rope_max_wavelength": rope.theta, "tie_word_embeddings": spec.tied_head}
+def _write_llama(model_config: ModelConfig) -> dict[str, Any]:
+    rope = model_config.rope or Rope()
+    config = sizes_config(model_config) | {
+        "rope_max_wavelength": rope.theta,
+        "tie_word_embeddings": model_config.tied_head,
+    }
     if rope.scaling and rope.scaling.band:
         config |= zip(_BAND, rope.scaling.band, strict=True)
         config["rope_frequency_adjustment_factor"] = rope.scaling.factor
     return config
 
 
-def _read_mistral(config: Config) -> Spec:
+def _read_mistral(config: Config) -> ModelConfig:
     window = config.optional_count("sliding_window", 512)
-    return Spec(**sizes(config, max_positions=32_768), rope=rope(config), window=window, tied_head=False)
+    return ModelConfig(
+        **sizes(config, max_positions=32_768), rope=rope(config), window=window, tied_head=False
+    )
 
 
-def _write_mistral(spec: Spec) -> dict[str, Any]:
-    return sizes_config(spec) | rope_config(spec) | {"sliding_window": spec.window}
+def _write_mistral(model_config: ModelConfig) -> dict[str, Any]:
+    return sizes_config(model_config) | rope_config(model_config) | {"sliding_window": model_config.window}
 
 
-def _read_mixtral(config: Config) -> Spec:
+def _read_mixtral(config: Config) -> ModelConfig:
     balance = config.weight("router_aux_loss_coef", 0.02)
     experts = Experts(config.count("num_experts"), config.count("top_k", 2), balance_weight=balance)
     return dataclasses.replace(_read_mistral(config), experts=experts)
 
 
-def _write_mixtral(spec: Spec) -> dict[str, Any]:
-    experts = or_placeholder(spec.experts)
-    return _write_mistral(spec) | {
+def _write_mixtral(model_config: ModelConfig) -> dict[str, Any]:
+    experts = or_placeholder(model_config.experts)
+    return _write_mistral(model_config) | {
         "num_experts": experts.count,
         "top_k": experts.top_k,
         "router_aux_loss_coef": experts.balance_weight,
@@ -103,7 +108,7 @@ LLAMA3 = dataclasses.replace(LLAMA, tokenizers=("Llama3Tokenizer",))
 MISTRAL = Form(
     model_types=("mistral",),
     read_spec=_read_mistral,
-    write_config=lambda spec: _write_mistral(spec) | {"head_dim": spec.head_dim},
+    write_config=lambda model_config: _write_mistral(model_config) | {"head_dim": model_config.head_dim},
     block="mistral_transformer_decoder",
     final_norm="mistral_layer_normalization",
     layers=LAYERS,

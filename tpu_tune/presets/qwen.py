@@ -3,7 +3,7 @@
 from typing import Any
 
 from tpu_tune.families.config import Config
-from tpu_tune.model.spec import Spec
+from tpu_tune.model.config import ModelConfig
 from tpu_tune.moe.experts import Experts, or_placeholder
 from tpu_tune.presets import llama
 from tpu_tune.presets.form import Form, sizes, sizes_config
@@ -28,23 +28,23 @@ def _fields(config: Config, tied_head: bool) -> dict[str, Any]:
     }
 
 
-def _config(spec: Spec) -> dict[str, Any]:
+def _config(model_config: ModelConfig) -> dict[str, Any]:
     return {
-        **sizes_config(spec),
-        **llama.rope_config(spec),
-        "tie_word_embeddings": spec.tied_head,
-        "sliding_window_size": spec.window,
+        **sizes_config(model_config),
+        **llama.rope_config(model_config),
+        "tie_word_embeddings": model_config.tied_head,
+        "sliding_window_size": model_config.window,
     }
 
 
-def _read_qwen2(config: Config) -> Spec:
+def _read_qwen2(config: Config) -> ModelConfig:
     fields = _fields(config, tied_head=True)
     if not config.switch("use_sliding_window_attention", False):
         fields["window"] = None
-    return Spec(**fields, attention_bias=True)
+    return ModelConfig(**fields, attention_bias=True)
 
 
-def _read_experts(config: Config) -> Spec:
+def _read_experts(config: Config) -> ModelConfig:
     if config.count("decoder_sparse_step", 1) != 1:
         config.refuse("decoder_sparse_step", "tpu-tune needs experts in every block")
     experts = Experts(
@@ -55,14 +55,14 @@ def _read_experts(config: Config) -> Spec:
     )
     fields = _fields(config, tied_head=False)
     fields["ffw"] = config.count("moe_intermediate_dim")
-    return Spec(**fields, query_key_norm=True, experts=experts)
+    return ModelConfig(**fields, query_key_norm=True, experts=experts)
 
 
-def _write_experts(spec: Spec) -> dict[str, Any]:
-    experts = or_placeholder(spec.experts)
-    return _config(spec) | {
-        "head_dim": spec.head_dim,
-        "moe_intermediate_dim": spec.ffw,
+def _write_experts(model_config: ModelConfig) -> dict[str, Any]:
+    experts = or_placeholder(model_config.experts)
+    return _config(model_config) | {
+        "head_dim": model_config.head_dim,
+        "moe_intermediate_dim": model_config.ffw,
         "num_experts": experts.count,
         "top_k": experts.top_k,
         "norm_top_k_prob": experts.renormalize,
@@ -70,10 +70,10 @@ def _write_experts(spec: Spec) -> dict[str, Any]:
     }
 
 
-def _caveat(spec: Spec) -> str | None:
-    if spec.window:
+def _caveat(model_config: ModelConfig) -> str | None:
+    if model_config.window:
         return "ignores a Qwen's sliding window on JAX"
-    if spec.query_key_norm and spec.norm_epsilon != 1e-5:
+    if model_config.query_key_norm and model_config.norm_epsilon != 1e-5:
         return "takes 1e-05 as the epsilon of Qwen3's query and key norms, whatever the config says"
     return None
 
@@ -92,14 +92,16 @@ QWEN2 = _form(
     "qwen",
     model_types=("qwen2",),
     read_spec=_read_qwen2,
-    write_config=lambda spec: _config(spec) | {"use_sliding_window_attention": bool(spec.window)},
+    write_config=lambda model_config: (
+        _config(model_config) | {"use_sliding_window_attention": bool(model_config.window)}
+    ),
     tokenizers=("QwenTokenizer",),
 )
 QWEN3 = _form(
     "qwen3",
     model_types=("qwen3",),
-    read_spec=lambda config: Spec(**_fields(config, tied_head=True), query_key_norm=True),
-    write_config=lambda spec: _config(spec) | {"head_dim": spec.head_dim},
+    read_spec=lambda config: ModelConfig(**_fields(config, tied_head=True), query_key_norm=True),
+    write_config=lambda model_config: _config(model_config) | {"head_dim": model_config.head_dim},
     tokenizers=("Qwen3Tokenizer",),
 )
 QWEN3_MOE = _form(

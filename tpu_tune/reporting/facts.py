@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tpu_tune.display import Table, byte_size, duration
+from tpu_tune.checkpoints.runs.metrics_file import Series, loss_curves, series
+from tpu_tune.checkpoints.runs.run_folder import RunFolder
+from tpu_tune.config.parsing import flag_value, mesh_text
+from tpu_tune.config.settings import TrainSettings
+from tpu_tune.console.display import Table, byte_size, duration
 from tpu_tune.errors import UserError
-from tpu_tune.parsing import flag_value, mesh_text
-from tpu_tune.settings import TrainSettings
-from tpu_tune.train.metrics_file import Series, loss_curves, series
-from tpu_tune.train.run_folder import RunFolder
 
 
 class Sample(NamedTuple):

@@ -7,10 +7,10 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from tpu_tune import charts
+from tpu_tune.checkpoints.runs.metrics_file import Series, loss_curves
+from tpu_tune.console import charts
 from tpu_tune.reporting.facts import RunFacts
 from tpu_tune.sharding.hardware import GIB
-from tpu_tune.train.metrics_file import Series, loss_curves
 
 
 def page(runs: Sequence[RunFacts]) -> str:

@@ -20,10 +20,10 @@ import jax
 import jaxlib
 from jax.experimental import serialize_executable
 
-from tpu_tune.display import warn
-from tpu_tune.folders import cache_folder, key_of
-from tpu_tune.places import Place
+from tpu_tune.console.display import warn
 from tpu_tune.sharding import hosts
+from tpu_tune.storage.folders import cache_folder, key_of
+from tpu_tune.storage.places import Place
 
 _CALLBACK = re.compile(r"custom_call @\w*callback")
 _COMPILER_CONFIG = re.compile("optimization|memory_fitting|partitioner")

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 import jax
 
-from tpu_tune.dependencies import pip_for_tpu
-from tpu_tune.display import warn
+from tpu_tune.compat.dependencies import pip_for_tpu
+from tpu_tune.config.settings import HostSettings, Simulation
+from tpu_tune.console.display import warn
 from tpu_tune.errors import UserError
-from tpu_tune.folders import cache_folder
-from tpu_tune.settings import HostSettings, Simulation
 from tpu_tune.sharding import hosts, tpu_host
 from tpu_tune.sharding.hardware import Slice, parse_slice
 from tpu_tune.sharding.target import Target
+from tpu_tune.storage.folders import cache_folder
 
 # XLA ends the process when a CPU collective waits 40 s, which is normal with more devices than cores.
 _SIMULATION_FLAGS = {

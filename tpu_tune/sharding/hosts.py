@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from jax._src import distributed  # Its key-value store needs no devices, and has no public name.
 
-from tpu_tune import display
+from tpu_tune.config.settings import HostSettings
+from tpu_tune.console import display
 from tpu_tune.errors import UserError
-from tpu_tune.settings import HostSettings
 from tpu_tune.sharding import tpu_host
 
 HEARTBEAT_SECONDS = 30

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import keras
 
-from tpu_tune.display import say, warn
+from tpu_tune.console.display import say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.sharding.mesh import axis_names, require_jax_backend
 from tpu_tune.sharding.placement import Layout, Variable

@@ -9,10 +9,10 @@ from typing import Any
 
 import keras
 
+from tpu_tune.config.parsing import MESH_AXES, PathLike
 from tpu_tune.errors import UserError, brief, suggest
-from tpu_tune.files import read_yaml, user_path
-from tpu_tune.parsing import MESH_AXES, PathLike
 from tpu_tune.sharding import rule_trial
+from tpu_tune.storage.files import read_yaml, user_path
 
 LayoutSource = PathLike | Mapping[str, Sequence[str | None]]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import requests
 
-from tpu_tune.display import warn
+from tpu_tune.console.display import warn
 from tpu_tune.errors import UserError
 
 ROOT = Path("/")

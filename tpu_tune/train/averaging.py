@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpu_tune.display import warn
+from tpu_tune.checkpoints.runs.bits import bit_sum
+from tpu_tune.console.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.model.block import Params
 from tpu_tune.sharding import hosts
-from tpu_tune.train.bits import bit_sum
 
 Shards = dict[str, np.ndarray]
 """The distinct parts of an array that this host has, by the text of their index."""

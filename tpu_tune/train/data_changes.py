@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from tpu_tune.checkpoints.runs.run_folder import Record
+from tpu_tune.config.parsing import flag, flag_value
+from tpu_tune.config.settings import ReadSettings, TrainSettings
+from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.data.corpus import Corpus
-from tpu_tune.data.templates import Prompting
-from tpu_tune.parsing import flag, flag_value
-from tpu_tune.settings import ReadSettings, TrainSettings
-from tpu_tune.train.run_folder import Record
 
 
 def causes(

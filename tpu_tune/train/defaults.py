@@ -4,12 +4,12 @@ import dataclasses
 import math
 from typing import Any, TypeVar
 
+from tpu_tune.config.parsing import flag, mesh_text
+from tpu_tune.config.settings import Dtype, JobSettings, MeshShape, MethodSettings
+from tpu_tune.console.display import warn
 from tpu_tune.data.sizing import USUAL_ROWS, USUAL_SEQ_LEN
-from tpu_tune.display import warn
 from tpu_tune.errors import UserError
-from tpu_tune.model.spec import LORA_TARGETS, Spec, lora_targets
-from tpu_tune.parsing import flag, mesh_text
-from tpu_tune.settings import Dtype, JobSettings, MeshShape, MethodSettings
+from tpu_tune.model.config import LORA_TARGETS, ModelConfig, lora_targets
 from tpu_tune.sharding.mesh import row_shards
 from tpu_tune.sharding.rules import Rules
 
@@ -22,17 +22,17 @@ _MOST_STEPS = 10**8
 _MOST_TOKENS_A_STEP = 2**27
 
 
-def with_method(settings: WithMethod, spec: Spec) -> WithMethod:
-    return _with_quantizing(_with_routing(_with_lora(settings, spec), spec), spec)
+def with_method(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
+    return _with_quantizing(_with_routing(_with_lora(settings, model_config), model_config), model_config)
 
 
-def _with_quantizing(settings: WithMethod, spec: Spec) -> WithMethod:
+def _with_quantizing(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
     given = getattr(settings, "quantize", None)
     if settings.method == "full":
         if given not in (None, "none"):
             raise UserError("--quantize is for a frozen base under LoRA. Drop it, or --method full.")
         return settings
-    changed: dict[str, Any] = {"quantize": given or spec.quantize}
+    changed: dict[str, Any] = {"quantize": given or model_config.quantize}
     if changed["quantize"] not in (None, "none") and getattr(settings, "recompute", None) == "none":
         raise UserError(
             "--recompute none would keep every block's widened kernels, which undoes --quantize. Drop it."
@@ -40,10 +40,10 @@ def _with_quantizing(settings: WithMethod, spec: Spec) -> WithMethod:
     return dataclasses.replace(settings, **changed)
 
 
-def _with_routing(settings: WithMethod, spec: Spec) -> WithMethod:
+def _with_routing(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
     names = ("balance_weight", "router_z_weight", "router_bias_rate")
     given = {name: value for name in names if (value := getattr(settings, name)) is not None}
-    if not spec.experts:
+    if not model_config.experts:
         if idle := [
             *given,
             *(name for name in ("exchange", "exchange_chunks") if getattr(settings, name, None)),
@@ -54,17 +54,17 @@ def _with_routing(settings: WithMethod, spec: Spec) -> WithMethod:
                 "This model has no experts for the mesh axis expert to split. Use fsdp or batch instead."
             )
         return settings
-    rate = given.get("router_bias_rate", spec.experts.bias_rate)
-    if spec.experts.bias_rate and not rate:
+    rate = given.get("router_bias_rate", model_config.experts.bias_rate)
+    if model_config.experts.bias_rate and not rate:
         raise UserError(
             "This run's routers have a bias, which --router-bias-rate 0 would lose. Drop that setting."
         )
-    balance = 0.0 if rate and not spec.experts.bias_rate else spec.experts.balance_weight
-    usual: dict[str, Any] = dict(zip(names, (balance, spec.experts.z_weight, rate), strict=True))
+    balance = 0.0 if rate and not model_config.experts.bias_rate else model_config.experts.balance_weight
+    usual: dict[str, Any] = dict(zip(names, (balance, model_config.experts.z_weight, rate), strict=True))
     return dataclasses.replace(settings, **(usual | given))
 
 
-def _with_lora(settings: WithMethod, spec: Spec) -> WithMethod:
+def _with_lora(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
     """Adapters that the model has already are trained on, so their settings hold."""
     given: dict[str, Any] = {
         "lora_rank": settings.lora_rank,
@@ -77,13 +77,13 @@ def _with_lora(settings: WithMethod, spec: Spec) -> WithMethod:
             raise UserError(f"{flag(next(iter(given)))} has no effect with --method full. Drop one of them.")
         return settings
     if (
-        not spec.gated
+        not model_config.gated
         and "ffw_gating_2" in (targets := given.get("lora_targets", ()))
         and targets != LORA_TARGETS
     ):
         raise UserError("The LoRA target 'ffw_gating_2' matches no kernel: this model has no gate. Drop it.")
-    if spec.lora:
-        held = {f"lora_{name}": value for name, value in dataclasses.asdict(spec.lora).items()}
+    if model_config.lora:
+        held = {f"lora_{name}": value for name, value in dataclasses.asdict(model_config.lora).items()}
         for name, value in given.items():
             if value != held[name]:
                 raise UserError(
@@ -104,21 +104,24 @@ def dtype(given: Dtype | None, platform: str) -> Dtype:
     return given or ("float32" if platform == "cpu" else "bfloat16")
 
 
-def check_seq_len(given: int | None, spec: Spec) -> None:
-    spec.require_positions(given or 0, "Lower --seq-len.")
-    if given and given > spec.max_positions:
-        warn(f"--seq-len {given} is beyond the {spec.max_positions} positions that the model was trained on.")
+def check_seq_len(given: int | None, model_config: ModelConfig) -> None:
+    model_config.require_positions(given or 0, "Lower --seq-len.")
+    if given and given > model_config.max_positions:
+        warn(
+            f"--seq-len {given} is beyond the {model_config.max_positions} positions that the model was "
+            "trained on."
+        )
 
 
-def seq_len(given: int | None, spec: Spec) -> int:
+def seq_len(given: int | None, model_config: ModelConfig) -> int:
     """Where no data has a say in it."""
-    return given or min(USUAL_SEQ_LEN, spec.max_positions)
+    return given or min(USUAL_SEQ_LEN, model_config.max_positions)
 
 
-def inference_mesh(devices: int, rows: int | None, rules: Rules, spec: Spec) -> MeshShape:
+def inference_mesh(devices: int, rows: int | None, rules: Rules, model_config: ModelConfig) -> MeshShape:
     """Splits the weights over all devices: by `expert` and `fsdp` as the rows allow, then by `model`."""
     named, shards = rules.named_axes, math.gcd(devices, rows or devices)
-    expert = math.gcd(shards, spec.experts.count) if spec.experts and "expert" in named else 1
+    expert = math.gcd(shards, model_config.experts.count) if model_config.experts and "expert" in named else 1
     fsdp = shards // expert if "fsdp" in named or "model" not in named else 1
     return {"batch": 1, "expert": expert, "fsdp": fsdp, "model": devices // (expert * fsdp)}
 

@@ -5,65 +5,72 @@ from collections.abc import Sequence
 import jax
 import keras
 
-from tpu_tune.cost.pipeline import Pipeline
-from tpu_tune.cost.tuning import MATMUL_TILES
+from tpu_tune.checkpoints.stored import tuned_config
+from tpu_tune.config.settings import JobSettings
+from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.forward import Execution
-from tpu_tune.model.spec import Spec
+from tpu_tune.model.pipeline import Pipeline
 from tpu_tune.model.variables import lay_out
 from tpu_tune.moe.peers import count_islands
-from tpu_tune.ops.matmul import Rounding
-from tpu_tune.settings import JobSettings
+from tpu_tune.ops.matmul import MatmulQuantization
+from tpu_tune.ops.tuning import MATMUL_TILES
 from tpu_tune.sharding.hardware import Slice, chip_of
 from tpu_tune.sharding.mesh import absent_mesh, make_mesh
 from tpu_tune.sharding.rules import read_rules
 from tpu_tune.sharding.target import Target
 from tpu_tune.train.optimizer import AdamW
 from tpu_tune.train.step import Job
-from tpu_tune.train.stored import tuned_spec
 
 
 def make_job(
-    settings: JobSettings, spec: Spec, devices: Sequence[jax.Device], target: Target | None = None
+    settings: JobSettings,
+    model_config: ModelConfig,
+    devices: Sequence[jax.Device],
+    target: Target | None = None,
 ) -> Job:
     """`settings` must leave nothing open: `planning.search` fills them in."""
     assert settings.mesh
-    return _job(settings, spec, make_mesh(settings.mesh, devices), target or Target.of_devices(devices))
+    return _job(
+        settings, model_config, make_mesh(settings.mesh, devices), target or Target.of_devices(devices)
+    )
 
 
-def job_without_devices(settings: JobSettings, spec: Spec, tpu: Slice) -> Job:
+def job_without_devices(settings: JobSettings, model_config: ModelConfig, tpu: Slice) -> Job:
     """One that can be lowered for `tpu` on any machine, but not compiled."""
     assert settings.mesh
     target = Target.of_slice(tpu)
-    return _job(settings, spec, absent_mesh(settings.mesh, target), target)
+    return _job(settings, model_config, absent_mesh(settings.mesh, target), target)
 
 
-def _job(settings: JobSettings, spec: Spec, mesh: keras.distribution.DeviceMesh, target: Target) -> Job:
+def _job(
+    settings: JobSettings, model_config: ModelConfig, mesh: keras.distribution.DeviceMesh, target: Target
+) -> Job:
     s = settings
     assert s.mesh and s.dtype and s.recompute and s.seq_len and s.batch_size and s.microbatch_size
-    spec = tuned_spec(spec, s)
+    model_config = tuned_config(model_config, s)
     if s.exchange == "two_level":
         count_islands(mesh.backend_mesh, target)  # Refuses a mesh that has none, before any weight is read.
-    chip, rounding = chip_of(target.device_kind), None
+    chip, quantization = chip_of(target.device_kind), None
     if s.matmul:
-        rounding = Rounding(
+        quantization = MatmulQuantization(
             s.matmul, s.matmul_tile or MATMUL_TILES[s.matmul], bool(chip and chip.gain(s.matmul) > 1)
         )
     pipeline = None
     if s.virtual_stages and s.pipeline_microbatches:
         pipeline = Pipeline(s.mesh["stage"], s.virtual_stages, s.pipeline_microbatches)
     return Job(
-        spec,
+        model_config,
         Execution(
             mesh.backend_mesh,
             target,
             s.dtype,
             s.recompute,
-            rounding,
+            quantization,
             s.exchange,
             s.exchange_chunks or 1,
             pipeline,
         ),
-        lay_out(spec, read_rules(s.layout), mesh, s.dtype, training=True),
+        lay_out(model_config, read_rules(s.layout), mesh, s.dtype, training=True),
         AdamW(s.weight_decay, s.max_grad_norm, s.moments),
         s.seq_len,
         s.batch_size,

@@ -17,25 +17,25 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tpu_tune.data.batches import Batch, Batches
-from tpu_tune.data.dealing import deal, row_work
-from tpu_tune.display import say
+from tpu_tune.checkpoints.runs.metrics_file import MetricsFile
+from tpu_tune.checkpoints.runs.run_folder import RunFolder
+from tpu_tune.checkpoints.runs.saving import Saver
+from tpu_tune.config.settings import TrainSettings
+from tpu_tune.console.display import say
+from tpu_tune.data.batching.batches import Batch, Batches
+from tpu_tune.data.batching.dealing import deal, row_work
 from tpu_tune.model.block import Params
-from tpu_tune.places import Place
-from tpu_tune.settings import TrainSettings
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import peak_memory
 from tpu_tune.sharding.mesh import row_shards
+from tpu_tune.storage.places import Place
 from tpu_tune.train import restacking
 from tpu_tune.train.averaging import Average
 from tpu_tune.train.evaluation import mean_loss
-from tpu_tune.train.metrics_file import MetricsFile
 from tpu_tune.train.migration import Migration
 from tpu_tune.train.optimizer import TrainState
 from tpu_tune.train.progress import Progress
 from tpu_tune.train.resume import fixed_settings
-from tpu_tune.train.run_folder import RunFolder
-from tpu_tune.train.saving import Saver
 from tpu_tune.train.step import Job
 from tpu_tune.train.step_log import Metrics, StepLog
 from tpu_tune.train.stopping import Watch, Wish
@@ -84,9 +84,9 @@ def train(
         nonlocal eval_seconds
         assert course.held_out
         started = time.monotonic()
-        loss = mean_loss(job.spec, job.for_inference, {**migration.frozen, **state.weights}, course.held_out)[
-            0
-        ]
+        loss = mean_loss(
+            job.model_config, job.for_inference, {**migration.frozen, **state.weights}, course.held_out
+        )[0]
         eval_seconds = time.monotonic() - started
         return loss
 
@@ -98,7 +98,7 @@ def train(
         return step in losses
 
     def note_memory(line: Metrics) -> None:
-        memory.add({"step": line["step"], "peak_bytes": peak_memory(job.how.mesh.local_devices)})
+        memory.add({"step": line["step"], "peak_bytes": peak_memory(job.execution.mesh.local_devices)})
 
     def prepare(step: int) -> tuple[Batch, Metrics]:
         tokens, targets = course.batches.counts(step - 1)
@@ -108,9 +108,9 @@ def train(
             "epoch": step / course.batches.per_epoch,
             "learning_rate": float(course.learning_rates[step - 1]),
         }
-        mesh, order = job.how.mesh.shape, []
+        mesh, order = job.execution.mesh.shape, []
         if mesh.get("stage", 1) == 1:  # A pipeline waits at each tick, so even totals would gain it little.
-            windows = [job.spec.window if local else None for local in job.spec.local_blocks]
+            windows = [job.model_config.window if local else None for local in job.model_config.local_blocks]
             work = row_work(course.batches.lengths(step - 1), windows)
             order = deal(work, job.microbatch_size, row_shards(mesh))
         return job.put(course.batches.batch(step - 1, job.own_rows, order)), facts
@@ -123,7 +123,7 @@ def train(
         say(f"Held-out loss before training: {first_line['initial_eval_loss']:.4f}")
 
     with (
-        Watch(job.how.mesh, course.deadline, s.checkpoint_minutes) as watch,
+        Watch(job.execution.mesh, course.deadline, s.checkpoint_minutes) as watch,
         Saver(folder.place, course.keep, losses, job.state) as saver,
         MetricsFile(folder.metrics_file) as file,
         MetricsFile(folder.memory_file) as memory,
@@ -180,7 +180,7 @@ def train(
                     say(f"Saving step {step}.")
             if is_end:
                 break
-    if step < steps or job.how.pipeline:
+    if step < steps or job.execution.pipeline:
         return Outcome(step, wish if step < steps else Wish.NOTHING, {})
     return Outcome(
         step, Wish.NOTHING, {path: migration.frozen[path] for path in job.frozen} | dict(state.weights)

@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from tpu_tune.display import say
+from tpu_tune.console.display import say
 from tpu_tune.model.block import Params
-from tpu_tune.model.spec import SLOTS, weights
+from tpu_tune.model.config import SLOTS, weights
 from tpu_tune.moe import placement
 from tpu_tune.ops.quantized import SCALES
 from tpu_tune.sharding import hosts
@@ -47,12 +47,13 @@ class Migration:
 
     def __init__(self, job: Job, frozen: Params, terms: Terms) -> None:
         self._job, self._terms = job, terms
-        self._devices = job.how.mesh.shape["expert"]
+        self._devices = job.execution.mesh.shape["expert"]
         self._recent: collections.deque[np.ndarray] = collections.deque(maxlen=_WINDOW)
-        banks = [path for path, weight in weights(job.spec).items() if weight.is_bank]
+        banks = [path for path, weight in weights(job.model_config).items() if weight.is_bank]
         self._banks = [*banks, *(path + SCALES for path in banks)]
         self._home = np.tile(
-            np.arange(job.spec.experts.count if job.spec.experts else 0), (job.spec.layers, 1)
+            np.arange(job.model_config.experts.count if job.model_config.experts else 0),
+            (job.model_config.layers, 1),
         )
         self.frozen = dict(frozen)
         self._settle(self._home)
@@ -86,7 +87,9 @@ class Migration:
     def rebalanced(self, state: TrainState, steps_left: int) -> TrainState:
         """Moves the experts if that saves more time than it takes."""
         forecast = np.mean(self._recent, axis=0)
-        along_axis = np.moveaxis(self._job.how.mesh.devices, self._job.how.mesh.axis_names.index("expert"), 0)
+        along_axis = np.moveaxis(
+            self._job.execution.mesh.devices, self._job.execution.mesh.axis_names.index("expert"), 0
+        )
         owners = [devices.flat[0].process_index for devices in along_axis]
         proposed = np.stack([placement.place(load, owners) for load in forecast])
         now, then = (placement.imbalance(forecast, slots, self._devices) for slots in (self._slots, proposed))

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from tpu_tune.display import Output, duration, in_notebook, say
-from tpu_tune.meter import Meter
-from tpu_tune.train.metrics_file import loss_curves
+from tpu_tune.checkpoints.runs.metrics_file import loss_curves
+from tpu_tune.console.display import Output, duration, in_notebook, say
+from tpu_tune.console.meter import Meter
 
 _DRAWING_SHARE = 0.01
 """Of the time. The loop queues no step while the curve is drawn."""
@@ -56,7 +56,7 @@ class _LossCurve:
             self.draw()
 
     def draw(self) -> None:
-        from tpu_tune import charts  # matplotlib takes a second to import, which a terminal's run is spared.
+        from tpu_tune.console import charts
 
         started = time.monotonic()
         training, held_out = loss_curves(self._lines)

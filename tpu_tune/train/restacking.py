@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from tpu_tune.model.spec import BLOCK
+from tpu_tune.model.config import BLOCK
 from tpu_tune.model.stages import AXIS
 from tpu_tune.sharding import ring
 from tpu_tune.train.step import Job

@@ -4,20 +4,20 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, saved_steps
+from tpu_tune.checkpoints.runs.damage import DamagedCheckpoint, reading_together
+from tpu_tune.checkpoints.runs.run_folder import Record, RunFolder
+from tpu_tune.checkpoints.runs.saving import worth_keeping
+from tpu_tune.checkpoints.stored import StoredModel, open_model, open_run
+from tpu_tune.config.parsing import OF_AN_AXIS, flag, flag_value
+from tpu_tune.config.settings import ChatSettings, HostSettings, ReadSettings, TrainSettings
+from tpu_tune.console.display import say, warn
+from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.data.corpus import Corpus
-from tpu_tune.data.templates import Prompting
-from tpu_tune.display import say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.model.block import Params
-from tpu_tune.parsing import OF_AN_AXIS, flag, flag_value
-from tpu_tune.settings import ChatSettings, HostSettings, ReadSettings, TrainSettings
 from tpu_tune.train import data_changes
-from tpu_tune.train.checkpoints import Checkpoint, saved_steps
-from tpu_tune.train.damage import DamagedCheckpoint, reading_together
 from tpu_tune.train.optimizer import TrainState
-from tpu_tune.train.run_folder import Record, RunFolder
-from tpu_tune.train.saving import worth_keeping
-from tpu_tune.train.stored import StoredModel, open_model, open_run
 
 # These change where or how long a run computes, or what it reports, but not its steps so far.
 # The data is compared by its tokens and the model by its weights, and not by their paths.

@@ -12,15 +12,15 @@ import numpy as np
 import optax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from tpu_tune.cost.tuning import compiler_options
-from tpu_tune.data.batches import Batch
+from tpu_tune.data.batching.batches import Batch
 from tpu_tune.model import forward, multi_token
 from tpu_tune.model.block import Params
+from tpu_tune.model.config import ROUTER_BIAS, SLOTS, ModelConfig
 from tpu_tune.model.forward import Execution
-from tpu_tune.model.spec import ROUTER_BIAS, SLOTS, Spec
 from tpu_tune.model.variables import trained_paths
 from tpu_tune.moe.routing import Balance, nudged_bias
 from tpu_tune.ops.loss import cross_entropy
+from tpu_tune.ops.tuning import compiler_options
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.compile_cache import compile_or_load
 from tpu_tune.sharding.mesh import ROW_AXES
@@ -40,8 +40,8 @@ class CompiledStep(NamedTuple):
 class Job:
     """Everything that the step's program depends on. It holds no arrays."""
 
-    spec: Spec
-    how: Execution
+    model_config: ModelConfig
+    execution: Execution
     layout: Layout = dataclasses.field(compare=False)
     """The step sees it only in its arguments' shardings."""
     optimizer: AdamW
@@ -52,12 +52,12 @@ class Job:
     @property
     def for_inference(self) -> Execution:
         """Evaluation is wide, as an export will be."""
-        return dataclasses.replace(self.how, rounding=None)
+        return dataclasses.replace(self.execution, quantization=None)
 
     @property
     def block_order(self) -> np.ndarray:
         """The block at each place of the stacks that the step takes."""
-        return forward.block_order(self.spec, self.how)
+        return forward.block_order(self.model_config, self.execution)
 
     @property
     def state(self) -> TrainState:
@@ -66,12 +66,12 @@ class Job:
         moments: Any = {
             path: w.update(dtype=jnp.dtype(self.optimizer.moments)) for path, w in weights.items()
         }
-        load = self._per_expert if self.spec.experts else None
+        load = self._per_expert if self.model_config.experts else None
         return TrainState(self._array((), jnp.int32), weights, moments, moments, load)
 
     @property
     def trained(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return {path: self.layout.arrays[path] for path in trained_paths(self.spec)}
+        return {path: self.layout.arrays[path] for path in trained_paths(self.model_config)}
 
     @property
     def frozen(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -81,7 +81,7 @@ class Job:
     @property
     def slots(self) -> dict[str, jax.ShapeDtypeStruct]:
         """What the step takes beside `frozen` when experts can move between devices."""
-        if not self.spec.experts or self.how.mesh.shape["expert"] == 1:
+        if not self.model_config.experts or self.execution.mesh.shape["expert"] == 1:
             return {}
         return {SLOTS: self._per_expert}
 
@@ -110,11 +110,13 @@ class Job:
     def compile(self) -> CompiledStep:
         # JAX's check of a compiled call misreads the layout of int4 arrays. A jitted call reuses a program
         # that this process compiled, but not one that it loaded.
-        needs_jit = self.spec.quantize == "int4"
+        needs_jit = self.model_config.quantize == "int4"
 
         def compile_with(options: Options) -> tuple[jax.stages.Compiled, Any]:
             lowered = self._lowered(options)
-            program = lowered.compile() if needs_jit else compile_or_load(lowered, self.how.mesh, options)
+            program = (
+                lowered.compile() if needs_jit else compile_or_load(lowered, self.execution.mesh, options)
+            )
             return program, self._jitted(options)
 
         (program, jitted), warning = with_accepted_options(compile_with, self._options)
@@ -127,12 +129,12 @@ class Job:
 
     @property
     def _options(self) -> Options:
-        return compiler_options(self.how.target, self.how.exchange_chunks)
+        return compiler_options(self.execution.target, self.execution.exchange_chunks)
 
     def _lowered(self, options: Options) -> jax.stages.Lowered:
         traced = self._jitted(options).trace(self, *self._arguments)
-        is_absent = isinstance(self.how.mesh, AbstractMesh)
-        return traced.lower(lowering_platforms=(self.how.target.platform,) if is_absent else None)
+        is_absent = isinstance(self.execution.mesh, AbstractMesh)
+        return traced.lower(lowering_platforms=(self.execution.target.platform,) if is_absent else None)
 
     @functools.cached_property
     def _arguments(self) -> tuple[Any, ...]:
@@ -162,23 +164,29 @@ class Job:
 
     @property
     def _per_expert(self) -> Any:
-        assert self.spec.experts
-        return self._array((self.spec.layers, self.spec.experts.count), jnp.int32)
+        assert self.model_config.experts
+        return self._array((self.model_config.layers, self.model_config.experts.count), jnp.int32)
 
     def _array(self, shape: tuple[int, ...], dtype: Any, *axes: Any) -> Any:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.how.mesh, PartitionSpec(*axes)))
+        return jax.ShapeDtypeStruct(
+            shape, dtype, sharding=NamedSharding(self.execution.mesh, PartitionSpec(*axes))
+        )
 
 
-def summed_loss(spec: Spec, how: Execution, params: Params, batch: Batch) -> jax.Array:
-    hidden, _ = forward.hidden_states(spec, how, params, batch.tokens, batch.positions, batch.segments)
-    return _head_loss(spec, how, params, hidden, batch.targets)
+def summed_loss(model_config: ModelConfig, execution: Execution, params: Params, batch: Batch) -> jax.Array:
+    hidden, _ = forward.hidden_states(
+        model_config, execution, params, batch.tokens, batch.positions, batch.segments
+    )
+    return _head_loss(model_config, execution, params, hidden, batch.targets)
 
 
 def _head_loss(
-    spec: Spec, how: Execution, params: Params, hidden: jax.Array, targets: jax.Array
+    model_config: ModelConfig, execution: Execution, params: Params, hidden: jax.Array, targets: jax.Array
 ) -> jax.Array:
-    table = forward.output_table(spec, params, how.dtype)
-    return cross_entropy(hidden, table, targets, mesh=how.mesh, target=how.target, cap=spec.logit_cap)
+    table = forward.output_table(model_config, params, execution.dtype)
+    return cross_entropy(
+        hidden, table, targets, mesh=execution.mesh, target=execution.target, cap=model_config.logit_cap
+    )
 
 
 class _Sums(NamedTuple):
@@ -195,22 +203,22 @@ def train_step(
     targets = jnp.maximum(jnp.sum(batch.targets >= 0), 1)
     tokens = jnp.maximum(jnp.count_nonzero(batch.segments), 1)
 
-    experts = job.spec.experts
+    experts = job.model_config.experts
 
     @functools.partial(jax.grad, has_aux=True)
     def one_pass(weights: Params, microbatch: Batch) -> tuple[jax.Array, _Sums]:
-        spec, how, params = job.spec, job.how, {**frozen, **weights}
+        model_config, execution, params = job.model_config, job.execution, {**frozen, **weights}
         inputs = microbatch.tokens, microbatch.positions, microbatch.segments
-        hidden, balance = forward.hidden_states(spec, how, params, *inputs)
-        total = _head_loss(spec, how, params, hidden, microbatch.targets) / targets
+        hidden, balance = forward.hidden_states(model_config, execution, params, *inputs)
+        total = _head_loss(model_config, execution, params, hidden, microbatch.targets) / targets
         losses = {"loss": total}
-        if spec.mtp_weight:
+        if model_config.mtp_weight:
             own, every = (multi_token.targets_after_next(b.targets, b.segments) for b in (microbatch, batch))
-            further = multi_token.hidden_states(spec, how, params, hidden, *inputs)
-            losses["mtp_loss"] = _head_loss(spec, how, params, further, own) / jnp.maximum(
+            further = multi_token.hidden_states(model_config, execution, params, hidden, *inputs)
+            losses["mtp_loss"] = _head_loss(model_config, execution, params, further, own) / jnp.maximum(
                 jnp.sum(every >= 0), 1
             )
-            total += spec.mtp_weight * losses["mtp_loss"]
+            total += model_config.mtp_weight * losses["mtp_loss"]
         if experts and balance:
             # This step's load is known only after its last pass, and a pass's own would depend on its rows.
             assert state.expert_load is not None

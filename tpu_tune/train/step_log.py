@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from tpu_tune.display import warn
+from tpu_tune.console.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.train.migration import Migration
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tpu_tune.display import say
+from tpu_tune.console.display import say
 from tpu_tune.sharding import hosts
 
 

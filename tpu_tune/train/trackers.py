@@ -8,14 +8,14 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tpu_tune.display import say, warn
+from tpu_tune.checkpoints.runs.run_folder import RunFolder
+from tpu_tune.config.parsing import as_config
+from tpu_tune.config.settings import TRACKERS, TrainSettings
+from tpu_tune.console.display import say, warn
 from tpu_tune.errors import UserError
-from tpu_tune.folders import cache_folder
-from tpu_tune.parsing import as_config
-from tpu_tune.places import Place
-from tpu_tune.settings import TRACKERS, TrainSettings
 from tpu_tune.sharding import hosts
-from tpu_tune.train.run_folder import RunFolder
+from tpu_tune.storage.folders import cache_folder
+from tpu_tune.storage.places import Place
 
 Log = Callable[[int, dict[str, float]], None]
 

@@ -1,0 +1,1 @@
+"""Writes models and adapters in other libraries' formats."""

@@ -1,0 +1,102 @@
+"""Writes a model in Hugging Face's format."""
+
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from tpu_tune.checkpoints.formats import tensor_files
+from tpu_tune.checkpoints.sources.preset_source import PresetSource
+from tpu_tune.checkpoints.sources.source import Source
+from tpu_tune.data.chat import templates
+from tpu_tune.data.tokenization.tokenizer import Tokenizer
+from tpu_tune.families.config import rope_fields
+from tpu_tune.families.family import Family
+from tpu_tune.families.storage import Stored
+from tpu_tune.model.config import ModelConfig, Weight
+from tpu_tune.presets import vision
+from tpu_tune.storage.files import read_json, write_json
+
+Read = Callable[[Weight], Iterable[np.ndarray]]
+"""Gives a weight's array for each block."""
+
+
+def tensors(
+    storage: list[Stored], read: Read, carried: Iterable[tuple[str, np.ndarray]], dtype: str
+) -> Iterator[tuple[str, np.ndarray]]:
+    for stored in storage:
+        for block, arrays in enumerate(zip(*map(read, stored.parts), strict=True)):
+            narrow = [np.asarray(array, jnp.dtype(dtype)) for array in arrays]
+            yield from zip(stored.names(block), stored.tensors(narrow), strict=True)
+    yield from ((name, np.ascontiguousarray(array, jnp.dtype(dtype))) for name, array in carried)
+
+
+def write_model(
+    folder: Path,
+    source: Source,
+    form: tuple[Family, dict[str, Any]],
+    model_config: ModelConfig,
+    read: Read,
+    dtype: str,
+) -> None:
+    """The weights and config of a model made from `source`."""
+    family, config = form
+    tensor_files.write_model(folder, tensors(family.storage(model_config), read, source.carried(), dtype))
+    write_json(folder / "config.json", _with_dtype(_with_rope_theta(config, model_config), dtype))
+    if isinstance(source, PresetSource) and source.vision_encoder:
+        write_json(folder / "preprocessor_config.json", vision.image_processor(source.vision_encoder))
+
+
+def with_positions(config: dict[str, Any], count: int) -> dict[str, Any]:
+    if config.get("text_config"):
+        return config | {"text_config": with_positions(config["text_config"], count)}
+    return config | {"max_position_embeddings": count}
+
+
+def write_tokenizer(folder: Path, source: Source, chat: Tokenizer | None) -> None:
+    """Copies the source's tokenizer. After training on chats, adds the template and end token they used."""
+    new_templates = chat.named_templates if chat and not chat.has_own_template else {}
+    is_base = not chat and source.chat is False  # It stays one.
+    for file in source.companions:
+        if file.suffix != ".jinja" or not (is_base or new_templates):
+            copy = folder / file.relative_to(source.companions[0].parent)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
+    for name, template in new_templates.items():
+        file = folder / templates.file_of(name)
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(template, encoding="utf-8")
+    _repeat_template_in_config(folder)
+    ends = {"eos_token_id": chat.stop_ids} if chat and set(chat.stop_ids) != set(source.end_ids) else {}
+    write_json(folder / "generation_config.json", source.generation_config | ends)
+
+
+def _repeat_template_in_config(folder: Path) -> None:
+    """transformers prefers the Jinja file, but Ollama reads only tokenizer_config.json."""
+    if (folder / templates.FILE).is_file():
+        file = folder / "tokenizer_config.json"
+        config = read_json(file) if file.is_file() else {}
+        write_json(file, config | {"chat_template": (folder / templates.FILE).read_text(encoding="utf-8")})
+
+
+def _with_rope_theta(config: dict[str, Any], model_config: ModelConfig) -> dict[str, Any]:
+    """Repeats transformers 5's `rope_parameters` in the older spelling, the only one that Ollama reads."""
+    if (
+        not config.get("rope_parameters") or model_config.local_rope
+    ):  # Gemma 3 has a set for each kind of block.
+        return config
+    return config | {name: value for name, value in rope_fields(model_config.rope).items() if value}
+
+
+def _with_dtype(config: dict[str, Any], dtype: str, add: bool = True) -> dict[str, Any]:
+    """In the config's own spelling, and in its towers' configs too."""
+    spellings = [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"] * add
+    towers = {
+        key: _with_dtype(config[key], dtype, False)
+        for key in ("text_config", "vision_config")
+        if config.get(key)
+    }
+    return config | towers | dict.fromkeys(spellings, dtype)

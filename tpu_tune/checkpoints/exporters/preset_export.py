@@ -1,0 +1,125 @@
+"""Writes a model as a KerasHub preset. KerasHub need not be installed."""
+
+import math
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from tpu_tune import presets
+from tpu_tune.checkpoints.exporters import hf_export
+from tpu_tune.checkpoints.formats import h5_files
+from tpu_tune.checkpoints.formats.tokenizer_export import Vocabulary, warn_if_unsplit
+from tpu_tune.checkpoints.formats.tokenizer_import import read_class
+from tpu_tune.checkpoints.sources.preset_source import PresetSource
+from tpu_tune.checkpoints.sources.source import Source
+from tpu_tune.console.display import warn
+from tpu_tune.data.chat import templates
+from tpu_tune.data.chat.templates import Prompting
+from tpu_tune.data.tokenization.tokenizer import Tokenizer
+from tpu_tune.errors import UserError
+from tpu_tune.families.config import Config
+from tpu_tune.model.config import EMBEDDINGS, HEAD, ModelConfig, Weight, weights
+from tpu_tune.presets import vision
+from tpu_tune.presets.form import Form, serialized
+from tpu_tune.storage.files import write_json
+
+
+def write_preset(
+    folder: Path, source: Source, read: hf_export.Read, dtype: str, chat: Tokenizer | None
+) -> str:
+    """Gives the name of the backbone's class."""
+    if isinstance(source, PresetSource):
+        form, model_config, config = source.form, source.model_config, source.config
+        for file in source.tokenizer_files:
+            copy = folder / file.relative_to(source.configs.folder)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+        if source.tokenizer_files:
+            warn_if_unsplit(read_class(folder)[0])
+    else:
+        form, model_config, config = _converted(folder, source)
+        if not chat and source.has_tokenizer and (own := source.tokenizer(Prompting())).has_own_template:
+            chat = own
+    # Keras's own serializer would import TensorFlow.
+    policy = {
+        "module": "keras",
+        "class_name": "DTypePolicy",
+        "config": {"name": dtype},
+        "registered_name": None,
+    }
+    config = config | {"config": config["config"] | {"dtype": policy}}
+    write_json(folder / "config.json", config)
+    if not (folder / "tokenizer.json").is_file():  # Or from_preset would look for one.
+        task = serialized(
+            config["class_name"].replace("Backbone", "CausalLM"), {"backbone": config, "preprocessor": None}
+        )
+        write_json(folder / "task.json", task)
+    elif chat:
+        (folder / templates.FILE).write_text(chat.template, encoding="utf-8")
+
+    def read_untied(weight: Weight) -> Iterable[np.ndarray]:
+        if weight.path == HEAD and source.model_config.tied_head:
+            return (table.T for table in read(weights(model_config)[EMBEDDINGS]))
+        return read(weight)
+
+    encoder = vision.encoder_of(config, source.name)
+    carried = _vision_tensors(source, encoder) if encoder else ()
+    h5_files.write_model(folder, hf_export.tensors(form.storage(model_config), read_untied, carried, dtype))
+    count = sum(
+        math.prod(w.shape) * (model_config.layers if w.stacked else 1) for w in weights(model_config).values()
+    )
+    metadata = {"keras_version": keras.version(), "parameter_count": count, "tasks": ["CausalLM"]}
+    write_json(folder / "metadata.json", metadata)
+    return config["class_name"]
+
+
+def _converted(folder: Path, source: Source) -> tuple[Form, ModelConfig, dict[str, Any]]:
+    """Chooses the backbone for a Hugging Face model, and writes its tokenizer and preprocessor."""
+    tokenizer = source.tokenizer(Prompting()) if source.has_tokenizer else None
+    vocabulary = tokenizer and Vocabulary(tokenizer, source.configs.folder / "tokenizer.model")
+    classes = vocabulary.classes if vocabulary else []
+    form, model_config, config = presets.describe(source.model_config, source.config["model_type"], classes)
+    if source.as_hf()[0].carried:
+        config["config"] |= vision.preset_fields(source.config, model_config.hidden, source.name)
+    if caveat := form.caveat(model_config):
+        warn(f"KerasHub 0.32 {caveat}, so its logits will differ from the run's.")
+    name = next((name for name in form.tokenizers if name in classes), None)
+    if not (tokenizer and vocabulary and name):
+        warn(
+            f"{source.name} has no tokenizer that a {form.tokenizers[0]} can hold, so the preset takes "
+            "token ids."
+        )
+        return form, model_config, config
+    fields: dict[str, Any] = {
+        "tokenizer": vocabulary.write(folder, name),
+        "add_start_token": tokenizer.adds_start,
+    }
+    if (encoder := vision.encoder_of(config, source.name)) and fields["tokenizer"]["config"][
+        "has_vision_tokens"
+    ]:
+        write_json(folder / "image_converter.json", converter := vision.image_converter(encoder))
+        fields |= {
+            "image_converter": converter,
+            "num_vision_tokens_per_image": vision.tokens_per_image(encoder),
+        }
+    kind = config["class_name"].replace("Backbone", "CausalLMPreprocessor")
+    write_json(folder / "preprocessor.json", serialized(kind, fields))
+    return form, model_config, config
+
+
+def _vision_tensors(source: Source, encoder: Config) -> Iterator[tuple[str, np.ndarray]]:
+    pairs = {pair.hf.replace("vision_model.", ""): pair for pair in vision.pairs(encoder)}
+    for name, tensor in source.carried():
+        if pair := pairs.pop(name.replace("vision_model.", ""), None):
+            yield pair.keras, tensor.transpose(np.argsort(pair.axes)) if pair.axes else tensor
+        elif ".head." not in name:  # SigLIP's pooling head, whose result Gemma never reads.
+            raise UserError(f"KerasHub's vision encoder has no place for {name}. Use --format hf.")
+    if pairs:
+        raise UserError(
+            f"{source.name} lacks {next(iter(pairs))}, which KerasHub's vision encoder needs. Use --format "
+            "hf."
+        )

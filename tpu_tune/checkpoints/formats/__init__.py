@@ -1,0 +1,1 @@
+"""Other libraries' files, which sources read and exporters write."""

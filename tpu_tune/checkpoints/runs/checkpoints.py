@@ -1,0 +1,208 @@
+"""Finds and reads a run's checkpoints, in `DIR/checkpoints/STEP`. docs/runs.md gives the format."""
+
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tensorstore
+
+from tpu_tune.storage import buckets
+from tpu_tune.errors import UserError
+from tpu_tune.model.config import Weight
+from tpu_tune.storage.places import Place
+from tpu_tune.train import averaging
+from tpu_tune.checkpoints.runs import damage
+from tpu_tune.checkpoints.runs.bits import bit_sum
+from tpu_tune.train.optimizer import TrainState
+
+_COMMITTED = "commit_success.txt"
+"""A bucket cannot rename a folder, so there Orbax marks a whole checkpoint with this file."""
+
+_LOAD = "expert_load"
+
+_bit_sum = jax.jit(bit_sum)
+
+
+def by_name(state: TrainState) -> dict[str, Any]:
+    parts = {
+        f"{part}.{path}": array
+        for part in ("weights", "mu", "nu")
+        for path, array in getattr(state, part).items()
+    }
+    load = {} if state.expert_load is None else {_LOAD: state.expert_load}
+    return {"step": state.step, **parts, **load}
+
+
+def checksums(state: TrainState) -> dict[str, int]:
+    """The sum of each array's bit patterns, which is the same on any mesh."""
+    return {name: _checksum(array) for name, array in by_name(state).items()}
+
+
+def _checksum(array: jax.Array) -> int:
+    # Each is waited for, since CPU devices deadlock when dozens of programs with collectives are queued.
+    return int(_bit_sum(array))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    run: Place
+    step: int
+    use_ema: bool = False
+    """Whether `read` gives the averaged weights."""
+
+    @property
+    def folder(self) -> Place:
+        return self.run / "checkpoints" / self.step
+
+    def facts(self) -> dict[str, Any]:
+        """What was saved beside the state, if anything was."""
+        with damage.explained(self.folder):
+            stored = (self.folder / "facts/metadata").read()
+        try:
+            return {} if stored is None else dict(json.loads(stored))
+        except (ValueError, TypeError):
+            raise damage.damaged(self.folder, "facts/metadata is cut or garbled") from None
+
+    def restore(self, like: TrainState) -> TrainState:
+        """The state on the mesh of `like`, whichever it was saved from. A host reads only its own shards."""
+        with damage.reading_together():
+            facts = self.facts()
+            arrays = {
+                name: self._sharded(name, target)
+                for name, target in by_name(like).items()
+                if name != _LOAD or _LOAD in self._names
+            }
+        for name, array in arrays.items():
+            self._verify(facts, name, _checksum(array))
+        weights, mu, nu = (
+            {path: arrays[f"{part}.{path}"] for path in like.weights} for part in ("weights", "mu", "nu")
+        )
+        load = arrays.get(_LOAD)
+        if load is None and like.expert_load is not None:  # The format makes it optional.
+            load = jnp.zeros_like(like.expert_load, device=like.expert_load.sharding)
+        return TrainState(arrays["step"], weights, mu, nu, load)
+
+    def restore_average(self, like: Mapping[str, Any]) -> dict[str, jax.Array]:
+        """In host memory."""
+        with damage.reading_together():
+            facts = self.facts()
+            arrays = {path: averaging.on_host(self._shards(f"ema.{path}", a), a) for path, a in like.items()}
+        for path, total in averaging.checksums(arrays).items():
+            self._verify(facts, f"ema.{path}", total)
+        return arrays
+
+    def read(self, weight: Weight) -> Iterator[np.ndarray]:
+        """One weight on the host, block by block. Only one chunk's blocks are held at a time."""
+        name, total, facts = f"{'ema' if self.use_ema else 'weights'}.{weight.path}", 0, self.facts()
+        with damage.explained(self.folder):
+            array = self._open(name)
+            size = array.shape[0]
+            count = array.chunk_layout.read_chunk.shape[0] if weight.stacked else size
+            for first in range(0, size, count):
+                chunk = array[first : min(first + count, size)].read().result()
+                total += int(bit_sum(chunk))
+                if first + count >= size:
+                    self._verify(facts, name, total % 2**32)
+                yield from chunk if weight.stacked else [chunk]
+
+    def copy_to(self, run: Place) -> None:
+        target = Checkpoint(run, self.step).folder
+        self.folder.copy_to(target, last=[_COMMITTED])
+        if not target.path:
+            (target / _COMMITTED).write(b"")
+
+    def remove(self) -> None:
+        """It stops being a checkpoint in one step, so a kill leaves none with files missing."""
+        if not self.folder.path:
+            (self.folder / _COMMITTED).remove()
+            self.folder.remove()
+            return
+        leaving = Place(f"{self.folder}.removing")
+        leaving.remove()
+        self.folder.path.rename(leaving.name)
+        leaving.remove()
+
+    def set_aside(self) -> None:
+        """Keeps the files of a damaged one as `STEP.damaged`, or under a number if that name is taken."""
+        taken = (self.run / "checkpoints").children()
+        name, number = f"{self.step}.damaged", 1
+        while name in taken:
+            number += 1
+            name = f"{self.step}.damaged-{number}"
+        aside = self.run / "checkpoints" / name
+        if self.folder.path:
+            self.folder.path.rename(aside.name)
+            return
+        self.folder.copy_to(aside)  # A bucket cannot rename a folder.
+        self.remove()
+
+    def _store(self) -> dict[str, Any]:
+        base = {"driver": "file", "path": f"{self.folder}/state/"}
+        if not self.folder.path:
+            bucket, _, path = base["path"].removeprefix(buckets.PREFIX).partition("/")
+            base = {"driver": "gcs", "bucket": bucket, "path": path}
+        return {"driver": "ocdbt", "base": base}
+
+    @functools.cached_property
+    def _names(self) -> set[str]:
+        """Of the arrays, by an index that has a checksum of its own."""
+        with damage.explained(self.folder):
+            keys = tensorstore.KvStore.open(self._store()).result().list().result()
+        if not keys:
+            raise damage.damaged(self.folder, "state/manifest.ocdbt is missing")
+        return {key.decode().rpartition("/")[0] for key in keys}
+
+    def _open(self, name: str) -> Any:
+        if name not in self._names:
+            raise self._misfit(f"it holds no {name}")
+        store = self._store() | {"path": name}
+        return tensorstore.open({"driver": "zarr", "kvstore": store}, read=True).result()
+
+    def _shards(self, name: str, like: jax.ShapeDtypeStruct) -> averaging.Shards:
+        with damage.explained(self.folder):
+            array = self._open(name)
+            if (array.shape, array.dtype.numpy_dtype) != (like.shape, like.dtype):
+                raise self._misfit(f"{name} is {array.dtype.name}{array.shape}, not {like.dtype}{like.shape}")
+            indices: Any = like.sharding.addressable_devices_indices_map(like.shape).values()
+            reads = {key: array[index].read() for key, index in {str(i): i for i in indices}.items()}
+            return {key: read.result() for key, read in reads.items()}
+
+    def _sharded(self, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
+        shards = self._shards(name, like)
+        devices: Any = like.sharding.addressable_devices_indices_map(like.shape)
+        # Copied, since a CPU device would share the memory, and the step could then not take it over.
+        parts = [jnp.array(shards[str(index)], device=device) for device, index in devices.items()]
+        return jax.make_array_from_single_device_arrays(like.shape, like.sharding, parts)
+
+    def _verify(self, facts: dict[str, Any], name: str, total: int) -> None:
+        if facts.get("checksums", {}).get(name, total) != total:
+            raise damage.damaged(self.folder, f"{name} does not match its checksum")
+
+    def _misfit(self, difference: str) -> UserError:
+        return UserError(
+            f"The checkpoint {self.folder} does not fit the run's model: {difference}. Undo any change to "
+            "the run's config.yaml or to the model's config.json."
+        )
+
+
+def saved_steps(run: Place) -> list[int]:
+    """Locally, Orbax gives a folder its bare number only once it is whole."""
+    numbers = sorted(int(name) for name in (run / "checkpoints").children() if name.isdecimal())
+    return [n for n in numbers if run.path or (Checkpoint(run, n).folder / _COMMITTED).read() is not None]
+
+
+def find_checkpoint(run: Place, step: int | None) -> Checkpoint:
+    """The checkpoint of `step`, or else the last."""
+    steps = saved_steps(run)
+    if not steps:
+        raise UserError(f"The run {run} has no checkpoint yet. Run its train command to the end.")
+    if step is not None and step not in steps:
+        raise UserError(
+            f"The run {run} has no checkpoint of step {step}. It has: {', '.join(map(str, steps))}."
+        )
+    return Checkpoint(run, step or steps[-1])

@@ -1,0 +1,66 @@
+"""Tells a checkpoint that is proven damaged from one that could not be read this time."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from tpu_tune.errors import UserError
+from tpu_tune.storage.places import Place
+from tpu_tune.sharding import hosts
+
+# tensorstore raises ValueError for everything, so only its text tells: a status for a failed checksum, a
+# missing file or a short one, or the place at which bytes that did arrive could not be unpacked.
+_OF_THE_FILES = re.compile(r"^(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE): |; at uncompressed byte \d")
+# A lost disk is NOT_FOUND too, and unpacking can run out of memory.
+_OF_THE_MACHINE = re.compile(r"os_error_code|not enough memory")
+_FOR_DEBUGGING = re.compile(r" \[(source locations|tensorstore_spec).*", re.DOTALL)
+
+
+class DamagedCheckpoint(UserError):
+    """A checksum differs, or a file is missing, cut or garbled. Only this sends a resume further back."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.problem} Copy it again, or name an earlier step with --checkpoint."
+
+
+def damaged(folder: Place, cause: str) -> DamagedCheckpoint:
+    return DamagedCheckpoint(f"The checkpoint {folder} is damaged: {cause}.")
+
+
+@contextlib.contextmanager
+def explained(folder: Place) -> Iterator[None]:
+    """Around the reading of the checkpoint in `folder`."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        text = _FOR_DEBUGGING.sub("", str(error))
+        if isinstance(error, ValueError) and _proves_damage(str(error)):
+            raise damaged(folder, text) from None
+        raise UserError(
+            f"Cannot read the checkpoint {folder}: {type(error).__name__}: {text}. It is left as it is. "
+            "Check the access, the network and the free memory, and try again."
+        ) from None
+
+
+def _proves_damage(message: str) -> bool:
+    return bool(_OF_THE_FILES.search(message)) and not _OF_THE_MACHINE.search(message)
+
+
+@contextlib.contextmanager
+def reading_together() -> Iterator[None]:
+    """As `hosts.together`, but one host's damage is damage on all, unless another has an error of its own."""
+    own = None
+    with hosts.together():
+        try:
+            yield
+        except DamagedCheckpoint as error:
+            own = error.problem
+    for problem in hosts.gather(own):
+        if problem:
+            raise DamagedCheckpoint(problem)

@@ -1,0 +1,139 @@
+"""Gives a run's folder to one run at a time, and makes sure that all of its hosts see that folder."""
+
+import contextlib
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+
+import filelock
+
+from tpu_tune.storage import buckets
+from tpu_tune.console.display import say
+from tpu_tune.errors import UserError
+from tpu_tune.storage.places import Place
+from tpu_tune.sharding import hosts
+
+_LOCK = ".lock"
+_BEAT_SECONDS = 5.0
+_BEATS_MISSED = 4
+_SHARING_SECONDS = 10
+
+
+@contextlib.contextmanager
+def owning(run: Place) -> Iterator[Callable[[], None]]:
+    """Gives a function that raises if the folder has been lost to another run."""
+    with contextlib.ExitStack() as stack:
+        check: Callable[[], None] = lambda: None  # noqa: E731
+        with hosts.together():
+            if hosts.is_first() and run.path:
+                stack.enter_context(_locked(run))
+            elif hosts.is_first():
+                check = stack.enter_context(_Lease(run)).check
+        if hosts.count() > 1:
+            _require_shared(run)
+        yield check
+
+
+def _in_use(run: Place) -> UserError:
+    return UserError(f"Another run is training in {run}. Wait for it, stop it, or choose another --output.")
+
+
+@contextlib.contextmanager
+def _locked(run: Place) -> Iterator[None]:
+    """The system drops this lock when its process ends, however it ends."""
+    assert run.path
+    is_new, lock = not run.path.exists(), filelock.FileLock(run.path / _LOCK)
+    try:
+        run.path.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        raise _in_use(run) from None
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {run}: {error.strerror}. Choose another --output. To go on from a read-only "
+            "run, name it in --resume-from."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+        if is_new and run.children() in ([], [_LOCK]):  # A command that was refused leaves nothing.
+            run.remove()
+
+
+class _Lease:
+    """A bucket has no locks. The owner keeps rewriting a file, and one that stands still is a dead run's."""
+
+    def __init__(self, run: Place) -> None:
+        self._run, self._file, self._token = run, run / _LOCK, uuid.uuid4().hex.encode()
+        self._ended, self._lost = threading.Event(), threading.Event()
+        self._beats = threading.Thread(target=self._beat, daemon=True)
+
+    def __enter__(self) -> "_Lease":
+        if seen := self._file.read():
+            say(
+                f"{self._run} has a lock. Watching for {_BEATS_MISSED * _BEAT_SECONDS:.0f} s whether its run "
+                "is alive."
+            )
+            for _ in range(_BEATS_MISSED):
+                time.sleep(_BEAT_SECONDS)
+                if self._file.read() not in (seen, None):
+                    raise _in_use(self._run)
+            self._file.remove()
+        with buckets.explained(self._run):
+            try:
+                buckets.filesystem().pipe_file(self._file.name, self._token, mode="create")
+            except FileExistsError:
+                raise _in_use(self._run) from None
+        self._beats.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._ended.set()
+        self._beats.join()
+        if not self._lost.is_set():
+            with contextlib.suppress(UserError):
+                self._file.remove()
+
+    def check(self) -> None:
+        if self._lost.is_set():
+            raise UserError(
+                f"Another run took over {self._run} while this one could not reach it. Let that one go on."
+            )
+
+    def _beat(self) -> None:
+        while not self._ended.wait(_BEAT_SECONDS):
+            with contextlib.suppress(UserError):  # The next beat may get through.
+                if not (self._file.read() or self._token).startswith(self._token):
+                    self._lost.set()
+                    return
+                self._file.write(self._token + f" {time.time()}".encode())
+
+
+def _require_shared(run: Place) -> None:
+    """Each host writes a file, and must see everyone's."""
+    names = hosts.gather(own := f".host-{uuid.uuid4().hex}")
+    is_new = run.path is not None and not run.path.exists()
+    try:
+        with hosts.together():
+            try:
+                (run / own).write(b"")
+            except OSError as error:
+                raise UserError(
+                    f"Cannot write to {run}: {error.strerror}. Choose another --output."
+                ) from None
+        deadline = time.monotonic() + _SHARING_SECONDS  # A network disk may show new files late.
+        with hosts.together():
+            while not set(names) <= set(run.children()):
+                if time.monotonic() > deadline:
+                    raise UserError(
+                        f"The hosts do not share {run}, so each would hold only a part of every checkpoint. "
+                        "Give an --output in gs://, or on a disk that all of them mount."
+                    )
+                time.sleep(0.5)
+    finally:
+        with contextlib.suppress(OSError):
+            (run / own).remove()
+            if is_new and run.path:
+                run.path.rmdir()

@@ -1,0 +1,157 @@
+"""A run's folder: its config, metrics and layout. docs/runs.md gives the format."""
+
+import dataclasses
+import json
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tpu_tune.data.chat.templates import Prompting
+from tpu_tune.console.display import Table
+from tpu_tune.errors import UserError
+from tpu_tune.storage.files import read_yaml
+from tpu_tune.config.parsing import as_config, parse
+from tpu_tune.storage.places import Place
+from tpu_tune.config.settings import HostSettings, Step, TrainSettings
+from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, find_checkpoint, saved_steps
+from tpu_tune.checkpoints.runs.metrics_file import as_lines, read_metrics
+from tpu_tune.checkpoints.runs.saving import best_of
+
+FORMAT_VERSION = 1
+_OF_ONE_COMMAND = (*HostSettings.__dataclass_fields__, "resume_from", "allow_data_change")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record(Prompting):
+    """What a run was made from, and how it writes chats, beyond its settings."""
+
+    source: str
+    """The pretrained model underneath: a Hub id, a Kaggle handle, a folder, or `RunFolder.OWN_SOURCE`."""
+    revision: str | None
+    source_sha256: str | None = None
+    source_files: dict[str, str] | None = None
+    """A digest of each of the source's small files, of which the run keeps a copy."""
+    is_untied: bool = False
+    """Whether the source's files hold a head that its config ties. They may not be at hand to look."""
+    start_sha256: str | None = None
+    """Names the checkpoint or adapter on that source from which the run started, if any."""
+    base_step: int | None
+    """The step of the fully tuned checkpoint in `base/` that this run's adapters sit on, if any."""
+    base_is_ema: bool = False
+    data_sha256: str
+    rows_sha256: str | None = None
+    """Names the rows that those tokens were made from."""
+    eval_sha256: str | None = None
+    """Names the held-out tokens. Losses on others cannot be compared with those of the run so far."""
+    best_after: int = 0
+    """The step after which they were last changed."""
+    wandb_id: str | None = None
+    """Its id in Weights & Biases, wherever it resumes."""
+
+    @property
+    def prompting(self) -> Prompting:
+        return Prompting(**{name: getattr(self, name) for name in Prompting.__dataclass_fields__})
+
+
+class RunFolder:
+    OWN_SOURCE = "./source"
+    """A model that was given in memory is kept in the run."""
+
+    def __init__(self, name: object) -> None:
+        self.place = Place.of(name)
+        self._config, self.metrics_file = self.place / "config.yaml", self.place / "metrics.jsonl"
+        self._layout, self.memory_file = self.place / "layout.json", self.place / "memory.jsonl"
+        self.base, self.source = self.place / "base", self.place / "source"
+        self.source_files = self.place / "source_files"
+
+    def __str__(self) -> str:
+        return str(self.place)
+
+    def exists(self) -> bool:
+        # Not parsed, since a model's folder may hold another tool's config.yaml that is not safe YAML.
+        return bool(re.search(rb"(?m)^(\xef\xbb\xbf)?format_version:", self._config.read() or b""))
+
+    def require_usable(self) -> None:
+        """Refuses a place that holds something other than a run."""
+        others = [
+            name for name in self.place.children() if not re.fullmatch(r"\.(lock|host-.*|.*draft)", name)
+        ]
+        is_run = self.exists() and (
+            set(others) <= {"config.yaml", "source", "base"} or "metrics.jsonl" in others
+        )
+        if is_run:
+            self.read()
+        elif others or self.place.is_file():
+            raise UserError(f"{self} is neither empty nor a run's folder. Choose another --output.")
+
+    def read(self) -> tuple[TrainSettings, Record]:
+        if not self.exists():
+            raise UserError(f"{self} is not a run's folder. Give the --output of a train command.")
+        with tempfile.TemporaryDirectory() as scratch:
+            if not (config := self._config.path):
+                self._config.copy_file(Place(str(config := Path(scratch) / "config.yaml")))
+            stored = read_yaml(config)
+            if stored.get("format_version") != FORMAT_VERSION:
+                raise UserError(
+                    f"{self._config} has format version {stored.get('format_version')}, and this tpu-tune "
+                    f"reads version {FORMAT_VERSION}. Upgrade tpu-tune."
+                )
+            try:
+                record = Record(**stored["record"])
+            except (KeyError, TypeError):
+                raise UserError(f"The 'record' in {self._config} is damaged. Restore that file.") from None
+            return parse(TrainSettings, {}, config), record
+
+    def start(
+        self, settings: TrainSettings, record: Record, layout: Table, past: "RunFolder | None", done: int
+    ) -> None:
+        """Writes the config, the layout, and the lines of the steps that are `done` in the folder `past`."""
+        lasting = {name: value for name, value in as_config(settings).items() if name not in _OF_ONE_COMMAND}
+        config = {"format_version": FORMAT_VERSION, **lasting, "record": dataclasses.asdict(record)}
+        self._config.write(yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode())
+        for file, lines in ((self.metrics_file, RunFolder.metrics), (self.memory_file, RunFolder.memory)):
+            file.write(as_lines(line for line in (lines(past) if past else ()) if line["step"] <= done))
+        self._layout.write(json.dumps(dataclasses.asdict(layout)).encode())
+
+    def layout(self) -> Table | None:
+        """As the run last had it. Not every run has stored it."""
+        if (stored := self._layout.read()) is None:
+            return None
+        try:
+            table = Table(**json.loads(stored))
+            table.html()  # Fails on anything but text.
+        except (ValueError, TypeError, AttributeError):
+            raise UserError(f"{self._layout} is damaged. Delete it; only reports use it.") from None
+        return table
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        return read_metrics(self.metrics_file)
+
+    def memory(self) -> Iterator[dict[str, Any]]:
+        """Apart from the metrics, of which only `seconds` differs between two runs of one command."""
+        return read_metrics(self.memory_file)
+
+    def eval_losses(self) -> dict[int, float]:
+        """By step, on the present held-out data."""
+        after = self.read()[1].best_after
+        return {
+            line["step"]: line["eval_loss"]
+            for line in self.metrics()
+            if line.get("eval_loss") is not None and line["step"] > after
+        }
+
+    def checkpoint(self, step: Step | None) -> Checkpoint:
+        """The one of that step, the one with the lowest held-out loss, or else the last."""
+        if step != "best":
+            return find_checkpoint(self.place, step)
+        if not (best := best_of(saved_steps(self.place), self.eval_losses())):
+            raise UserError(
+                f"The run {self} has no best checkpoint, since none has a held-out loss. Drop --checkpoint, "
+                "or train with --eval-data or --eval-split."
+            )
+        return Checkpoint(self.place, best)

@@ -1,0 +1,193 @@
+"""Writes checkpoints in the background, and keeps the last few and the best."""
+
+import contextlib
+import math
+import re
+import shutil
+import time
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+import jax
+
+from tpu_tune.storage import buckets
+from tpu_tune.console.display import byte_size, duration, warn
+from tpu_tune.errors import UserError
+from tpu_tune.model.block import Params
+from tpu_tune.storage.places import Place
+from tpu_tune.sharding import hosts
+from tpu_tune.train import averaging
+from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, checksums, saved_steps
+from tpu_tune.train.optimizer import TrainState
+
+_CHUNK_BYTES = 2**26
+"""Stacks are cut between blocks, so that an export reads a few at a time."""
+_SHARED_WRITE_BYTES = 2**23
+"""Replicas each write a part of an array only if they get this much. Each part costs Orbax a compile."""
+_USUAL_BYTES_A_SECOND = 1e8
+_SLOWEST_BYTES_A_SECOND = 1e6
+_LONGEST_SECONDS = 7 * 24 * 3600
+_writes: weakref.WeakSet[Future[None]] = weakref.WeakSet()
+
+
+def size_of(tree: Any) -> int:
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in jax.tree.leaves(tree))
+
+
+def _timeout_seconds(size: int) -> int:
+    """Far above any write that moves, even of all hosts to one disk, so that only one that hangs fails.
+
+    It takes the place of Orbax's 20 minutes for the write, the commit and the barriers after them. Orbax's
+    other limits are on the making of folders, which takes no longer for a large checkpoint.
+    """
+    return min(3600 + int(size / _SLOWEST_BYTES_A_SECOND), _LONGEST_SECONDS)
+
+
+def _writer(timeout: int) -> Any:
+    import orbax.checkpoint as ocp
+    from orbax.checkpoint._src.metadata import array_metadata_store
+
+    arrays = ocp.type_handlers.ArrayHandler(
+        min_slice_bytes_for_replica_parallel=_SHARED_WRITE_BYTES,
+        array_metadata_store=array_metadata_store.Store(),  # As in the default handler.
+    )
+    state = ocp.PyTreeCheckpointHandler(
+        type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
+    )
+    parts = ocp.handlers.create_default_handler_registry(state=state, facts=ocp.JsonCheckpointHandler())
+    return ocp.AsyncCheckpointer(
+        ocp.CompositeCheckpointHandler(handler_registry=parts),
+        async_options=ocp.AsyncOptions(timeout_secs=timeout),
+    )
+
+
+def best_of(steps: Sequence[int], losses: Mapping[int, float]) -> int | None:
+    return min((step for step in steps if step in losses), key=losses.__getitem__, default=None)
+
+
+def worth_keeping(steps: Sequence[int], losses: Mapping[int, float], keep: int) -> list[int]:
+    return [step for step in steps if step in steps[-keep:] or step == best_of(steps, losses)]
+
+
+def remove_unfinished(run: Place) -> None:
+    whole = set(map(str, saved_steps(run)))
+    for name in (run / "checkpoints").children():
+        if name not in whole and re.fullmatch(r"\d+|.*(orbax-checkpoint-tmp.*|\.removing|\.partial)", name):
+            (run / "checkpoints" / name).remove()
+
+
+def wait_for_abandoned_writes() -> None:
+    """A second interrupt in a notebook leaves a checkpoint being written, which the next run must see."""
+    for write in list(_writes):
+        with contextlib.suppress(UserError):
+            write.result()
+
+
+def require_space(run: Place, size: int, planned: int, most: int, export_size: int) -> None:
+    """`planned` checkpoints of `size` are sure to come, and at most `most` lie there at once."""
+    if not run.path:
+        return
+    free, held = shutil.disk_usage(run.path).free, len(saved_steps(run))
+    sure, possible = (max(1, min(most - held, coming)) * size for coming in (planned, most))
+    fix = "Free some space, lower --keep-checkpoints, or choose another --output."
+    if sure > free:
+        raise UserError(
+            f"The checkpoints need {byte_size(sure)}, and {run} has {byte_size(free)} free. {fix}"
+        )
+    if possible > free:
+        warn(
+            f"if this run is stopped or takes long, its checkpoints need {byte_size(possible)} of the "
+            f"{byte_size(free)} free. {fix}"
+        )
+    elif sure + export_size > free:
+        warn(
+            f"a merged export takes {byte_size(export_size)}, and this disk will have "
+            f"{byte_size(free - sure)} left. Export to another disk, from another machine, or as peft."
+        )
+
+
+class Saver:
+    """`losses` are the held-out ones by step, which the caller adds to. Leaving waits for the last write."""
+
+    def __init__(self, run: Place, keep: int, losses: Mapping[int, float], like: TrainState) -> None:
+        buckets.choose_clients()
+        import orbax.checkpoint as ocp  # Slow, and only training needs it.
+
+        self._ocp, self._run, self._keep, self._losses = ocp, run, keep, losses
+        self._timeout = _timeout_seconds(size_of(like))
+        self._writer = _writer(self._timeout)
+        self._finisher = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+        self.seconds = 1 + size_of(like) / hosts.count() / _USUAL_BYTES_A_SECOND
+        """How long the last checkpoint took, or a guess."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, *error: object) -> None:
+        if kind is None:
+            self.wait()
+        elif hosts.count() == 1:  # Another host may be gone, and would be waited for.
+            with contextlib.suppress(UserError):
+                self.wait()
+
+    def save(self, step: int, state: TrainState, average: Params, facts: dict[str, Any]) -> None:
+        """Returns once `state` is off the devices."""
+        self.wait()
+        ocp, started = self._ocp, time.monotonic()
+        tree = {name: part for name, part in state._asdict().items() if part is not None}
+        if average:
+            tree["ema"] = average
+        sums = checksums(state) | {f"ema.{path}": n for path, n in averaging.checksums(average).items()}
+        chunks = jax.tree.map(
+            lambda a: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,)[: a.ndim]), tree
+        )
+        parts = ocp.args.Composite(
+            state=ocp.args.PyTreeSave(tree, save_args=chunks),
+            facts=ocp.args.JsonSave(facts | {"checksums": sums}),
+        )
+        with self._explained(step):
+            self._writer.save(Checkpoint(self._run, step).folder.name, args=parts)
+        self._pending = self._finisher.submit(self._finish, step, started)
+        _writes.add(self._pending)
+
+    def check(self) -> None:
+        """Raises the error of a write that has failed."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _finish(self, step: int, started: float) -> None:
+        with self._explained(step):
+            self._writer.wait_until_finished()
+            steps = saved_steps(self._run) if hosts.is_first() else []
+            for old in set(steps) - set(worth_keeping(steps, self._losses, self._keep)):
+                Checkpoint(self._run, old).remove()
+        self.seconds = time.monotonic() - started
+
+    @contextlib.contextmanager
+    def _explained(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except (UserError, jax.errors.JaxRuntimeError):
+            raise
+        except Exception as error:  # Orbax wraps what it meets in bare Exceptions.
+            causes = [error, error.__cause__, error.__context__]
+            is_full = any(re.search("No space left|ENOSPC|[Qq]uota exceeded", str(cause)) for cause in causes)
+            with contextlib.suppress(OSError, UserError):
+                if hosts.is_first():
+                    remove_unfinished(self._run)
+            last = max(saved_steps(self._run), default=0)
+            reason = "the disk is full" if is_full else str(error)[:300]
+            if isinstance(error, TimeoutError) and not is_full:
+                reason = f"the write timed out, with a limit of {duration(self._timeout)} ({reason})"
+            raise UserError(
+                f"Could not save step {step} in {self._run}: {reason}. "
+                f"Free some space or restore the access, and the same command goes on after step {last}."
+            ) from None

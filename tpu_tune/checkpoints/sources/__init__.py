@@ -1,0 +1,1 @@
+"""Pretrained models and adapters, on the Hub, on Kaggle and in folders."""

@@ -1,0 +1,110 @@
+"""A model in Hugging Face's format."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tpu_tune import families
+from tpu_tune.checkpoints.formats import tensor_files
+from tpu_tune.checkpoints.formats.tensor_files import Tensor
+from tpu_tune.checkpoints.sources.location import Location
+from tpu_tune.checkpoints.sources.source import Source
+from tpu_tune.data.tokenization import tokenizer
+from tpu_tune.errors import UserError
+from tpu_tune.families.family import Family
+from tpu_tune.model.config import EMBEDDINGS, HEAD, weights
+
+_COMPANIONS = (*tokenizer.FILES, "generation_config.json")
+_FOR_IMAGES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
+
+
+class HfSource(Source):
+    """As in transformers, a head that the config ties is untied if the files hold one of its own."""
+
+    def __init__(
+        self, location: Location, config: dict[str, Any], configs: Location, is_untied: bool = False
+    ) -> None:
+        """`is_untied` says that the files are known to hold such a head, whether or not they are at hand."""
+        super().__init__(location, config, configs)
+        self._family, self.model_config, self.dropouts = families.recognize(config, self.name)
+        untied = dataclasses.replace(self.model_config, tied_head=False)
+        self._embeddings, self._head = (
+            f"{self._family.module(weights(untied)[path])}.weight" for path in (EMBEDDINGS, HEAD)
+        )
+        if self.model_config.tied_head and (is_untied or self._has_own_head(self._tensors_at_hand())):
+            self.model_config, self.config, self.is_untied = untied, _untied(config), True
+        self.storage = self._family.storage(self.model_config)
+
+    def as_hf(self) -> tuple[Family, dict[str, Any]]:
+        return self._family, self.config
+
+    @functools.cached_property
+    def tokenizer_files(self) -> list[Path]:
+        return self.configs.files(_COMPANIONS + _FOR_IMAGES * bool(self._family.carried))
+
+    @property
+    def companions(self) -> list[Path]:
+        return self.tokenizer_files
+
+    def carried(self) -> Iterator[tuple[str, np.ndarray]]:
+        if prefixes := self._family.carried:
+            yield from ((name, t.map()) for name, t in self.tensors.items() if name.startswith(prefixes))
+
+    def _list_tensors(self) -> dict[str, Tensor]:
+        found = self._tensors_in(self.location)
+        if not self.model_config.tied_head:
+            if self._head not in found and self._embeddings in found:
+                raise UserError(
+                    f"{self.name} lacks the tensor {self._head}. If the model uses its embeddings as its "
+                    "head, set tie_word_embeddings to true in its config.json. If not, get its weights again."
+                )
+            return found
+        if self._has_own_head(found):
+            raise UserError(
+                f"The config.json of {self.name} ties its head to its embeddings, but the weights that have "
+                "just arrived hold a head of their own. Run the same command again, and it takes that head."
+            )
+        if self._head in found and self._embeddings not in found:  # Either name may hold a tied table.
+            found[self._embeddings] = found.pop(self._head)
+        return found
+
+    def _tensors_at_hand(self) -> dict[str, Tensor]:
+        """Nothing is fetched for this. Missing or damaged weights are reported when they are read."""
+        with contextlib.suppress(UserError):
+            return self._tensors_in(Location(str(self.location.folder)))
+        return {}
+
+    def _tensors_in(self, location: Location) -> dict[str, Tensor]:
+        files = location.weight_files(tensor_files.SINGLE, tensor_files.INDEX)
+        found = {name: tensor for file in files for name, tensor in tensor_files.list_tensors(file).items()}
+        return {self._published(name): tensor for name, tensor in found.items()}
+
+    def _has_own_head(self, found: dict[str, Tensor]) -> bool:
+        has_both = self._head in found and self._embeddings in found
+        return has_both and not tensor_files.are_equal(found[self._head], found[self._embeddings])
+
+    def _published(self, name: str) -> str:
+        """Some tools save a multimodal model under the names that it has once it is loaded."""
+        stored, loaded = self._family.loaded_as
+        if not loaded:
+            return name
+        if name.startswith(loaded):
+            return stored + name.removeprefix(loaded)
+        return f"language_model.{name}" if name.startswith("lm_head") else name.removeprefix("model.")
+
+    def _may_be_unused(self, name: str) -> bool:
+        """Old files store the rotary frequencies, and some store a tied head a second time."""
+        if name == self._head:
+            return True
+        return name.endswith("rotary_emb.inv_freq") or name.startswith(self._family.carried)
+
+
+def _untied(config: dict[str, Any]) -> dict[str, Any]:
+    """For tools that go by the config alone, and would leave the head out."""
+    towers = {"text_config": _untied(config["text_config"])} if config.get("text_config") else {}
+    return config | towers | {"tie_word_embeddings": False}

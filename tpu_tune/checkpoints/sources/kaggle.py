@@ -1,0 +1,249 @@
+"""Downloads from Kaggle through kagglehub, with the next step for each way that it fails."""
+
+import contextlib
+import errno
+import functools
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import requests
+
+from tpu_tune.compat.dependencies import pip_for_keras_hub
+from tpu_tune.console.display import warn
+from tpu_tune.errors import UserError, suggest
+from tpu_tune.storage import disk
+
+PREFIX = "kaggle://"
+_TRIES = 5
+"""A download that is cut ends after this many tries in a row that get no further."""
+_PAUSE_SECONDS = 2.0
+
+# In a process of its own, so that TensorFlow stays out of this one and JAX off the accelerator.
+_LIST_PRESETS = """
+import json, sys
+sys.modules["tensorflow"] = sys.modules["tensorflow_text"] = None
+import keras_hub
+print("\\n" + json.dumps({n: p["kaggle_handle"] for n, p in keras_hub.models.CausalLM.presets.items()}))
+"""
+_LOG_IN = (
+    "Set KAGGLE_API_TOKEN, or KAGGLE_USERNAME and KAGGLE_KEY, from https://www.kaggle.com/settings; in a "
+    "notebook, kagglehub.login() works too."
+)
+
+
+def is_named(name: str) -> bool:
+    """Whether a model's name that is no folder is a Kaggle handle or a preset's name."""
+    return name.startswith(PREFIX) or "/" not in name
+
+
+def preset_handle(name: str) -> str:
+    """The Kaggle handle that the installed KerasHub has for a preset's name."""
+    start = f"'{name}' is not a folder here, nor a Hugging Face id such as HuggingFaceTB/SmolLM2-135M"
+    if importlib.util.find_spec("keras_hub") is None:
+        raise UserError(
+            f"{start}. If it is a KerasHub preset, run: {pip_for_keras_hub()} (which leaves out "
+            "TensorFlow), or give its kaggle:// handle."
+        )
+    try:
+        handles = _preset_handles()
+    except subprocess.CalledProcessError as error:
+        raise UserError(
+            f"{start}, and keras-hub cannot list its presets ({error.stderr.strip().splitlines()[-1:]}). "
+            "Install the versions that go together with: pip install 'tpu-tune[keras-hub]', or give a "
+            "kaggle:// handle."
+        ) from None
+    if name not in handles:
+        near = suggest(name, handles)
+        raise UserError(
+            f"{start}, nor a KerasHub preset. {near if near.endswith('?') else 'Check the spelling.'}"
+        )
+    return handles[name]
+
+
+def _preset_handles() -> dict[str, str]:
+    if loaded := sys.modules.get("keras_hub"):  # As in a notebook, which is spared seconds of imports.
+        return {name: preset["kaggle_handle"] for name, preset in loaded.models.CausalLM.presets.items()}
+    environment = os.environ | {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-P", "-c", _LIST_PRESETS]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+class Download:
+    """One version of a Kaggle model. Opening it fetches config.json alone."""
+
+    def __init__(self, name: str) -> None:
+        self._handle = name.removeprefix(PREFIX)
+        if not re.fullmatch(r"[\w-][\w.-]*(/[\w-][\w.-]*){3}(/\d+)?", self._handle):
+            raise UserError(
+                f"{name} is no Kaggle handle. One looks like kaggle://keras/gemma/keras/gemma_2b_en/3."
+            )
+        self.offline: UserError | None = None
+        try:
+            config = self._get("config.json")
+        except _Unreachable as error:
+            config, self.offline = (
+                self._get(None) / "config.json",
+                error,
+            )  # A whole model in the cache needs no network.
+        except FileNotFoundError:
+            raise UserError(
+                f"Kaggle has no model {name} with a config.json. Check the spelling and the version."
+            ) from None
+        self.folder = config.parent
+        if self._handle.count("/") == 3 and self.folder.name.isdecimal():
+            self._handle += f"/{self.folder.name}"
+        self.name = PREFIX + self._handle
+
+    def fetch(self, names: Sequence[str]) -> None:
+        """Puts those of `names` that the model has beside its config.json."""
+        self._require_space(names)
+        for name in names:
+            try:
+                if not self.offline:
+                    self._get(name)
+            except FileNotFoundError:
+                pass
+            except _Unreachable as error:
+                self.offline = error
+                warn(f"Kaggle cannot be reached, so only the files of {self.name} in the cache are used.")
+            if self.offline and self._partial_bytes(name) is not None:
+                raise self.offline
+
+    def _require_space(self, names: Sequence[str]) -> None:
+        missing = [name for name in names if not self._is_whole(name)]
+        # In Kaggle's and Colab's notebooks the model is mounted, and takes no space.
+        if missing and not self.offline and self.folder == self._cached("config.json").parent:
+            left = sum(max(0, self._sizes.get(n, 0) - (self._partial_bytes(n) or 0)) for n in missing)
+            disk.require_download_space(self.name, left, self.folder, "KAGGLEHUB_CACHE")
+
+    @functools.cached_property
+    def _sizes(self) -> dict[str, int]:
+        """The bytes of each file, which kagglehub does not tell."""
+        from kagglehub.clients import build_kaggle_client
+        from kagglehub.handle import parse_model_handle
+        from kagglesdk.models.types import model_api_service as api  # type: ignore[import-untyped]
+
+        handle, request = parse_model_handle(self._handle), api.ApiListModelInstanceVersionFilesRequest()
+        request.owner_slug, request.model_slug = handle.owner, handle.model
+        request.framework, request.instance_slug = handle.framework_enum(), handle.variation
+        request.version_number, request.page_size = handle.version, 100
+        sizes: dict[str, int] = {}
+        try:
+            with build_kaggle_client() as client:
+                while True:
+                    page = client.models.model_api_client.list_model_instance_version_files(request)
+                    sizes |= {file.name: int(file.size) for file in page.files}
+                    if not page.next_page_token:
+                        break
+                    request.page_token = page.next_page_token
+        except requests.RequestException:
+            warn(f"Kaggle does not list the files of {self.name}, so the free disk is not checked.")
+        return sizes
+
+    def _cached(self, name: str) -> Path:
+        from kagglehub.cache import Cache
+        from kagglehub.handle import parse_model_handle
+
+        return Path(Cache().get_path(parse_model_handle(self._handle), name))
+
+    def _is_whole(self, name: str) -> bool:
+        """kagglehub writes a file in its place, and then marks it, or the whole model, as complete."""
+        from kagglehub.cache import Cache
+        from kagglehub.handle import parse_model_handle
+
+        return any(Cache().load_from_cache(parse_model_handle(self._handle), part) for part in (name, None))
+
+    def _partial_bytes(self, name: str) -> int | None:
+        """How much has come of a file that is begun and not whole."""
+        file = self._cached(name)
+        return file.stat().st_size if file.is_file() and not self._is_whole(name) else None
+
+    def _get(self, path: str | None) -> Path:
+        """kagglehub resumes a file that it has begun, but does not try again by itself."""
+        tries, furthest = 0, 0
+        while True:
+            try:
+                return self._try(path)
+            except (_Cut, _Unreachable) as error:
+                reached = self._partial_bytes(path) if path else None
+                if reached is None and isinstance(error, _Unreachable):
+                    raise
+                tries = 1 if (reached or 0) > furthest else tries + 1
+                furthest = max(furthest, reached or 0)
+                if tries == _TRIES:
+                    raise UserError(
+                        f"The download of {PREFIX}{self._handle} was cut off, and {_TRIES} tries got no "
+                        "further. Check the network, and run the same command again: it goes on from there."
+                    ) from None
+                warn(f"the download of {path or 'the model'} from Kaggle was cut off. Resuming it.")
+                time.sleep(_PAUSE_SECONDS * tries)
+
+    def _try(self, path: str | None) -> Path:
+        with contextlib.redirect_stdout(sys.stderr):  # Its progress would mix with our results.
+            import kagglehub
+
+            try:
+                return Path(kagglehub.model_download(self._handle, path))
+            except Exception as error:  # Each of its three resolvers has errors of its own.
+                raise self._explained(error) from None
+
+    def _explained(self, error: Exception) -> Exception:
+        from kagglehub.config import get_kaggle_credentials
+        from kagglehub.exceptions import DataCorruptionError
+
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        name, page = (
+            PREFIX + self._handle,
+            "https://www.kaggle.com/models/" + "/".join(self._handle.split("/")[:2]),
+        )
+        if status == 404 or "is not present in the model files" in str(error):
+            return FileNotFoundError()
+        if status in (401, 403) and not get_kaggle_credentials():
+            return UserError(
+                f"{name} needs your Kaggle credentials. {_LOG_IN} Then accept its terms at {page}."
+            )
+        if status == 401:
+            return UserError(f"Kaggle refused your credentials. {_LOG_IN}")
+        if status == 403 or "consent" in str(error).lower():
+            return UserError(
+                f"{name} is gated or private. Accept its terms at {page}, with the account of your "
+                "credentials."
+            )
+        if status:
+            return UserError(f"Kaggle answered {status} for {name}. Try again later.")
+        if isinstance(error, requests.exceptions.ChunkedEncodingError | DataCorruptionError):
+            return _Cut()
+        if isinstance(error, requests.RequestException):
+            return _Unreachable(
+                f"{name} is not whole in the download cache, and Kaggle cannot be reached. Check the "
+                "network (on Kaggle, turn Internet on or attach the model), and run the command again to "
+                "go on."
+            )
+        if isinstance(error, OSError):
+            fix = (
+                "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Check its permissions"
+            )
+            return UserError(
+                f"Cannot write {name} to the download cache: {error.strerror}. {fix}, or move it with "
+                "KAGGLEHUB_CACHE."
+            )
+        return UserError(
+            f"kagglehub could not fetch {name}: {error}. In a Kaggle notebook, attach it with Add Input; "
+            f"elsewhere, check the handle and your credentials. {_LOG_IN}"
+        )
+
+
+class _Unreachable(UserError):
+    pass
+
+
+class _Cut(Exception):
+    pass

@@ -1,0 +1,50 @@
+"""Takes a KerasHub model that is in memory, by having it save itself as a preset."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tpu_tune.console.display import say
+from tpu_tune.errors import UserError
+from tpu_tune.presets import recognize
+from tpu_tune.sharding.devices import keep_tensorflow_off_accelerators
+from tpu_tune.storage.files import write_json
+from tpu_tune.storage.folders import cache_folder
+
+
+def is_live(model: Any) -> bool:
+    return hasattr(model, "save_to_preset")
+
+
+@contextlib.contextmanager
+def named(model: Any, config_only: bool = False) -> Iterator[Any]:
+    """`model` as it is, or a preset folder that lasts for this block."""
+    if not is_live(model):
+        yield model
+        return
+    keep_tensorflow_off_accelerators()
+    config = keras.saving.serialize_keras_object(getattr(model, "backbone", model))
+    recognize(config, type(model).__name__)
+    place = cache_folder("scratch")  # The usual temporary folder may be memory.
+    with contextlib.ExitStack() as stack:
+        try:
+            place.mkdir(parents=True, exist_ok=True)
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=place))) / "preset"
+            folder.mkdir()
+            if config_only:
+                write_json(folder / "config.json", config)
+            else:
+                say(
+                    "Saving the KerasHub model as a preset. Naming a preset skips this, and its copy on "
+                    "the devices."
+                )
+                model.save_to_preset(str(folder))
+        except (OSError, RuntimeError) as error:
+            raise UserError(
+                f"Cannot save the model in {place}: {error}. Free some space, or set XDG_CACHE_HOME."
+            ) from None
+        yield str(folder)

@@ -1,0 +1,155 @@
+"""Reads a PEFT LoRA adapter, to evaluate it or to train it on."""
+
+import dataclasses
+import hashlib
+import math
+import re
+
+import numpy as np
+
+from tpu_tune.checkpoints.exporters.peft_export import ADAPTER_FILE, BASE_FOLDER
+from tpu_tune.checkpoints.formats import peft_modules, tensor_files
+from tpu_tune.checkpoints.formats.peft_modules import Module
+from tpu_tune.checkpoints.sources.location import ADAPTER_CONFIG, Location
+from tpu_tune.checkpoints.sources.source import Source
+from tpu_tune.console.display import say
+from tpu_tune.data.chat import templates
+from tpu_tune.errors import UserError
+from tpu_tune.families.config import Config
+from tpu_tune.model.config import Lora, Weight, lora_targets, weights
+from tpu_tune.model.lora import initial_adapter
+from tpu_tune.storage.files import read_json, read_text
+from tpu_tune.storage.folders import key_of
+
+# The tensors say which modules have adapters. The rest is how the adapters began, or is off with its switch.
+_HARMLESS = (
+    r"task_type|inference_mode|auto_mapping|(target|exclude)_modules|layers_(to_transform|pattern)"
+    r"|megatron_core|qalora_group_size|eva_config|runtime_config|ensure_weight_tying"
+)
+
+
+class PeftAdapter:
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        config = self._config = Config(
+            read_json(location.folder / ADAPTER_CONFIG), f"{ADAPTER_CONFIG} of {location.name}"
+        )
+        config.allow(_HARMLESS + "|r|lora_alpha|use_rslora|(rank|alpha)_pattern|target_parameters")
+        if config.get("peft_type") != "LORA":
+            config.refuse("peft_type", "tpu-tune reads LORA adapters only")
+        if config.get("bias", "none") != "none":
+            config.refuse("bias", "tpu-tune reads adapters that leave the biases alone")
+        if config.get("init_lora_weights") not in (True, False, None, "gaussian", "eva", "orthogonal"):
+            config.refuse(
+                "init_lora_weights", "that start changes the base model. Merge the adapter with PEFT"
+            )
+        self.base, self.revision = config.get("base_model_name_or_path"), config.get("revision")
+        if (location.folder / BASE_FOLDER / "config.json").is_file():
+            self.base = str(location.folder / BASE_FOLDER)
+        if not self.base or not isinstance(self.base, str):
+            config.refuse("base_model_name_or_path", "it must name the model that the adapter was made for")
+        config.refuse_unread()
+        self.dropouts = config.dropouts()
+        self._arrays: dict[str, np.ndarray] = {}
+
+    def template(self) -> str | None:
+        """The chat template that was saved beside the adapter."""
+        named = {}
+        for name in ("default", "tool_use"):
+            for file in self._location.files([templates.file_of(name)]):
+                named[name] = read_text(file)
+        if named:
+            return templates.joined(named)
+        for file in self._location.files(["tokenizer_config.json"]):
+            if isinstance(text := read_json(file).get("chat_template"), str):
+                return text
+        return None
+
+    def attach(self, source: Source) -> Lora:
+        """Reads the tensors.
+
+        Lower ranks are padded to the highest, and each module's scale goes into its B.
+        """
+        (file,) = self._location.weight_files(ADAPTER_FILE, f"{ADAPTER_FILE}.index.json")
+        family = source.as_hf()[0]
+        tensors = {
+            name.replace(*family.loaded_as, 1): t for name, t in tensor_files.list_tensors(file).items()
+        }
+        for name in [name for name in tensors if "vision_tower" in name and ".lora_B." in name]:
+            if not tensors[name].map().any():  # Text gave this adapter no gradient, so it does nothing.
+                del tensors[name]
+                tensors.pop(name.replace(".lora_B.", ".lora_A."), None)
+        every = peft_modules.modules(family, source.model_config)
+        parameters = tuple(map(str, self._config.get("target_parameters") or ()))
+        adapted = [module for module in every if not module.is_bank or module.name.endswith(parameters)]
+        found: dict[tuple[Module, int], list[tensor_files.Tensor]] = {}
+        for module in adapted:
+            for block in range(source.model_config.layers):
+                names = [
+                    peft_modules.tensor_name(module, adapted, block, leaf) for leaf in ("lora_a", "lora_b")
+                ]
+                if all(name in tensors for name in names):
+                    found[module, block] = [tensors.pop(name) for name in names]
+        if tensors or not found:
+            problem = (
+                f"holds {min(tensors)}, which tpu-tune has no adapter for" if tensors else "holds no adapter"
+            )
+            raise UserError(f"{file} {problem}. Merge it into {source.name} with PEFT, and give that model.")
+        ranks = {key: self._pattern("rank_pattern", *key, "r") for key in found}
+        rank = int(max(ranks.values()))
+        usual = self._scale(self._config.number("lora_alpha"), self._config.count("r"))
+        targets = lora_targets(
+            [peft_modules.target(kernel) for module, _ in found for kernel in module.kernels]
+        )
+        lora = Lora(rank, usual * rank, targets)
+        table = weights(dataclasses.replace(source.model_config, lora=lora))
+        self._arrays = {
+            path: initial_adapter(w, source.model_config.layers, 0)
+            for path, w in table.items()
+            if w.is_adapter
+        }
+        for (module, block), pair in found.items():
+            own = int(ranks[module, block])
+            scale = self._scale(self._pattern("alpha_pattern", module, block, "lora_alpha"), own) / usual
+            self._fill(module, block, own, pair, scale)
+        if (
+            len(set(ranks.values())) > 1
+            or len(found) < len({module for module, _ in found}) * source.model_config.layers
+        ):
+            say(f"The adapter's ranks or blocks are uneven. All get rank {rank}, with the same logits.")
+        return lora
+
+    def read(self, weight: Weight) -> np.ndarray:
+        return self._arrays[weight.path]
+
+    def digest(self) -> str:
+        return key_of([hashlib.sha256(array.tobytes()).hexdigest() for array in self._arrays.values()])
+
+    def _fill(
+        self, module: Module, block: int, rank: int, pair: list[tensor_files.Tensor], scale: float
+    ) -> None:
+        a, b = (module.stored(leaf, rank) for leaf in ("lora_a", "lora_b"))
+        for stored, tensor in zip((a, b), pair, strict=True):
+            if tensor.shape != stored.shape:
+                raise UserError(
+                    f"{tensor.file}: an adapter of {module.name.format(block)} has shape {tensor.shape}, not "
+                    f"{stored.shape}. Check r and base_model_name_or_path in {ADAPTER_CONFIG}."
+                )
+        rows = (slice(None),) * module.is_bank + (slice(rank),)
+        for part in b.parts:
+            self._arrays[f"{part.layer}/lora_a"][block][..., :rank] = a.part(pair[0].map(), a.parts[0])
+            self._arrays[part.path][block][rows] = b.part(pair[1].map(), part).astype(np.float32) * scale
+
+    def _pattern(self, field: str, module: Module, block: int, usual: str) -> float:
+        """PEFT's rule: the first key that matches the end of the module's name, as a regex."""
+        patterns = self._config.part(field)
+        for key in self._config.get(field) or ():
+            try:
+                if re.fullmatch(rf"(.*\.)?({key})", module.name.format(block)):
+                    return patterns.number(key)
+            except re.error:
+                patterns.refuse(key, "that key is not a valid regex")
+        return self._config.number(usual)
+
+    def _scale(self, alpha: float, rank: int) -> float:
+        return alpha / (math.sqrt(rank) if self._config.switch("use_rslora", False) else rank)

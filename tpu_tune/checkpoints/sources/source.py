@@ -1,0 +1,157 @@
+"""A pretrained model in any format.
+
+Opening one reads only its config. The tokenizer and the weights are fetched when first used.
+"""
+
+import abc
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tpu_tune.checkpoints.formats.tensor_files import Tensor
+from tpu_tune.checkpoints.sources.banks import ScatteredBank
+from tpu_tune.checkpoints.sources.location import Location
+from tpu_tune.data.chat.templates import Prompting
+from tpu_tune.data.tokenization.tokenizer import VOCABULARIES, Tokenizer
+from tpu_tune.errors import UserError
+from tpu_tune.families.family import Family
+from tpu_tune.families.storage import Stored, blocks
+from tpu_tune.model.config import ModelConfig, Weight
+from tpu_tune.storage.files import read_json
+
+
+class Source(abc.ABC):
+    model_config: ModelConfig
+    storage: list[Stored]
+    dropouts: list[str]
+    """The config's dropout rates, which training does not apply."""
+    chat: bool | None = None
+    """Whether prompts are chat messages. None leaves that to whether there is a template."""
+    expected_fingerprint: str | None = None
+    is_untied: bool = False
+    """Whether it has a head of its own, although its config.json ties that to the embeddings."""
+
+    def __init__(self, location: Location, config: dict[str, Any], configs: Location) -> None:
+        self.location, self.config, self.name = location, config, location.name
+        self.configs = configs
+        """Where the config and the tokenizer are read: with the weights, or in a run's copy of them."""
+
+    @abc.abstractmethod
+    def as_hf(self) -> tuple[Family, dict[str, Any]]:
+        """The family that holds this model for transformers, and its config.json."""
+
+    @property
+    @abc.abstractmethod
+    def companions(self) -> list[Path]:
+        """The tokenizer's files and the generation config, in Hugging Face's form and in one folder."""
+
+    @property
+    @abc.abstractmethod
+    def tokenizer_files(self) -> list[Path]:
+        """What the `companions` are made from, in the model's own form."""
+
+    @abc.abstractmethod
+    def carried(self) -> Iterator[tuple[str, np.ndarray]]:
+        """The tensors that are not tuned, such as a vision tower's, in Hugging Face's form."""
+
+    @abc.abstractmethod
+    def _list_tensors(self) -> dict[str, Tensor]: ...
+
+    @abc.abstractmethod
+    def _may_be_unused(self, name: str) -> bool: ...
+
+    @functools.cached_property
+    def small_files(self) -> dict[str, bytes]:
+        """The content of every file that is read, apart from the weights, by its path in the model."""
+        folder = self.configs.folder
+        files = [folder / "config.json", *self.tokenizer_files]
+        return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(file.name in VOCABULARIES for file in self.companions)
+
+    def tokenizer(self, prompting: Prompting) -> Tokenizer:
+        if not self.has_tokenizer:
+            raise self.configs.missing(
+                f"{self.configs.name} has no tokenizer.json. Add its tokenizer, or give input_ids."
+            )
+        if prompting.chat is None:
+            prompting = dataclasses.replace(prompting, chat=self.chat)
+        return Tokenizer(self.companions[0].parent, self.end_ids, self.model_config.vocab, prompting)
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        """The model's own, or else the token ids in its config."""
+        for file in self.companions:
+            if file.name == "generation_config.json":
+                return read_json(file)
+        return {
+            name: self.config[name]
+            for name in ("bos_token_id", "eos_token_id", "pad_token_id")
+            if name in self.config
+        }
+
+    @property
+    def end_ids(self) -> list[int]:
+        ids = self.generation_config.get("eos_token_id", self.config.get("eos_token_id"))
+        return [i for i in (ids if isinstance(ids, list) else [ids]) if type(i) is int]
+
+    @property
+    def dtype(self) -> str:
+        """The type that the embeddings are stored in."""
+        return self.tensors[self.storage[0].names(0)[0]].dtype.name
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the weights wherever they lie, from a few samples of every tensor."""
+        return _fingerprint(self.tensors)
+
+    def read(self, weight: Weight) -> Iterator[Any]:
+        """The weight of each block in turn, or the one array of a weight that is not stacked."""
+        stored = next(stored for stored in self.storage if weight in stored.parts)
+        for block in blocks(self.model_config, weight):
+            tensors = [self.tensors[name] for name in stored.names(block)]
+            yield ScatteredBank(tensors) if stored.apart else stored.part(tensors[0].map(), weight)
+
+    @functools.cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """The stored tensors, checked against the config."""
+        found = self._list_tensors()
+        wanted = {
+            name: stored.shape
+            for stored in self.storage
+            for block in blocks(self.model_config, stored.parts[0])
+            for name in stored.names(block)
+        }
+        fix = "The weights and config.json do not belong together; get both from one source."
+        for name, shape in wanted.items():
+            if name not in found:
+                files = sorted({tensor.file for tensor in found.values()})
+                raise UserError(
+                    f"{files[0] if len(files) == 1 else self.name} lacks the tensor {name}. {fix}"
+                )
+            if found[name].shape != shape:
+                raise UserError(
+                    f"{found[name].file}: {name} has shape {found[name].shape}, not {shape}. {fix}"
+                )
+        for name in found.keys() - wanted.keys():
+            if not self._may_be_unused(name):
+                raise UserError(f"{found[name].file} holds {name}, which the model would not use. {fix}")
+        if self.expected_fingerprint and _fingerprint(found) != self.expected_fingerprint:
+            raise UserError(
+                f"{self.name} does not hold the weights that the run started from. Restore that model."
+            )
+        return found
+
+
+def _fingerprint(tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(name.encode() + tensors[name].samples())
+    return digest.hexdigest()

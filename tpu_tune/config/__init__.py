@@ -1,0 +1,1 @@
+"""Settings, and their parsing from flags, YAML and keywords."""

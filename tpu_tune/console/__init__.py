@@ -1,0 +1,1 @@
+"""What people see in a terminal or a notebook: messages, tables, progress bars and charts."""

@@ -1,0 +1,161 @@
+"""A choice of a store's examples: split for evaluation, and fitted to a row's length. It holds no tokens."""
+
+import dataclasses
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from tpu_tune.data.readers.sources import DataSource
+from tpu_tune.data.shapes import Shape
+from tpu_tune.data.tokenization.notes import Notes, places
+from tpu_tune.data.tokenization.store import Store
+from tpu_tune.errors import UserError
+from tpu_tune.storage.folders import remembered
+
+
+@dataclass(frozen=True)
+class Examples:
+    name: str
+    source: DataSource
+    shape: Shape
+    store: Store
+    numbers: np.ndarray
+    """Which of the store's examples each is, or is a piece of."""
+    starts: np.ndarray
+    lengths: np.ndarray
+    targets: np.ndarray
+    start_id: int | None
+    """Where a text has this token in front, so has each of its pieces."""
+    skipped: int = 0
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def all_of(cls, source: DataSource, shape: Shape, store: Store, start_id: int | None) -> "Examples":
+        """`start_id` is the config's. It serves for token ids, which no tokenizer has seen."""
+        if shape.kind != "input_ids":
+            start_id = store.start[0] if store.start else None
+        notes = Notes(source, store.about["notes"])
+        with store.passing_through():
+            ends, targets = store.index["end"].copy(), store.index["targets"].copy()
+        lengths = np.diff(ends, prepend=0)
+        arrays = np.arange(len(ends)), ends - lengths, lengths, targets
+        return cls(source.name, source, shape, store, *arrays, start_id, notes.bad_rows, tuple(notes))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Ids and unshifted labels."""
+        span = slice(self.starts[index], self.starts[index] + self.lengths[index])
+        if self._lacks_start(index):  # It takes the place of a token that is no target here.
+            ids = self.store.ids[span].copy()
+            ids[0] = self.start_id
+            return ids, ids
+        return self.store.ids[span], self.store.labels[span]
+
+    def _lacks_start(self, index: int) -> bool:
+        """Whether this is a later piece of a text that has the start token."""
+        if self.start_id is None:
+            return False
+        number = self.numbers[index]
+        first = self.store.index["end"][number - 1] if number else 0
+        return self.starts[index] > first and self.store.ids[first] == self.start_id
+
+    def place(self, index: int) -> str:
+        entry = self.store.index[self.numbers[index]]
+        return self.source.files[entry["file"]].place(entry["line"])
+
+    def split(self, share: float, seed: int) -> tuple["Examples", "Examples"]:
+        """The examples to train on, and those held out. Whole examples move, or the end of a lone text."""
+        # The examples that one chat gives share its turns, so they stay together.
+        origins = self.store.index["row"][self.numbers] if self.shape.is_chat else self.numbers
+        distinct = np.unique(origins)
+        count = max(1, round(share * len(distinct)))
+        if len(self) == 1 and self.shape.kind == "text":
+            tail = max(2, round(share * self.lengths[0]))
+            lengths = np.array([max(self.lengths[0] - tail, 0), min(tail, self.lengths[0])])
+            starts = np.array([0, lengths[0]])
+            both = dataclasses.replace(
+                self, numbers=np.zeros(2, int), starts=starts, lengths=lengths, targets=(lengths - 1).clip(0)
+            )
+            held = np.array([False, True])
+        elif count >= len(distinct):
+            raise UserError(
+                f"--eval-split {share} leaves none of {self.name} to train on. Lower it, or add data."
+            )
+        else:
+            chosen = np.random.default_rng(seed).permutation(len(distinct))[:count]
+            both, held = self, np.isin(origins, distinct[chosen])
+        return both._only(~held), dataclasses.replace(
+            both._only(held), name=f"{self.name} (held out)", skipped=0, notes=()
+        )
+
+    @property
+    def can_split(self) -> np.ndarray:
+        """Pieces of a chat, or of labelled ids, would lose the prompt that their answer depends on."""
+        is_plain = not self.shape.is_chat and "labels" not in self.shape.columns[1:]
+        return (self.targets == self.lengths - 1) & is_plain
+
+    @property
+    def longest_indivisible(self) -> int:
+        return int(self.lengths[~self.can_split & (self.targets > 0)].max(initial=0))
+
+    def too_long(self, seq_len: int) -> np.ndarray:
+        """Which examples have tokens to train, but fit no row and cannot be split."""
+        return (self.lengths > seq_len) & ~self.can_split & (self.targets > 0)
+
+    def fitted(self, seq_len: int) -> "Examples":
+        """Splits long text. Skips, with a note, long chats and examples with nothing to train."""
+        empty, long = self.targets == 0, self.too_long(seq_len)
+        notes = list(self.notes)
+        if long.any():
+            notes.append(
+                f"skipped {self.described(long)} longer than --seq-len {seq_len}; --seq-len "
+                f"{self.longest_indivisible} keeps all."
+            )
+        if empty.any():
+            notes.append(
+                f"skipped {self.described(empty)} without a token to train; give each an answer or some text."
+            )
+        kept = self._only(~(long | empty))
+        if not len(kept):
+            raise UserError(f"Nothing is left of {self.name}: {' '.join(notes)}")
+        kept = dataclasses.replace(kept, skipped=self.skipped + len(self) - len(kept), notes=tuple(notes))
+        return kept._in_pieces(seq_len) if kept.lengths.max() > seq_len else kept
+
+    def described(self, chosen: np.ndarray) -> str:
+        """How many are chosen, and where the first are."""
+        first, count = self.store.index[self.numbers[chosen][:3]], int(chosen.sum())
+        where = places(self.source, zip(first["file"], first["line"], strict=True), count)
+        return f"{count:,} of {len(self):,} examples ({where})"
+
+    def fingerprint(self) -> str:
+        """Names the tokens themselves, wherever their file lies and whatever tokenized them."""
+
+        def from_tokens() -> str:
+            digest = hashlib.sha256()
+            for first in range(0, len(self), 4096):
+                with self.store.passing_through():
+                    for index in range(first, min(first + 4096, len(self))):
+                        ids, labels = self[index]
+                        digest.update(len(ids).to_bytes(8, "little") + ids.tobytes() + labels.tobytes())
+            return digest.hexdigest()
+
+        spans = [hashlib.sha256(array.data).hexdigest() for array in (self.starts, self.lengths)]
+        return remembered([self.store.key, spans, self.start_id], from_tokens)
+
+    def _only(self, chosen: np.ndarray) -> "Examples":
+        if chosen.dtype == bool and chosen.all():
+            return self
+        arrays = {name: getattr(self, name)[chosen] for name in ("numbers", "starts", "lengths", "targets")}
+        return dataclasses.replace(self, **arrays)
+
+    def _in_pieces(self, seq_len: int) -> "Examples":
+        """Pieces overlap by one token, because a piece's first token is never a target."""
+        counts = (self.lengths - 2) // (seq_len - 1) + 1
+        whole = self._only(np.repeat(np.arange(len(self)), counts))
+        before = (np.arange(len(whole)) - np.repeat(np.cumsum(counts) - counts, counts)) * (seq_len - 1)
+        lengths = np.minimum(whole.lengths - before, seq_len)
+        targets = np.where(whole.lengths > seq_len, lengths - 1, whole.targets)
+        return dataclasses.replace(whole, starts=whole.starts + before, lengths=lengths, targets=targets)

@@ -1,0 +1,105 @@
+"""Chat templates as text: those that ship with tpu-tune, and what a run adds to one."""
+
+import datetime
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tpu_tune.errors import UserError
+from tpu_tune.storage.files import read_text, user_path
+
+FILE = "chat_template.jinja"
+TURN_ENDS = ("<end_of_turn>", "<|eot_id|>", "<|im_end|>")
+PLAIN_MARKERS = ("llama2", "mistral")
+"""These work with a vocabulary that spells their markers in several tokens."""
+CLOCK = "strftime_now"
+
+_FOLDER = Path(__file__).parent / "chat_templates"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompting:
+    """How a model's prompts are written. A run records it, and an export's chat template includes it."""
+
+    chat: bool | None = None
+    """Whether prompts are chat messages. None leaves that to whether there is a template."""
+    chat_template: str | None = None
+    """In place of the source's."""
+    system: str | None = None
+    """For chats that have no system message."""
+    prompt_template: str | None = None
+    """Makes a prompt from columns. A chat template cannot hold this one."""
+    template_date: str | None = None
+    """What a template takes for today."""
+    answer_opening: str | None = None
+    """What the template put before every trained answer, such as an empty thought. Prompts end with it."""
+
+
+def file_of(name: str) -> str:
+    """Where transformers keeps a model's template of this name."""
+    return FILE if name == "default" else f"additional_chat_templates/{name}.jinja"
+
+
+def shipped(name: str) -> str:
+    return (_FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def named(name: str) -> str:
+    """What --chat-template names."""
+    names = sorted(file.stem for file in _FOLDER.iterdir())
+    if name in names:
+        return shipped(name)
+    if "{" in name or not user_path(name).is_file():
+        raise UserError(f"--chat-template is neither a Jinja file nor one of: {', '.join(names)}.")
+    return read_text(user_path(name))
+
+
+def markers(name: str) -> list[str]:
+    """The tokens with which a shipped template marks turns."""
+    return list(dict.fromkeys(re.findall(r"<\|[a-z_]+\|>|<[a-z]+_of_turn>|\[/?INST\]", shipped(name))))
+
+
+def joined(named: Mapping[str, str]) -> str | None:
+    """One template that chooses as transformers does: `tool_use` for a chat with tools, else `default`."""
+    default, for_tools = named.get("default"), named.get("tool_use")
+    if not (default and for_tools):
+        return default or for_tools
+    return f"{{% if tools %}}\n{_inner(for_tools)}{{% else %}}\n{_inner(default)}{{% endif %}}"
+
+
+def with_system_and_date(template: str, prompting: Prompting) -> str:
+    if prompting.template_date:
+        day = datetime.date.fromisoformat(prompting.template_date)
+        call = rf"""{CLOCK}\(\s*(["'])([^"']*)\1\s*\)"""
+        template = re.sub(call, lambda found: _literal(day.strftime(found[2])), template)
+        template = re.sub(rf"{CLOCK} is defined", "true", template)
+        if CLOCK in template:
+            raise UserError(
+                f"The chat template's date cannot be pinned. Copy the template, give {CLOCK} its format in "
+                "quotes, and pass that file as --chat-template."
+            )
+    if prompting.system:
+        system = f"[{{'role': 'system', 'content': {_literal(prompting.system)}}}]"
+        return (
+            f"{{%- if messages[0]['role'] != 'system' %}}{{%- set messages = {system} + messages %}}"
+            f"{{%- endif %}}\n{template}"
+        )
+    return template
+
+
+def with_opening(template: str, opening: str | None) -> str:
+    if not opening:
+        return template
+    condition = "add_generation_prompt and enable_thinking is undefined"
+    return f"{_inner(template)}{{% if {condition} %}}{{{{- {_literal(opening)} }}}}{{%- endif %}}"
+
+
+def _inner(template: str) -> str:
+    """Jinja drops a template's last line end, which it would keep if more followed."""
+    return template.removesuffix("\n").removesuffix("\r")
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,155 @@
+"""Takes each row through the stages, once a first pass has found the rows' boilerplate."""
+
+import collections
+import dataclasses
+import json
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from tpu_tune.config.settings import CleanSettings, ReadSettings
+from tpu_tune.console.display import byte_size, say, warn
+from tpu_tune.console.meter import Meter
+from tpu_tune.data.cleaning import filters
+from tpu_tune.data.cleaning.boilerplate import Census
+from tpu_tune.data.cleaning.contexts import shape_beside_context
+from tpu_tune.data.cleaning.documents import Document
+from tpu_tune.data.cleaning.duplicates import ExactDuplicates, NearDuplicates
+from tpu_tune.data.cleaning.overlap import Overlap
+from tpu_tune.data.cleaning.redaction import redacted
+from tpu_tune.data.corpus import Shaped, look_at
+from tpu_tune.data.readers.documents import language
+from tpu_tune.data.readers.objects import as_json
+from tpu_tune.data.readers.opening import ROW_LIMIT, File
+from tpu_tune.data.readers.rows import BadRow
+from tpu_tune.data.tokenization.notes import Notes
+from tpu_tune.data.tokenization.preparing import reading_for
+from tpu_tune.errors import UserError
+from tpu_tune.storage.files import user_path
+
+Stage = Callable[[Document], str | None]
+
+
+class Pipeline:
+    """`scratch` opens a new file, for what would not fit in memory."""
+
+    def __init__(self, settings: CleanSettings, scratch: Callable[[], IO[bytes]]) -> None:
+        s = self._settings = settings
+        self._inputs = look_at(s.data, s, without=s.eval_data, detect=shape_beside_context)
+        columns = ReadSettings(encoding=s.encoding, skip_bad_rows=s.skip_bad_rows, text_column=s.eval_column)
+        usual = None if s.eval_column else s
+        held_out = look_at(s.eval_data, columns, usual, detect=shape_beside_context) if s.eval_data else []
+        if ids := [one.source.name for one in (*self._inputs, *held_out) if one.shape.kind == "input_ids"]:
+            raise UserError(f"{ids[0]} holds token ids. Clean the text that they were made from.")
+        self.read = self.kept = 0
+        self.removed: dict[str, int] = {}
+        self.redactions: collections.Counter[str] = collections.Counter()
+        self.events: list[dict[str, Any]] = []
+        self._own_stages = [self._for_columns(one) for one in self._inputs]
+        self._stages: dict[str, Stage] = {}
+        if s.keywords:
+            self._stages["keywords"] = filters.Keywords(user_path(s.keywords), s.keyword_threshold or 1)
+        if held_out:
+            self._stages["eval overlap"] = Overlap(d for one in held_out for d in self._documents(one, False))
+        self._stages["exact duplicates"] = ExactDuplicates()
+        if s.near_duplicates:
+            self._stages["near duplicates"] = NearDuplicates(scratch(), Census(scratch()))
+
+    def write(self, output: IO[str]) -> None:
+        self._survey()
+        for one, own in zip(self._inputs, self._own_stages, strict=True):
+            stages = own | self._stages
+            self.removed = dict.fromkeys(stages, 0) | self.removed
+            for document in self._documents(one, True):
+                self.read += 1
+                verdicts = ((name, stage(document)) for name, stage in stages.items())
+                if found := next((verdict for verdict in verdicts if verdict[1]), None):
+                    self._remove(document.row.file, document.row.line, found[0], str(found[1]))
+                else:
+                    output.write(self._line(document))
+                    self.kept += 1
+
+    def _survey(self) -> None:
+        """Shows every row to the stages that compare rows. The second pass tells what is wrong with any."""
+        stages = [stage for stage in self._stages.values() if isinstance(stage, NearDuplicates | Overlap)]
+        if not stages:
+            return
+        for one in self._inputs:
+            say(f"Looking for boilerplate in {one.source.name}.")
+            for document in self._read(one, Notes(one.source)):
+                if isinstance(document, Document):
+                    for stage in stages:
+                        stage.survey(document)
+
+    def _line(self, document: Document) -> str:
+        row, counts = document.row, collections.Counter[str]()
+        try:
+            cells = redacted(row.cells, counts) if self._settings.redact else row.cells
+            line = json.dumps(cells, ensure_ascii=False, default=as_json)
+        except (TypeError, ValueError) as error:
+            raise row.error(f"the row cannot be written as JSON: {error}.") from None
+        if counts:
+            self.redactions += counts
+            self._record(
+                row.file, row.line, "redaction", ", ".join(f"{n} {kind}" for kind, n in counts.items())
+            )
+        return line + "\n"
+
+    def _for_columns(self, one: Shaped) -> dict[str, Stage]:
+        s, row = self._settings, one.first_row
+        stages: dict[str, Stage] = {"empty": lambda d: None if d.text.strip() else "no text"}
+        if s.licenses:
+            licence = str(
+                filters.find_column(row, s.license_column, filters.LICENSE_COLUMNS, "--license-column")
+            )
+            stages["licence"] = lambda d: filters.unwanted_license(d.row.optional(licence), s.licenses or ())
+        needed = "--path-column" if s.code or s.languages or s.path_column else None
+        path = (
+            ""
+            if s.code is False
+            else filters.find_column(row, s.path_column, filters.PATH_COLUMNS, needed) or ""
+        )
+        # Web text has paths too, of the archives that it came from.
+        if path and (needed or one.source.is_documents or language(str(row.cell(path)))):
+            wanted = filters.file_patterns(s.languages) if s.languages else None
+            stages["language"] = lambda d: filters.unwanted_language(str(d.row.optional(path)), wanted)
+            stages["code quality"] = lambda d: filters.poor_code(str(d.row.optional(path)), d.text)
+        return stages
+
+    def _documents(self, one: Shaped, is_input: bool) -> Iterator[Document]:
+        say(f"Reading {one.source.name} as {one.shape}.")
+        notes = Notes(one.source)
+        for document in self._read(one, notes):
+            if isinstance(document, Document):
+                yield document
+            elif is_input:
+                self.read += 1
+                self._remove(document.file, document.line, "bad rows", "it cannot be read")
+        for note in notes:
+            warn(f"{one.source.name}: {note}")
+
+    def _read(self, one: Shaped, notes: Notes) -> Iterator[Document | BadRow]:
+        """A bad row ends it, unless those are to be skipped."""
+        source, size = one.source, one.source.size
+        reading = dataclasses.replace(reading_for(one.settings), block=ROW_LIMIT // 2, note=notes.add)
+        with Meter(size) as meter:
+            for number, row in enumerate(source.rows(reading)):
+                try:
+                    if isinstance(row, BadRow):
+                        raise row
+                    document = Document.of(row, one.shape)
+                except BadRow as bad:
+                    notes.bad(bad, self._settings.skip_bad_rows)
+                    yield bad
+                else:
+                    yield document
+                if number % 256 == 0:
+                    meter.show(
+                        source.position, f"{source.name}: {byte_size(source.position)} of {byte_size(size)}"
+                    )
+
+    def _remove(self, file: File, line: int, stage: str, reason: str) -> None:
+        self.removed[stage] = self.removed.get(stage, 0) + 1
+        self._record(file, line, stage, reason)
+
+    def _record(self, file: File, line: int, stage: str, reason: str) -> None:
+        self.events.append({"file": file.label, "line": line, "stage": stage, "reason": reason})

@@ -1,0 +1,1 @@
+"""Files, folders, buckets and catalogs, as streams of rows."""

@@ -1,0 +1,139 @@
+"""Streams the rows of CSV, TSV and Parquet files."""
+
+import collections
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from tpu_tune.data.readers import headers
+from tpu_tune.data.readers.opening import ROW_LIMIT, TOO_LONG, File, unreadable
+from tpu_tune.data.readers.rows import BadRow, Reading, Row
+from tpu_tune.errors import UserError
+
+_SAMPLE_LINES = 5000
+
+
+def read_csv(file: File, text: IO[str], reading: Reading) -> Iterator[Row | BadRow]:
+    """Every cell stays text. The header decides between commas, semicolons and tabs."""
+    csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
+    lines = _lines(file, text)
+    top = list(itertools.islice(lines, headers.TITLE_LINES))
+    if not any(map(str.strip, top)):
+        top += itertools.islice(filter(str.strip, lines), 1)
+    above, delimiter = _find_header(file, top, reading)
+    titles = [_cells(line, delimiter) for line in top[:above]]
+    header = None
+    for line, cells in _records(file, itertools.chain(top[above:], lines), above + 1, delimiter):
+        if found := unreadable("".join(cells), reading.encoding):
+            if header is None:
+                raise UserError(f"{file.place(line)}: {found[1]}")
+            yield BadRow(file, line + found[0], found[1])
+        elif headers.is_blank(cells):
+            pass
+        elif header is None:
+            header = headers.Header(file, line, cells, titles)
+        elif header.takes(line, cells):
+            reading.note(file, line, "repeated header line(s) passed over")
+        elif len(cells) != len(header.names) or (cells[-1].strip() and not header.names[-1].strip()):
+            yield BadRow(
+                file,
+                line,
+                f"{len(cells)} cells under a header of {header.count}. The first line must name the "
+                f"columns, and a cell that holds {delimiter!r} needs double quotes.",
+            )
+        else:
+            yield Row(file, line, dict(zip(header.names, cells, strict=True)))
+
+
+def _records(file: File, lines: Iterator[str], first: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The cells of the header and of each row, with the line on which they start."""
+    is_tsv = delimiter == "\t"
+    sample = list(itertools.islice(lines, _SAMPLE_LINES if is_tsv else 1))
+    quoting: Any = csv.QUOTE_NONE if is_tsv and _has_bare_quotes(sample) else csv.QUOTE_MINIMAL
+    reader = csv.reader(
+        itertools.chain(sample, lines),
+        delimiter=delimiter,
+        quoting=quoting,
+        strict=True,
+        skipinitialspace=not is_tsv and f"{delimiter} " in "".join(sample),
+    )
+    line = first
+    try:  # An open quote swallows the rows after it, so neither fault can be skipped.
+        for cells in reader:
+            following = first + reader.line_num
+            if is_tsv and following > line + 1 and _joins_rows(cells):
+                raise UserError(
+                    f"{file.place(line)}: a double quote there joins lines {line} to {following - 1}, which "
+                    "look like rows of their own. If they are, put that cell in double quotes and double "
+                    "those inside it. If they are one row, save the table as CSV or .xlsx."
+                )
+            yield line, cells
+            line = following
+    except csv.Error as error:
+        problem = TOO_LONG if "field limit" in str(error) else f"bad CSV ({error})."
+        raise UserError(f"{file.place(line)}: {problem} Check the double quotes there.") from None
+
+
+def _has_bare_quotes(lines: list[str]) -> bool:
+    """Spreadsheets quote a TSV's cells, and programs often do not.
+
+    Text after a closing quote shows that, and so does a quote that stays open over whole rows."""
+    try:
+        collections.deque(csv.reader(lines, delimiter="\t", strict=True), maxlen=0)
+    except csv.Error as error:
+        tabs = {line.count("\t") for line in lines if line.strip()}
+        return "expected after" in str(error) or (len(tabs) == 1 and tabs != {0})
+    return False
+
+
+def _joins_rows(cells: list[str]) -> bool:
+    """Whether a row's first and last lines are each as wide as all of it, and not by indented text."""
+    first, *others = "\t".join(cells).split("\n")
+    tabs = len(cells) - 1
+    are_whole = first.count("\t") == others[-1].count("\t") == tabs > 0
+    return are_whole and any(line.count("\t") == tabs and not line.startswith("\t") for line in others)
+
+
+def _lines(file: File, text: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(ROW_LIMIT + 1), ""), start=1):
+        if len(line) > ROW_LIMIT:
+            raise UserError(f"{file.place(number)}: {TOO_LONG}")
+        yield line.removeprefix("\ufeff")  # Joined files keep their byte-order marks.
+
+
+def _find_header(file: File, top: list[str], reading: Reading) -> tuple[int, str]:
+    """How many lines stand above the header, and its delimiter."""
+    declared = re.fullmatch(r"sep=(.)\n", top[0]) if top else None  # Excel's way to name the delimiter.
+    choices = declared[1] if declared else "\t" if file.suffix == ".tsv" else ",;\t"
+    delimiters = [max(choices, key=line.count) for line in top]
+    cells = list(map(_cells, top, delimiters))
+    if declared:
+        cells[0] = []
+    above = headers.find(file, cells, reading)
+    return above, delimiters[above] if top else choices[0]
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+
+def read_parquet(file: File, stream: IO[bytes]) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False).iter_batches(256)
+        for number, cells in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+            yield Row(file, number, {name: without_nulls(value) for name, value in cells.items()})
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise UserError(f"{file.label} is not a whole Parquet file: {error}. Copy it again.") from None
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object the keys of all the others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [without_nulls(inner) for inner in value]
+    return value

@@ -1,0 +1,1 @@
+"""Rows to cached tokens and labels."""

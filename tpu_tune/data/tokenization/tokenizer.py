@@ -1,0 +1,257 @@
+"""A model's tokenizer and chat template. It loads when first used, which cached data never does."""
+
+import bisect
+import functools
+import hashlib
+import importlib
+import importlib.metadata
+import itertools
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tpu_tune.data.chat import answers, templates
+from tpu_tune.data.chat.chats import Chat
+from tpu_tune.data.chat.omissions import check_prompt
+from tpu_tune.data.chat.rendering import Renderer
+from tpu_tune.data.chat.styles import GUARD
+from tpu_tune.data.chat.templates import Prompting
+from tpu_tune.data.prompts import from_value
+from tpu_tune.data.readers.rows import listed
+from tpu_tune.errors import UserError
+
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+FILES = (
+    *VOCABULARIES,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    *map(templates.file_of, ("default", "tool_use", "rag")),
+)
+
+
+def import_transformers() -> Any:
+    """Slow, and not needed for data that is already token ids."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Its notice that torch is absent.
+    return importlib.import_module("transformers")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, end_ids: Sequence[int], vocab: int, prompting: Prompting) -> None:
+        self._folder, self._model_ends, self._vocab, self.prompting = folder, list(end_ids), vocab, prompting
+        self._splits = functools.cache(self._splits_before_a_word)
+
+    def identity(self, for_chats: bool) -> list[Any]:
+        """All that decides the tokens of text, or of chats."""
+        files = {name: path.read_bytes() for name in FILES if (path := self._folder / name).is_file()}
+        digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+        versions = [importlib.metadata.version(name) for name in ("tokenizers", "transformers")]
+        p = self.prompting
+        tells_time = any(
+            templates.CLOCK.encode() in t for t in (*files.values(), (p.chat_template or "").encode())
+        )
+        chats = [p.chat_template, p.system, tells_time and p.template_date] if for_chats else []
+        return [digests, versions, self._model_ends, self._vocab, *chats]
+
+    @functools.cached_property
+    def _inner(self) -> Any:
+        try:
+            inner = import_transformers().AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+            inner.backend_tokenizer.no_truncation()  # Lengths are checked against --seq-len instead.
+            inner.backend_tokenizer.no_padding()
+        except Exception as error:  # tokenizers raises bare Exceptions.
+            raise UserError(
+                f"Cannot load the tokenizer in {self._folder}: {error}. Restore its files."
+            ) from None
+        if inner.eos_token_id is None:
+            if not self._model_ends:
+                raise UserError(
+                    f"The tokenizer in {self._folder} has no end token. Set eos_token in its config."
+                )
+            inner.eos_token = inner.convert_ids_to_tokens(self._model_ends[0])
+        return inner
+
+    @functools.cached_property
+    def backend(self) -> Any:
+        return self._inner.backend_tokenizer
+
+    @property
+    def start_token(self) -> str | None:
+        return self._inner.bos_token
+
+    @property
+    def end_token(self) -> str:
+        return self._inner.eos_token
+
+    @functools.cached_property
+    def adds_start(self) -> bool:
+        return self.backend.encode("a").ids[0] == self._inner.bos_token_id
+
+    @functools.cached_property
+    def start(self) -> list[int]:
+        """The token that a text starts with, if the model uses any."""
+        return [self._inner.bos_token_id] * self.adds_start
+
+    @functools.cached_property
+    def end(self) -> int:
+        return self._inner.eos_token_id
+
+    @functools.cached_property
+    def _own_named(self) -> dict[str, str]:
+        """The model's chat templates by their names."""
+        own = self._inner.chat_template or {}
+        return own if isinstance(own, dict) else {"default": own}
+
+    @functools.cached_property
+    def _own_template(self) -> str | None:
+        joined = templates.joined(self._own_named)
+        if self._own_named and not joined and not self.prompting.chat_template:
+            raise UserError(
+                f"The model has the chat templates {listed(self._own_named)}, and none is named 'default'. "
+                "Save one as a file, and give that as --chat-template."
+            )
+        return joined
+
+    @functools.cached_property
+    def renderer(self) -> Renderer:
+        """Prompts have the `answer_opening` after what it renders."""
+        own = self._own_template
+        template = self.prompting.chat_template or own or templates.shipped("plain")
+        if template is not own and template in map(templates.shipped, ("plain", "bare", "chatml")):
+            template = "{{ bos_token }}" * self.adds_start + template
+        renderer = Renderer(
+            templates.with_system_and_date(template, self.prompting),
+            self._inner.special_tokens_map,
+            {token.content: token.special for token in self.backend.get_added_tokens_decoder().values()},
+            [token for i in (self.end, *self._model_ends) if (token := self.backend.id_to_token(i))],
+        )
+        system = Chat([{"role": "system", "content": self.prompting.system}])
+        if self.prompting.system and renderer.guarded(system) != system:
+            raise UserError("--system spells one of the model's special tokens. Give the message alone.")
+        return renderer
+
+    @property
+    def template(self) -> str:
+        """For other tools: it writes prompts as `encode_prompt` does."""
+        return templates.with_opening(self.renderer.template, self.prompting.answer_opening)
+
+    @property
+    def named_templates(self) -> dict[str, str]:
+        """`template` as the default, and the model's other templates unless the run replaced them."""
+        p = self.prompting
+        named = {}
+        if not p.chat_template:
+            for name, own in self._own_named.items():
+                if not re.fullmatch(r"[\w-]+", name):
+                    raise UserError(
+                        f"The chat template {name!r} needs a name that a file can have. Rename it."
+                    )
+                named[name] = templates.with_opening(templates.with_system_and_date(own, p), p.answer_opening)
+        return named | {"default": self.template}
+
+    @property
+    def has_own_template(self) -> bool:
+        return self.template == self._own_template
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The model's end tokens, and those with which its template ends an answer."""
+        turn_ends = map(self.backend.token_to_id, self.renderer.turn_ends)
+        return list(dict.fromkeys([self.end, *self._model_ends, *turn_ends]))
+
+    def literal(self) -> "Tokenizer":
+        """A copy that reads the text of a special token as plain text."""
+        copy = Tokenizer(self._folder, self._model_ends, self._vocab, self.prompting)
+        copy.backend.encode_special_tokens = True
+        return copy
+
+    def encode_prompt(self, text: Any, chat: bool | None = None) -> list[int]:
+        text = from_value(text, self.prompting.prompt_template)
+        if not isinstance(text, str):
+            raise UserError(f"A prompt must be text, not {type(text).__name__}.")
+        if re.search("[\ud800-\udfff]", text):
+            raise UserError("A prompt holds bytes that are not UTF-8. Set the terminal or the file to UTF-8.")
+        p = self.prompting
+        chat = p.chat if chat is None else chat
+        if bool(p.chat_template or p.system or self._inner.chat_template) if chat is None else chat:
+            return self.encode_chat_prompt(Chat([{"role": "user", "content": text}]))
+        if not (ids := self.started(self.encode(text))):
+            raise UserError("A prompt is empty, and this model has no start token. Give it some text.")
+        return ids
+
+    def encode_chat_prompt(self, chat: Chat) -> list[int]:
+        """The ids that training puts before an answer to `chat`, which ends with a user or tool turn."""
+        guarded = self.renderer.guarded(chat)
+        check_prompt(self.renderer, chat)
+        prompt = answers.prompt(self.renderer, guarded)
+        prompt.text += self.prompting.answer_opening or ""
+        return self.encode_rendered(prompt)[0]
+
+    def encode_rendered(self, rendered: answers.Rendered) -> tuple[list[int], list[tuple[int, int]]]:
+        """Ids and their characters. Before each answer they are the ids of its prompt alone."""
+        text = rendered.text
+        ids, offsets = self.with_offsets(text, [])
+        token_ends = [end for _, end in offsets]
+        cuts = []
+        for answer in rendered.answers:
+            first = bisect.bisect_right(token_ends, answer.start)
+            if offsets[first][0] < answer.start or self.splits_space_before(text, answer.start):
+                cuts.append(answer.start)
+        return self.with_offsets(text, cuts) if cuts else (ids, offsets)
+
+    def splits_space_before(self, text: str, start: int) -> bool:
+        """GPT-2's rule makes one token of two line ends that end a prompt, and two if a word follows."""
+        space = text[max(start - 2, 0) : start]
+        return len(space) == 2 and space.isspace() and self._splits(space)
+
+    def _splits_before_a_word(self, space: str) -> bool:
+        alone = self.encode(f"a{space}")
+        return self.encode(f"a{space}b")[: len(alone)] != alone
+
+    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+        """The text that `ids` add to `after`. Alone, some tokenizers would drop their leading space."""
+        before, whole = (self._inner.decode(list(part)) for part in (after, [*after, *ids]))
+        return whole[len(before) :] if whole.startswith(before) else self._inner.decode(list(ids))
+
+    def encode(self, text: str, is_continued: bool = False) -> list[int]:
+        lead, count = self.lead if is_continued else ("", 0)
+        return self.known(self.backend.encode(lead + text, add_special_tokens=False).ids[count:])
+
+    def started(self, ids: list[int]) -> list[int]:
+        return ids if ids[:1] == self.start else self.start + ids
+
+    @functools.cached_property
+    def lead(self) -> tuple[str, int]:
+        """SentencePiece puts a space before every text. To go on with one without that, encode this
+        text in front of it and drop this many tokens."""
+        adds_space = self.encode("a") + self.encode("\nb") != self.encode("a\nb")
+        return ("\n", len(self.encode("\n"))) if adds_space else ("", 0)
+
+    def with_offsets(self, text: str, cuts: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
+        """Ids and their characters. No token spans a cut or a GUARD."""
+        ids, offsets = [], []
+        guards = [found.start() for found in re.finditer(GUARD, text)]
+        for start, end in itertools.pairwise(sorted({0, *cuts, *guards, len(text)})):
+            lead, count = self.lead if start else ("", 0)
+            start += text[start] == GUARD
+            piece = self.backend.encode(lead + text[start:end], add_special_tokens=False)
+            ids += piece.ids[count:]
+            shift = start - len(lead)
+            # Some tokenizers give a token of spaces no width.
+            offsets += [(shift + min(a, b - 1), shift + b) for a, b in piece.offsets[count:]]
+        return self.known(ids), offsets
+
+    def known(self, ids: list[int]) -> list[int]:
+        if self._has_extra_tokens and ids and max(ids) >= self._vocab:
+            token = self.backend.id_to_token(max(ids))
+            raise UserError(
+                f"The tokenizer has the token {token!r}, but the model lacks it. Remove it from the text."
+            )
+        return ids
+
+    @functools.cached_property
+    def _has_extra_tokens(self) -> bool:
+        return max(self.backend.get_vocab().values()) >= self._vocab

@@ -1,0 +1,1 @@
+"""Text generation: the KV cache, sampling, and prompts to completions."""

@@ -1,0 +1,242 @@
+"""Generation with a sharded key-value cache.
+
+Prompts are padded on the left, so every row writes the same cache slot. They are read in fixed pieces,
+and lengths and sampling settings are arguments: one program serves all prompts that fit its cache.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+
+from tpu_tune.config.settings import SamplingSettings
+from tpu_tune.console.meter import Meter
+from tpu_tune.model import forward
+from tpu_tune.model.block import Context, Params, block, rotations
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.forward import Execution
+from tpu_tune.ops.attention import attend, causal
+from tpu_tune.sharding.mesh import ROW_AXES, constrain, fitting_spec
+
+Cache = tuple[jax.Array, jax.Array]
+"""Keys and values, each (layers, rows, kv_heads, slots, head_dim)."""
+
+_PIECE = 32
+_FEWEST_SLOTS = 512
+_CACHE_AXES = (None, ROW_AXES, ("model", "fsdp"), ("model", "fsdp"), None)
+"""Axes that the rows or heads cannot use split the slots, so that one prompt's cache is sharded too."""
+
+
+def complete(
+    config: ModelConfig,
+    execution: Execution,
+    params: Params,
+    prompts: Sequence[Sequence[int]],
+    stop_ids: Sequence[int],
+    sampling: SamplingSettings,
+) -> list[list[int]]:
+    """The new tokens for each prompt, up to but not including a stop token, or to the last position."""
+    rows = rows_at_once(len(prompts), sampling)
+    by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    completions: dict[int, list[int]] = {}
+    with Meter(len(prompts)) if len(prompts) > rows else contextlib.nullcontext() as meter:
+        for first in range(0, len(prompts), rows):
+            group = {index: prompts[index] for index in by_length[first : first + rows]}
+            completions |= _complete_batch(config, execution, params, group, rows, stop_ids, sampling)
+            if meter:
+                meter.show(len(completions), f"{len(completions):,} of {len(prompts):,} prompts")
+    return [completions[index] for index in range(len(prompts))]
+
+
+def rows_at_once(prompts: int, sampling: SamplingSettings) -> int:
+    return min(sampling.batch_size, 1 << (prompts - 1).bit_length())
+
+
+def most_new_tokens(config: ModelConfig, prompt_length: int, sampling: SamplingSettings) -> int:
+    return max(0, min(sampling.max_new_tokens, config.max_positions - prompt_length))
+
+
+def cache_slots(config: ModelConfig, prompt_lengths: Sequence[int], sampling: SamplingSettings) -> int:
+    """For prompts that are completed together. They end in one slot, and the shortest may go on longest."""
+    end = _prompt_end(prompt_lengths) + most_new_tokens(config, min(prompt_lengths), sampling)
+    return max(_FEWEST_SLOTS, 1 << (end - 1).bit_length())
+
+
+def working_bytes(config: ModelConfig, execution: Execution, rows: int, slots: int) -> int:
+    """What each device needs beside the weights: its share of the cache, and of one block's scores."""
+    shape = _cache_shape(config, rows, slots)
+    sharding = NamedSharding(execution.mesh, fitting_spec(execution.mesh, shape, *_CACHE_AXES))
+    layers, *sizes, head_dim = sharding.shard_shape(shape)
+    cache = 2 * layers * head_dim * jnp.dtype(execution.dtype).itemsize
+    scores = 4 * _PIECE * config.heads // config.kv_heads
+    return math.prod(sizes) * (cache + scores)
+
+
+def _prompt_end(prompt_lengths: Sequence[int]) -> int:
+    return -(-max(prompt_lengths) // _PIECE) * _PIECE
+
+
+def _cache_shape(config: ModelConfig, rows: int, slots: int) -> tuple[int, ...]:
+    return config.layers, rows, config.kv_heads, slots, config.head_dim
+
+
+def _complete_batch(
+    config: ModelConfig,
+    execution: Execution,
+    params: Params,
+    group: dict[int, Sequence[int]],
+    rows: int,
+    stop_ids: Sequence[int],
+    sampling: SamplingSettings,
+) -> dict[int, list[int]]:
+    """By each prompt's number, which also seeds its sampling."""
+    prompt_lengths = [len(prompt) for prompt in group.values()]
+    prompt_end = _prompt_end(prompt_lengths)
+    tokens = np.zeros((rows, cache_slots(config, prompt_lengths, sampling)), np.int32)
+    starts, limits = np.full(rows, prompt_end, np.int32), np.zeros(rows, np.int32)
+    seeds = np.zeros((rows, 2), np.uint32)
+    for row, (index, prompt) in enumerate(group.items()):
+        starts[row] -= len(prompt)
+        tokens[row, starts[row] : prompt_end] = prompt
+        limits[row] = most_new_tokens(config, len(prompt), sampling)
+        seeds[row] = sampling.seed, index
+    out, lengths = jax.device_get(
+        _generate(
+            config,
+            execution,
+            params,
+            tokens,
+            starts,
+            (prompt_end, limits),
+            np.asarray(stop_ids, np.int32),
+            (seeds, float(sampling.temperature), float(sampling.top_p)),
+        )
+    )
+    return {index: out[row, prompt_end:][: lengths[row]].tolist() for row, index in enumerate(group)}
+
+
+def empty_cache(config: ModelConfig, execution: Execution, rows: int, slots: int) -> Cache:
+    zeros = constrain(
+        jnp.zeros(_cache_shape(config, rows, slots), execution.dtype), execution.mesh, *_CACHE_AXES
+    )
+    return zeros, zeros
+
+
+def extend(
+    config: ModelConfig,
+    execution: Execution,
+    params: Params,
+    cache: Cache,
+    tokens: jax.Array,
+    slot: Any,
+    starts: jax.Array,
+) -> tuple[jax.Array, Cache]:
+    """Runs `tokens` (rows, n) from `slot` on. Gives the last one's output (rows, hidden) and the cache.
+
+    `starts` (rows,) is the slot of each row's first real token.
+    """
+    slots, all_slots = slot + jnp.arange(tokens.shape[1]), jnp.arange(cache[0].shape[3])
+    started = all_slots >= starts[:, None, None]
+    near, far = (causal(slots, all_slots, window) & started for window in (config.window, None))
+    positions = slots - starts[:, None]
+    # With so few tokens it is cheaper to move activations than weights, so the compiler places them.
+    context = Context(
+        execution.mesh,
+        execution.target,
+        rotations(config, positions),
+        positions >= 0,
+        lambda activation, _: activation,
+    )
+
+    stacks, whole = forward.block_weights(config, execution, params, frozen=True)
+
+    def run_block(carry: tuple[jax.Array, Cache], inputs: tuple[jax.Array, Params]) -> tuple[Any, None]:
+        (x, cache), (layer, sliced) = carry, inputs
+        written = list(cache)
+
+        def attend_to_cache(query: jax.Array, key: jax.Array, value: jax.Array, local: Any) -> jax.Array:
+            for index, part in enumerate((key, value)):
+                written[index] = jax.lax.dynamic_update_slice(
+                    cache[index], part[None], (layer, 0, 0, slot, 0)
+                )
+            allowed = near if local is None else jnp.where(local, near, far)
+            return attend(query, written[0][layer], written[1][layer], allowed, config.attention_cap)
+
+        x, _ = block(config, {**sliced, **whole}, x, context, attend_to_cache)
+        return (x, tuple(written)), None
+
+    x = forward.embed(
+        config, params, tokens, jnp.clip(positions, 0, config.max_positions - 1), execution.dtype
+    )
+    (x, cache), _ = jax.lax.scan(run_block, (x, cache), (jnp.arange(config.layers), stacks))
+    return forward.finish(config, params, x[:, -1]), cache
+
+
+def sample(logits: jax.Array, keys: jax.Array, temperature: Any, top_p: Any) -> jax.Array:
+    """One token for each row of `logits` (rows, vocab), with a random key for each row."""
+
+    def nucleus(scaled: jax.Array) -> jax.Array:
+        ranked = jnp.sort(scaled, axis=-1, descending=True)
+        chances = jax.nn.softmax(ranked)
+        needed = jnp.cumsum(chances, axis=-1) - chances < top_p
+        floor = jnp.min(jnp.where(needed, ranked, jnp.inf), axis=-1, keepdims=True)
+        return jnp.where(scaled >= floor, scaled, -jnp.inf)
+
+    def draw() -> jax.Array:
+        scaled = jax.lax.cond(top_p < 1, nucleus, lambda scaled: scaled, logits / temperature)
+        return jax.vmap(jax.random.categorical)(keys, scaled)
+
+    return jax.lax.cond(temperature > 0, draw, lambda: jnp.argmax(logits, axis=-1))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _generate(
+    config: ModelConfig,
+    execution: Execution,
+    params: Params,
+    tokens: jax.Array,
+    starts: jax.Array,
+    bounds: tuple[Any, Any],
+    stop_ids: jax.Array,
+    sampling: tuple[jax.Array, Any, Any],
+) -> tuple[jax.Array, jax.Array]:
+    """Fills `tokens` (rows, slots), and also gives each row's count of new tokens.
+
+    `bounds` are the slot after the prompts, and the most new tokens for each row.
+    """
+    (prompt_end, limits), (seeds, temperature, top_p) = bounds, sampling
+    rows, slots = tokens.shape
+    keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
+
+    def read_piece(index: jax.Array, state: tuple[jax.Array, Cache]) -> tuple[jax.Array, Cache]:
+        piece = jax.lax.dynamic_slice_in_dim(tokens, index * _PIECE, _PIECE, axis=1)
+        return extend(config, execution, params, state[1], piece, index * _PIECE, starts)
+
+    def write_token(state: Any) -> Any:
+        slot, tokens, lengths, done, (hidden, cache) = state
+        step_keys = jax.vmap(jax.random.fold_in, (0, None))(keys, slot - prompt_end)
+        new = sample(forward.logits(config, params, hidden), step_keys, temperature, top_p)
+        done |= jnp.isin(new, stop_ids)
+        lengths += ~done
+        read = extend(config, execution, params, cache, new[:, None], slot, starts)
+        return slot + 1, tokens.at[:, slot].set(new), lengths, done | (lengths == limits), read
+
+    nothing_read = (
+        jnp.zeros((rows, config.hidden), execution.dtype),
+        empty_cache(config, execution, rows, slots),
+    )
+    read = jax.lax.fori_loop(0, prompt_end // _PIECE, read_piece, nothing_read)
+    _, tokens, lengths, _, _ = jax.lax.while_loop(
+        lambda state: ~state[3].all(),
+        write_token,
+        (prompt_end, tokens, jnp.zeros(rows, jnp.int32), limits == 0, read),
+    )
+    return constrain(tokens, execution.mesh, None, None), constrain(
+        lengths, execution.mesh, None
+    )  # For every host.

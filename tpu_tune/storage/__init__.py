@@ -1,0 +1,1 @@
+"""Paths, buckets, the cache and folders that appear whole."""

@@ -1,1 +1,0 @@
-"""Where weights come from, and the formats that they go to."""
