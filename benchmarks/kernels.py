@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from tpu_tune.moe.experts import Experts
-from tpu_tune.moe.layer import Bank, Weights, mixture
+from tpu_tune.moe.layer import ExpertWeights, MoeWeights, mixture
 from tpu_tune.ops import quantized, splash
 from tpu_tune.ops.attention import attend, causal
 from tpu_tune.ops.grouped import Grouping, Groups, grouped_matmul
@@ -96,7 +96,9 @@ def _experts(devices, target, way, chunks):
 
     def ours(x, *banks):
         execution = {"activation": "silu", "mesh": mesh, "target": target, "exchange": way, "chunks": chunks}
-        return mixture(experts, Weights(router, *map(Bank, banks)), x + leads.astype(x.dtype), **execution)[0]
+        return mixture(
+            experts, MoeWeights(router, *map(ExpertWeights, banks)), x + leads.astype(x.dtype), **execution
+        )[0]
 
     def plain(x, gate, up, down):
         x = x + leads

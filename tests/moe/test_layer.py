@@ -13,7 +13,7 @@ from tests.support.targets import CPU, SIMULATED_V5E
 from tpu_tune import UserError
 from tpu_tune.moe import layer
 from tpu_tune.moe.experts import Experts
-from tpu_tune.moe.layer import Bank, Weights, mixture
+from tpu_tune.moe.layer import ExpertWeights, MoeWeights, mixture
 from tpu_tune.ops import grouped
 from tpu_tune.sharding.mesh import make_mesh
 
@@ -28,7 +28,9 @@ def inputs(experts, routing):
         return random.normal(0, 0.4, shape).astype("f")
 
     def bank(rows, columns):
-        return Bank(*(draw(experts.count, *shape) for shape in ((rows, columns), (rows, 3), (3, columns))))
+        return ExpertWeights(
+            *(draw(experts.count, *shape) for shape in ((rows, columns), (rows, 3), (3, columns)))
+        )
 
     x, real, bias = draw(8, 7, HIDDEN), np.ones((8, 7), bool), np.zeros(experts.count, "f")
     if routing == "all pick the same":
@@ -39,7 +41,7 @@ def inputs(experts, routing):
         real = np.arange(7) < np.array([7, 0, 3, 1, 7, 5, 0, 2])[:, None]
     banks = (bank(HIDDEN, WIDTH), bank(HIDDEN, WIDTH), bank(WIDTH, HIDDEN))
     shared = (draw(HIDDEN, 4), draw(HIDDEN, 4), draw(4, HIDDEN))
-    return Weights(draw(HIDDEN, experts.count), *banks, bias, shared=shared), x, real
+    return MoeWeights(draw(HIDDEN, experts.count), *banks, bias, shared=shared), x, real
 
 
 def dense(experts, weights, x, real):
@@ -134,13 +136,13 @@ def test_whatever_a_tpu_leaves_in_spare_rows_reaches_nothing(monkeypatch, exchan
 
 def test_the_balance_loss_by_hand_ignores_padding_and_reaches_the_router():
     experts = Experts(2, 1, balance_weight=1.0)
-    banks = [Bank(np.ones((2, 2, 2), "f"))] * 3
+    banks = [ExpertWeights(np.ones((2, 2, 2), "f"))] * 3
     x = np.log([[3, 1], [1, 4], [9, 1], [1, 99]]).astype("f")  # The router is the identity.
 
     def balance(router):
         return mixture(
             experts,
-            Weights(router, *banks),
+            MoeWeights(router, *banks),
             x,
             np.array([1, 1, 1, 0]),
             activation="silu",

@@ -54,7 +54,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.ops.tuning import compiler_options
 from tpu_tune.moe.experts import Experts
-from tpu_tune.moe.layer import Bank, Weights, mixture
+from tpu_tune.moe.layer import ExpertWeights, MoeWeights, mixture
 from tpu_tune.planning import compiler
 from tpu_tune.sharding.mesh import make_mesh
 from tpu_tune.sharding.target import Target
@@ -72,7 +72,7 @@ def loss(weights, x):
     y, _ = mixture(Experts(32, 2), weights, x, activation="silu", **how)
     return (y**2).sum()
 
-weights = Weights(array((width, 32)), *[Bank(array((32, width, width), "expert"))] * 3)
+weights = MoeWeights(array((width, 32)), *[ExpertWeights(array((32, width, width), "expert"))] * 3)
 step = jax.jit(jax.grad(loss, 1), compiler_options=compiler_options(target, chunks))
 print(step.lower(weights, array((8 * tokens, width), "expert")).compile().as_text())
 """

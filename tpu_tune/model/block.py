@@ -130,16 +130,18 @@ def _ffw(config: ModelConfig, params: Params, context: Context, x: jax.Array) ->
     return project("ffw_linear", ACTIVATIONS[config.activation](gate) * up)
 
 
-def _expert_weights(config: ModelConfig, params: Params, context: Context, dtype: Any) -> moe.Weights:
-    def bank(name: str) -> moe.Bank:
+def _expert_weights(config: ModelConfig, params: Params, context: Context, dtype: Any) -> moe.MoeWeights:
+    def bank(name: str) -> moe.ExpertWeights:
         layer = f"{BLOCK}experts/{name}"
         kernel = _kernel(weights(config)[f"{layer}/kernel"], params, context, dtype)
         if config.lora and f"{layer}/lora_a" in params:
-            return moe.Bank(kernel, params[f"{layer}/lora_a"] * config.lora.scale, params[f"{layer}/lora_b"])
-        return moe.Bank(kernel)
+            return moe.ExpertWeights(
+                kernel, params[f"{layer}/lora_a"] * config.lora.scale, params[f"{layer}/lora_b"]
+            )
+        return moe.ExpertWeights(kernel)
 
     gate, up, down = map(bank, ("ffw_gating", "ffw_gating_2", "ffw_linear"))
-    return moe.Weights(
+    return moe.MoeWeights(
         params[ROUTER], gate, up, down, params.get(ROUTER_BIAS), params.get(SLOTS), layer=params.get(LAYER)
     )
 

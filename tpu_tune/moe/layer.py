@@ -24,7 +24,7 @@ from tpu_tune.sharding.mesh import on_each_device, open_axes
 from tpu_tune.sharding.target import Target
 
 
-class Bank(NamedTuple):
+class ExpertWeights(NamedTuple):
     """One projection of every expert: x·kernel + (x·a)·b, with the experts in front of each shape."""
 
     kernel: jax.Array
@@ -32,12 +32,12 @@ class Bank(NamedTuple):
     b: jax.Array | None = None
 
 
-class Weights(NamedTuple):
+class MoeWeights(NamedTuple):
     router: jax.Array
     """(hidden, experts)"""
-    gate: Bank
-    up: Bank
-    down: Bank
+    gate: ExpertWeights
+    up: ExpertWeights
+    down: ExpertWeights
     bias: jax.Array | None = None
     slots: jax.Array | None = None
     """(experts,) where each expert lies in the banks, if they are not in their own order."""
@@ -49,7 +49,7 @@ class Weights(NamedTuple):
 
 def mixture(
     experts: Experts,
-    weights: Weights,
+    weights: MoeWeights,
     x: jax.Array,
     real: jax.Array | None = None,
     *,
@@ -104,7 +104,7 @@ def _sharded(
     exchange: Exchange | None,
     chunks: int,
     quantization: MatmulQuantization | None,
-    banks: tuple[Bank, ...],
+    banks: tuple[ExpertWeights, ...],
     layer: jax.Array | None,
     x: jax.Array,
     slots: jax.Array,
@@ -141,7 +141,7 @@ def _sharded(
     def bank_spec(inputs: str | None, outputs: str | None) -> Any:
         stack = () if layer is None else (None,)
         specs: Any = (*stack, expert, inputs, outputs), (expert, inputs, None), (expert, None, outputs)
-        return Bank(*(cast(Any, PartitionSpec(*axes)) for axes in specs))
+        return ExpertWeights(*(cast(Any, PartitionSpec(*axes)) for axes in specs))
 
     if mesh is None:
         return on_device(banks, layer, x, slots, shares)
@@ -158,7 +158,7 @@ def _feed_forward(
     activation: str,
     execution: Grouping,
     name: Callable[[jax.Array, str], jax.Array],
-    banks: tuple[Bank, ...],
+    banks: tuple[ExpertWeights, ...],
     layer: jax.Array | None,
 ) -> exchanges.Compute:
     def times(x: jax.Array, sizes: jax.Array, kernels: list[Any], adapters: list[Any]) -> list[jax.Array]:
@@ -172,7 +172,7 @@ def _feed_forward(
             for y in grouped_matmul(x, part, groups, way)
         ]
 
-    def project(banks: tuple[Bank, ...], x: jax.Array, sizes: jax.Array) -> Iterator[jax.Array]:
+    def project(banks: tuple[ExpertWeights, ...], x: jax.Array, sizes: jax.Array) -> Iterator[jax.Array]:
         adapters = [bank.a for bank in banks if bank.a is not None]
         results = times(x, sizes, [bank.kernel for bank in banks], adapters)
         lows = iter(results[len(banks) :])

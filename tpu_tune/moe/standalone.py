@@ -7,7 +7,7 @@ from jax.sharding import Mesh
 
 from tpu_tune.errors import UserError, suggest
 from tpu_tune.moe.experts import Experts
-from tpu_tune.moe.layer import Bank, Weights, mixture
+from tpu_tune.moe.layer import ExpertWeights, MoeWeights, mixture
 from tpu_tune.moe.routing import Balance
 from tpu_tune.ops.activations import ACTIVATIONS
 from tpu_tune.sharding.target import Target
@@ -44,7 +44,7 @@ def apply(
     activation: str,
     mesh: Mesh | None,
 ) -> tuple[jax.Array, Balance]:
-    gate, up, down = (Bank(kernels[f"experts_{name}"]) for name in ("gate", "up", "down"))
+    gate, up, down = (ExpertWeights(kernels[f"experts_{name}"]) for name in ("gate", "up", "down"))
     shared = (
         (kernels["shared_gate"], kernels["shared_up"], kernels["shared_down"])
         if "shared_up" in kernels
@@ -52,7 +52,7 @@ def apply(
     )
     return mixture(
         experts,
-        Weights(kernels["router"], gate, up, down, bias, shared=shared),
+        MoeWeights(kernels["router"], gate, up, down, bias, shared=shared),
         x,
         mask,
         activation=activation,
