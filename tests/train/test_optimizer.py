@@ -3,7 +3,8 @@ import numpy as np
 import optax
 import pytest
 
-from tpu_tune.train.optimizer import AdamW, TrainState, learning_rates
+from tpu_tune.checkpoints.runs.state import TrainState
+from tpu_tune.train.optimizer import AdamW, learning_rates
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ class _Training:
         self, given: TrainSettings, folder: RunFolder, devices: Sequence[jax.Device], keeps_source: bool
     ) -> None:
         self.folder = folder
-        past = self.past = resume.find_past(folder, given)
+        past = self.past = resume.find_resume_state(folder, given)
         accepts_skipping = bool(given.seq_len)
         if past:
             given, stored = past.continued(given), past.reopened(given)
@@ -242,7 +242,7 @@ class _Training:
         say(f"{self.folder} has finished its {done} steps. Raise --steps or --epochs to train on.")
         return self._result({}, True)
 
-    def _announce_resuming(self, past: resume.Past, done: int) -> None:
+    def _announce_resuming(self, past: resume.ResumeState, done: int) -> None:
         message, before = f"Resuming after step {done} of {self.steps}", past.settings.steps or 0
         if self.steps != before:
             s = self.settings

@@ -3,19 +3,14 @@
 import collections
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import jax
 import numpy as np
 
-from tpu_tune.checkpoints.runs.bits import bit_sum
+from tpu_tune.checkpoints.runs.state import Shards, on_host
 from tpu_tune.console.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.model.block import Params
-from tpu_tune.sharding import hosts
-
-Shards = dict[str, np.ndarray]
-"""The distinct parts of an array that this host has, by the text of their index."""
 
 
 def shards_of(array: jax.Array) -> Shards:
@@ -23,22 +18,6 @@ def shards_of(array: jax.Array) -> Shards:
         key: np.asarray(shard.data)
         for key, shard in {str(s.index): s for s in array.addressable_shards}.items()
     }
-
-
-def checksums(arrays: Params) -> dict[str, int]:
-    """As a checkpoint's other checksums, but without the devices."""
-    own = {
-        name: sum(int(bit_sum(np.asarray(s.data))) for s in a.addressable_shards if not s.replica_id)
-        for name, a in arrays.items()
-    }
-    every = hosts.gather(own)
-    return {name: sum(sums[name] for sums in every) % 2**32 for name in own}
-
-
-def on_host(shards: Shards, like: Any) -> jax.Array:
-    """A sharded array in host memory."""
-    sharding = like.sharding.with_memory_kind("pinned_host")
-    return jax.make_array_from_callback(like.shape, sharding, lambda index: shards[str(index)])
 
 
 def check_length(decay: float, every: int, steps: int) -> None:

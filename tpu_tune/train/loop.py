@@ -20,6 +20,7 @@ import numpy as np
 from tpu_tune.checkpoints.runs.metrics_file import MetricsFile
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.runs.saving import Saver
+from tpu_tune.checkpoints.runs.state import TrainState
 from tpu_tune.config.settings import TrainSettings
 from tpu_tune.console.display import say
 from tpu_tune.data.batching.batches import Batch, Batches
@@ -33,7 +34,6 @@ from tpu_tune.train import restacking
 from tpu_tune.train.averaging import Average
 from tpu_tune.train.evaluation import mean_loss
 from tpu_tune.train.migration import Migration
-from tpu_tune.train.optimizer import TrainState
 from tpu_tune.train.progress import Progress
 from tpu_tune.train.resume import fixed_settings
 from tpu_tune.train.step import Job

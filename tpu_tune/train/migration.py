@@ -11,13 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from tpu_tune.checkpoints.runs.state import TrainState
 from tpu_tune.console.display import say
 from tpu_tune.model.block import Params
 from tpu_tune.model.config import SLOTS, weights
 from tpu_tune.moe import placement
 from tpu_tune.ops.quantized import SCALES
 from tpu_tune.sharding import hosts
-from tpu_tune.train.optimizer import TrainState
 from tpu_tune.train.step import Job
 
 _WINDOW = 50

@@ -1,28 +1,16 @@
 """AdamW and its learning-rate schedules."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+from tpu_tune.checkpoints.runs.state import TrainState
 from tpu_tune.model.block import Params
 
 _FINAL_SHARE = 0.1
-
-
-class TrainState(NamedTuple):
-    """All that training changes, and all that a checkpoint holds. The moments mirror `weights`."""
-
-    step: jax.Array
-    weights: Params
-    mu: Params
-    nu: Params
-    expert_load: jax.Array | None = None
-    """With experts: (layers, experts) the tokens that chose each in the last step that was not skipped, or
-    zeros before it. It is in the model's order, wherever a pipeline or a migration puts the weights."""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, saved_steps
 from tpu_tune.checkpoints.runs.damage import DamagedCheckpoint, reading_together
 from tpu_tune.checkpoints.runs.run_folder import Record, RunFolder
 from tpu_tune.checkpoints.runs.saving import worth_keeping
+from tpu_tune.checkpoints.runs.state import TrainState
 from tpu_tune.checkpoints.stored import StoredModel, open_model, open_run
 from tpu_tune.config.parsing import OF_AN_AXIS, flag, flag_value
 from tpu_tune.config.settings import ChatSettings, HostSettings, ReadSettings, TrainSettings
@@ -17,7 +18,6 @@ from tpu_tune.data.corpus import Corpus
 from tpu_tune.errors import UserError
 from tpu_tune.model.block import Params
 from tpu_tune.train import data_changes
-from tpu_tune.train.optimizer import TrainState
 
 # These change where or how long a run computes, or what it reports, but not its steps so far.
 # The data is compared by its tokens and the model by its weights, and not by their paths.
@@ -48,7 +48,7 @@ def fixed_settings(settings: TrainSettings) -> dict[str, str]:
 
 
 @dataclass(frozen=True)
-class Past:
+class ResumeState:
     """The run so far, in the output folder or in the one to resume from."""
 
     folder: RunFolder
@@ -152,16 +152,16 @@ class Past:
         )
 
 
-def find_past(output: RunFolder, settings: TrainSettings) -> Past | None:
+def find_resume_state(output: RunFolder, settings: TrainSettings) -> ResumeState | None:
     """Whichever folder is further, so that the same command again goes on in the output."""
-    own = Past(output, *output.read(), steps) if (steps := saved_steps(output.place)) else None
+    own = ResumeState(output, *output.read(), steps) if (steps := saved_steps(output.place)) else None
     if not settings.resume_from:
         return own
     folder = RunFolder(settings.resume_from)
     if own and not folder.exists():
         warn(f"--resume-from {folder} holds no run, so this one goes on from its --output.")
         return own
-    other = Past(folder, *folder.read(), saved_steps(folder.place))
+    other = ResumeState(folder, *folder.read(), saved_steps(folder.place))
     if not other.steps:
         raise UserError(
             f"The run {folder} has no checkpoint to resume from. Drop --resume-from to start anew."

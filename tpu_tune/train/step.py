@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+from tpu_tune.checkpoints.runs.state import TrainState
 from tpu_tune.data.batching.batches import Batch
 from tpu_tune.model import forward, multi_token
 from tpu_tune.model.block import Params
@@ -26,7 +27,7 @@ from tpu_tune.sharding.compile_cache import compile_or_load
 from tpu_tune.sharding.mesh import ROW_AXES
 from tpu_tune.sharding.placement import Layout
 from tpu_tune.train.compiling import Options, with_accepted_options
-from tpu_tune.train.optimizer import AdamW, TrainState
+from tpu_tune.train.optimizer import AdamW
 
 
 class CompiledStep(NamedTuple):

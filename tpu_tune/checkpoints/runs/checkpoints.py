@@ -11,41 +11,25 @@ import jax.numpy as jnp
 import numpy as np
 import tensorstore
 
-from tpu_tune.storage import buckets
+from tpu_tune.checkpoints.runs import damage
+from tpu_tune.checkpoints.runs.state import (
+    Shards,
+    TrainState,
+    bit_sum,
+    by_name,
+    device_checksums,
+    host_checksums,
+    on_host,
+)
 from tpu_tune.errors import UserError
 from tpu_tune.model.config import Weight
+from tpu_tune.storage import buckets
 from tpu_tune.storage.places import Place
-from tpu_tune.train import averaging
-from tpu_tune.checkpoints.runs import damage
-from tpu_tune.checkpoints.runs.bits import bit_sum
-from tpu_tune.train.optimizer import TrainState
 
 _COMMITTED = "commit_success.txt"
 """A bucket cannot rename a folder, so there Orbax marks a whole checkpoint with this file."""
 
 _LOAD = "expert_load"
-
-_bit_sum = jax.jit(bit_sum)
-
-
-def by_name(state: TrainState) -> dict[str, Any]:
-    parts = {
-        f"{part}.{path}": array
-        for part in ("weights", "mu", "nu")
-        for path, array in getattr(state, part).items()
-    }
-    load = {} if state.expert_load is None else {_LOAD: state.expert_load}
-    return {"step": state.step, **parts, **load}
-
-
-def checksums(state: TrainState) -> dict[str, int]:
-    """The sum of each array's bit patterns, which is the same on any mesh."""
-    return {name: _checksum(array) for name, array in by_name(state).items()}
-
-
-def _checksum(array: jax.Array) -> int:
-    # Each is waited for, since CPU devices deadlock when dozens of programs with collectives are queued.
-    return int(_bit_sum(array))
 
 
 @dataclass(frozen=True)
@@ -77,8 +61,8 @@ class Checkpoint:
                 for name, target in by_name(like).items()
                 if name != _LOAD or _LOAD in self._names
             }
-        for name, array in arrays.items():
-            self._verify(facts, name, _checksum(array))
+        for name, total in device_checksums(arrays).items():
+            self._verify(facts, name, total)
         weights, mu, nu = (
             {path: arrays[f"{part}.{path}"] for path in like.weights} for part in ("weights", "mu", "nu")
         )
@@ -91,8 +75,8 @@ class Checkpoint:
         """In host memory."""
         with damage.reading_together():
             facts = self.facts()
-            arrays = {path: averaging.on_host(self._shards(f"ema.{path}", a), a) for path, a in like.items()}
-        for path, total in averaging.checksums(arrays).items():
+            arrays = {path: on_host(self._shards(f"ema.{path}", a), a) for path, a in like.items()}
+        for path, total in host_checksums(arrays).items():
             self._verify(facts, f"ema.{path}", total)
         return arrays
 
@@ -163,7 +147,7 @@ class Checkpoint:
         store = self._store() | {"path": name}
         return tensorstore.open({"driver": "zarr", "kvstore": store}, read=True).result()
 
-    def _shards(self, name: str, like: jax.ShapeDtypeStruct) -> averaging.Shards:
+    def _shards(self, name: str, like: jax.ShapeDtypeStruct) -> Shards:
         with damage.explained(self.folder):
             array = self._open(name)
             if (array.shape, array.dtype.numpy_dtype) != (like.shape, like.dtype):

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 
 from tpu_tune.errors import UserError
-from tpu_tune.storage.places import Place
 from tpu_tune.sharding import hosts
+from tpu_tune.storage.places import Place
 
 # tensorstore raises ValueError for everything, so only its text tells: a status for a failed checksum, a
 # missing file or a short one, or the place at which bytes that did arrive could not be unpacked.

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator
 
 import filelock
 
-from tpu_tune.storage import buckets
 from tpu_tune.console.display import say
 from tpu_tune.errors import UserError
-from tpu_tune.storage.places import Place
 from tpu_tune.sharding import hosts
+from tpu_tune.storage import buckets
+from tpu_tune.storage.places import Place
 
 _LOCK = ".lock"
 _BEAT_SECONDS = 5.0

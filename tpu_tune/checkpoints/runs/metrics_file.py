@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from tpu_tune.errors import UserError
-from tpu_tune.storage.places import Place
 from tpu_tune.sharding import hosts
+from tpu_tune.storage.places import Place
 
 Series = tuple[list[int], list[float]]
 """Steps, and a value for each."""

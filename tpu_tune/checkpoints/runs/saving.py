@@ -12,15 +12,14 @@ from typing import Any, Self
 
 import jax
 
-from tpu_tune.storage import buckets
+from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, saved_steps
+from tpu_tune.checkpoints.runs.state import TrainState, by_name, device_checksums, host_checksums
 from tpu_tune.console.display import byte_size, duration, warn
 from tpu_tune.errors import UserError
 from tpu_tune.model.block import Params
-from tpu_tune.storage.places import Place
 from tpu_tune.sharding import hosts
-from tpu_tune.train import averaging
-from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, checksums, saved_steps
-from tpu_tune.train.optimizer import TrainState
+from tpu_tune.storage import buckets
+from tpu_tune.storage.places import Place
 
 _CHUNK_BYTES = 2**26
 """Stacks are cut between blocks, so that an export reads a few at a time."""
@@ -140,7 +139,9 @@ class Saver:
         tree = {name: part for name, part in state._asdict().items() if part is not None}
         if average:
             tree["ema"] = average
-        sums = checksums(state) | {f"ema.{path}": n for path, n in averaging.checksums(average).items()}
+        sums = device_checksums(by_name(state)) | {
+            f"ema.{path}": n for path, n in host_checksums(average).items()
+        }
         chunks = jax.tree.map(
             lambda a: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES, shard_axes=(0,)[: a.ndim]), tree
         )

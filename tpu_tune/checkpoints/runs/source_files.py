@@ -7,11 +7,11 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
+from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.data.chat import templates
 from tpu_tune.errors import UserError
 from tpu_tune.storage.folders import cached, key_of
 from tpu_tune.storage.places import Place
-from tpu_tune.checkpoints.sources.location import Location
 
 Files = Mapping[str, bytes]
 """Each file's content, by its path in the model's folder."""

@@ -10,8 +10,8 @@ from tests.support.disks import leave_free
 from tpu_tune import UserError
 from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, saved_steps
 from tpu_tune.checkpoints.runs.saving import Saver, require_space, worth_keeping
+from tpu_tune.checkpoints.runs.state import TrainState
 from tpu_tune.storage.places import Place
-from tpu_tune.train.optimizer import TrainState
 
 
 def save(folder, monkeypatch, gigabytes, hours):

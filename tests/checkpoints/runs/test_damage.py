@@ -16,9 +16,9 @@ from tpu_tune.checkpoints.runs import damage
 from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, saved_steps
 from tpu_tune.checkpoints.runs.damage import DamagedCheckpoint
 from tpu_tune.checkpoints.runs.saving import Saver, remove_unfinished
+from tpu_tune.checkpoints.runs.state import TrainState
 from tpu_tune.sharding import hosts
 from tpu_tune.storage.places import Place
-from tpu_tune.train.optimizer import TrainState
 
 HARMS = {
     "missing": lambda content: None,
