@@ -8,7 +8,7 @@ import argparse
 import jax
 import numpy as np
 
-from tpu_tune.api.reading import read_corpus
+from tpu_tune.api.data_loading import read_corpus
 from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.config.settings import BatchSettings
 from tpu_tune.data.batching.dealing import deal, row_work

@@ -63,7 +63,7 @@ def start_again(path):
     """Prints the seconds from the first look at the model to a batch deep in the run, once all is
     imported.
     """
-    from tpu_tune.api.reading import read_corpus
+    from tpu_tune.api.data_loading import read_corpus
     from tpu_tune.checkpoints.stored import open_model
     from tpu_tune.config.settings import BatchSettings
 

@@ -17,7 +17,7 @@ import numpy as np
 from benchmarks import kernels
 from benchmarks.cases import FULL, QV
 from tpu_tune import UserError
-from tpu_tune.api.fitting import slice_of
+from tpu_tune.api.auto_config import slice_of
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.data.batching.batches import Batch

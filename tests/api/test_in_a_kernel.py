@@ -11,13 +11,13 @@ import pytest
 
 from tests.support import notebooks, runs
 from tests.support.cases import slow
-from tpu_tune.api import freeing
-from tpu_tune.api.freeing import free_devices
+from tpu_tune.api import device_memory
+from tpu_tune.api.device_memory import free_devices
 
 
 @pytest.fixture(autouse=True)
 def small_models_count(monkeypatch):
-    monkeypatch.setattr(freeing, "WORTH_COLLECTING", 0)
+    monkeypatch.setattr(device_memory, "WORTH_COLLECTING", 0)
 
 
 def held_bytes():

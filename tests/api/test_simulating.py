@@ -10,7 +10,7 @@ import tpu_tune
 from tests.support import models, runs
 from tests.support.processes import SMOLLM
 from tpu_tune import UserError
-from tpu_tune.api import fitting
+from tpu_tune.api import auto_config
 from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.cli.main import main
 from tpu_tune.config.parsing import parse
@@ -84,12 +84,12 @@ def test_a_rehearsal_says_what_would_not_fit_the_chip_or_this_machine(tmp_path, 
     large = {"hidden_size": 4096, "intermediate_size": 16384, "num_hidden_layers": 16}
     model_config = open_model(str(models.write_config(tmp_path, models.LLAMA | large))).model_config
     given = parse(JobSettings, {"model": "m", "simulate": "v5e-1", "method": "full"})
-    monkeypatch.setattr(fitting, "host_memory", lambda: 2**40)
-    fitting.Fitting(given, model_config, find_devices(simulate=1))
+    monkeypatch.setattr(auto_config, "host_memory", lambda: 2**40)
+    auto_config.AutoConfig(given, model_config, find_devices(simulate=1))
     assert "would not fit on a real v5e-1" in capsys.readouterr().err
-    monkeypatch.setattr(fitting, "host_memory", lambda: 2**34)
+    monkeypatch.setattr(auto_config, "host_memory", lambda: 2**34)
     with pytest.raises(UserError, match=r"takes at least 4\d\.\d+ GiB, and this machine has 16.00 GiB"):
-        fitting.Fitting(given, model_config, find_devices(simulate=1))
+        auto_config.AutoConfig(given, model_config, find_devices(simulate=1))
 
 
 @pytest.mark.long

@@ -7,7 +7,7 @@ from tests.support import data, models, reference, styles
 from tests.support.data import turns
 from tpu_tune import UserError
 from tpu_tune.api.generating import generate
-from tpu_tune.api.samples import _prompts_and_answers
+from tpu_tune.api.report_samples import _prompts_and_answers
 from tpu_tune.checkpoints.stored import StoredModel, open_model
 from tpu_tune.data.shapes import NO_LOSS
 from tpu_tune.generation import decoding

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.support import data, models, reference
-from tpu_tune.api.fitting import Fitting
+from tpu_tune.api.auto_config import AutoConfig
 from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings
@@ -20,7 +20,7 @@ BEFORE = np.array([[40, 0, 3, 9, 21, 1, 6, 0], [2, 2, 30, 5, 0, 11, 10, 20]], np
 def step(mixtral):
     stored = open_model(str(mixtral))
     given = parse(JobSettings, {"model": mixtral, "seq_len": 32, "batch_size": 8, "method": "full"})
-    job = Fitting(given, stored.model_config, jax.devices()[:1]).job
+    job = AutoConfig(given, stored.model_config, jax.devices()[:1]).job
     compiled = job.compile()
 
     def step(load=None, packing=True, embedding_factor=1):

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tests.support import data, models, reference
-from tpu_tune.api.fitting import Fitting
+from tpu_tune.api.auto_config import AutoConfig
 from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings
@@ -17,7 +17,7 @@ def one_step(model, devices, batch=None, **settings):
     """The state before a step, the state after it, and its metrics."""
     stored = open_model(str(model))
     given = parse(JobSettings, {"model": model, "seq_len": 32, "batch_size": 8, **settings})
-    job = Fitting(given, stored.model_config, jax.devices()[:devices]).job
+    job = AutoConfig(given, stored.model_config, jax.devices()[:devices]).job
     before = job.initial_state(stored.load(job.model_config, job.state.weights))
     batch = job.put(batch or data.corpus(ROWS).batches(32, 8, packing=True).batch(0))
     return before, *job.lower().compile()(
@@ -93,7 +93,7 @@ def test_every_recomputation_policy_gives_the_same_gradients(llama):
 def test_the_multi_token_loss_matches_the_reference(llama):
     stored = open_model(str(llama))
     given = parse(JobSettings, {"model": llama, "seq_len": 32, "microbatch_size": 4, "mtp_weight": 0.3})
-    job = Fitting(given, stored.model_config, jax.devices()[:1]).job
+    job = AutoConfig(given, stored.model_config, jax.devices()[:1]).job
     random, weights = np.random.default_rng(0), stored.load(job.model_config, job.trained)
     own = {p: random.normal(0, 0.2, a.shape).astype("f") for p, a in weights.items() if p.startswith(MTP)}
     state = job.initial_state(

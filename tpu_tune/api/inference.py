@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 
-from tpu_tune.api.freeing import free_devices
+from tpu_tune.api.batch_sizing import row_lengths
+from tpu_tune.api.data_loading import read_corpus
+from tpu_tune.api.device_memory import free_devices
 from tpu_tune.api.keras_model import Decoder
-from tpu_tune.api.reading import read_corpus
-from tpu_tune.api.sizing import row_lengths
 from tpu_tune.checkpoints.sources import live
 from tpu_tune.checkpoints.stored import StoredModel, open_chosen
 from tpu_tune.config.parsing import mesh_text, parse

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from tpu_tune.api.reading import read_corpus
+from tpu_tune.api.data_loading import read_corpus
 from tpu_tune.checkpoints.sources import live
 from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.config.parsing import parse

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from tpu_tune.api.fitting import slice_of
+from tpu_tune.api.auto_config import slice_of
 from tpu_tune.checkpoints.stored import tuned_config
 from tpu_tune.config.parsing import PathLike, parse
 from tpu_tune.config.settings import (

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tpu_tune.api.reading import training_data
-from tpu_tune.api.sizing import sized
+from tpu_tune.api.batch_sizing import sized
+from tpu_tune.api.data_loading import training_data
 from tpu_tune.checkpoints.sources import live
 from tpu_tune.checkpoints.stored import StoredModel, open_model
 from tpu_tune.compat.dependencies import pip_for_tpu

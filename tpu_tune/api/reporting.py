@@ -4,7 +4,7 @@ import html
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_tune.api.samples import samples_of
+from tpu_tune.api.report_samples import samples_of
 from tpu_tune.config.parsing import PathLike, parse
 from tpu_tune.config.settings import ReportSettings
 from tpu_tune.console.display import warn

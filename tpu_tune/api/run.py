@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from tpu_tune.api.device_memory import on_demand
 from tpu_tune.api.exporting import export
-from tpu_tune.api.freeing import on_demand
 from tpu_tune.api.keras_model import Decoder
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.config.parsing import PathLike

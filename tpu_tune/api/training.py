@@ -10,12 +10,12 @@ from typing import Any
 
 import jax
 
-from tpu_tune.api.fitting import Fitting, slice_of
-from tpu_tune.api.freeing import free_devices
+from tpu_tune.api.auto_config import AutoConfig, slice_of
+from tpu_tune.api.batch_sizing import sized
+from tpu_tune.api.data_loading import announced_steps, training_data
+from tpu_tune.api.device_memory import free_devices
 from tpu_tune.api.keras_model import Decoder
-from tpu_tune.api.reading import announced_steps, training_data
 from tpu_tune.api.run import Run
-from tpu_tune.api.sizing import sized
 from tpu_tune.checkpoints.runs import locking, saving, source_files
 from tpu_tune.checkpoints.runs.run_folder import Record, RunFolder
 from tpu_tune.checkpoints.sources import live
@@ -126,7 +126,7 @@ class _Training:
         self.stored = stored = stored.with_chats(given)
         given = self._read_data(given, devices, accepts_skipping)
         self.source_files = stored.source.small_files  # Read now: they may be edited while the step compiles.
-        self.fitting = Fitting(given, stored.model_config, devices)
+        self.fitting = AutoConfig(given, stored.model_config, devices)
         self.fitting.announce()
         if stored.dropouts:
             warn(f"tpu-tune trains without dropout, although the model has {', '.join(stored.dropouts)}.")

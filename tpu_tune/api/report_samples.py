@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from tpu_tune.api.data_loading import training_data
 from tpu_tune.api.inference import arrange
-from tpu_tune.api.reading import training_data
 from tpu_tune.checkpoints.runs.checkpoints import saved_steps
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.stored import StoredModel, open_model, open_run

@@ -9,7 +9,7 @@ import pytest
 import tpu_tune
 from tests.support import data, models, runs
 from tpu_tune import UserError
-from tpu_tune.api.sizing import sized
+from tpu_tune.api.batch_sizing import sized
 from tpu_tune.cli.main import app
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings

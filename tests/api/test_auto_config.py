@@ -6,7 +6,7 @@ import yaml
 
 from tests.support import models, runs
 from tpu_tune import UserError
-from tpu_tune.api import fitting
+from tpu_tune.api import auto_config
 from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.train import loop, step
 from tpu_tune.train.step import Job
@@ -31,7 +31,7 @@ def compile_fails(monkeypatch):
                 raise jax.errors.JaxRuntimeError(TOO_LARGE)
             return compile_step(job)
 
-        monkeypatch.setattr(fitting, "slice_of", lambda *_: parse_slice("v5e-1"))
+        monkeypatch.setattr(auto_config, "slice_of", lambda *_: parse_slice("v5e-1"))
         monkeypatch.setattr(Job, "compile", failing)
         return tried
 

@@ -32,7 +32,7 @@ from tpu_tune.train.jobs import make_job
 _SMALLER = "Rehearse with a smaller model or shorter rows, and check the real job with plan."
 
 
-class Fitting:
+class AutoConfig:
     """`settings` and `job` are the present choice. Compiling may swap it for a smaller one."""
 
     def __init__(
