@@ -16,13 +16,13 @@ from tpu_tune.errors import UserError
 if TYPE_CHECKING:
     from tpu_tune.api.cleaning import clean_data
     from tpu_tune.api.exporting import export
-    from tpu_tune.api.growing import grow
     from tpu_tune.api.inference import evaluate, load
     from tpu_tune.api.inspecting import inspect_data
     from tpu_tune.api.layouts import describe_layout
     from tpu_tune.api.planning import plan
     from tpu_tune.api.reporting import report
     from tpu_tune.api.training import finetune
+    from tpu_tune.api.upcycling import grow
     from tpu_tune.moe.keras_layer import MixtureOfExperts
     from tpu_tune.sharding.keras_models import check_layout, layout_map
 
@@ -46,7 +46,7 @@ __all__ = [
 _HOMES = {
     "FlaxMixtureOfExperts": "moe.flax_module",  # Not in __all__, since it needs the extra `flax`.
     "MixtureOfExperts": "moe.keras_layer",
-    "grow": "api.growing",
+    "grow": "api.upcycling",
     "check_layout": "sharding.keras_models",
     "clean_data": "api.cleaning",
     "inspect_data": "api.inspecting",

@@ -11,7 +11,7 @@ import yaml
 import tpu_tune
 from tests.support import models, reference, runs
 from tpu_tune import UserError
-from tpu_tune.checkpoints.formats import tensor_files
+from tpu_tune.checkpoints.formats import safetensors_files
 from tpu_tune.checkpoints.runs import source_files
 from tpu_tune.checkpoints.stored import open_model
 
@@ -242,7 +242,7 @@ def test_an_export_appears_whole_or_not_at_all(tuned, tmp_path, monkeypatch):
         path.write_text("half")
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(tensor_files, "write_file", full_disk)
+    monkeypatch.setattr(safetensors_files, "write_file", full_disk)
     with pytest.raises(UserError, match="No space left"):
         tuned["lora"].export(tmp_path / "out")
     assert not list(tmp_path.iterdir())

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from tpu_tune.api.inference import arrange
-from tpu_tune.checkpoints.stored import StoredModel, open_chosen
+from tpu_tune.checkpoints.stored import StoredModel, open_from_settings
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import GenerateSettings, SamplingSettings
 from tpu_tune.console.display import say
@@ -20,7 +20,7 @@ def generate(**settings: Any) -> list[dict[str, Any]]:
     sampling = SamplingSettings(
         **{f.name: getattr(given, f.name) for f in dataclasses.fields(SamplingSettings)}
     )
-    stored = open_chosen(given).with_chats(given)
+    stored = open_from_settings(given).with_chats(given)
     prompts = _prompts(given, stored)
     already_filled = dataclasses.replace(stored.prompting, prompt_template=None)
     stored = dataclasses.replace(stored, prompting=already_filled)

@@ -8,8 +8,8 @@ from tpu_tune.api.batch_sizing import row_lengths
 from tpu_tune.api.data_loading import read_corpus
 from tpu_tune.api.device_memory import free_devices
 from tpu_tune.api.keras_model import Decoder
-from tpu_tune.checkpoints.sources import live
-from tpu_tune.checkpoints.stored import StoredModel, open_chosen
+from tpu_tune.checkpoints.sources import in_memory
+from tpu_tune.checkpoints.stored import StoredModel, open_from_settings
 from tpu_tune.config.parsing import mesh_text, parse
 from tpu_tune.config.settings import EvalSettings, LoadSettings
 from tpu_tune.console.display import say
@@ -35,10 +35,12 @@ def load(model: Any, **settings: Any) -> Decoder:
     `model` is anything that `--model` takes, or a KerasHub `CausalLM`. Takes `mesh`, `layout`, `dtype`,
     `checkpoint`, `device` and `simulate`.
     """
-    with live.named(model) as name:
-        needs_tokenizer = live.is_live(model) and getattr(model, "preprocessor", None) is not None
+    with in_memory.as_preset(model) as name:
+        needs_tokenizer = (
+            in_memory.is_keras_hub_model(model) and getattr(model, "preprocessor", None) is not None
+        )
         given = parse(LoadSettings, {"model": name, **settings})
-        return _load(given, open_chosen(given), needs_tokenizer)
+        return _load(given, open_from_settings(given), needs_tokenizer)
 
 
 def evaluate(model: Any, data: Any, **settings: Any) -> dict[str, Any]:
@@ -46,13 +48,13 @@ def evaluate(model: Any, data: Any, **settings: Any) -> dict[str, Any]:
 
     Takes the settings of `tpu-tune eval` as keywords.
     """
-    with live.named(model) as name:
+    with in_memory.as_preset(model) as name:
         return _evaluate(parse(EvalSettings, objects.with_names({"model": name, "data": data, **settings})))
 
 
 def _evaluate(given: EvalSettings) -> dict[str, Any]:
     require_data(given.data)
-    stored = open_chosen(given).with_chats(given)
+    stored = open_from_settings(given).with_chats(given)
     execution, layout = arrange(given, stored, given.batch_size)
     defaults.check_seq_len(given.seq_len, stored.model_config)
     with hosts.together():

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from tpu_tune.api.data_loading import read_corpus
-from tpu_tune.checkpoints.sources import live
+from tpu_tune.checkpoints.sources import in_memory
 from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import InspectSettings
@@ -15,7 +15,7 @@ from tpu_tune.train import defaults
 
 def inspect_data(model: Any, data: Any, **settings: Any) -> Inspection:
     """What `finetune` would train on. Takes the settings of `tpu-tune data inspect`, and loads no weights."""
-    with live.named(model) as name:
+    with in_memory.as_preset(model) as name:
         given = parse(InspectSettings, objects.with_names({"model": name, "data": data, **settings}))
         stored = open_model(given.model).with_chats(given)
         defaults.check_seq_len(given.seq_len, stored.model_config)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tpu_tune.api.batch_sizing import sized
 from tpu_tune.api.data_loading import training_data
-from tpu_tune.checkpoints.sources import live
+from tpu_tune.checkpoints.sources import in_memory
 from tpu_tune.checkpoints.stored import StoredModel, open_model
 from tpu_tune.compat.dependencies import pip_for_tpu
 from tpu_tune.config.parsing import PathLike, mesh_text, parse
@@ -38,7 +38,7 @@ def plan(config: PathLike | None = None, **settings: Any) -> Plan:
 
     Takes every setting of `tpu-tune plan` as a keyword. Those that are given stay fixed.
     """
-    with live.named(settings.get("model"), config_only=True) as name:
+    with in_memory.as_preset(settings.get("model"), config_only=True) as name:
         return _plan(parse(PlanSettings, objects.with_names(settings | {"model": name}), config))
 
 

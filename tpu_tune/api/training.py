@@ -17,8 +17,8 @@ from tpu_tune.api.device_memory import free_devices
 from tpu_tune.api.keras_model import Decoder
 from tpu_tune.api.run import Run
 from tpu_tune.checkpoints.runs import locking, saving, source_files
-from tpu_tune.checkpoints.runs.run_folder import Record, RunFolder
-from tpu_tune.checkpoints.sources import live
+from tpu_tune.checkpoints.runs.run_folder import RunFolder, RunRecord
+from tpu_tune.checkpoints.sources import in_memory
 from tpu_tune.checkpoints.stored import open_model, open_run
 from tpu_tune.config.parsing import PathLike, as_config, flag, parse
 from tpu_tune.config.settings import ChatSettings, Sources, TrainSettings
@@ -74,7 +74,7 @@ def finetune(config: PathLike | None = None, **settings: Any) -> Run:
 
 def _finetune(config: PathLike | None, settings: dict[str, Any]) -> Run:
     started = time.monotonic()
-    with live.named(settings.get("model")) as name:
+    with in_memory.as_preset(settings.get("model")) as name:
         given = parse(TrainSettings, objects.with_names(settings | {"model": name}), config)
         devices = find_devices(given.device, given.simulate, given)
         with hosts.together():
@@ -85,7 +85,9 @@ def _finetune(config: PathLike | None, settings: dict[str, Any]) -> Run:
         free_devices()
         with hosts.loss_explained(), locking.owning(folder.place) as check_owner:
             with hosts.together():
-                training = _Training(given, folder, devices, keeps_source=live.is_live(settings.get("model")))
+                training = _Training(
+                    given, folder, devices, keeps_source=in_memory.is_keras_hub_model(settings.get("model"))
+                )
             with training.fitting.out_of_memory_explained():
                 return training.run(started + given.max_time.seconds if given.max_time else None, check_owner)
 
@@ -119,7 +121,7 @@ class _Training:
         past = self.past = resume.find_resume_state(folder, given)
         accepts_skipping = bool(given.seq_len)
         if past:
-            given, stored = past.continued(given), past.reopened(given)
+            given, stored = past.continued_settings(given), past.open_model(given)
         else:
             stored = open_model(given.model, given.checkpoint, given.use_ema)
         self.keeps_source = past.record.source == RunFolder.OWN_SOURCE if past else keeps_source
@@ -180,7 +182,7 @@ class _Training:
     def run(self, deadline: float | None, check_owner: Callable[[], None]) -> Run:
         self._require_same_on_all_hosts()
         fitting, first_job = self.fitting, self.fitting.job
-        checkpoint, state, averaged = self.past.restored(first_job.state) if self.past else (None, None, {})
+        checkpoint, state, averaged = self.past.restore(first_job.state) if self.past else (None, None, {})
         done = checkpoint.step if checkpoint else 0
         if done >= self.steps:
             return self._finished(done)
@@ -189,7 +191,7 @@ class _Training:
         step_fn, job, s = fitting.compile(), fitting.job, self.settings
         if self.past and job is not first_job:
             del state
-            checkpoint, state, averaged = self.past.restored(job.state)
+            checkpoint, state, averaged = self.past.restore(job.state)
         self._begin(done)
         say("Loading the weights.")
         with hosts.together():
@@ -273,7 +275,7 @@ class _Training:
                 folder.start(s, record, self.fitting.job.layout.table(), past.folder if past else None, done)
                 source_files.keep(self.source_files, folder.source_files)
                 if past:
-                    past.move_on_to(folder, done, self.keep)
+                    past.prepare_output(folder, done, self.keep)
                     return
                 if self.keeps_source:
                     Place.of(stored.source.location.folder).copy_to(folder.source)
@@ -287,7 +289,7 @@ class _Training:
                     "--output."
                 ) from None
 
-    def _record(self, done: int) -> Record:
+    def _record(self, done: int) -> RunRecord:
         before = self.past.record if self.past else None
         changed: dict[str, Any] = {"source": RunFolder.OWN_SOURCE} if self.keeps_source else {}
         if self.settings.method == "full":  # It holds every weight itself.

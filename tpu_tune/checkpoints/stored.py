@@ -13,7 +13,7 @@ import numpy as np
 from tpu_tune.checkpoints.exporters import rounding
 from tpu_tune.checkpoints.runs import source_files
 from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, find_checkpoint
-from tpu_tune.checkpoints.runs.run_folder import Record, RunFolder
+from tpu_tune.checkpoints.runs.run_folder import RunFolder, RunRecord
 from tpu_tune.checkpoints.sources.hf_source import HfSource
 from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.checkpoints.sources.peft_source import PeftAdapter
@@ -173,13 +173,13 @@ class StoredModel:
             return top.digest()
         return key_of(sums) if top and (sums := top.facts().get("checksums")) else None
 
-    def record(self, corpus: Corpus) -> Record:
+    def record(self, corpus: Corpus) -> RunRecord:
         """The record of a run that starts from this model."""
         prompting = dataclasses.asdict(self.prompting)
         if corpus.is_chat is not None:
             prompting |= {"chat": corpus.is_chat, "answer_opening": corpus.answer_opening}
             prompting["prompt_template"] = corpus.prompt_template
-        return Record(
+        return RunRecord(
             source=self.source.name,
             revision=self.source.location.revision,
             source_sha256=self.source.fingerprint,
@@ -192,7 +192,7 @@ class StoredModel:
         )
 
 
-def open_chosen(settings: ModelSettings) -> StoredModel:
+def open_from_settings(settings: ModelSettings) -> StoredModel:
     """`--model`, with the checkpoint, the average and the quantizing that the settings choose."""
     stored = open_model(settings.model, settings.checkpoint, settings.use_ema)
     return dataclasses.replace(
@@ -272,7 +272,7 @@ def open_run(
     )
 
 
-def _as_trained_with(location: Location, folder: RunFolder, record: Record) -> Source:
+def _as_trained_with(location: Location, folder: RunFolder, record: RunRecord) -> Source:
     """The pretrained model of a run, with the small files that the run has kept, if it has."""
     kept = None
     if record.source_files:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tpu_tune.checkpoints.runs.run_folder import Record
+from tpu_tune.checkpoints.runs.run_folder import RunRecord
 from tpu_tune.config.parsing import flag, flag_value
 from tpu_tune.config.settings import ReadSettings, TrainSettings
 from tpu_tune.data.chat.templates import Prompting
@@ -10,7 +10,7 @@ from tpu_tune.data.corpus import Corpus
 
 
 def causes(
-    before: TrainSettings, record: Record, now: TrainSettings, prompting: Prompting, corpus: Corpus
+    before: TrainSettings, record: RunRecord, now: TrainSettings, prompting: Prompting, corpus: Corpus
 ) -> list[str]:
     """`before` and `record` are the run's. The others are this command's."""
     found = [

@@ -6,7 +6,7 @@ from typing import Any
 
 from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, saved_steps
 from tpu_tune.checkpoints.runs.damage import DamagedCheckpoint, reading_together
-from tpu_tune.checkpoints.runs.run_folder import Record, RunFolder
+from tpu_tune.checkpoints.runs.run_folder import RunFolder, RunRecord
 from tpu_tune.checkpoints.runs.saving import worth_keeping
 from tpu_tune.checkpoints.runs.state import TrainState
 from tpu_tune.checkpoints.stored import StoredModel, open_model, open_run
@@ -53,12 +53,12 @@ class ResumeState:
 
     folder: RunFolder
     settings: TrainSettings
-    record: Record
+    record: RunRecord
     steps: list[int]
     also: RunFolder | None = None
     """The output folder, if this is the one to resume from and that has checkpoints too."""
 
-    def continued(self, settings: TrainSettings) -> TrainSettings:
+    def continued_settings(self, settings: TrainSettings) -> TrainSettings:
         """`settings` with the stored run's values in place of defaults. Refuses any that differ from them."""
         kept: dict[str, Any] = {}
         differences = []
@@ -88,7 +88,7 @@ class ResumeState:
         say(f"Going on with other tokens: {causes}.")
         return False
 
-    def reopened(self, settings: TrainSettings) -> StoredModel:
+    def open_model(self, settings: TrainSettings) -> StoredModel:
         """The run, on the pretrained weights that `settings` name, if those have only moved."""
         if settings.model == self.settings.model:
             return open_run(self.folder)
@@ -101,7 +101,7 @@ class ResumeState:
             )
         return open_run(self.folder, source=None if record.source == RunFolder.OWN_SOURCE else named.source)
 
-    def restored(self, like: TrainState) -> tuple[Checkpoint, TrainState, Params]:
+    def restore(self, like: TrainState) -> tuple[Checkpoint, TrainState, Params]:
         """The newest checkpoint that is whole, with its state and any average of the weights."""
         problems: list[str] = []
         others = (
@@ -131,7 +131,7 @@ class ResumeState:
                         f"{flag(name)} was {before}, and its config.yaml now has {now.get(name)}"
                     )
 
-    def move_on_to(self, output: RunFolder, step: int, keep: int) -> None:
+    def prepare_output(self, output: RunFolder, step: int, keep: int) -> None:
         """Leaves `output` with this run's files up to `step`, and sets later, damaged checkpoints aside."""
         for later in (n for n in saved_steps(output.place) if n > step):
             Checkpoint(output.place, later).set_aside()
@@ -167,7 +167,7 @@ def find_resume_state(output: RunFolder, settings: TrainSettings) -> ResumeState
             f"The run {folder} has no checkpoint to resume from. Drop --resume-from to start anew."
         )
     if own:
-        own.continued(other.settings)
+        own.continued_settings(other.settings)
         if own.record.source_sha256 != other.record.source_sha256:
             raise own.refusal(f"its model is not that of {folder}")
         if own.record.data_sha256 != other.record.data_sha256 and not settings.allow_data_change:

@@ -9,13 +9,15 @@ import pytest
 import tpu_tune
 from tests.support import models, reference, runs
 from tpu_tune import UserError
-from tpu_tune.checkpoints.formats import tensor_files
+from tpu_tune.checkpoints.formats import safetensors_files
 from tpu_tune.checkpoints.sources import placing
 
 
 def test_several_bfloat16_files_load(tmp_path):
     tensors = {name: t.astype(ml_dtypes.bfloat16) for name, t in models.random_tensors(models.LLAMA).items()}
-    tensor_files.write_model(models.write_config(tmp_path, models.LLAMA), tensors.items(), file_bytes=40_000)
+    safetensors_files.write_model(
+        models.write_config(tmp_path, models.LLAMA), tensors.items(), file_bytes=40_000
+    )
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
     logits = tpu_tune.load(tmp_path, simulate=1)(np.arange(20)[None])
     np.testing.assert_allclose(logits[0], reference.logits(models.LLAMA, tensors, np.arange(20)), atol=1e-4)

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_tune.checkpoints.formats import tensor_files
+from tpu_tune.checkpoints.formats import safetensors_files
 from tpu_tune.checkpoints.sources.preset_source import PresetSource
 from tpu_tune.checkpoints.sources.source import Source
 from tpu_tune.data.chat import templates
@@ -44,7 +44,9 @@ def write_model(
 ) -> None:
     """The weights and config of a model made from `source`."""
     family, config = form
-    tensor_files.write_model(folder, tensors(family.storage(model_config), read, source.carried(), dtype))
+    safetensors_files.write_model(
+        folder, tensors(family.storage(model_config), read, source.carried(), dtype)
+    )
     write_json(folder / "config.json", _with_dtype(_with_rope_theta(config, model_config), dtype))
     if isinstance(source, PresetSource) and source.vision_encoder:
         write_json(folder / "preprocessor_config.json", vision.image_processor(source.vision_encoder))

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from tpu_tune.checkpoints.exporters.hf_export import Read
-from tpu_tune.checkpoints.formats import peft_modules, tensor_files
+from tpu_tune.checkpoints.formats import peft_modules, safetensors_files
 from tpu_tune.checkpoints.formats.peft_modules import Module
 from tpu_tune.checkpoints.sources.location import ADAPTER_CONFIG
 from tpu_tune.families.family import Family
@@ -42,7 +42,7 @@ def write_adapter(
                 tensors[peft_modules.tensor_name(module, list(ours), block, leaf)] = tensor.astype(
                     jnp.dtype(dtype)
                 )
-    tensor_files.write_file(folder / ADAPTER_FILE, tensors)
+    safetensors_files.write_file(folder / ADAPTER_FILE, tensors)
 
     alpha = float(model_config.lora.alpha)
     alpha = int(alpha) if alpha.is_integer() else alpha

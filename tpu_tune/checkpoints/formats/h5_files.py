@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tpu_tune.checkpoints.formats.tensor_files import Tensor
+from tpu_tune.checkpoints.formats.safetensors_files import Tensor
 from tpu_tune.errors import UserError
 from tpu_tune.storage.files import write_json
 

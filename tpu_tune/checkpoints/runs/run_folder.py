@@ -27,7 +27,7 @@ _OF_ONE_COMMAND = (*HostSettings.__dataclass_fields__, "resume_from", "allow_dat
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record(Prompting):
+class RunRecord(Prompting):
     """What a run was made from, and how it writes chats, beyond its settings."""
 
     source: str
@@ -89,7 +89,7 @@ class RunFolder:
         elif others or self.place.is_file():
             raise UserError(f"{self} is neither empty nor a run's folder. Choose another --output.")
 
-    def read(self) -> tuple[TrainSettings, Record]:
+    def read(self) -> tuple[TrainSettings, RunRecord]:
         if not self.exists():
             raise UserError(f"{self} is not a run's folder. Give the --output of a train command.")
         with tempfile.TemporaryDirectory() as scratch:
@@ -102,13 +102,13 @@ class RunFolder:
                     f"reads version {FORMAT_VERSION}. Upgrade tpu-tune."
                 )
             try:
-                record = Record(**stored["record"])
+                record = RunRecord(**stored["record"])
             except (KeyError, TypeError):
                 raise UserError(f"The 'record' in {self._config} is damaged. Restore that file.") from None
             return parse(TrainSettings, {}, config), record
 
     def start(
-        self, settings: TrainSettings, record: Record, layout: Table, past: "RunFolder | None", done: int
+        self, settings: TrainSettings, record: RunRecord, layout: Table, past: "RunFolder | None", done: int
     ) -> None:
         """Writes the config, the layout, and the lines of the steps that are `done` in the folder `past`."""
         lasting = {name: value for name, value in as_config(settings).items() if name not in _OF_ONE_COMMAND}

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tpu_tune.checkpoints.formats.tensor_files import Tensor
+from tpu_tune.checkpoints.formats.safetensors_files import Tensor
 
 
 class ScatteredBank:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from tpu_tune import families
-from tpu_tune.checkpoints.formats import tensor_files
-from tpu_tune.checkpoints.formats.tensor_files import Tensor
+from tpu_tune.checkpoints.formats import safetensors_files
+from tpu_tune.checkpoints.formats.safetensors_files import Tensor
 from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.checkpoints.sources.source import Source
 from tpu_tune.data.tokenization import tokenizer
@@ -80,13 +80,15 @@ class HfSource(Source):
         return {}
 
     def _tensors_in(self, location: Location) -> dict[str, Tensor]:
-        files = location.weight_files(tensor_files.SINGLE, tensor_files.INDEX)
-        found = {name: tensor for file in files for name, tensor in tensor_files.list_tensors(file).items()}
+        files = location.weight_files(safetensors_files.SINGLE, safetensors_files.INDEX)
+        found = {
+            name: tensor for file in files for name, tensor in safetensors_files.list_tensors(file).items()
+        }
         return {self._published(name): tensor for name, tensor in found.items()}
 
     def _has_own_head(self, found: dict[str, Tensor]) -> bool:
         has_both = self._head in found and self._embeddings in found
-        return has_both and not tensor_files.are_equal(found[self._head], found[self._embeddings])
+        return has_both and not safetensors_files.are_equal(found[self._head], found[self._embeddings])
 
     def _published(self, name: str) -> str:
         """Some tools save a multimodal model under the names that it has once it is loaded."""

@@ -8,7 +8,7 @@ import re
 import numpy as np
 
 from tpu_tune.checkpoints.exporters.peft_export import ADAPTER_FILE, BASE_FOLDER
-from tpu_tune.checkpoints.formats import peft_modules, tensor_files
+from tpu_tune.checkpoints.formats import peft_modules, safetensors_files
 from tpu_tune.checkpoints.formats.peft_modules import Module
 from tpu_tune.checkpoints.sources.location import ADAPTER_CONFIG, Location
 from tpu_tune.checkpoints.sources.source import Source
@@ -73,7 +73,7 @@ class PeftAdapter:
         (file,) = self._location.weight_files(ADAPTER_FILE, f"{ADAPTER_FILE}.index.json")
         family = source.as_hf()[0]
         tensors = {
-            name.replace(*family.loaded_as, 1): t for name, t in tensor_files.list_tensors(file).items()
+            name.replace(*family.loaded_as, 1): t for name, t in safetensors_files.list_tensors(file).items()
         }
         for name in [name for name in tensors if "vision_tower" in name and ".lora_B." in name]:
             if not tensors[name].map().any():  # Text gave this adapter no gradient, so it does nothing.
@@ -82,7 +82,7 @@ class PeftAdapter:
         every = peft_modules.modules(family, source.model_config)
         parameters = tuple(map(str, self._config.get("target_parameters") or ()))
         adapted = [module for module in every if not module.is_bank or module.name.endswith(parameters)]
-        found: dict[tuple[Module, int], list[tensor_files.Tensor]] = {}
+        found: dict[tuple[Module, int], list[safetensors_files.Tensor]] = {}
         for module in adapted:
             for block in range(source.model_config.layers):
                 names = [
@@ -126,7 +126,7 @@ class PeftAdapter:
         return key_of([hashlib.sha256(array.tobytes()).hexdigest() for array in self._arrays.values()])
 
     def _fill(
-        self, module: Module, block: int, rank: int, pair: list[tensor_files.Tensor], scale: float
+        self, module: Module, block: int, rank: int, pair: list[safetensors_files.Tensor], scale: float
     ) -> None:
         a, b = (module.stored(leaf, rank) for leaf in ("lora_a", "lora_b"))
         for stored, tensor in zip((a, b), pair, strict=True):

@@ -11,7 +11,7 @@ import numpy as np
 
 from tpu_tune import families, presets
 from tpu_tune.checkpoints.formats import h5_files, tokenizer_import
-from tpu_tune.checkpoints.formats.tensor_files import Tensor
+from tpu_tune.checkpoints.formats.safetensors_files import Tensor
 from tpu_tune.checkpoints.formats.tokenizer_classes import ORIGINAL
 from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.checkpoints.sources.source import Source

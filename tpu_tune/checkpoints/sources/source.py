@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tpu_tune.checkpoints.formats.tensor_files import Tensor
+from tpu_tune.checkpoints.formats.safetensors_files import Tensor
 from tpu_tune.checkpoints.sources.banks import ScatteredBank
 from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.data.chat.templates import Prompting

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from tpu_tune.api.writing import require_new, require_nothing_lost
-from tpu_tune.checkpoints.exporters import growing, hf_export
-from tpu_tune.checkpoints.sources import live
+from tpu_tune.checkpoints.exporters import hf_export, upcycling
+from tpu_tune.checkpoints.sources import in_memory
 from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.config.parsing import PathLike, parse
 from tpu_tune.config.settings import GrowSettings
@@ -23,7 +23,7 @@ def grow(model: Any, output: PathLike, **settings: Any) -> Path:
     With `experts` and `top_k` it is a mixture that starts with the dense `model`'s logits. With
     `drop_layers` it is two copies of the model, one after the other, less that many layers at the join.
     """
-    with live.named(model) as name:
+    with in_memory.as_preset(model) as name:
         given = parse(GrowSettings, {"model": name, "output": output, **settings})
         stored = open_model(given.model, given.checkpoint, given.use_ema)
         require_nothing_lost(stored, given.drop_router_bias)
@@ -40,9 +40,9 @@ def grow(model: Any, output: PathLike, **settings: Any) -> Path:
                     "with --top-k 1 a token's one weight is always 1, so only the balance loss trains the "
                     "router."
                 )
-            grown = growing.with_experts(stored.source, read, experts, given.seed or 0)
+            grown = upcycling.with_experts(stored.source, read, experts, given.seed or 0)
         else:
-            grown = growing.deepened(stored.source, read, given.drop_layers or 0)
+            grown = upcycling.deepened(stored.source, read, given.drop_layers or 0)
         if not (destination := Place.of(given.output).path):
             raise UserError(
                 "grow writes to a local folder. Choose one as --output, and copy it up afterwards."

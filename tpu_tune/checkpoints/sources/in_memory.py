@@ -16,14 +16,14 @@ from tpu_tune.storage.files import write_json
 from tpu_tune.storage.folders import cache_folder
 
 
-def is_live(model: Any) -> bool:
+def is_keras_hub_model(model: Any) -> bool:
     return hasattr(model, "save_to_preset")
 
 
 @contextlib.contextmanager
-def named(model: Any, config_only: bool = False) -> Iterator[Any]:
+def as_preset(model: Any, config_only: bool = False) -> Iterator[Any]:
     """`model` as it is, or a preset folder that lasts for this block."""
-    if not is_live(model):
+    if not is_keras_hub_model(model):
         yield model
         return
     keep_tensorflow_off_accelerators()
