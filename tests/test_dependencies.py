@@ -21,11 +21,17 @@ DISTRIBUTIONS = {"orbax": "orbax-checkpoint", "yaml": "pyyaml", "jaxlib": "jax"}
 # Modules with no promise of stability: by the usual names, and those whose names do not tell.
 PRIVATE = re.compile(
     r"\.(_(?!_)\w+|experimental|src|internal)\b|^transformers\.utils\.|^kaggle(hub|sdk)\.\w+\.|_pb2\b"
+    r"|^openpyxl\.reader\."
+)
+# Unstable, but documented and meant for use. Any module may import these.
+DOCUMENTED = re.compile(
+    r"jax\.experimental\.(layout|mesh_utils|serialize_executable|topologies|pallas\.ops\.tpu\.splash_attention)"
+    r"(\.\w+)?|sentencepiece\.sentencepiece_model_pb2(\.\w+)?"
 )
 # What we rely on without importing it.
 FORMATS = {
-    "keras": "weights/h5_files.py reads the private layout of its weight files",
-    "orbax-checkpoint": "train/checkpoints.py reads its files with TensorStore",
+    "keras": "h5_files.py reads the private layout of its weight files",
+    "orbax-checkpoint": "checkpoints.py reads its files with TensorStore",
 }
 
 
@@ -92,6 +98,32 @@ def test_a_dependency_whose_private_parts_we_use_has_an_upper_bound():
             used[distribution] = f"{path.name} uses {name}"
     assert "jax" in used
     assert {name: reason for name, reason in used.items() if not has_upper_bound(name)} == {}
+
+
+def test_one_module_imports_every_private_api():
+    users = {
+        path.name
+        for path in (ROOT / "tpu_tune").rglob("*.py")
+        if not all(DOCUMENTED.fullmatch(name) for _, name in private_parts(path.read_text()))
+    }
+    assert users == {"private_apis.py"}
+
+
+def test_one_module_reads_every_private_attribute_of_another_library():
+    """An attribute is another library's if the package defines none of that name."""
+    own, read = {"_replace", "_asdict", "_fields", "_make", "_exit"}, set()  # These are public in Python.
+    for path in (ROOT / "tpu_tune").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            match node:
+                case (
+                    ast.FunctionDef(name) | ast.Name(name, ast.Store()) | ast.Attribute(_, name, ast.Store())
+                ):
+                    own.add(name)
+                case ast.Attribute(_, name) | ast.Call(ast.Name("getattr"), [_, ast.Constant(name), *_]):
+                    read.add((path.name, name))
+    assert {file for file, name in read if re.match("_[a-z]", name) and name not in own} == {
+        "private_apis.py"
+    }
 
 
 def test_the_extra_for_tfds_leaves_the_choice_of_tensorflow_open():

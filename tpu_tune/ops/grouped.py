@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
 
+from tpu_tune.compat import private_apis
 from tpu_tune.ops.matmul import MatmulQuantization, rounded
 from tpu_tune.ops.tuning import grouped_tiles, has_kernels, kernels_need_float32
 from tpu_tune.sharding.target import Target
+
+gmm, tgmm = private_apis.megablox_kernels()
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,8 @@ class Lazy:
             dtype,
             gives_scales,
         )
-        self.ndim, self._mmap = kernel.ndim, getattr(kernel, "_mmap", None)
+        self.ndim = kernel.ndim
+        self.base = kernel  # As for a NumPy view: it leads the loader to the mapped file.
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         size, rows = self._size, index[-2]

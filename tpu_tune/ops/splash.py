@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
-from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel import SplashAttentionKernel
 
+from tpu_tune.compat import private_apis
 from tpu_tune.ops import splash_blocks
 from tpu_tune.ops.tuning import kernels_need_float32, splash_block
 from tpu_tune.sharding.target import Target
@@ -63,7 +63,7 @@ def attention(
 
 
 def _end_to_end(
-    static: SplashAttentionKernel,
+    static: Any,
     block: int,
     window: int | None,
     query: jax.Array,
@@ -82,16 +82,8 @@ def _end_to_end(
         # Only the default order is safe to ask for: JAX misreads a program's result that has another.
         return with_layout_constraint(x, Layout((0, 1, 2, 3)))
 
-    def info(computed: jax.Array, fetched: jax.Array) -> Any:
-        fixed: Any = static.fwd_mask_info
-        return fixed._replace(
-            block_mask=computed[None], data_next=fetched[None], q_sequence=jnp.arange(segments.size)
-        )
-
     over_keys, over_queries = splash_blocks.steps(segments, block, window)
-    kernel = SplashAttentionKernel(
-        info(*over_keys), info(*over_keys), info(*(table.T for table in over_queries)), **static.kwargs
-    )
+    kernel = private_apis.splash_with_tables(static, over_keys, over_queries, segments.size)
     joined = [in_order(x.swapaxes(0, 1)).reshape(x.shape[1], rows * tokens, -1) for x in (query, key, value)]
     with jax.named_scope(f"joins_{rows}_rows"):  # For whoever prices the HLO.
         out: Any = kernel(*joined, splash.SegmentIds(segments.ravel(), segments.ravel()))

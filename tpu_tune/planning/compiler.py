@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax._src import cloud_tpu_init
 from jax.experimental import topologies
 
+from tpu_tune.compat import private_apis
 from tpu_tune.sharding.hardware import Slice
 from tpu_tune.train.step import Job
 
@@ -46,9 +46,7 @@ def absent_devices(tpu: Slice) -> list[jax.Device]:
     os.environ.update(environment(tpu))
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)
-    if hasattr(cloud_tpu_init, "is_libtpu_at_least"):
-        # Off a TPU VM, JAX would write kernels for a later libtpu than the one that it installs.
-        cloud_tpu_init.running_in_cloud_tpu_vm = True
+    private_apis.assume_installed_libtpu()
     options: dict[str, object] = {}
     if tpu.count > 1:
         options["num_slices"] = tpu.count

@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import distributed  # Its key-value store needs no devices, and has no public name.
 
+from tpu_tune.compat import private_apis
 from tpu_tune.config.settings import HostSettings
 from tpu_tune.console import display
 from tpu_tune.errors import UserError
@@ -77,23 +77,25 @@ def _initialize(**options: Any) -> None:
 
 
 def count() -> int:
-    return distributed.global_state.num_processes
+    _, processes = private_apis.distributed_process()
+    return processes
 
 
 def is_first() -> bool:
     """The first host writes the logs. On Cloud TPU it is worker 0."""
-    return distributed.global_state.process_id == 0
+    index, _ = private_apis.distributed_process()
+    return index == 0
 
 
 def gather(value: Any) -> list[Any]:
     """Each host's `value`, which JSON can hold. All hosts must call this, in the same order."""
     if count() == 1:
         return [value]
-    client: Any = distributed.global_state.client
+    index, _ = private_apis.distributed_process()
     key = f"tpu-tune/{next(_rounds)}"
-    client.key_value_set(f"{key}/{distributed.global_state.process_id}", json.dumps(value))
+    private_apis.distributed_set(f"{key}/{index}", json.dumps(value))
     return [
-        json.loads(client.blocking_key_value_get(f"{key}/{host}", _PATIENCE_MS)) for host in range(count())
+        json.loads(private_apis.distributed_get(f"{key}/{host}", _PATIENCE_MS)) for host in range(count())
     ]
 
 

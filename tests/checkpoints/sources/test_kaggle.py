@@ -17,6 +17,7 @@ from tpu_tune.checkpoints.sources import kaggle as downloads
 from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.cli.main import main
+from tpu_tune.compat import private_apis
 
 HANDLE = "kaggle://keras/gemma/keras/gemma_instruct_2b_en"
 IDS = np.arange(4, 24)[None]
@@ -167,3 +168,22 @@ def test_names_that_are_no_preset():
         open_model("gemma_7ben")
     with pytest.raises(UserError, match="is no Kaggle handle"):
         open_model("kaggle://keras/../../x")
+
+
+def test_the_private_apis_of_kagglehub_list_files_and_find_them_in_its_cache(shards):
+    handle = "keras/gemma/keras/gemma_2b_en/3"
+    with kaggle.serving(shards):
+        sizes = dict(private_apis.kaggle_file_sizes(handle))
+        path = kagglehub.model_download(handle, "a.h5")
+    assert sizes == {"a.h5": 4096, "config.json": 2, "more.json": 2, "z.h5": 8192}
+    assert str(private_apis.kaggle_cache_path(handle, "a.h5")) == path
+    assert private_apis.kaggle_file_is_complete(handle, "a.h5")
+    assert not private_apis.kaggle_file_is_complete(handle, "z.h5")
+
+
+def test_the_private_apis_of_kagglehub_tell_of_credentials_and_bad_checksums(monkeypatch):
+    assert not private_apis.kaggle_has_credentials()
+    monkeypatch.setenv("KAGGLE_USERNAME", "someone")
+    monkeypatch.setenv("KAGGLE_KEY", "made-up")
+    assert private_apis.kaggle_has_credentials()
+    assert private_apis.kaggle_checksum_error() is kagglehub.clients.DataCorruptionError

@@ -14,6 +14,7 @@ import jax
 
 from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, saved_steps
 from tpu_tune.checkpoints.runs.state import TrainState, by_name, device_checksums, host_checksums
+from tpu_tune.compat import private_apis
 from tpu_tune.console.display import byte_size, duration, warn
 from tpu_tune.errors import UserError
 from tpu_tune.model.block import Params
@@ -46,11 +47,10 @@ def _timeout_seconds(size: int) -> int:
 
 def _writer(timeout: int) -> Any:
     import orbax.checkpoint as ocp
-    from orbax.checkpoint._src.metadata import array_metadata_store
 
     arrays = ocp.type_handlers.ArrayHandler(
         min_slice_bytes_for_replica_parallel=_SHARED_WRITE_BYTES,
-        array_metadata_store=array_metadata_store.Store(),  # As in the default handler.
+        array_metadata_store=private_apis.orbax_array_metadata_store(),
     )
     state = ocp.PyTreeCheckpointHandler(
         type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import requests
 
+from tpu_tune.compat import private_apis
 from tpu_tune.compat.dependencies import pip_for_keras_hub
 from tpu_tune.console.display import warn
 from tpu_tune.errors import UserError, suggest
@@ -127,39 +128,17 @@ class Download:
     @functools.cached_property
     def _sizes(self) -> dict[str, int]:
         """The bytes of each file, which kagglehub does not tell."""
-        from kagglehub.clients import build_kaggle_client
-        from kagglehub.handle import parse_model_handle
-        from kagglesdk.models.types import model_api_service as api  # type: ignore[import-untyped]
-
-        handle, request = parse_model_handle(self._handle), api.ApiListModelInstanceVersionFilesRequest()
-        request.owner_slug, request.model_slug = handle.owner, handle.model
-        request.framework, request.instance_slug = handle.framework_enum(), handle.variation
-        request.version_number, request.page_size = handle.version, 100
-        sizes: dict[str, int] = {}
         try:
-            with build_kaggle_client() as client:
-                while True:
-                    page = client.models.model_api_client.list_model_instance_version_files(request)
-                    sizes |= {file.name: int(file.size) for file in page.files}
-                    if not page.next_page_token:
-                        break
-                    request.page_token = page.next_page_token
+            return dict(private_apis.kaggle_file_sizes(self._handle))
         except requests.RequestException:
             warn(f"Kaggle does not list the files of {self.name}, so the free disk is not checked.")
-        return sizes
+            return {}
 
     def _cached(self, name: str) -> Path:
-        from kagglehub.cache import Cache
-        from kagglehub.handle import parse_model_handle
-
-        return Path(Cache().get_path(parse_model_handle(self._handle), name))
+        return private_apis.kaggle_cache_path(self._handle, name)
 
     def _is_whole(self, name: str) -> bool:
-        """kagglehub writes a file in its place, and then marks it, or the whole model, as complete."""
-        from kagglehub.cache import Cache
-        from kagglehub.handle import parse_model_handle
-
-        return any(Cache().load_from_cache(parse_model_handle(self._handle), part) for part in (name, None))
+        return private_apis.kaggle_file_is_complete(self._handle, name)
 
     def _partial_bytes(self, name: str) -> int | None:
         """How much has come of a file that is begun and not whole."""
@@ -196,9 +175,6 @@ class Download:
                 raise self._explained(error) from None
 
     def _explained(self, error: Exception) -> Exception:
-        from kagglehub.config import get_kaggle_credentials
-        from kagglehub.exceptions import DataCorruptionError
-
         status = getattr(getattr(error, "response", None), "status_code", None)
         name, page = (
             PREFIX + self._handle,
@@ -206,7 +182,7 @@ class Download:
         )
         if status == 404 or "is not present in the model files" in str(error):
             return FileNotFoundError()
-        if status in (401, 403) and not get_kaggle_credentials():
+        if status in (401, 403) and not private_apis.kaggle_has_credentials():
             return UserError(
                 f"{name} needs your Kaggle credentials. {_LOG_IN} Then accept its terms at {page}."
             )
@@ -219,7 +195,9 @@ class Download:
             )
         if status:
             return UserError(f"Kaggle answered {status} for {name}. Try again later.")
-        if isinstance(error, requests.exceptions.ChunkedEncodingError | DataCorruptionError):
+        if isinstance(
+            error, (requests.exceptions.ChunkedEncodingError, private_apis.kaggle_checksum_error())
+        ):
             return _Cut()
         if isinstance(error, requests.RequestException):
             return _Unreachable(

@@ -57,5 +57,12 @@ def _copy(destination: np.ndarray, block: np.ndarray, index: tuple[slice, ...]) 
     # Stored kernels are transposed. In narrow strips, both sides of the copy stay in the cache.
     for start in range(0, source.shape[-1], 128):
         destination[..., start : start + 128] = source[..., start : start + 128]
-    if mapping := getattr(block, "_mmap", None):  # Or every page that was read would stay in this process.
-        mapping.madvise(mmap.MADV_DONTNEED)
+    _release_pages(block)
+
+
+def _release_pages(array: Any) -> None:
+    """If `array` is a view of a mapped file, every page that was read would stay in this process."""
+    while hasattr(array, "base"):
+        array = array.base
+    if isinstance(array, mmap.mmap):
+        array.madvise(mmap.MADV_DONTNEED)

@@ -5,7 +5,6 @@ own loops, calls and operators check the limits, which works in any thread.
 """
 
 import functools
-import importlib
 import re
 import threading
 import time
@@ -16,6 +15,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
+from tpu_tune.compat import private_apis
 from tpu_tune.errors import UserError
 
 SECONDS = 3
@@ -42,18 +42,16 @@ class Overrun(UserError):
 
 class Sandbox:
     def __init__(self, template: str) -> None:
-        self._transformers = importlib.import_module("transformers.utils.chat_template_utils")
-        environment = self._transformers._cached_compile_jinja_template("").environment
+        environment = private_apis.chat_template_environment()
         _add_checks(environment)
         _budget.start(SECONDS)  # Jinja works out constants while it compiles.
         tree = _Checks().visit(environment.parse(template))
         self._template = environment.from_string(tree.set_environment(environment))
 
     def render(self, messages: Any, tools: Any, **names: Any) -> str:
-        plain = self._transformers._plain_template_data
-        messages = self._transformers._alias_reasoning_fields(plain(messages))
+        messages, tools = private_apis.chat_template_inputs(messages, tools)
         _budget.start(SECONDS + len(messages) // 100)
-        return _bounded(self._template.render(messages=messages, tools=plain(tools), documents=None, **names))
+        return _bounded(self._template.render(messages=messages, tools=tools, documents=None, **names))
 
 
 class _Budget(threading.local):

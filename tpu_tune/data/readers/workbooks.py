@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import IO, Any
 
+from tpu_tune.compat import private_apis
 from tpu_tune.console.display import byte_size
 from tpu_tune.data.readers import cell_formats, headers
 from tpu_tune.data.readers.opening import File
@@ -30,11 +31,9 @@ _NOT_CALCULATED = re.compile(rb"""fullCalcOnLoad=["'](1|true)""")
 def sheets(file: File) -> tuple[list[File], list[str]]:
     """Each visible sheet as a file of its own, and the names of the hidden ones."""
     with file.raw() as stream, _opened(file, stream) as reader:
-        reader.read_manifest()
-        reader.read_workbook()  # The sheets' texts take far longer, and are not needed yet.
-        tables = [sheet for sheet, part in reader.parser.find_sheets() if "chartsheet" not in part.Type]
-    visible = [sheet.name for sheet in tables if sheet.state == "visible"]
-    hidden = [sheet.name for sheet in tables if sheet.state != "visible"]
+        states = reader.sheet_states()
+    visible = [name for name, state in states if state == "visible"]
+    hidden = [name for name, state in states if state != "visible"]
     found = [dataclasses.replace(file, sheet=name, label=f"{file.label}, sheet '{name}'") for name in visible]
     return found, hidden
 
@@ -65,8 +64,6 @@ def read(file: File, stream: IO[bytes], reading: Reading) -> Iterator[Row]:
 
 @contextlib.contextmanager
 def _opened(file: File, stream: IO[bytes], with_formulas: bool = False) -> Iterator[Any]:
-    from openpyxl.reader.excel import ExcelReader
-
     try:
         size = sum(member.file_size for member in zipfile.ZipFile(stream).infolist())
         if size > SIZE_LIMIT:  # zipfile gives no more of a member than it declares.
@@ -74,7 +71,7 @@ def _opened(file: File, stream: IO[bytes], with_formulas: bool = False) -> Itera
                 f"{file.label} unpacks to {byte_size(size)}, which is over the limit of "
                 f"{byte_size(SIZE_LIMIT)}. Save it as CSV."
             )
-        yield ExcelReader(stream, read_only=True, data_only=not with_formulas, keep_links=False)
+        yield private_apis.ExcelParts(stream, with_formulas)
     except UserError:
         raise
     except Exception as error:  # A damaged workbook raises whatever its XML happens to cause.
@@ -90,7 +87,7 @@ def _lines(file: File, stream: IO[bytes]) -> Iterator[list[str]]:
         reader = stack.enter_context(_opened(file, stream))
         rows = _rows(reader, file)
         has_formulas, merged = _formulas_and_merges(reader, file.sheet)
-        is_calculated = not _NOT_CALCULATED.search(reader.archive.read(reader.parser.workbook_part_name))
+        is_calculated = not _NOT_CALCULATED.search(reader.workbook_xml())
         if has_formulas:
             pairs = zip(rows, _rows(stack.enter_context(_opened(file, stream, True)), file), strict=True)
         else:
@@ -115,8 +112,7 @@ def _formulas_and_merges(reader: Any, name: str) -> tuple[bool, dict[int, list[t
     openpyxl tells neither while it streams."""
     from openpyxl.utils import column_index_from_string
 
-    path = next(part.target for sheet, part in reader.parser.find_sheets() if sheet.name == name)
-    xml, merged = reader.archive.read(path), dict[int, list[tuple[int, int]]]()
+    xml, merged = reader.sheet_xml(name), dict[int, list[tuple[int, int]]]()
     for column, first, last in _MERGED.findall(xml):
         merged.setdefault(int(first), []).append((column_index_from_string(column.decode()), int(last)))
     return bool(_FORMULA.search(xml)), merged
@@ -124,8 +120,7 @@ def _formulas_and_merges(reader: Any, name: str) -> tuple[bool, dict[int, list[t
 
 def _rows(reader: Any, file: File) -> Iterator[Any]:
     with warnings.catch_warnings(action="ignore"):  # They are about styles and what saving would lose.
-        reader.read()
-    sheet = reader.wb[file.sheet]
+        sheet = reader.load()[file.sheet]
     sheet.reset_dimensions()  # Some programs declare too few rows, and some all that there could be.
     return _up_to_the_limit(sheet.iter_rows(), file)
 

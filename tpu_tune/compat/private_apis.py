@@ -1,0 +1,211 @@
+"""Every use of another library's private API or inner modules. No public API does these things.
+
+Each has a test that fails when it moves (see tests/compat/test_private_apis.py), and pyproject.toml bounds
+its library's version. The functions import what they need, so importing this module loads nothing heavy.
+"""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+# JAX
+
+
+def distributed_process() -> tuple[int, int]:
+    """This process's index, and the number of processes. `jax.process_index` would start the devices."""
+    from jax._src import distributed
+
+    return distributed.global_state.process_id, distributed.global_state.num_processes
+
+
+def distributed_set(key: str, value: str) -> None:
+    """Writes to the key-value store of `jax.distributed`, which needs no devices."""
+    _distributed_client().key_value_set(key, value)
+
+
+def distributed_get(key: str, timeout_ms: int) -> str:
+    """Waits until some process has set `key`."""
+    return _distributed_client().blocking_key_value_get(key, timeout_ms)
+
+
+def _distributed_client() -> Any:
+    from jax._src import distributed
+
+    return distributed.global_state.client
+
+
+def assume_installed_libtpu() -> None:
+    """Off a TPU VM, newer releases of JAX would write kernels for a later libtpu than they install."""
+    from jax._src import cloud_tpu_init
+
+    if hasattr(cloud_tpu_init, "is_libtpu_at_least"):
+        cloud_tpu_init.running_in_cloud_tpu_vm = True
+
+
+def cudnn_attention_without_mask_gradient(query: Any, key: Any, value: Any, mask: Any) -> Any:
+    """The call that a causal, unscaled `jax.nn.dot_product_attention` makes to cuDNN from JAX 0.11.2 on.
+
+    Arrays are (rows, tokens, heads, head_dim), and the mask is (rows, 1, tokens, tokens).
+    """
+    import jax.numpy as jnp
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    unused = jnp.zeros(0, query.dtype)
+    return cudnn._dot_product_attention(
+        query,
+        key,
+        value,
+        bias=cudnn.combine_bias_and_mask(None, mask, query.dtype),
+        q_seqlen=unused,
+        kv_seqlen=unused,
+        q_offsets=unused,
+        kv_offsets=unused,
+        page_table_k=unused,
+        page_table_v=unused,
+        scale=1.0,
+        seed=0,
+        dropout_rate=0.0,
+        variadic_args=(True, False),  # There is a bias, and it gets no gradient.
+        mask_type=cudnn.MaskType.CAUSAL,
+        layout=cudnn.AttentionLayout.BTNH.value,
+        sliding_window_length=None,
+        cudnn_version=cudnn.check_cudnn_version(),
+        return_residual=False,
+    )
+
+
+def splash_with_tables(
+    kernel: Any, over_keys: tuple[Any, Any], over_queries: tuple[Any, Any], tokens: int
+) -> Callable[..., Any]:
+    """A Splash `kernel` for `tokens` tokens, with block tables that are known only at run time.
+
+    Each pair says which steps are computed and which block each step fetches, both as (blocks, steps).
+    The forward and dq kernels step over keys, and the dkv kernel over queries.
+    """
+    import jax.numpy as jnp
+    from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel import SplashAttentionKernel
+
+    def mask_info(computed: Any, fetched: Any) -> Any:
+        return kernel.fwd_mask_info._replace(
+            block_mask=computed[None], data_next=fetched[None], q_sequence=jnp.arange(tokens)
+        )
+
+    forward, dq = mask_info(*over_keys), mask_info(*over_keys)
+    dkv = mask_info(*(table.T for table in over_queries))
+    return SplashAttentionKernel(forward, dq, dkv, **kernel.kwargs)
+
+
+def megablox_kernels() -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """`gmm` and `tgmm`. The package exports only a `gmm` whose gradient uses the forward pass's tiles."""
+    from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm, tgmm
+
+    return gmm, tgmm
+
+
+# Orbax
+
+
+def orbax_array_metadata_store() -> Any:
+    """What Orbax's default `ArrayHandler` is given, and one with other options has to be given again."""
+    from orbax.checkpoint._src.metadata import array_metadata_store
+
+    return array_metadata_store.Store()
+
+
+# transformers
+
+
+def chat_template_environment() -> Any:
+    """A new Jinja sandbox, with the filters, globals and tags that transformers gives chat templates."""
+    from transformers.utils import chat_template_utils
+
+    return chat_template_utils._cached_compile_jinja_template("").environment
+
+
+def chat_template_inputs(messages: Any, tools: Any) -> tuple[Any, Any]:
+    """As transformers hands them to a template: plain JSON types, with reasoning under each of its names."""
+    from transformers.utils import chat_template_utils
+
+    plain = chat_template_utils._plain_template_data
+    return chat_template_utils._alias_reasoning_fields(plain(messages)), plain(tools)
+
+
+# kagglehub. A `handle` is owner/model/framework/variation/version.
+
+
+def kaggle_file_sizes(handle: str) -> Iterator[tuple[str, int]]:
+    """The name and the bytes of each of a model's files, from Kaggle."""
+    from kagglehub.clients import build_kaggle_client
+    from kagglehub.handle import parse_model_handle
+    from kagglesdk.models.types import model_api_service as api  # type: ignore[import-untyped]
+
+    model, request = parse_model_handle(handle), api.ApiListModelInstanceVersionFilesRequest()
+    request.owner_slug, request.model_slug = model.owner, model.model
+    request.framework, request.instance_slug = model.framework_enum(), model.variation
+    request.version_number, request.page_size = model.version, 100
+    with build_kaggle_client() as client:
+        while True:
+            page = client.models.model_api_client.list_model_instance_version_files(request)
+            yield from ((file.name, int(file.size)) for file in page.files)
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
+
+
+def kaggle_cache_path(handle: str, name: str) -> Path:
+    """Where kagglehub writes a model's file, from its first byte on."""
+    from kagglehub.cache import Cache
+    from kagglehub.handle import parse_model_handle
+
+    return Path(Cache().get_path(parse_model_handle(handle), name))
+
+
+def kaggle_file_is_complete(handle: str, name: str) -> bool:
+    """Whether kagglehub has marked the file, or the whole model, as downloaded."""
+    from kagglehub.cache import Cache
+    from kagglehub.handle import parse_model_handle
+
+    return any(Cache().load_from_cache(parse_model_handle(handle), part) for part in (name, None))
+
+
+def kaggle_has_credentials() -> bool:
+    from kagglehub.config import get_kaggle_credentials
+
+    return bool(get_kaggle_credentials())
+
+
+def kaggle_checksum_error() -> type[Exception]:
+    from kagglehub.exceptions import DataCorruptionError
+
+    return DataCorruptionError
+
+
+# openpyxl
+
+
+class ExcelParts:
+    """The steps of `openpyxl.load_workbook(read_only=True)` one by one, and the XML that it does not show."""
+
+    def __init__(self, stream: IO[bytes], with_formulas: bool) -> None:
+        from openpyxl.reader.excel import ExcelReader
+
+        self._reader = ExcelReader(stream, read_only=True, data_only=not with_formulas, keep_links=False)
+
+    def sheet_states(self) -> list[tuple[str, str]]:
+        """The name of each sheet of cells, and "visible" or how it is hidden. It reads no cell's text."""
+        self._reader.read_manifest()
+        self._reader.read_workbook()
+        sheets = self._reader.parser.find_sheets()
+        return [(sheet.name, sheet.state) for sheet, part in sheets if "chartsheet" not in part.Type]
+
+    def load(self) -> Any:
+        """The workbook. The two methods below need this call first."""
+        self._reader.read()
+        return self._reader.wb
+
+    def workbook_xml(self) -> bytes:
+        return self._reader.archive.read(self._reader.parser.workbook_part_name)
+
+    def sheet_xml(self, name: str) -> bytes:
+        path = next(part.target for sheet, part in self._reader.parser.find_sheets() if sheet.name == name)
+        return self._reader.archive.read(path)
