@@ -1,14 +1,17 @@
-"""Cross-entropy straight from hidden states, a chunk of tokens at a time.
+"""Cross-entropy and log-probabilities straight from hidden states, a chunk of tokens at a time.
 
-Only one chunk's logits ever exist. Three things make it fast:
+Only one chunk's logits ever exist, forward or backward. Tokens with a target are moved to the front, and the
+loop stops after the last of them. The vocabulary stays sharded, and the chunk's tokens travel to it.
 
-- The gradient is computed with the loss, while the logits are at hand, so they are never computed twice.
-- Tokens with a target are moved to the front, and the loop stops after the last of them.
-- The vocabulary stays split over devices, and the chunk's tokens travel to it.
+`cross_entropy` is fused: it computes the gradient with the loss, while the logits are at hand. That works
+because every token has the same weight. `token_logprobs` serves any other loss, and computes the logits a
+second time in the backward pass, once the tokens' weights are known.
 """
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +21,9 @@ from tpu_tune.ops.activations import soft_cap
 from tpu_tune.ops.tuning import loss_chunk, vocabulary_axes
 from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, axis_size, fitting_spec
 from tpu_tune.sharding.target import Target
+
+Gradients = tuple[jax.Array | None, jax.Array | None]
+"""Of the hidden states and of the table. One that nothing needs is None."""
 
 
 def cross_entropy(
@@ -35,130 +41,286 @@ def cross_entropy(
     Shapes: hidden (rows, tokens, width), table (vocab, width), targets (rows, tokens). `cap` soft-caps the
     logits.
     """
+    return _cross_entropy(*_padded(hidden, table, targets, mesh, target, cap, chunk))
+
+
+def token_logprobs(
+    hidden: jax.Array,
+    table: jax.Array,
+    targets: jax.Array,
+    *,
+    mesh: Mesh,
+    target: Target,
+    cap: float | None = None,
+    chunk: int | None = None,
+) -> jax.Array:
+    """(rows, tokens) float32: `log_softmax(hidden @ table.T)` at `targets`, and 0 where those are negative.
+
+    Takes the arguments of `cross_entropy`, which is minus its sum.
+    """
+    rows, tokens = targets.shape
+    return _token_logprobs(*_padded(hidden, table, targets, mesh, target, cap, chunk))[:rows, :tokens]
+
+
+class _Chunking(NamedTuple):
+    """How the logits are split over devices and chunks."""
+
+    mesh: Mesh
+    vocab_axes: tuple[str, ...]
+    vocab: int
+    """Without padding."""
+    cap: float | None
+    chunk: int
+    """The tokens that each device adds to a chunk."""
+
+    @property
+    def other_axes(self) -> tuple[str, ...]:
+        return tuple(axis for axis in self.mesh.axis_names if axis not in self.vocab_axes)
+
+    def specs(self, targets: jax.Array) -> tuple[PartitionSpec, PartitionSpec]:
+        """Of any array that starts with (rows, tokens), and of the table."""
+        per_token = fitting_spec(self.mesh, targets.shape, ROW_AXES, TOKEN_AXES)
+        return per_token, PartitionSpec(self.vocab_axes, None)
+
+    def on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
+        return jax.shard_map(
+            function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+        )
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Wanted:
+    """Which gradients to compute. Under LoRA the table is frozen, which saves a matmul."""
+
+    hidden: bool
+    table: bool
+
+    def only(self, of_hidden: Any, of_table: Any) -> tuple[Any, Any]:
+        return of_hidden if self.hidden else None, of_table if self.table else None
+
+
+def _padded(
+    hidden: jax.Array,
+    table: jax.Array,
+    targets: jax.Array,
+    mesh: Mesh,
+    target: Target,
+    cap: float | None,
+    chunk: int | None,
+) -> tuple[jax.Array, jax.Array, jax.Array, _Chunking]:
+    """Pads the tokens and the vocabulary until the devices divide them."""
     rows, tokens, _ = hidden.shape
     vocab = table.shape[0]
     axes = vocabulary_axes(rows * tokens // mesh.shape["batch"], vocab)
     shards = axis_size(mesh.shape, axes)
-    # Every device takes different tokens, so pad until the devices divide them.
     extra = ((0, -rows % axis_size(mesh.shape, ROW_AXES)), (0, -tokens % axis_size(mesh.shape, TOKEN_AXES)))
     hidden = jnp.pad(hidden, (*extra, (0, 0)))
     targets = jnp.pad(targets, extra, constant_values=-1)
     table = jnp.pad(table, ((0, -vocab % shards), (0, 0)))
     chunk = chunk or loss_chunk(table.shape[0] // shards, target.platform)
-    return _loss(hidden, table, targets, mesh, axes, vocab, cap, max(1, chunk // shards))
+    return hidden, table, targets, _Chunking(mesh, axes, vocab, cap, max(1, chunk // shards))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5, 6, 7))
-def _loss(hidden: jax.Array, table: jax.Array, targets: jax.Array, *static: Any) -> jax.Array:
-    return _sharded(hidden, table, targets, (False, False), *static)[0]
+class _DeviceChunks:
+    """One device's tokens, those with a target first, and its shard of the table. For use in `shard_map`.
 
+    A chunk is the same slice of tokens from every device that shares the vocabulary.
+    """
 
-def _loss_forward(hidden: Any, table: Any, targets: Any, *static: Any) -> tuple[jax.Array, Any]:
-    wanted = (hidden.perturbed, table.perturbed)
-    loss, *gradients = _sharded(hidden.value, table.value, targets.value, wanted, *static)
-    return loss, gradients
+    def __init__(self, hidden: jax.Array, table: jax.Array, targets: jax.Array, chunking: _Chunking) -> None:
+        self._table, self._chunking, self._axes = table, chunking, chunking.vocab_axes
+        self._shape = targets.shape
+        hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1)
+        self._size = min(chunking.chunk, len(targets))
+        self._order = jnp.argsort(targets < 0, stable=True)
+        self.hidden, self.targets = self.sorted(hidden), self.sorted(targets, fill=-1)
+        self._most_targets = jax.lax.pmax(jnp.sum(self.targets >= 0), self._axes)
+        self._ids = jax.lax.axis_index(self._axes) * len(table) + jnp.arange(len(table))
 
+    def sorted(self, values: jax.Array, fill: int = 0) -> jax.Array:
+        """(tokens, ...) in the chunks' order, padded to whole chunks."""
+        padding = [(0, -len(values) % self._size)] + [(0, 0)] * (values.ndim - 1)
+        return jnp.pad(values[self._order], padding, constant_values=fill)
 
-def _loss_backward(*arguments: Any) -> tuple[jax.Array | None, ...]:
-    *_, gradients, scale = arguments
-    return *(None if g is None else (g * scale).astype(g.dtype) for g in gradients), None
+    def unsorted(self, values: jax.Array) -> jax.Array:
+        """Undoes `sorted`, and gives (rows, tokens, ...)."""
+        return values[jnp.argsort(self._order)].reshape(*self._shape, *values.shape[1:])
 
+    def loop(self, add_chunk: Callable[[jax.Array, Any], Any], start: Any) -> Any:
+        """Folds `add_chunk(index, carry)` over the chunks that hold a target."""
 
-_loss.defvjp(_loss_forward, _loss_backward, symbolic_zeros=True)
+        def has_targets(state: Any) -> jax.Array:
+            # The first test is implied by the second. It shows the loop's bound to whoever prices the HLO.
+            index = state[0]
+            return (index < len(self.targets) // self._size) & (index * self._size < self._most_targets)
 
+        def advance(state: Any) -> Any:
+            index, carry = state
+            carry = add_chunk(index, carry)
+            return index + 1, carry
 
-def _sharded(
-    hidden: jax.Array,
-    table: jax.Array,
-    targets: jax.Array,
-    wanted: tuple[bool, bool],
-    mesh: Mesh,
-    axes: tuple[str, ...],
-    vocab: int,
-    cap: float | None,
-    chunk: int,
-) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
-    """The loss, and the `wanted` gradients of hidden and table. `chunk` counts one device's tokens."""
-    tokens_spec = fitting_spec(mesh, targets.shape, ROW_AXES, TOKEN_AXES)
-    table_spec = PartitionSpec(axes, None)
-    others = tuple(axis for axis in mesh.axis_names if axis not in axes)
+        return jax.lax.while_loop(has_targets, advance, (0, start))[1]
 
-    def on_device(hidden: jax.Array, table: jax.Array, targets: jax.Array) -> Any:
-        loss, d_hidden, d_table = _device_loss(
-            hidden.reshape(-1, hidden.shape[-1]), table, targets.reshape(-1), axes, vocab, cap, chunk, wanted
-        )
+    def gather(self, index: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+        """The whole chunk of each sorted array."""
+        parts = (jax.lax.dynamic_slice_in_dim(array, index * self._size, self._size) for array in arrays)
+        return [jax.lax.all_gather(part, self._axes, tiled=True) for part in parts]
+
+    def store(self, index: jax.Array, array: jax.Array, chunk: jax.Array) -> jax.Array:
+        """Writes this device's tokens of a whole chunk into a sorted array."""
+        own = jax.lax.dynamic_slice_in_dim(chunk, jax.lax.axis_index(self._axes) * self._size, self._size)
+        return jax.lax.dynamic_update_slice_in_dim(array, own, index * self._size, axis=0)
+
+    def logits(self, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Each (chunk, vocab shard): the logits with -inf for padding, those without, and y as one-hot."""
+        products = jnp.einsum("th,vh->tv", x, self._table, preferred_element_type=jnp.float32)
+        logits = unmasked = soft_cap(products, self._chunking.cap)
+        if len(self._table) * jax.lax.axis_size(self._axes) != self._chunking.vocab:
+            logits = jnp.where(self._ids < self._chunking.vocab, logits, -jnp.inf)
+        return logits, unmasked, self._ids == y[:, None]
+
+    def softmax_parts(self, logits: jax.Array, is_target: jax.Array) -> tuple[jax.Array, ...]:
+        """The largest logit, `exp(logits - largest)`, its sum over all shards, and the target's logit."""
+        largest = jax.lax.pmax(logits.max(axis=1), self._axes)
+        exps = jnp.exp(logits - largest[:, None])
+        own = exps.sum(axis=1), jnp.where(is_target, logits, 0).sum(axis=1)
+        return largest, exps, *jax.lax.psum(own, self._axes)
+
+    def zero_gradients(self, wanted: _Wanted) -> Gradients:
         return (
-            jax.lax.psum(loss, others),
-            None if d_hidden is None else d_hidden.reshape(hidden.shape),
-            None if d_table is None else jax.lax.psum(d_table.astype(table.dtype), others),
+            jnp.zeros_like(self.hidden) if wanted.hidden else None,
+            jnp.zeros(self._table.shape, jnp.float32) if wanted.table else None,
         )
 
-    return jax.shard_map(
-        on_device,
-        mesh=mesh,
-        in_specs=(tokens_spec, table_spec, tokens_spec),
-        out_specs=(PartitionSpec(), tokens_spec if wanted[0] else None, table_spec if wanted[1] else None),
-        check_vma=False,
-    )(hidden, table, targets)
-
-
-def _device_loss(
-    hidden: jax.Array,
-    table: jax.Array,
-    targets: jax.Array,
-    axes: tuple[str, ...],
-    vocab: int,
-    cap: float | None,
-    chunk: int,
-    wanted: tuple[bool, bool],
-) -> tuple[jax.Array, jax.Array | None, jax.Array | None]:
-    """One device's part: hidden (tokens, width), table (its share of vocab, width), targets (tokens,)."""
-    count = targets.shape[0]
-    chunk = min(chunk, count)
-    order = jnp.argsort(targets < 0, stable=True)
-    hidden = jnp.pad(hidden[order], ((0, -count % chunk), (0, 0)))
-    targets = jnp.pad(targets[order], (0, -count % chunk), constant_values=-1)
-    most = jax.lax.pmax(jnp.sum(targets >= 0), axes)
-    first_word = jax.lax.axis_index(axes) * table.shape[0]
-    words = first_word + jnp.arange(table.shape[0])
-    padded_vocab = table.shape[0] * jax.lax.axis_size(axes) != vocab
-
-    def add_chunk(carry: Any) -> Any:
-        index, loss, d_hidden, d_table = carry
-        x, y = (
-            jax.lax.all_gather(jax.lax.dynamic_slice_in_dim(a, index * chunk, chunk), axes, tiled=True)
-            for a in (hidden, targets)
-        )
-        logits = capped = soft_cap(jnp.einsum("th,vh->tv", x, table, preferred_element_type=jnp.float32), cap)
-        if padded_vocab:
-            logits = jnp.where(words < vocab, logits, -jnp.inf)
-        is_target = words == y[:, None]
-        top = jax.lax.pmax(logits.max(axis=1), axes)
-        odds = jnp.exp(logits - top[:, None])
-        total, right = jax.lax.psum((odds.sum(axis=1), jnp.where(is_target, logits, 0).sum(axis=1)), axes)
-        loss += jnp.where(y >= 0, top + jnp.log(total) - right, 0).sum()
-        # Stored, or the matmuls below would read the wide logits and take their exponential once a tile.
-        odds = jax.lax.optimization_barrier(odds.astype(x.dtype))
-        d_logits = odds * ((y >= 0) / total)[:, None] - is_target
+    def add_gradients(
+        self, index: jax.Array, gradients: Gradients, d_logits: jax.Array, x: jax.Array, unmasked: jax.Array
+    ) -> Gradients:
+        """Takes a chunk's `d_logits` back through the soft cap and the matmul."""
+        d_hidden, d_table = gradients
+        cap = self._chunking.cap
         if cap:
-            d_logits *= jax.lax.optimization_barrier((1 - (capped / cap) ** 2).astype(x.dtype))
+            d_logits *= jax.lax.optimization_barrier((1 - (unmasked / cap) ** 2).astype(x.dtype))
         d_logits = d_logits.astype(x.dtype)
-        if wanted[0]:
-            d_x = jax.lax.psum_scatter(d_logits @ table, axes, tiled=True)
-            d_hidden = jax.lax.dynamic_update_slice_in_dim(d_hidden, d_x, index * chunk, axis=0)
-        if wanted[1]:
+        if d_hidden is not None:
+            d_x = jax.lax.psum_scatter(d_logits @ self._table, self._axes, tiled=True)
+            d_hidden = jax.lax.dynamic_update_slice_in_dim(d_hidden, d_x, index * self._size, axis=0)
+        if d_table is not None:
             d_table += jnp.einsum("tv,th->vh", d_logits, x, preferred_element_type=jnp.float32)
-        return index + 1, loss, d_hidden, d_table
+        return d_hidden, d_table
 
-    _, loss, d_hidden, d_table = jax.lax.while_loop(
-        # The first test is implied by the second. It shows the loop's bound to whoever prices the HLO.
-        lambda carry: (carry[0] < len(targets) // chunk) & (carry[0] * chunk < most),
-        add_chunk,
-        (
-            0,
-            jnp.zeros((), jnp.float32),
-            jnp.zeros_like(hidden) if wanted[0] else None,
-            jnp.zeros(table.shape, jnp.float32) if wanted[1] else None,
-        ),
-    )
-    return loss, None if d_hidden is None else d_hidden[jnp.argsort(order)], d_table
+    def finished(self, gradients: Gradients) -> Gradients:
+        """In the shapes and types of the inputs, with the table's summed over all devices' tokens."""
+        d_hidden, d_table = gradients
+        if d_hidden is not None:
+            d_hidden = self.unsorted(d_hidden)
+        if d_table is not None:
+            d_table = jax.lax.psum(d_table.astype(self._table.dtype), self._chunking.other_axes)
+        return d_hidden, d_table
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _cross_entropy(hidden: jax.Array, table: jax.Array, targets: jax.Array, chunking: _Chunking) -> jax.Array:
+    return _loss_and_gradients(hidden, table, targets, chunking, _Wanted(False, False))[0]
+
+
+def _cross_entropy_forward(
+    hidden: Any, table: Any, targets: Any, chunking: _Chunking
+) -> tuple[jax.Array, Gradients]:
+    wanted = _Wanted(hidden.perturbed, table.perturbed)
+    return _loss_and_gradients(hidden.value, table.value, targets.value, chunking, wanted)
+
+
+def _cross_entropy_backward(_: _Chunking, gradients: Gradients, d_loss: jax.Array) -> tuple[Any, ...]:
+    return *jax.tree.map(lambda gradient: (gradient * d_loss).astype(gradient.dtype), gradients), None
+
+
+_cross_entropy.defvjp(_cross_entropy_forward, _cross_entropy_backward, symbolic_zeros=True)
+
+
+def _loss_and_gradients(
+    hidden: jax.Array, table: jax.Array, targets: jax.Array, chunking: _Chunking, wanted: _Wanted
+) -> tuple[jax.Array, Gradients]:
+    def on_device(hidden: jax.Array, table: jax.Array, targets: jax.Array) -> tuple[jax.Array, Gradients]:
+        chunks = _DeviceChunks(hidden, table, targets, chunking)
+
+        def add_chunk(index: jax.Array, carry: tuple[jax.Array, Gradients]) -> tuple[jax.Array, Gradients]:
+            loss, gradients = carry
+            x, y = chunks.gather(index, chunks.hidden, chunks.targets)
+            logits, unmasked, is_target = chunks.logits(x, y)
+            largest, exps, total, target_logit = chunks.softmax_parts(logits, is_target)
+            loss += jnp.where(y >= 0, largest + jnp.log(total) - target_logit, 0).sum()
+            # Stored, or the matmuls would read the float32 logits and take their exponential once a tile.
+            exps = jax.lax.optimization_barrier(exps.astype(x.dtype))
+            d_logits = exps * ((y >= 0) / total)[:, None] - is_target
+            return loss, chunks.add_gradients(index, gradients, d_logits, x, unmasked)
+
+        loss, gradients = chunks.loop(add_chunk, (jnp.zeros((), jnp.float32), chunks.zero_gradients(wanted)))
+        return jax.lax.psum(loss, chunking.other_axes), chunks.finished(gradients)
+
+    per_token, per_id = chunking.specs(targets)
+    out_specs = PartitionSpec(), wanted.only(per_token, per_id)
+    sharded = chunking.on_each_device(on_device, (per_token, per_id, per_token), out_specs)
+    return sharded(hidden, table, targets)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _token_logprobs(
+    hidden: jax.Array, table: jax.Array, targets: jax.Array, chunking: _Chunking
+) -> jax.Array:
+    return _logprobs_and_logsumexp(hidden, table, targets, chunking)[0]
+
+
+def _token_logprobs_forward(hidden: Any, table: Any, targets: Any, chunking: _Chunking) -> tuple[Any, Any]:
+    inputs = hidden.value, table.value, targets.value
+    logprobs, logsumexp = _logprobs_and_logsumexp(*inputs, chunking)
+    return logprobs, (_Wanted(hidden.perturbed, table.perturbed), *inputs, logsumexp)
+
+
+def _token_logprobs_backward(chunking: _Chunking, saved: Any, d_logprobs: jax.Array) -> tuple[Any, ...]:
+    wanted, hidden, table, targets, logsumexp = saved
+
+    def on_device(hidden: jax.Array, table: jax.Array, targets: jax.Array, *per_token: jax.Array) -> Any:
+        chunks = _DeviceChunks(hidden, table, targets, chunking)
+        in_order = [chunks.sorted(values.reshape(-1)) for values in per_token]
+
+        def add_chunk(index: jax.Array, gradients: Gradients) -> Gradients:
+            x, y, logsumexp, weight = chunks.gather(index, chunks.hidden, chunks.targets, *in_order)
+            logits, unmasked, is_target = chunks.logits(x, y)
+            d_logits = weight[:, None] * (is_target - jnp.exp(logits - logsumexp[:, None]))
+            d_logits = jnp.where(y[:, None] >= 0, d_logits, 0)
+            d_logits = jax.lax.optimization_barrier(d_logits.astype(x.dtype))  # As in the fused loss.
+            return chunks.add_gradients(index, gradients, d_logits, x, unmasked)
+
+        return chunks.finished(chunks.loop(add_chunk, chunks.zero_gradients(wanted)))
+
+    per_token, per_id = chunking.specs(targets)
+    in_specs = per_token, per_id, per_token, per_token, per_token
+    sharded = chunking.on_each_device(on_device, in_specs, wanted.only(per_token, per_id))
+    return *sharded(hidden, table, targets, logsumexp, d_logprobs), None
+
+
+_token_logprobs.defvjp(_token_logprobs_forward, _token_logprobs_backward, symbolic_zeros=True)
+
+
+def _logprobs_and_logsumexp(
+    hidden: jax.Array, table: jax.Array, targets: jax.Array, chunking: _Chunking
+) -> tuple[jax.Array, jax.Array]:
+    def on_device(hidden: jax.Array, table: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+        chunks = _DeviceChunks(hidden, table, targets, chunking)
+
+        def add_chunk(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            x, y = chunks.gather(index, chunks.hidden, chunks.targets)
+            logits, _, is_target = chunks.logits(x, y)
+            largest, _, total, target_logit = chunks.softmax_parts(logits, is_target)
+            logsumexp = largest + jnp.log(total)
+            logprobs = jnp.where(y >= 0, target_logit - logsumexp, 0)
+            return chunks.store(index, carry[0], logprobs), chunks.store(index, carry[1], logsumexp)
+
+        zeros = jnp.zeros(chunks.targets.shape, jnp.float32)
+        logprobs, logsumexp = chunks.loop(add_chunk, (zeros, zeros))
+        return chunks.unsorted(logprobs), chunks.unsorted(logsumexp)
+
+    per_token, per_id = chunking.specs(targets)
+    sharded = chunking.on_each_device(on_device, (per_token, per_id, per_token), (per_token, per_token))
+    return sharded(hidden, table, targets)
