@@ -1,7 +1,7 @@
 """Steps on which the cost model is held against the compiler."""
 
+from tpu_tune.config.commands import PlanSettings
 from tpu_tune.config.parsing import parse
-from tpu_tune.config.settings import PlanSettings
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 QV = {"lora_rank": 4, "lora_targets": "query,value"}

@@ -6,7 +6,7 @@ import hashlib
 from pathlib import Path
 
 from benchmarks import cases
-from tpu_tune.config.parsing import mesh_text
+from tpu_tune.config.mesh_shape import mesh_text
 from tpu_tune.planning.compiler import Verdict, absent_devices, judge
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tpu_tune
 from benchmarks.cases import FULL, case
-from tpu_tune.config.parsing import OF_AN_AXIS
+from tpu_tune.config.settings import REQUIRED_AXIS
 from tpu_tune.families.known import known_config
 from tpu_tune.model.pipeline import Pipeline
 from tpu_tune.planning.hlo import parse_module
@@ -28,7 +28,7 @@ PIPELINED = {"tpu": "v5e-8", "seq_len": 4096, "batch_size": 16, "mesh": "batch=2
 def first_choice(job):
     """The cost model's, with its figures, and then compiled."""
     first = tpu_tune.plan(**job, compile=False).candidates[0]
-    names = ("mesh", "microbatch_size", "recompute", *OF_AN_AXIS)
+    names = ("mesh", "microbatch_size", "recompute", *REQUIRED_AXIS)
     with tempfile.TemporaryDirectory() as folder:
         hlo = Path(folder) / "step.hlo"
         plan = tpu_tune.plan(**job | {name: first[name] for name in names}, save_hlo=hlo)

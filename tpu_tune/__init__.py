@@ -4,12 +4,11 @@ The names in `__all__` are the public interface. They load on first use, so that
 `tpu-tune --help` do not wait for JAX.
 """
 
-import dataclasses
 import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from tpu_tune.config import settings
+from tpu_tune.config.commands import PYTHON_SETTINGS
 from tpu_tune.console import spelling
 from tpu_tune.errors import UserError
 
@@ -67,12 +66,7 @@ os.environ["KERAS_BACKEND"] = "jax"
 os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 os.environ.setdefault("USE_TORCH_XLA", "0")
 
-# `launch` has no function in Python, so its flags are flags for everyone.
-spelling.learn(
-    kind
-    for kind in vars(settings).values()
-    if dataclasses.is_dataclass(kind) and kind is not settings.LaunchSettings
-)
+spelling.learn(PYTHON_SETTINGS)
 
 
 def __getattr__(name: str) -> Any:

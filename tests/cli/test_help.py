@@ -3,21 +3,21 @@ import re
 import pytest
 
 from tpu_tune.cli.main import app, main
-from tpu_tune.config import settings
+from tpu_tune.config import commands, settings
 
 COMMANDS = {
     "train": [settings.TrainSettings],
-    "plan": [settings.PlanSettings],
-    "eval": [settings.EvalSettings],
-    "generate": [settings.GenerateSettings],
-    "export": [settings.ExportSettings],
-    "report": [settings.ReportSettings],
-    "grow": [settings.GrowSettings],
-    "layout": [settings.LayoutSettings],
-    "launch": [settings.LaunchSettings, settings.TrainSettings],
+    "plan": [commands.PlanSettings],
+    "eval": [commands.EvalSettings],
+    "generate": [commands.GenerateSettings],
+    "export": [commands.ExportSettings],
+    "report": [commands.ReportSettings],
+    "grow": [commands.GrowSettings],
+    "layout": [commands.LayoutSettings],
+    "launch": [commands.LaunchSettings, settings.TrainSettings],
     "doctor": [],
-    "data inspect": [settings.InspectSettings],
-    "data clean": [settings.CleanSettings],
+    "data inspect": [commands.InspectSettings],
+    "data clean": [commands.CleanSettings],
 }
 
 

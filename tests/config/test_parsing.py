@@ -1,8 +1,9 @@
 import pytest
 
 from tpu_tune import UserError
+from tpu_tune.config.commands import GenerateSettings
 from tpu_tune.config.parsing import parse
-from tpu_tune.config.settings import GenerateSettings, TrainSettings
+from tpu_tune.config.settings import TrainSettings
 
 NEEDED = {"model": "m", "data": "d", "output": "o"}
 

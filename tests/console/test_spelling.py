@@ -16,16 +16,13 @@ import tpu_tune
 from tests.support import models
 from tpu_tune import UserError
 from tpu_tune.cli.main import main
-from tpu_tune.config import parsing, settings
+from tpu_tune.config import commands, parsing
 from tpu_tune.console import spelling
 from tpu_tune.console.display import warn
 from tpu_tune.console.spelling import for_the_caller
 from tpu_tune.sharding import tpu_host
 
-KINDS = [kind for kind in vars(settings).values() if dataclasses.is_dataclass(kind)]
-FIELDS = [
-    field for kind in KINDS if kind is not settings.LaunchSettings for field in dataclasses.fields(kind)
-]
+FIELDS = [field for kind in commands.PYTHON_SETTINGS for field in dataclasses.fields(kind)]
 
 
 @pytest.fixture(autouse=True)
@@ -143,7 +140,7 @@ def is_accepted(name, value):
 
 def test_every_flag_in_the_source_becomes_a_keyword_that_works():
     of_others = {"--json", "--help", "--logdir", "--no-deps", "--xla"}
-    of_launch = {parsing.flag(name) for name in settings.LaunchSettings.__dataclass_fields__}
+    of_launch = {parsing.flag(name) for name in commands.LaunchSettings.__dataclass_fields__}
     found = list(messages())
     assert len(found) > 150
     for written in found:

@@ -8,8 +8,9 @@ import sys
 import pytest
 
 from tpu_tune import UserError
-from tpu_tune.config.parsing import every_axis, parse
-from tpu_tune.config.settings import PlanSettings
+from tpu_tune.config.commands import PlanSettings
+from tpu_tune.config.mesh_shape import every_axis
+from tpu_tune.config.parsing import parse
 from tpu_tune.families.known import known_config
 from tpu_tune.planning.cost import routing
 from tpu_tune.planning.pricing import price

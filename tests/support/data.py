@@ -3,8 +3,8 @@
 import itertools
 
 from tests.support import models
+from tpu_tune.config.commands import InspectSettings
 from tpu_tune.config.parsing import parse
-from tpu_tune.config.settings import InspectSettings
 from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.data.corpus import Corpus, look_at
 from tpu_tune.data.readers import objects

@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from tpu_tune.config.commands import CleanSettings
 from tpu_tune.config.parsing import PathLike, parse
-from tpu_tune.config.settings import CleanSettings
 from tpu_tune.console.display import warn
 from tpu_tune.data.cleaning.pipeline import Pipeline
 from tpu_tune.data.cleaning.report import Report

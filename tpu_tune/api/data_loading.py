@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from tpu_tune.checkpoints.stored import StoredModel
-from tpu_tune.config.settings import BatchSettings, PlanSettings, TrainSettings
+from tpu_tune.config.commands import PlanSettings
+from tpu_tune.config.settings import BatchSettings, TrainSettings
 from tpu_tune.console.display import say, warn
 from tpu_tune.data.batching.batches import Batches
 from tpu_tune.data.corpus import Corpus, Shaped, check_settings, columns_used, look_at

@@ -13,8 +13,8 @@ from tpu_tune.checkpoints.exporters import hf_export, model_card, peft_export, p
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.sources.hf_source import HfSource
 from tpu_tune.checkpoints.stored import StoredModel, open_model, open_run
+from tpu_tune.config.commands import ExportSettings
 from tpu_tune.config.parsing import PathLike, parse
-from tpu_tune.config.settings import ExportSettings
 from tpu_tune.console.display import say
 from tpu_tune.errors import UserError
 from tpu_tune.presets.twins import twin

@@ -5,8 +5,9 @@ from typing import Any
 
 from tpu_tune.api.inference import arrange
 from tpu_tune.checkpoints.stored import StoredModel, open_from_settings
+from tpu_tune.config.commands import GenerateSettings
 from tpu_tune.config.parsing import parse
-from tpu_tune.config.settings import GenerateSettings, SamplingSettings
+from tpu_tune.config.settings import SamplingSettings
 from tpu_tune.console.display import say
 from tpu_tune.data.chat.chats import Chat
 from tpu_tune.data.prompts import Columns, Prompt, from_file, from_value

@@ -10,8 +10,10 @@ from tpu_tune.api.device_memory import free_devices
 from tpu_tune.api.keras_model import Decoder
 from tpu_tune.checkpoints.sources import in_memory
 from tpu_tune.checkpoints.stored import StoredModel, open_from_settings
-from tpu_tune.config.parsing import mesh_text, parse
-from tpu_tune.config.settings import EvalSettings, LoadSettings
+from tpu_tune.config.commands import EvalSettings
+from tpu_tune.config.mesh_shape import mesh_text
+from tpu_tune.config.parsing import parse
+from tpu_tune.config.settings import LoadSettings
 from tpu_tune.console.display import say
 from tpu_tune.data.readers import objects
 from tpu_tune.data.readers.sources import require_data

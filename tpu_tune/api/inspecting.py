@@ -6,8 +6,8 @@ from typing import Any
 from tpu_tune.api.data_loading import read_corpus
 from tpu_tune.checkpoints.sources import in_memory
 from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.config.commands import InspectSettings
 from tpu_tune.config.parsing import parse
-from tpu_tune.config.settings import InspectSettings
 from tpu_tune.data.inspection import Inspection, inspect
 from tpu_tune.data.readers import objects
 from tpu_tune.train import defaults

@@ -9,8 +9,9 @@ from tpu_tune.checkpoints.sources import kaggle
 from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.checkpoints.sources.peft_source import PeftAdapter
 from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.config.commands import LaunchSettings
 from tpu_tune.config.parsing import PathLike, parse
-from tpu_tune.config.settings import LaunchSettings, TrainSettings
+from tpu_tune.config.settings import TrainSettings
 from tpu_tune.console.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.launch import bundle

@@ -10,8 +10,9 @@ from tpu_tune.api.data_loading import training_data
 from tpu_tune.checkpoints.sources import in_memory
 from tpu_tune.checkpoints.stored import StoredModel, open_model
 from tpu_tune.compat.dependencies import pip_for_tpu
-from tpu_tune.config.parsing import PathLike, mesh_text, parse
-from tpu_tune.config.settings import PlanSettings
+from tpu_tune.config.commands import PlanSettings
+from tpu_tune.config.mesh_shape import mesh_text
+from tpu_tune.config.parsing import PathLike, parse
 from tpu_tune.console.display import warn
 from tpu_tune.data.corpus import look_at
 from tpu_tune.data.readers import objects

@@ -12,7 +12,8 @@ from tpu_tune.api.inference import arrange
 from tpu_tune.checkpoints.runs.checkpoints import saved_steps
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.stored import StoredModel, open_model, open_run
-from tpu_tune.config.settings import LoadSettings, ReportSettings, SamplingSettings, TrainSettings
+from tpu_tune.config.commands import ReportSettings
+from tpu_tune.config.settings import LoadSettings, SamplingSettings, TrainSettings
 from tpu_tune.console.display import say
 from tpu_tune.data.corpus import Corpus
 from tpu_tune.data.shapes import NO_LOSS

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpu_tune.api.report_samples import samples_of
+from tpu_tune.config.commands import ReportSettings
 from tpu_tune.config.parsing import PathLike, parse
-from tpu_tune.config.settings import ReportSettings
 from tpu_tune.console.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.reporting.facts import RunFacts

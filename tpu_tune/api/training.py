@@ -20,8 +20,10 @@ from tpu_tune.checkpoints.runs import locking, saving, source_files
 from tpu_tune.checkpoints.runs.run_folder import RunFolder, RunRecord
 from tpu_tune.checkpoints.sources import in_memory
 from tpu_tune.checkpoints.stored import open_model, open_run
+from tpu_tune.config.fields import setting_names
 from tpu_tune.config.parsing import PathLike, as_config, flag, parse
-from tpu_tune.config.settings import ChatSettings, Sources, TrainSettings
+from tpu_tune.config.settings import ChatSettings, TrainSettings
+from tpu_tune.config.values import Sources
 from tpu_tune.console.display import say, warn
 from tpu_tune.data.readers import objects
 from tpu_tune.data.readers.sources import full_name, require_data
@@ -43,18 +45,7 @@ from tpu_tune.train.optimizer import learning_rates
 from tpu_tune.train.stopping import Wish
 from tpu_tune.train.trackers import require_trackers
 
-# Paths may differ between hosts, and what they hold is compared instead.
-_OF_ONE_HOST = (
-    "process_id",
-    "coordinator",
-    "model",
-    "data",
-    "eval_data",
-    "layout",
-    "chat_template",
-    "output",
-    "resume_from",
-)
+_OF_ONE_HOST = setting_names(TrainSettings, may_differ_by_host=True)
 
 
 def finetune(config: PathLike | None = None, **settings: Any) -> Run:
@@ -95,14 +86,15 @@ def _finetune(config: PathLike | None, settings: dict[str, Any]) -> Run:
 def _absolute(settings: TrainSettings) -> TrainSettings:
     """Checks the files, and spells paths and targets in one way, so that a later command compares equal."""
     changed: dict[str, Any] = {"output": Place.of(settings.output).name}
-    for name in ("data", "eval_data"):
+    for name in setting_names(TrainSettings, reads="data"):
         if names := getattr(settings, name):
             require_data(names)
             changed[name] = Sources(map(full_name, names))
-    for name in ("model", "layout", "chat_template"):
+    folders = setting_names(TrainSettings, reads="folder")
+    for name in (*folders, *setting_names(TrainSettings, reads="file")):
         if value := getattr(settings, name):
             path = user_path(value)
-            if path.is_dir() if name == "model" else path.is_file():
+            if path.is_dir() if name in folders else path.is_file():
                 changed[name] = str(path.resolve())
     if changed.get("model", settings.model) == changed["output"]:
         raise UserError("--model and --output are the same folder. Choose a new --output.")

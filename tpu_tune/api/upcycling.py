@@ -8,8 +8,8 @@ from tpu_tune.api.writing import require_new, require_nothing_lost
 from tpu_tune.checkpoints.exporters import hf_export, upcycling
 from tpu_tune.checkpoints.sources import in_memory
 from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.config.commands import GrowSettings
 from tpu_tune.config.parsing import PathLike, parse
-from tpu_tune.config.settings import GrowSettings
 from tpu_tune.console.display import say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.moe.experts import Experts

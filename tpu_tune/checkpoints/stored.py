@@ -20,7 +20,8 @@ from tpu_tune.checkpoints.sources.peft_source import PeftAdapter
 from tpu_tune.checkpoints.sources.placing import place
 from tpu_tune.checkpoints.sources.preset_source import PresetSource
 from tpu_tune.checkpoints.sources.source import Source
-from tpu_tune.config.settings import ChatSettings, MethodSettings, ModelSettings, Step, TrainSettings
+from tpu_tune.config.settings import ChatSettings, MethodSettings, ModelSettings, TrainSettings
+from tpu_tune.config.values import Step
 from tpu_tune.console.display import say
 from tpu_tune.data.chat import templates
 from tpu_tune.data.chat.templates import Prompting

@@ -7,32 +7,20 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from tpu_tune.config.parsing import OF_AN_AXIS, plain_type
-from tpu_tune.config.settings import (
-    BatchSettings,
-    Duration,
-    HostSettings,
-    MeshShape,
-    Simulation,
-    Sources,
-    Step,
-)
+from tpu_tune.config.fields import properties_of
+from tpu_tune.config.mesh_shape import MeshShape
+from tpu_tune.config.parsing import plain_type
+from tpu_tune.config.values import Duration, Simulation, Sources, Step
 
 Command = Callable[..., None]
 Json = Annotated[bool, Parameter(name="--json", negative="", help="Print one JSON object on stdout.")]
 
-# The sections of a long --help.
-_MAIN = (
-    *("model", "data", "output", "tpu", "method", "lora_rank", "steps", "epochs", "learning_rate"),
-    *("seq_len", "batch_size", "eval_data", "eval_split", "max_time", "tpu_name", "zone"),
-)
-_DEVICES = ("device", "simulate", "mesh", "layout", "microbatch_size", "recompute", *OF_AN_AXIS)
-_GROUPS = (
-    (Group("Main settings", sort_key=1), _MAIN),
-    (Group("Reading the data", sort_key=2), ("data_weights", *BatchSettings.__dataclass_fields__)),
-    (Group("Devices and hosts", sort_key=4), (*_DEVICES, *HostSettings.__dataclass_fields__)),
-)
-_OTHERS = Group("More settings", sort_key=3)
+_SECTIONS = {
+    "main": Group("Main settings", sort_key=1),
+    "data": Group("Reading the data", sort_key=2),
+    "more": Group("More settings", sort_key=3),
+    "devices": Group("Devices and parallelism", sort_key=4),
+}
 _ALL = Group("Settings", sort_key=1)
 
 
@@ -74,10 +62,10 @@ def _parameter(field: dataclasses.Field[Any], is_long: bool) -> inspect.Paramete
     kind = list[str] if several else kind
     # A required setting may come from a config file instead, so `parse` is what insists on it.
     default = None if field.default is dataclasses.MISSING else field.default
-    is_free_text = field.name in ("prompt", "prompt_template", "system")
-    group = next((group for group, names in _GROUPS if field.name in names), _OTHERS) if is_long else _ALL
+    properties = properties_of(field)
+    group = _SECTIONS[properties.group] if is_long else _ALL
     details = Parameter(
-        help=field.metadata["help"], group=group, allow_leading_hyphen=is_free_text, **several
+        help=properties.help, group=group, allow_leading_hyphen=properties.is_free_text, **several
     )
     return inspect.Parameter(
         field.name,

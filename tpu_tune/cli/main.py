@@ -12,8 +12,9 @@ from cyclopts import App, CycloptsError, Parameter
 
 import tpu_tune
 from tpu_tune.cli.flags import Json, flags_from
-from tpu_tune.config import settings
+from tpu_tune.config import commands, settings
 from tpu_tune.config.parsing import parse
+from tpu_tune.config.values import Sources
 from tpu_tune.console import spelling
 from tpu_tune.console.display import printable, quiet, say
 from tpu_tune.errors import UserError
@@ -39,19 +40,19 @@ def train(config: Config = None, /, *, as_json: Json = False, **given: Any) -> N
 
 
 @app.command
-@flags_from(settings.PlanSettings)
+@flags_from(commands.PlanSettings)
 def plan(config: Config = None, /, *, as_json: Json = False, **given: Any) -> None:
     """Find what fits on a TPU and which mesh is fastest, without one. Loads no weights."""
-    parse(settings.PlanSettings, given, config)
+    parse(commands.PlanSettings, given, config)
     result = tpu_tune.plan(config, **given)
     print(json.dumps(result.to_dict()) if as_json else result)
 
 
 @app.command(name="eval")
-@flags_from(settings.EvalSettings)
+@flags_from(commands.EvalSettings)
 def evaluate(*, as_json: Json = False, **given: Any) -> None:
     """Measure the mean loss per target token."""
-    parse(settings.EvalSettings, given)
+    parse(commands.EvalSettings, given)
     result = tpu_tune.evaluate(**given)
     if as_json:
         _print_json(result)
@@ -60,10 +61,10 @@ def evaluate(*, as_json: Json = False, **given: Any) -> None:
 
 
 @app.command
-@flags_from(settings.GenerateSettings)
+@flags_from(commands.GenerateSettings)
 def generate(*, as_json: Json = False, **given: Any) -> None:
     """Complete a prompt, or a file of them."""
-    parse(settings.GenerateSettings, given)
+    parse(commands.GenerateSettings, given)
     from tpu_tune.api import generating
 
     results = generating.generate(**given)
@@ -77,12 +78,12 @@ def generate(*, as_json: Json = False, **given: Any) -> None:
 
 
 @app.command
-@flags_from(settings.ExportSettings)
+@flags_from(commands.ExportSettings)
 def export(
     run: Annotated[str, Parameter(help="A run's folder.")], /, *, as_json: Json = False, **given: Any
 ) -> None:
     """Write a run's model in a format that other tools load."""
-    chosen = parse(settings.ExportSettings, given)
+    chosen = parse(commands.ExportSettings, given)
     from tpu_tune.sharding.devices import find_devices
 
     find_devices("cpu", None, chosen)  # Leaves the accelerator to a run that may be using it.
@@ -93,7 +94,7 @@ def export(
 
 
 @app.command
-@flags_from(settings.ReportSettings)
+@flags_from(commands.ReportSettings)
 def report(
     runs: Annotated[
         list[str], Parameter(name="DIR", help="A run's folder, or several to compare.", json_list=False)
@@ -104,7 +105,7 @@ def report(
     **given: Any,
 ) -> None:
     """Write one HTML page with a run's curves, expert load, layout, samples and config."""
-    if parse(settings.ReportSettings, given).device == "auto":
+    if parse(commands.ReportSettings, given).device == "auto":
         given["device"] = "cpu"
     output = tpu_tune.report(*runs, **given).path
     say(f"Wrote {output}")
@@ -113,10 +114,10 @@ def report(
 
 
 @app.command
-@flags_from(settings.GrowSettings)
+@flags_from(commands.GrowSettings)
 def grow(*, as_json: Json = False, **given: Any) -> None:
     """Make a larger model: a mixture of experts with the same logits, or two copies joined in depth."""
-    parse(settings.GrowSettings, given)
+    parse(commands.GrowSettings, given)
     from tpu_tune.sharding.devices import find_devices
 
     find_devices("cpu")
@@ -127,16 +128,16 @@ def grow(*, as_json: Json = False, **given: Any) -> None:
 
 
 @app.command
-@flags_from(settings.LayoutSettings)
+@flags_from(commands.LayoutSettings)
 def layout(*, as_json: Json = False, **given: Any) -> None:
     """Show each variable's rule, axes and bytes per device. Loads no weights."""
-    parse(settings.LayoutSettings, given)
+    parse(commands.LayoutSettings, given)
     result = tpu_tune.describe_layout(**given)
     print(json.dumps(result.to_dict()) if as_json else result)
 
 
 @app.command
-@flags_from(settings.LaunchSettings, settings.TrainSettings)
+@flags_from(commands.LaunchSettings, settings.TrainSettings)
 def launch(config: Config = None, /, **given: Any) -> None:
     """Train on all workers of an existing Cloud TPU VM, or in local processes. Takes train's settings too."""
     from tpu_tune.api import launching
@@ -156,16 +157,16 @@ def doctor(*, as_json: Json = False) -> None:
 
 
 @data.command
-@flags_from(settings.InspectSettings)
+@flags_from(commands.InspectSettings)
 def inspect(*, as_json: Json = False, **given: Any) -> None:
     """Show what would be trained: shape, counts, lengths, packing, and examples with their targets marked."""
-    parse(settings.InspectSettings, given)
+    parse(commands.InspectSettings, given)
     result = tpu_tune.inspect_data(**given)
     print(json.dumps(result.to_dict()) if as_json else result)
 
 
 @data.command
-@flags_from(settings.CleanSettings, positional="data")
+@flags_from(commands.CleanSettings, positional="data")
 def clean(
     sources: Annotated[list[str], Parameter(name="IN", help="Data, in any form that train takes.")],
     /,
@@ -174,8 +175,8 @@ def clean(
     **given: Any,
 ) -> None:
     """Remove duplicates, overlap with eval data and poor code, redact secrets, and report all of it."""
-    parse(settings.CleanSettings, {"data": sources, **given})
-    result = tpu_tune.clean_data(settings.Sources(sources), **given)
+    parse(commands.CleanSettings, {"data": sources, **given})
+    result = tpu_tune.clean_data(Sources(sources), **given)
     print(json.dumps(result.to_dict()) if as_json else result)
 
 
@@ -226,7 +227,7 @@ def _run(arguments: Sequence[str] | None) -> int:
             os.dup2(2, 1)  # Gloo, which connects CPUs, prints its progress among our results.
         command(
             *bound.args,
-            **{k: settings.Sources(v) if isinstance(v, list) else v for k, v in bound.kwargs.items()},
+            **{k: Sources(v) if isinstance(v, list) else v for k, v in bound.kwargs.items()},
         )
     except (CycloptsError, UserError) as error:
         quiet.clear()

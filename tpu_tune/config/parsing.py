@@ -11,7 +11,10 @@ import typing
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
-from tpu_tune.config.settings import Duration, MeshShape, Simulation, Sources, Step
+from tpu_tune.config.fields import properties_of
+from tpu_tune.config.mesh_shape import MESH_AXES, MeshShape, every_axis, listed_axes, mesh_text
+from tpu_tune.config.settings import REQUIRED_AXIS
+from tpu_tune.config.values import Duration, Simulation, Sources, Step
 from tpu_tune.console import spelling
 from tpu_tune.errors import UserError, brief, suggest
 from tpu_tune.storage.files import read_yaml, user_path
@@ -19,21 +22,11 @@ from tpu_tune.storage.files import read_yaml, user_path
 Settings = TypeVar("Settings")
 PathLike = str | os.PathLike[str]
 
-MESH_AXES = ("batch", "expert", "stage", "fsdp", "seq", "model")
-OF_AN_AXIS = {
-    "virtual_stages": "stage",
-    "pipeline_microbatches": "stage",
-    "exchange": "expert",
-    "exchange_chunks": "expert",
-}
-"""Settings that need a mesh with this axis."""
-
 RUN_RECORD_KEYS = ("format_version", "record")
 """Keys of a run's config.yaml that are not settings. With them set aside, that file is a config too."""
 
 _LIMITS = {"at_least": operator.ge, "above": operator.gt, "below": operator.lt, "at_most": operator.le}
 _MOST_SIMULATED = 1024
-_ALTERNATIVES = ({"steps", "epochs"}, {"eval_data", "eval_split"})
 
 
 class _NotText(ValueError):
@@ -50,11 +43,11 @@ def parse(kind: type[Settings], given: Mapping[str, Any], config: PathLike | Non
     values = {}
     if config is not None:
         stored = read_yaml(user_path(config))
-        overruled = {name for pair in _ALTERNATIVES if any(given.get(n) for n in pair) for name in pair}
+        overruled = {properties_of(field).overrides for name, field in fields.items() if given.get(name)}
         if "record" in stored and (mesh := given.get("mesh")):
             is_other = _checked(fields, {"mesh": mesh}, "")["mesh"] != stored.get("mesh")
             overruled |= set(
-                OF_AN_AXIS if is_other else ()
+                REQUIRED_AXIS if is_other else ()
             )  # A run's own choices were for the mesh that it had.
         stored = {k: v for k, v in stored.items() if k not in RUN_RECORD_KEYS and k not in overruled}
         values.update(_checked(fields, stored, f" in {config}"))
@@ -87,8 +80,9 @@ def _checked(
             continue
         try:
             values[name] = _convert(value, plain_type(fields[name]))
-            for limit, bound in fields[name].metadata["limits"].items():
-                if not _LIMITS[limit](values[name], bound):
+            for limit, holds in _LIMITS.items():
+                bound = getattr(properties_of(fields[name]), limit)
+                if bound is not None and not holds(values[name], bound):
                     raise ValueError(f"It must be {limit.replace('_', ' ')} {bound}.")
         except ValueError as error:
             label = f"'{name}'{where}" if where else flag(name)
@@ -180,20 +174,6 @@ def _mesh(value: Any) -> MeshShape:
         if shape[axis] < 1:
             raise ValueError(f"The size of '{axis}' must be at least 1.")
     return listed_axes(every_axis(shape))
-
-
-def every_axis(shape: Mapping[str, int]) -> MeshShape:
-    return {axis: shape.get(axis, 1) for axis in MESH_AXES}
-
-
-def listed_axes(shape: Mapping[str, int]) -> MeshShape:
-    """A mesh as settings and results hold it: `stage` and `seq` are there only if they split something."""
-    return {axis: size for axis, size in shape.items() if size > 1 or axis not in ("stage", "seq")}
-
-
-def mesh_text(shape: Mapping[str, int]) -> str:
-    """A mesh as --mesh takes it."""
-    return ",".join(f"{axis}={size}" for axis, size in shape.items() if size > 1) or "batch=1"
 
 
 def flag_value(value: Any) -> str:

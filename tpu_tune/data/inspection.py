@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tpu_tune.config.settings import InspectSettings
+from tpu_tune.config.commands import InspectSettings
 from tpu_tune.console.display import Table, printable
 from tpu_tune.console.spelling import for_the_caller
 from tpu_tune.data import sizing

@@ -13,8 +13,10 @@ from typing import Any
 import yaml
 
 from tpu_tune.checkpoints.sources import kaggle
+from tpu_tune.config.fields import setting_names
 from tpu_tune.config.parsing import as_config
-from tpu_tune.config.settings import Sources, TrainSettings
+from tpu_tune.config.settings import TrainSettings
+from tpu_tune.config.values import Sources
 from tpu_tune.data.readers import catalogs
 from tpu_tune.data.readers.listing import find_files
 from tpu_tune.data.readers.sources import open_data
@@ -24,6 +26,9 @@ from tpu_tune.storage import buckets
 from tpu_tune.storage.files import user_path, write_json
 
 NAME = "tpu-tune-bundle.tar"
+_DATA_SETTINGS = setting_names(TrainSettings, reads="data")
+_FOLDER_SETTINGS = setting_names(TrainSettings, reads="folder")
+_FILE_SETTINGS = setting_names(TrainSettings, reads="file")
 _EXTRAS = {"tfds": "tfds,tensorflow", "hf": "datasets"}  # A worker's new environment has no TensorFlow.
 _WANDB = [f"WANDB_{name}" for name in ("API_KEY", "BASE_URL", "ENTITY", "MODE", "NAME", "PROJECT")]
 
@@ -48,7 +53,7 @@ def local_inputs(settings: TrainSettings) -> tuple[TrainSettings, dict[str, Path
     def sent(name: str, folder: str, key: str) -> str:
         if buckets.is_bucket(name) or catalogs.is_named(name):
             return name
-        if key in ("data", "eval_data"):  # A worker has no .gitignore to choose by.
+        if key in _DATA_SETTINGS:  # A worker has no .gitignore to choose by.
             without = settings.eval_data if key == "data" else None
             found = open_data(name, without, settings, is_mixed=len(getattr(settings, key)) > 1).files
         else:
@@ -57,12 +62,12 @@ def local_inputs(settings: TrainSettings) -> tuple[TrainSettings, dict[str, Path
         return f"{folder}/{found[0].relative}" if user_path(name).is_file() else folder
 
     changed: dict[str, Any] = {}
-    for key in ("data", "eval_data"):
+    for key in _DATA_SETTINGS:
         if names := getattr(settings, key):
             changed[key] = Sources(sent(name, f"inputs/{key}-{n}", key) for n, name in enumerate(names))
-    for key in ("model", "resume_from", "layout", "chat_template"):
+    for key in (*_FOLDER_SETTINGS, *_FILE_SETTINGS):
         path = user_path(getattr(settings, key) or os.devnull)
-        if path.is_dir() if key in ("model", "resume_from") else path.is_file():
+        if path.is_dir() if key in _FOLDER_SETTINGS else path.is_file():
             changed[key] = sent(str(path), f"inputs/{key}", key)
     if not (buckets.is_bucket(settings.output) or settings.output.startswith(("/", "~"))):
         changed["output"] = f"~/{settings.output}"  # The job's own folder is replaced by the next launch.

@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tpu_tune.config.settings import LaunchSettings, TrainSettings
+from tpu_tune.config.commands import LaunchSettings
+from tpu_tune.config.settings import TrainSettings
 from tpu_tune.console.display import printable, say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.launch import bundle, ssh_agent, worker

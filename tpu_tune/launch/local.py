@@ -6,8 +6,9 @@ import shutil
 import socket
 from pathlib import Path
 
+from tpu_tune.config.commands import LaunchSettings
 from tpu_tune.config.parsing import as_flags
-from tpu_tune.config.settings import LaunchSettings, TrainSettings
+from tpu_tune.config.settings import TrainSettings
 from tpu_tune.console.display import printable, say
 from tpu_tune.data.readers.sources import require_data
 from tpu_tune.errors import UserError

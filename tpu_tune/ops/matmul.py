@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from tpu_tune.config.settings import Narrow
+from tpu_tune.config.settings import MatmulFormat
 
 _FORMATS: dict[str, tuple[Any, float]] = {"fp8": (jnp.float8_e4m3fn, 448.0), "int8": (jnp.int8, 127.0)}
 _KERNEL_BLOCK = 128
@@ -22,7 +22,7 @@ _KERNEL_BLOCK = 128
 
 @dataclass(frozen=True)
 class MatmulQuantization:
-    format: Narrow
+    format: MatmulFormat
     tile: int
     native: bool = False
     """Whether the chip is faster with this format."""
@@ -91,7 +91,7 @@ def _product(
     return y
 
 
-def rounded(x: jax.Array, tiles: Mapping[int, int], format: Narrow) -> jax.Array:
+def rounded(x: jax.Array, tiles: Mapping[int, int], format: MatmulFormat) -> jax.Array:
     """`x` as 8 bits hold it, with one scale for each tile. `tiles` gives their sides by axis."""
     values, scale = _narrowed(
         x, [min(tiles.get(axis - x.ndim, 1), size) for axis, size in enumerate(x.shape)], format
@@ -107,7 +107,7 @@ def _tiles(letters: list[str], sizes: Mapping[str, int], count: int) -> dict[str
     return sides
 
 
-def _narrowed(x: jax.Array, sides: list[int], format: Narrow) -> tuple[jax.Array, jax.Array]:
+def _narrowed(x: jax.Array, sides: list[int], format: MatmulFormat) -> tuple[jax.Array, jax.Array]:
     """The 8-bit values, and float32 scales that broadcast against them."""
     dtype, largest = _FORMATS[format]
     top = jnp.abs(x)

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from tpu_tune.config.parsing import OF_AN_AXIS, as_flags, flag, flag_value
-from tpu_tune.config.settings import JobSettings
+from tpu_tune.config.parsing import as_flags, flag, flag_value
+from tpu_tune.config.settings import REQUIRED_AXIS, JobSettings
 from tpu_tune.errors import UserError
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.planning.search import Candidate, ranked
@@ -15,7 +15,7 @@ Change = dict[str, Any]
 
 _SHORTEST = 128
 _FEWEST_ROWS = 4
-_OPEN = ("microbatch_size", "recompute", "mesh", *OF_AN_AXIS)
+_OPEN = ("microbatch_size", "recompute", "mesh", *REQUIRED_AXIS)
 
 
 def advice(
@@ -39,7 +39,9 @@ def advice(
     for change in _changes(given, failed.settings):
         if found := fitting(change, tpu):
             flags = _flags(change, failed.settings, found.settings)
-            flags += _without([n for n in OF_AN_AXIS if getattr(given, n) and not getattr(found.settings, n)])
+            flags += _without(
+                [n for n in REQUIRED_AXIS if getattr(given, n) and not getattr(found.settings, n)]
+            )
             sentences.append(f"The smallest change that fits: {flags}.")
             break
     else:
@@ -57,9 +59,9 @@ def advice(
         dataclasses.replace(tpu, devices=devices) for devices in tpu.chip.slice_sizes if devices > tpu.devices
     ]
     for other in larger:
-        if found := fitting(dict.fromkeys(("mesh", *OF_AN_AXIS)), other):
+        if found := fitting(dict.fromkeys(("mesh", *REQUIRED_AXIS)), other):
             shown = f"--mesh {flag_value(found.settings.mesh)} --batch-size {found.settings.batch_size}"
-            shown += _without([name for name in OF_AN_AXIS if getattr(given, name)])
+            shown += _without([name for name in REQUIRED_AXIS if getattr(given, name)])
             sentences.append(f"The smallest {tpu.chip.name} slice that fits: {other.label}, with {shown}.")
             break
     else:

@@ -6,8 +6,9 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
-from tpu_tune.config.parsing import MESH_AXES, OF_AN_AXIS, flag, mesh_text
-from tpu_tune.config.settings import JobSettings, MeshShape, Recompute
+from tpu_tune.config.mesh_shape import MESH_AXES, MeshShape, mesh_text
+from tpu_tune.config.parsing import flag
+from tpu_tune.config.settings import REQUIRED_AXIS, JobSettings, Recompute
 from tpu_tune.errors import UserError
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.pipeline import pipelines
@@ -40,14 +41,14 @@ def meshes(tpu: Slice, most_row_shards: int, model_config: ModelConfig, seq_len:
 
 def without_effect(given: JobSettings, mesh: MeshShape) -> list[str]:
     """The settings that are given for an axis which `mesh` lacks."""
-    return [name for name, axis in OF_AN_AXIS.items() if getattr(given, name) and mesh[axis] == 1]
+    return [name for name, axis in REQUIRED_AXIS.items() if getattr(given, name) and mesh[axis] == 1]
 
 
 def check_mesh(given: JobSettings, mesh: MeshShape, tpu: Slice, seq_len: int) -> None:
     if idle := without_effect(given, mesh):
         raise UserError(
             f"{flag(idle[0])} has no effect on the mesh {mesh_text(mesh)}. Drop it, or give a mesh with the "
-            f"axis {OF_AN_AXIS[idle[0]]}."
+            f"axis {REQUIRED_AXIS[idle[0]]}."
         )
     if seq_len % mesh["seq"]:
         raise UserError(

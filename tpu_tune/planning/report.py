@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tpu_tune.config.parsing import OF_AN_AXIS, as_flags, flag_value
-from tpu_tune.config.settings import MeshShape, PlanSettings, TrainSettings
+from tpu_tune.config.commands import PlanSettings
+from tpu_tune.config.mesh_shape import MeshShape
+from tpu_tune.config.parsing import as_flags, flag_value
+from tpu_tune.config.settings import REQUIRED_AXIS, TrainSettings
 from tpu_tune.console.display import ShownAsTable, Table, duration
 from tpu_tune.console.spelling import for_the_caller
 from tpu_tune.planning.checking import Option
@@ -143,7 +145,7 @@ def _row(option: Option) -> dict[str, Any]:
         "mesh": settings.mesh,
         "microbatch_size": settings.microbatch_size,
         "recompute": settings.recompute,
-        **{name: getattr(settings, name) for name in OF_AN_AXIS},
+        **{name: getattr(settings, name) for name in REQUIRED_AXIS},
         "fits": option.fits,
         "compiled": option.compiled,
         "peak_hbm_gib": option.peak_bytes / GIB,

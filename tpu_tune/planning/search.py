@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from tpu_tune.checkpoints.stored import tuned_config
-from tpu_tune.config.parsing import as_flags, every_axis, listed_axes
+from tpu_tune.config.mesh_shape import every_axis, listed_axes
+from tpu_tune.config.parsing import as_flags
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.errors import UserError
 from tpu_tune.model.config import MTP, ModelConfig, weights

@@ -1,7 +1,7 @@
 """The spec of a model that is only to be planned or laid out."""
 
 from tpu_tune.checkpoints.stored import open_model
-from tpu_tune.config.settings import Step
+from tpu_tune.config.values import Step
 from tpu_tune.families.known import known_config
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.storage.files import user_path

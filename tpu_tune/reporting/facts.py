@@ -8,7 +8,8 @@ import numpy as np
 
 from tpu_tune.checkpoints.runs.metrics_file import Series, loss_curves, series
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
-from tpu_tune.config.parsing import flag_value, mesh_text
+from tpu_tune.config.mesh_shape import mesh_text
+from tpu_tune.config.parsing import flag_value
 from tpu_tune.config.settings import TrainSettings
 from tpu_tune.console.display import Table, byte_size, duration
 from tpu_tune.errors import UserError

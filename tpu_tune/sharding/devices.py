@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import jax
 
 from tpu_tune.compat.dependencies import pip_for_tpu
-from tpu_tune.config.settings import HostSettings, Simulation
+from tpu_tune.config.settings import HostSettings
+from tpu_tune.config.values import Simulation
 from tpu_tune.console.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.sharding import hosts, tpu_host

@@ -9,8 +9,7 @@ import keras
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from tpu_tune.config.parsing import MESH_AXES, every_axis, mesh_text
-from tpu_tune.config.settings import MeshShape
+from tpu_tune.config.mesh_shape import MESH_AXES, MeshShape, every_axis, mesh_text
 from tpu_tune.errors import UserError
 from tpu_tune.sharding.target import Target, slice_count
 

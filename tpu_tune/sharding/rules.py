@@ -9,7 +9,8 @@ from typing import Any
 
 import keras
 
-from tpu_tune.config.parsing import MESH_AXES, PathLike
+from tpu_tune.config.mesh_shape import MESH_AXES
+from tpu_tune.config.parsing import PathLike
 from tpu_tune.errors import UserError, brief, suggest
 from tpu_tune.sharding import rule_trial
 from tpu_tune.storage.files import read_yaml, user_path

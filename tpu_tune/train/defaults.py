@@ -4,8 +4,9 @@ import dataclasses
 import math
 from typing import Any, TypeVar
 
-from tpu_tune.config.parsing import flag, mesh_text
-from tpu_tune.config.settings import Dtype, JobSettings, MeshShape, MethodSettings
+from tpu_tune.config.mesh_shape import MeshShape, mesh_text
+from tpu_tune.config.parsing import flag
+from tpu_tune.config.settings import Dtype, JobSettings, MethodSettings
 from tpu_tune.console.display import warn
 from tpu_tune.data.sizing import USUAL_ROWS, USUAL_SEQ_LEN
 from tpu_tune.errors import UserError

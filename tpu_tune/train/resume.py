@@ -10,8 +10,9 @@ from tpu_tune.checkpoints.runs.run_folder import RunFolder, RunRecord
 from tpu_tune.checkpoints.runs.saving import worth_keeping
 from tpu_tune.checkpoints.runs.state import TrainState
 from tpu_tune.checkpoints.stored import StoredModel, open_model, open_run
-from tpu_tune.config.parsing import OF_AN_AXIS, flag, flag_value
-from tpu_tune.config.settings import ChatSettings, HostSettings, ReadSettings, TrainSettings
+from tpu_tune.config.fields import setting_names
+from tpu_tune.config.parsing import flag, flag_value
+from tpu_tune.config.settings import TrainSettings
 from tpu_tune.console.display import say, warn
 from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.data.corpus import Corpus
@@ -19,26 +20,7 @@ from tpu_tune.errors import UserError
 from tpu_tune.model.block import Params
 from tpu_tune.train import data_changes
 
-# These change where or how long a run computes, or what it reports, but not its steps so far.
-# The data is compared by its tokens and the model by its weights, and not by their paths.
-_FREE = {
-    *("device", "simulate", "mesh", "layout", "microbatch_size", "recompute", "migrate_every"),
-    *OF_AN_AXIS,
-    *(
-        "steps",
-        "epochs",
-        "max_time",
-        "eval_data",
-        "eval_every",
-        "output",
-        "resume_from",
-        "allow_data_change",
-        "profile",
-        "trackers",
-    ),
-    *("checkpoint_every", "checkpoint_minutes", "keep_checkpoints", "model", "data"),
-    *(name for kind in (ReadSettings, ChatSettings, HostSettings) for name in kind.__dataclass_fields__),
-}
+_FREE = setting_names(TrainSettings, may_change_on_resume=True)
 
 
 def fixed_settings(settings: TrainSettings) -> dict[str, str]:

@@ -14,8 +14,10 @@ import yaml
 from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, find_checkpoint, saved_steps
 from tpu_tune.checkpoints.runs.metrics_file import as_lines, read_metrics
 from tpu_tune.checkpoints.runs.saving import best_of
+from tpu_tune.config.fields import setting_names
 from tpu_tune.config.parsing import as_config, parse
-from tpu_tune.config.settings import HostSettings, Step, TrainSettings
+from tpu_tune.config.settings import TrainSettings
+from tpu_tune.config.values import Step
 from tpu_tune.console.display import Table
 from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.errors import UserError
@@ -23,7 +25,7 @@ from tpu_tune.storage.files import read_yaml
 from tpu_tune.storage.places import Place
 
 FORMAT_VERSION = 1
-_OF_ONE_COMMAND = (*HostSettings.__dataclass_fields__, "resume_from", "allow_data_change")
+_OF_ONE_COMMAND = setting_names(TrainSettings, is_stored=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,8 @@ import json
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from tpu_tune.config.settings import CleanSettings, ReadSettings
+from tpu_tune.config.commands import CleanSettings
+from tpu_tune.config.settings import ReadSettings
 from tpu_tune.console.display import byte_size, say, warn
 from tpu_tune.console.meter import Meter
 from tpu_tune.data.cleaning import filters

@@ -14,7 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from tpu_tune.config.settings import Sources
+from tpu_tune.config.fields import setting_names
+from tpu_tune.config.settings import TrainSettings
+from tpu_tune.config.values import Sources
 from tpu_tune.data.readers.table_rows import without_nulls
 from tpu_tune.errors import UserError
 from tpu_tune.storage.folders import cache_folder, whole_or_nothing
@@ -27,7 +29,7 @@ _LIKE_A_NAME = re.compile(r"(gs://|tfds:|hf:)\S+|\S+(\.(jsonl?|[ct]sv|parquet|tx
 def with_names(settings: Mapping[str, Any]) -> dict[str, Any]:
     """`settings`, with a name in place of each object under `data` and `eval_data`."""
     named = dict(settings)
-    for key in ("data", "eval_data"):
+    for key in setting_names(TrainSettings, reads="data"):
         value = settings.get(key)
         if value is not None and not isinstance(value, Sources):
             is_several = isinstance(value, list | tuple) and value and all(map(_is_source, value))

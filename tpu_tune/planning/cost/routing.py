@@ -2,8 +2,8 @@
 
 import math
 
-from tpu_tune.config.parsing import mesh_text
-from tpu_tune.config.settings import Exchange, MeshShape
+from tpu_tune.config.mesh_shape import MeshShape, mesh_text
+from tpu_tune.config.settings import Exchange
 from tpu_tune.errors import UserError
 from tpu_tune.moe.costs import choose_exchange, exchange_seconds, hidden_share
 from tpu_tune.ops import costs

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from tpu_tune.config.settings import Exchange, MeshShape, Recompute
+from tpu_tune.config.mesh_shape import MeshShape
+from tpu_tune.config.settings import Exchange, Recompute
 from tpu_tune.model.pipeline import Pipeline
 from tpu_tune.moe.costs import buffer_rows, overflow_rounds
 from tpu_tune.ops import tuning

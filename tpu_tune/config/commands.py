@@ -1,0 +1,251 @@
+"""The settings of each command other than `train`, built from the groups in settings.py."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tpu_tune.config.fields import REQUIRED, setting
+from tpu_tune.config.settings import (
+    DATA_HELP,
+    DATA_WEIGHTS_HELP,
+    ENCODING_HELP,
+    MODEL_HELP,
+    BatchSettings,
+    ChatSettings,
+    HostSettings,
+    JobSettings,
+    LoadSettings,
+    MethodSettings,
+    ReadSettings,
+    SamplingSettings,
+    StepSettings,
+    TrainSettings,
+)
+from tpu_tune.config.values import Sources, Step
+from tpu_tune.errors import UserError
+
+_DROP_ROUTER_BIAS_HELP = (
+    "Write a run with --router-bias-rate without its bias. Some tokens then get other experts."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanSettings(JobSettings):
+    """For `plan`."""
+
+    tpu: str = setting(REQUIRED, "The slice to plan for, such as v5e-8. It need not be here.", group="main")
+    slices: int = setting(1, "How many such slices work together.", at_least=1, at_most=64)
+    data: Sources | None = setting(None, "As for train, to get the time of a whole run.", group="main")
+    data_weights: tuple[float, ...] | None = setting(None, DATA_WEIGHTS_HELP, group="data")
+    output: str | None = setting(None, "The run's folder, for the command that is printed.", group="main")
+    profile: bool = setting(False, "Add --profile to the command that is printed.")
+    compile: bool = setting(True, "Check the best candidates with the TPU compiler, or by lowering.")
+    save_hlo: str | None = setting(None, "Write the chosen step's optimized HLO text to this file.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.save_hlo and not self.compile:
+            raise UserError("--save-hlo needs the compiler, which --no-compile turns off. Drop one of them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalSettings(StepSettings, LoadSettings):
+    """For `eval`."""
+
+    data: Sources = setting(REQUIRED, DATA_HELP)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayoutSettings(MethodSettings, LoadSettings):
+    """For `layout`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSettings(ChatSettings, SamplingSettings, LoadSettings):
+    """For `generate`."""
+
+    prompt: str | None = setting(None, "The text to complete or answer.", is_free_text=True)
+    prompts: str | None = setting(
+        None, "A file of prompts: rows as for --data, or .txt with one on each line."
+    )
+    prompt_column: str | None = setting(
+        None, "The column of --prompts to read. Default: the run's, or prompt."
+    )
+    prompt_template: str | None = setting(
+        None, "Makes prompts from columns. Default: the run's.", is_free_text=True
+    )
+    response_column: str | None = setting(
+        None, "The column of --prompts with the right answers. The exact matches are then counted."
+    )
+    encoding: str | None = setting(None, ENCODING_HELP)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.prompt is None) == (self.prompts is None):
+            raise UserError("Give either --prompt TEXT or --prompts FILE.")
+        if self.chat is False and (self.system or self.chat_template):
+            raise UserError("--system and --chat-template have no effect with --no-chat. Drop them.")
+        if self.encoding and not self.prompts:
+            raise UserError("--encoding is that of --prompts FILE. Give that file too, or drop it.")
+        if (self.prompt_column or self.response_column) and not self.prompts:
+            name = "--prompt-column" if self.prompt_column else "--response-column"
+            raise UserError(f"{name} names a column of --prompts FILE. Give that file too.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectSettings(BatchSettings):
+    """For `data inspect`."""
+
+    model: str = setting(REQUIRED, MODEL_HELP)
+    data: Sources = setting(REQUIRED, DATA_HELP)
+    data_weights: tuple[float, ...] | None = setting(None, DATA_WEIGHTS_HELP)
+    show: int = setting(2, "Examples of each source to print.", at_least=0)
+    seed: int = setting(0, "Seeds fill-in-the-middle.", at_least=0, below=2**32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CleanSettings(ReadSettings):
+    """For `data clean`."""
+
+    data: Sources = setting(REQUIRED, DATA_HELP)
+    output: str = setting(REQUIRED, "A new .jsonl file for the rows that are kept.")
+    near_duplicates: bool = setting(True, "Remove rows with a Jaccard similarity of 0.7 to an earlier one.")
+    eval_data: Sources | None = setting(None, "Remove rows that overlap with this data.")
+    eval_column: str | None = setting(None, "The one column of --eval-data to look for.")
+    code: bool | None = setting(None, "Apply the filters for code. Default: to rows that have a path.")
+    path_column: str | None = setting(None, "The column with file names. Default: path, or the like.")
+    languages: tuple[str, ...] | None = setting(None, "Keep only code in these, such as python,go.")
+    licenses: tuple[str, ...] | None = setting(None, "Keep only rows under these, such as mit,apache-2.0.")
+    license_column: str | None = setting(None, "The column with licences. Default: license, or the like.")
+    keywords: str | None = setting(None, "A file with an unwanted word or phrase on each line.")
+    keyword_threshold: int | None = setting(None, "Remove rows with this many. Default: 1.", at_least=1)
+    redact: bool = setting(True, "Replace e-mail addresses, IP addresses, keys and passwords.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.license_column and not self.licenses:
+            raise UserError("--license-column needs --licenses, the ones to keep.")
+        if self.eval_column and not self.eval_data:
+            raise UserError("--eval-column names a column of --eval-data. Give that too.")
+        if self.keyword_threshold and not self.keywords:
+            raise UserError("--keyword-threshold needs --keywords, a file of them.")
+        if self.code is False and (self.languages or self.path_column):
+            raise UserError("--languages and --path-column are for code, which --no-code turns off.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportSettings(HostSettings):
+    """For `export`."""
+
+    output: str = setting(REQUIRED, "A new folder for the exported model.")
+    format: Literal["hf", "peft", "keras-hub"] = setting(
+        "hf", "hf: the whole model, merged. peft: the adapters alone. keras-hub: a preset, merged."
+    )
+    dtype: Literal["float32", "bfloat16", "float16"] | None = setting(
+        None, "Type of the written weights. Default: the source's, or float32 for adapters."
+    )
+    checkpoint: Step | None = setting(None, "The step to export, or best. Default: the last.")
+    model: str | None = setting(None, "Where the model that the run started from is now, if it has moved.")
+    use_ema: bool = setting(False, "Export the averaged weights of a run with --ema.")
+    base: str | None = setting(None, "For peft: the base model to name in the adapter. Default: the run's.")
+    drop_router_bias: bool = setting(False, _DROP_ROUTER_BIAS_HELP)
+
+    def __post_init__(self) -> None:
+        if self.base and self.format != "peft":
+            raise UserError("--base names the model under an adapter. Drop it, or add --format peft.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportSettings:
+    """For `report`."""
+
+    output: str | None = setting(None, "The file to write. Default: report.html in the first run's folder.")
+    samples: int | None = setting(
+        None, "Examples to complete before and after. Default: 3, if the model and data are here.", at_least=0
+    )
+    device: Literal["auto", "tpu", "gpu", "cpu"] = setting(
+        "auto", "Where to complete them. The command takes auto as cpu, which leaves the chips to a run."
+    )
+
+    def __post_init__(self) -> None:
+        if self.output and not self.output.lower().endswith((".html", ".htm")):
+            raise UserError(f"--output names the page's file. End it in .html, such as {self.output}.html")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrowSettings:
+    """For `grow`."""
+
+    model: str = setting(REQUIRED, MODEL_HELP)
+    output: str = setting(REQUIRED, "A new folder for the grown model.")
+    experts: int | None = setting(
+        None, "Upcycling: make this many experts from copies of each MLP.", at_least=2
+    )
+    top_k: int | None = setting(None, "Experts that each token uses. Default: 2.")
+    drop_layers: int | None = setting(
+        None,
+        "Depth up-scaling: join two copies of the model, without the first's last N layers and the second's "
+        "first N.",
+        at_least=0,
+    )
+    checkpoint: Step | None = setting(None, "The step of a run, or best. Default: the last.")
+    use_ema: bool = setting(False, "Take the averaged weights of a run with --ema.")
+    dtype: Literal["float32", "bfloat16", "float16"] | None = setting(
+        None, "Type of the written weights. Default: the smallest that loses no precision."
+    )
+    seed: int | None = setting(None, "Seeds the new routers. Default: 0.", at_least=0, below=2**32)
+    drop_router_bias: bool = setting(False, _DROP_ROUTER_BIAS_HELP)
+
+    def __post_init__(self) -> None:
+        if (self.experts is None) == (self.drop_layers is None):
+            raise UserError("Give either --experts N or --drop-layers N.")
+        if not self.experts and (self.top_k, self.seed) != (None, None):
+            raise UserError("--top-k and --seed are for --experts. Drop them.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaunchSettings:
+    """For `launch`, which takes those of `train` too."""
+
+    tpu_name: str | None = setting(None, "An existing Cloud TPU VM.", group="main")
+    zone: str | None = setting(None, "Its zone.", group="main")
+    project: str | None = setting(None, "Its project. Default: gcloud's.")
+    internal_ip: bool = setting(False, "Reach its workers by their internal addresses.")
+    cache_dir: str | None = setting(
+        None, "The workers' folder for downloads, tokens and compiled programs. Default: their ~/.cache."
+    )
+    local: int | None = setting(
+        None, "Run this many processes on this machine instead.", at_least=1, at_most=64
+    )
+    detach: bool = setting(False, "With --local: return at once, and do not follow the log.")
+    dry_run: bool = setting(False, "Print the commands, and run none.")
+    status: bool = setting(False, "Show each worker's state, and start nothing.")
+    logs: bool = setting(False, "Follow the log until the run ends, and start nothing.")
+    stop: bool = setting(False, "Have the run save and stop.")
+
+    def __post_init__(self) -> None:
+        on_tpu = self.tpu_name or self.zone or self.project or self.internal_ip
+        if on_tpu if self.local else not (self.tpu_name and self.zone):
+            raise UserError("Give either --tpu-name with --zone, or --local N.")
+        if self.detach and not self.local:
+            raise UserError(
+                "--detach is for --local. A launch on a TPU always returns once the run has started."
+            )
+        if self.cache_dir and "://" in self.cache_dir:
+            raise UserError("--cache-dir is a folder on the workers, such as /mnt/disks/data, and no bucket.")
+        if self.status + self.logs + self.stop > 1:
+            raise UserError("Give one of --status, --logs and --stop at a time.")
+
+
+PYTHON_SETTINGS = (
+    TrainSettings,
+    PlanSettings,
+    EvalSettings,
+    LayoutSettings,
+    GenerateSettings,
+    InspectSettings,
+    CleanSettings,
+    ExportSettings,
+    ReportSettings,
+    GrowSettings,
+)
+"""Those that functions in Python take as keywords. `launch` is a command only."""
