@@ -11,7 +11,7 @@ import numpy as np
 from tpu_tune.api.data_loading import read_corpus
 from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.config.settings import BatchSettings
-from tpu_tune.data.batching.dealing import deal, row_work
+from tpu_tune.data.batching.load_balancing import attention_work, balance_rows
 from tpu_tune.ops import splash_blocks
 from tpu_tune.ops.tuning import splash_block
 from tpu_tune.sharding.devices import find_devices
@@ -58,7 +58,7 @@ def main():
     busiest, bounds, real_rows = [], [], []
     for step in range(given.steps):
         lengths = batches.lengths(step)
-        orders = (), deal(row_work(lengths, [None]), size, devices)
+        orders = (), balance_rows(attention_work(lengths, [None]), size, devices)
         plain, dealt = (np.asarray(computed_blocks(batches.batch(step, order=o).segments)) for o in orders)
         busiest.append([blocks.reshape(devices, -1).sum(axis=1).max() for blocks in (plain, dealt)])
         bounds.append(lower_bounds(plain, devices))

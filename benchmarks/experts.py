@@ -13,7 +13,8 @@ import tpu_tune
 from benchmarks.cases import QV
 from benchmarks.pods import first_choice
 from tpu_tune.config.settings import BatchSettings
-from tpu_tune.data.corpus import Corpus, look_at
+from tpu_tune.data.batching.corpus import Corpus
+from tpu_tune.data.sources.formatted import open_sources
 from tpu_tune.model import forward
 from tpu_tune.moe import placement
 from tpu_tune.sharding.devices import find_devices
@@ -50,7 +51,9 @@ def granite_batches(gsm8k):
     """Granite, and GSM8K in batches of 4 packed rows of 512 tokens."""
     model = tpu_tune.load(GRANITE)
     settings = BatchSettings(seq_len=512)
-    corpus = Corpus.tokenized(look_at([str(gsm8k)], settings), settings, model._spec.vocab, model._tokenizer)
+    corpus = Corpus.tokenized(
+        open_sources([str(gsm8k)], settings), settings, model._spec.vocab, model._tokenizer
+    )
     return model, corpus.fitted(512).batches(512, 4, packing=True)
 
 

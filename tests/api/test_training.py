@@ -10,7 +10,7 @@ import tpu_tune
 from tests.support import models, reference, runs
 from tests.support.cases import slow
 from tpu_tune import UserError
-from tpu_tune.data.corpus import Corpus
+from tpu_tune.data.batching.corpus import Corpus
 from tpu_tune.train.progress import Progress
 
 

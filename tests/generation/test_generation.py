@@ -9,7 +9,7 @@ from tpu_tune import UserError
 from tpu_tune.api.generating import generate
 from tpu_tune.api.report_samples import _prompts_and_answers
 from tpu_tune.checkpoints.stored import StoredModel, open_model
-from tpu_tune.data.shapes import NO_LOSS
+from tpu_tune.data.formats.dataset_format import NO_LOSS
 from tpu_tune.generation import decoding
 from tpu_tune.generation import engine as generation
 

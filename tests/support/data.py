@@ -5,9 +5,10 @@ import itertools
 from tests.support import models
 from tpu_tune.config.commands import InspectSettings
 from tpu_tune.config.parsing import parse
+from tpu_tune.data.batching.corpus import Corpus
 from tpu_tune.data.chat.templates import Prompting
-from tpu_tune.data.corpus import Corpus, look_at
-from tpu_tune.data.readers import objects
+from tpu_tune.data.sources import python_objects
+from tpu_tune.data.sources.formatted import open_sources
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
 
 
@@ -17,9 +18,9 @@ def tokenizer_in(folder, vocab=models.VOCAB, **prompting):
 
 def corpus(data, tokenizer=None, **settings):
     given = parse(
-        InspectSettings, objects.with_names({"model": "m", "data": data, "seq_len": 64, **settings})
+        InspectSettings, python_objects.with_names({"model": "m", "data": data, "seq_len": 64, **settings})
     )
-    shaped = look_at(given.data, given)
+    shaped = open_sources(given.data, given)
     return Corpus.tokenized(shaped, given, models.VOCAB, lambda: tokenizer, given.data_weights, models.START)
 
 

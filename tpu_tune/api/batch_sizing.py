@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from tpu_tune.config.parsing import as_flags
 from tpu_tune.config.settings import BatchSettings, JobSettings
 from tpu_tune.console.display import byte_size, say
-from tpu_tune.data import sizing
-from tpu_tune.data.corpus import Corpus
+from tpu_tune.data.batching import sizing
+from tpu_tune.data.batching.corpus import Corpus
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.planning.search import Candidate, ranked
 from tpu_tune.sharding.hardware import Slice

@@ -9,17 +9,16 @@ from typing import Any
 from tpu_tune.config.commands import CleanSettings
 from tpu_tune.config.parsing import PathLike, parse
 from tpu_tune.console.display import warn
-from tpu_tune.data.cleaning.pipeline import Pipeline
-from tpu_tune.data.cleaning.report import Report
-from tpu_tune.data.readers import objects
+from tpu_tune.data.cleaning.pipeline import CleaningPipeline, CleaningReport
+from tpu_tune.data.sources import python_objects
 from tpu_tune.errors import UserError
 from tpu_tune.storage.files import user_path, write_json
 
 
-def clean_data(data: Any, output: PathLike, **settings: Any) -> Report:
+def clean_data(data: Any, output: PathLike, **settings: Any) -> CleaningReport:
     """Writes the rows of `data` that pass every stage to the new JSON Lines file `output`, and a report
     beside it. Takes the settings of `tpu-tune data clean` as keywords."""
-    given = parse(CleanSettings, objects.with_names({"data": data, "output": output, **settings}))
+    given = parse(CleanSettings, python_objects.with_names({"data": data, "output": output, **settings}))
     path, details = _outputs(given)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -30,13 +29,15 @@ def clean_data(data: Any, output: PathLike, **settings: Any) -> Report:
                 contextlib.ExitStack() as scratch,
                 opener(draft, "wt", encoding="utf-8", errors="backslashreplace") as file,
             ):
-                pipeline = Pipeline(given, lambda: scratch.enter_context(tempfile.TemporaryFile(dir=folder)))
+                pipeline = CleaningPipeline(
+                    given, lambda: scratch.enter_context(tempfile.TemporaryFile(dir=folder))
+                )
                 pipeline.write(file)
             firsts = {
                 e["stage"]: f"{e['file']}, line {e['line']}: {e['reason']}" for e in pipeline.events[::-1]
             }
             counts = pipeline.read, pipeline.kept, pipeline.removed
-            report = Report(str(path), str(details), *counts, firsts, dict(pipeline.redactions))
+            report = CleaningReport(str(path), str(details), *counts, firsts, dict(pipeline.redactions))
             write_json(details, report.to_dict() | {"rows": pipeline.events})
             draft.rename(path)
     except OSError as error:

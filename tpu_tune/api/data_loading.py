@@ -9,8 +9,9 @@ from tpu_tune.config.commands import PlanSettings
 from tpu_tune.config.settings import BatchSettings, TrainSettings
 from tpu_tune.console.display import say, warn
 from tpu_tune.data.batching.batches import Batches
-from tpu_tune.data.corpus import Corpus, Shaped, check_settings, columns_used, look_at
-from tpu_tune.data.sizing import ENOUGH_STEPS
+from tpu_tune.data.batching.corpus import Corpus
+from tpu_tune.data.batching.sizing import ENOUGH_STEPS
+from tpu_tune.data.sources.formatted import FormattedSource, check_settings, columns_used, open_sources
 from tpu_tune.train import defaults
 
 Settings = TypeVar("Settings", TrainSettings, PlanSettings)
@@ -20,7 +21,7 @@ def read_corpus(
     names: Sequence[str], settings: BatchSettings, stored: StoredModel, weights: Sequence[float] | None = None
 ) -> Corpus:
     """`stored` has the chat settings already. If it is a run, its columns are the usual ones."""
-    shaped = look_at(names, settings, stored.run_settings)
+    shaped = open_sources(names, settings, stored.run_settings)
     check_settings(shaped, settings)
     return _tokenized(shaped, settings, stored, weights)
 
@@ -30,10 +31,10 @@ def training_data(settings: Settings, stored: StoredModel) -> tuple[Settings, Co
 
     Their examples are whole, and not yet fitted to a row's length.
     """
-    shaped = look_at(settings.data or (), settings, stored.run_settings, without=settings.eval_data)
+    shaped = open_sources(settings.data or (), settings, stored.run_settings, without=settings.eval_data)
     check_settings(shaped, settings)
     s = dataclasses.replace(settings, **columns_used(shaped))
-    held_shaped = look_at(s.eval_data, s) if s.eval_data else []  # Its mistakes show before the long work.
+    held_shaped = open_sources(s.eval_data, s) if s.eval_data else []  # Its mistakes show early.
     corpus = _tokenized(shaped, s, stored, s.data_weights)
     if s.eval_split:
         kept, held_out = corpus.split(s.eval_split, s.seed)
@@ -42,7 +43,7 @@ def training_data(settings: Settings, stored: StoredModel) -> tuple[Settings, Co
 
 
 def _tokenized(
-    shaped: Sequence[Shaped],
+    shaped: Sequence[FormattedSource],
     settings: BatchSettings,
     stored: StoredModel,
     weights: Sequence[float] | None = None,

@@ -9,8 +9,9 @@ from tpu_tune.config.commands import GenerateSettings
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import SamplingSettings
 from tpu_tune.console.display import say
-from tpu_tune.data.chat.chats import Chat
-from tpu_tune.data.prompts import Columns, Prompt, from_file, from_value
+from tpu_tune.data.chat.messages import Chat
+from tpu_tune.data.chat.prompts import Prompt, PromptColumns, from_file
+from tpu_tune.data.formats.prompt_template import templated_prompt
 from tpu_tune.generation.engine import Generation
 from tpu_tune.sharding import hosts
 
@@ -41,9 +42,9 @@ def generate(**settings: Any) -> list[dict[str, Any]]:
 def _prompts(given: GenerateSettings, stored: StoredModel) -> list[Prompt]:
     template = given.prompt_template or stored.prompting.prompt_template
     if not given.prompts:
-        return [Prompt(from_value(given.prompt, template), "The prompt")]
+        return [Prompt(templated_prompt(given.prompt, template), "The prompt")]
     usual = stored.run_settings.prompt_column if stored.run_settings else None
-    columns = Columns(given.prompt_column, template, usual, given.response_column)
+    columns = PromptColumns(given.prompt_column, template, usual, given.response_column)
     return from_file(given.prompts, columns, given.encoding)
 
 

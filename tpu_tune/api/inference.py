@@ -15,9 +15,9 @@ from tpu_tune.config.mesh_shape import mesh_text
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import LoadSettings
 from tpu_tune.console.display import say
-from tpu_tune.data.readers import objects
-from tpu_tune.data.readers.sources import require_data
-from tpu_tune.data.sizing import step_sizes, with_least_padding
+from tpu_tune.data.batching.sizing import step_sizes, with_least_padding
+from tpu_tune.data.sources import python_objects
+from tpu_tune.data.sources.source import require_data
 from tpu_tune.errors import UserError
 from tpu_tune.model.forward import Execution
 from tpu_tune.model.variables import lay_out
@@ -51,7 +51,9 @@ def evaluate(model: Any, data: Any, **settings: Any) -> dict[str, Any]:
     Takes the settings of `tpu-tune eval` as keywords.
     """
     with in_memory.as_preset(model) as name:
-        return _evaluate(parse(EvalSettings, objects.with_names({"model": name, "data": data, **settings})))
+        return _evaluate(
+            parse(EvalSettings, python_objects.with_names({"model": name, "data": data, **settings}))
+        )
 
 
 def _evaluate(given: EvalSettings) -> dict[str, Any]:

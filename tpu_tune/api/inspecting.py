@@ -9,14 +9,14 @@ from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.config.commands import InspectSettings
 from tpu_tune.config.parsing import parse
 from tpu_tune.data.inspection import Inspection, inspect
-from tpu_tune.data.readers import objects
+from tpu_tune.data.sources import python_objects
 from tpu_tune.train import defaults
 
 
 def inspect_data(model: Any, data: Any, **settings: Any) -> Inspection:
     """What `finetune` would train on. Takes the settings of `tpu-tune data inspect`, and loads no weights."""
     with in_memory.as_preset(model) as name:
-        given = parse(InspectSettings, objects.with_names({"model": name, "data": data, **settings}))
+        given = parse(InspectSettings, python_objects.with_names({"model": name, "data": data, **settings}))
         stored = open_model(given.model).with_chats(given)
         defaults.check_seq_len(given.seq_len, stored.model_config)
         if given.fim_rate:

@@ -9,7 +9,7 @@ import keras
 
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import SamplingSettings
-from tpu_tune.data.prompts import from_python, is_chat
+from tpu_tune.data.chat.prompts import from_python, is_chat
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
 from tpu_tune.generation.engine import Generation
 from tpu_tune.model import forward

@@ -14,10 +14,9 @@ from tpu_tune.config.commands import PlanSettings
 from tpu_tune.config.mesh_shape import mesh_text
 from tpu_tune.config.parsing import PathLike, parse
 from tpu_tune.console.display import warn
-from tpu_tune.data.corpus import look_at
-from tpu_tune.data.readers import objects
-from tpu_tune.data.readers.sources import require_data
-from tpu_tune.data.tokenization.preparing import reading_for
+from tpu_tune.data.sources import python_objects
+from tpu_tune.data.sources.formatted import open_sources
+from tpu_tune.data.sources.source import read_options, require_data
 from tpu_tune.errors import UserError
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.planning import checking, worker
@@ -40,7 +39,7 @@ def plan(config: PathLike | None = None, **settings: Any) -> Plan:
     Takes every setting of `tpu-tune plan` as a keyword. Those that are given stay fixed.
     """
     with in_memory.as_preset(settings.get("model"), config_only=True) as name:
-        return _plan(parse(PlanSettings, objects.with_names(settings | {"model": name}), config))
+        return _plan(parse(PlanSettings, python_objects.with_names(settings | {"model": name}), config))
 
 
 def _plan(given: PlanSettings) -> Plan:
@@ -152,16 +151,16 @@ def _model_that_reads(given: PlanSettings) -> StoredModel | None:
         has_tokenizer = stored.source.has_tokenizer
     except UserError:
         return None
-    shaped = look_at(given.data or (), given, stored.run_settings, without=given.eval_data)
-    if has_tokenizer or all(one.shape.kind == "input_ids" for one in shaped):
+    shaped = open_sources(given.data or (), given, stored.run_settings, without=given.eval_data)
+    if has_tokenizer or all(one.format.kind == "input_ids" for one in shaped):
         return stored.with_chats(given)
     return None
 
 
 def _steps_by_bytes(s: PlanSettings) -> int:
     assert s.data and s.seq_len and s.batch_size
-    shaped = look_at(s.data, s, without=s.eval_data)
+    shaped = open_sources(s.data, s, without=s.eval_data)
     filled = sum(one.source.size for one in shaped) / _BYTES_PER_TOKEN / s.seq_len
     if not s.packing:
-        filled = max(filled, sum(1 for one in shaped for _ in one.source.rows(reading_for(one.settings))))
+        filled = max(filled, sum(1 for one in shaped for _ in one.source.rows(read_options(one.settings))))
     return defaults.steps(s.steps, s.epochs, math.ceil(filled * (1 - (s.eval_split or 0)) / s.batch_size))

@@ -15,8 +15,8 @@ from tpu_tune.checkpoints.stored import StoredModel, open_model, open_run
 from tpu_tune.config.commands import ReportSettings
 from tpu_tune.config.settings import LoadSettings, SamplingSettings, TrainSettings
 from tpu_tune.console.display import say
-from tpu_tune.data.corpus import Corpus
-from tpu_tune.data.shapes import NO_LOSS
+from tpu_tune.data.batching.corpus import Corpus
+from tpu_tune.data.formats.dataset_format import NO_LOSS
 from tpu_tune.errors import UserError
 from tpu_tune.generation import decoding
 from tpu_tune.model.config import weights

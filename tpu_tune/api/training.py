@@ -25,9 +25,9 @@ from tpu_tune.config.parsing import PathLike, as_config, flag, parse
 from tpu_tune.config.settings import ChatSettings, TrainSettings
 from tpu_tune.config.values import Sources
 from tpu_tune.console.display import say, warn
-from tpu_tune.data.readers import objects
-from tpu_tune.data.readers.sources import full_name, require_data
-from tpu_tune.data.sizing import require_room
+from tpu_tune.data.batching.sizing import require_room
+from tpu_tune.data.sources import python_objects
+from tpu_tune.data.sources.source import full_name, require_data
 from tpu_tune.errors import UserError
 from tpu_tune.model.block import Params
 from tpu_tune.model.config import MTP, lora_targets
@@ -66,7 +66,7 @@ def finetune(config: PathLike | None = None, **settings: Any) -> Run:
 def _finetune(config: PathLike | None, settings: dict[str, Any]) -> Run:
     started = time.monotonic()
     with in_memory.as_preset(settings.get("model")) as name:
-        given = parse(TrainSettings, objects.with_names(settings | {"model": name}), config)
+        given = parse(TrainSettings, python_objects.with_names(settings | {"model": name}), config)
         devices = find_devices(given.device, given.simulate, given)
         with hosts.together():
             given, folder = _absolute(given), RunFolder(given.output)

@@ -23,9 +23,9 @@ from tpu_tune.checkpoints.sources.source import Source
 from tpu_tune.config.settings import ChatSettings, MethodSettings, ModelSettings, TrainSettings
 from tpu_tune.config.values import Step
 from tpu_tune.console.display import say
+from tpu_tune.data.batching.corpus import Corpus
 from tpu_tune.data.chat import templates
 from tpu_tune.data.chat.templates import Prompting
-from tpu_tune.data.corpus import Corpus
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
 from tpu_tune.errors import UserError
 from tpu_tune.model import lora, multi_token

@@ -12,10 +12,10 @@ import numpy as np
 from tpu_tune.config.commands import InspectSettings
 from tpu_tune.console.display import Table, printable
 from tpu_tune.console.spelling import for_the_caller
-from tpu_tune.data import sizing
+from tpu_tune.data.batching import sizing
+from tpu_tune.data.batching.corpus import Corpus
 from tpu_tune.data.batching.examples import Examples
-from tpu_tune.data.corpus import Corpus
-from tpu_tune.data.shapes import NO_LOSS
+from tpu_tune.data.formats.dataset_format import NO_LOSS
 
 Decode = Callable[[list[int], list[int]], str]
 """The text that ids add to those before them."""
@@ -103,7 +103,7 @@ def inspect(whole: Corpus, settings: InspectSettings, max_positions: int, decode
     sources: list[dict[str, Any]] = [
         {
             "name": source.name,
-            "shape": str(source.shape),
+            "shape": str(source.format),
             "examples": int(np.count_nonzero(np.diff(source.numbers, prepend=-1))),
             "skipped": source.skipped,
             "tokens": int(source.lengths.sum()),

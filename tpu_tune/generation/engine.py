@@ -10,8 +10,8 @@ from jax.sharding import Mesh
 
 from tpu_tune.config.settings import SamplingSettings
 from tpu_tune.console.display import byte_size, say, warn
-from tpu_tune.data.chat.chats import Chat
-from tpu_tune.data.prompts import Prompt
+from tpu_tune.data.chat.messages import Chat
+from tpu_tune.data.chat.prompts import Prompt
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
 from tpu_tune.errors import UserError
 from tpu_tune.generation import decoding

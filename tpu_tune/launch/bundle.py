@@ -17,9 +17,9 @@ from tpu_tune.config.fields import setting_names
 from tpu_tune.config.parsing import as_config
 from tpu_tune.config.settings import TrainSettings
 from tpu_tune.config.values import Sources
-from tpu_tune.data.readers import catalogs
-from tpu_tune.data.readers.listing import find_files
-from tpu_tune.data.readers.sources import open_data
+from tpu_tune.data.sources import catalogs
+from tpu_tune.data.sources.listing import find_files
+from tpu_tune.data.sources.source import open_data
 from tpu_tune.errors import UserError
 from tpu_tune.launch import packaging, worker
 from tpu_tune.storage import buckets

@@ -10,7 +10,7 @@ from tpu_tune.config.commands import LaunchSettings
 from tpu_tune.config.parsing import as_flags
 from tpu_tune.config.settings import TrainSettings
 from tpu_tune.console.display import printable, say
-from tpu_tune.data.readers.sources import require_data
+from tpu_tune.data.sources.source import require_data
 from tpu_tune.errors import UserError
 from tpu_tune.launch import bundle
 from tpu_tune.launch.worker import BUSY, Worker, cache_variables

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_tune.data.shapes import NO_LOSS
+from tpu_tune.data.formats.dataset_format import NO_LOSS
 from tpu_tune.model import forward
 from tpu_tune.model.block import Params, norm
 from tpu_tune.model.config import BLOCK, MTP, MTP_JOIN, ModelConfig, Weight, mtp_block

@@ -5,8 +5,8 @@ from typing import Any
 from tpu_tune.checkpoints.runs.run_folder import RunRecord
 from tpu_tune.config.parsing import flag, flag_value
 from tpu_tune.config.settings import ReadSettings, TrainSettings
+from tpu_tune.data.batching.corpus import Corpus
 from tpu_tune.data.chat.templates import Prompting
-from tpu_tune.data.corpus import Corpus
 
 
 def causes(

@@ -8,7 +8,7 @@ from tpu_tune.config.mesh_shape import MeshShape, mesh_text
 from tpu_tune.config.parsing import flag
 from tpu_tune.config.settings import Dtype, JobSettings, MethodSettings
 from tpu_tune.console.display import warn
-from tpu_tune.data.sizing import USUAL_ROWS, USUAL_SEQ_LEN
+from tpu_tune.data.batching.sizing import USUAL_ROWS, USUAL_SEQ_LEN
 from tpu_tune.errors import UserError
 from tpu_tune.model.config import LORA_TARGETS, ModelConfig, lora_targets
 from tpu_tune.sharding.mesh import row_shards

@@ -24,7 +24,7 @@ from tpu_tune.checkpoints.runs.state import TrainState
 from tpu_tune.config.settings import TrainSettings
 from tpu_tune.console.display import say
 from tpu_tune.data.batching.batches import Batch, Batches
-from tpu_tune.data.batching.dealing import deal, row_work
+from tpu_tune.data.batching.load_balancing import attention_work, balance_rows
 from tpu_tune.model.block import Params
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import peak_memory
@@ -111,8 +111,8 @@ def train(
         mesh, order = job.execution.mesh.shape, []
         if mesh.get("stage", 1) == 1:  # A pipeline waits at each tick, so even totals would gain it little.
             windows = [job.model_config.window if local else None for local in job.model_config.local_blocks]
-            work = row_work(course.batches.lengths(step - 1), windows)
-            order = deal(work, job.microbatch_size, row_shards(mesh))
+            work = attention_work(course.batches.lengths(step - 1), windows)
+            order = balance_rows(work, job.microbatch_size, row_shards(mesh))
         return job.put(course.batches.batch(step - 1, job.own_rows, order)), facts
 
     first_traced = min(done + 3, steps)  # The first steps are slower than the rest.

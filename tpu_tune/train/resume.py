@@ -14,8 +14,8 @@ from tpu_tune.config.fields import setting_names
 from tpu_tune.config.parsing import flag, flag_value
 from tpu_tune.config.settings import TrainSettings
 from tpu_tune.console.display import say, warn
+from tpu_tune.data.batching.corpus import Corpus
 from tpu_tune.data.chat.templates import Prompting
-from tpu_tune.data.corpus import Corpus
 from tpu_tune.errors import UserError
 from tpu_tune.model.block import Params
 from tpu_tune.train import data_changes

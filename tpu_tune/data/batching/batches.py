@@ -9,7 +9,7 @@ import numpy as np
 
 from tpu_tune.data.batching.examples import Examples
 from tpu_tune.data.batching.packing import one_each, pack
-from tpu_tune.data.shapes import NO_LOSS
+from tpu_tune.data.formats.dataset_format import NO_LOSS
 from tpu_tune.errors import UserError
 
 _MOST_ROWS = 2**26

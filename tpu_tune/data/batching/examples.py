@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tpu_tune.data.readers.sources import DataSource
-from tpu_tune.data.shapes import Shape
-from tpu_tune.data.tokenization.notes import Notes, places
+from tpu_tune.data.formats.dataset_format import DatasetFormat
+from tpu_tune.data.sources.notes import Notes, places
+from tpu_tune.data.sources.source import DataSource
 from tpu_tune.data.tokenization.store import Store
 from tpu_tune.errors import UserError
 from tpu_tune.storage.folders import remembered
@@ -18,7 +18,7 @@ from tpu_tune.storage.folders import remembered
 class Examples:
     name: str
     source: DataSource
-    shape: Shape
+    format: DatasetFormat
     store: Store
     numbers: np.ndarray
     """Which of the store's examples each is, or is a piece of."""
@@ -31,16 +31,18 @@ class Examples:
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def all_of(cls, source: DataSource, shape: Shape, store: Store, start_id: int | None) -> "Examples":
+    def all_of(
+        cls, source: DataSource, data_format: DatasetFormat, store: Store, start_id: int | None
+    ) -> "Examples":
         """`start_id` is the config's. It serves for token ids, which no tokenizer has seen."""
-        if shape.kind != "input_ids":
+        if data_format.kind != "input_ids":
             start_id = store.start[0] if store.start else None
         notes = Notes(source, store.about["notes"])
         with store.passing_through():
             ends, targets = store.index["end"].copy(), store.index["targets"].copy()
         lengths = np.diff(ends, prepend=0)
         arrays = np.arange(len(ends)), ends - lengths, lengths, targets
-        return cls(source.name, source, shape, store, *arrays, start_id, notes.bad_rows, tuple(notes))
+        return cls(source.name, source, data_format, store, *arrays, start_id, notes.bad_rows, tuple(notes))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -69,10 +71,10 @@ class Examples:
     def split(self, share: float, seed: int) -> tuple["Examples", "Examples"]:
         """The examples to train on, and those held out. Whole examples move, or the end of a lone text."""
         # The examples that one chat gives share its turns, so they stay together.
-        origins = self.store.index["row"][self.numbers] if self.shape.is_chat else self.numbers
+        origins = self.store.index["row"][self.numbers] if self.format.is_chat else self.numbers
         distinct = np.unique(origins)
         count = max(1, round(share * len(distinct)))
-        if len(self) == 1 and self.shape.kind == "text":
+        if len(self) == 1 and self.format.kind == "text":
             tail = max(2, round(share * self.lengths[0]))
             lengths = np.array([max(self.lengths[0] - tail, 0), min(tail, self.lengths[0])])
             starts = np.array([0, lengths[0]])
@@ -94,7 +96,7 @@ class Examples:
     @property
     def can_split(self) -> np.ndarray:
         """Pieces of a chat, or of labelled ids, would lose the prompt that their answer depends on."""
-        is_plain = not self.shape.is_chat and "labels" not in self.shape.columns[1:]
+        is_plain = not self.format.is_chat and "labels" not in self.format.columns[1:]
         return (self.targets == self.lengths - 1) & is_plain
 
     @property

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tpu_tune.data.chat.chats import Chat
+from tpu_tune.data.chat.messages import Chat
 from tpu_tune.data.chat.rendering import CHAT_LIMIT, Renderer
-from tpu_tune.data.chat.styles import PROBE, PROBE_ANSWER, Style, closes_thought, continued
+from tpu_tune.data.chat.template_style import PROBE, PROBE_ANSWER, Style, closes_thought, continued
 from tpu_tune.errors import UserError
 
 SECOND_THOUGHT = (

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tpu_tune.data.chat import answers
-from tpu_tune.data.chat.chats import Chat, Message
+from tpu_tune.data.chat.messages import Chat, Message
 from tpu_tune.data.chat.rendering import Renderer
-from tpu_tune.data.chat.styles import closes_thought, sample_tools
+from tpu_tune.data.chat.template_style import closes_thought, sample_tools
 from tpu_tune.errors import UserError
 
 _MARK = re.compile(r"mark(\d+)x")

@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tpu_tune.data.chat.chats import Chat, Message
+from tpu_tune.data.chat.messages import Chat, Message
 from tpu_tune.data.chat.sandbox import Overrun, Sandbox
-from tpu_tune.data.chat.styles import GUARD, THOUGHT, Style, any_of, sample_tools
+from tpu_tune.data.chat.template_style import GUARD, THOUGHT, Style, any_of, sample_tools
 from tpu_tune.errors import UserError
 
 CHAT_LIMIT = 6_000_000

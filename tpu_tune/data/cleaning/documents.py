@@ -1,14 +1,21 @@
 """A row as the stages see it."""
 
+import dataclasses
 import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from tpu_tune.data.chat.chats import Message, read_chat
-from tpu_tune.data.cleaning.contexts import context_of
-from tpu_tune.data.readers.rows import Row
-from tpu_tune.data.shapes import Shape
+from tpu_tune.config.settings import ColumnSettings
+from tpu_tune.data.chat.messages import Message, read_chat
+from tpu_tune.data.formats.dataset_format import (
+    ALPACA_EXTRAS,
+    CONTEXTS,
+    DatasetFormat,
+    detect_format,
+    is_header,
+)
+from tpu_tune.data.readers.rows import Row, own_spelling, plain_name
 
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
@@ -43,11 +50,11 @@ class Document:
     """The passage that a chat is about. Its `text` and its `prompt` begin with it."""
 
     @classmethod
-    def of(cls, row: Row, shape: Shape) -> "Document":
-        if shape.kind == "text":
-            return cls(row, *[row.text(shape.columns[0])] * 3)
-        chat = read_chat(row, shape)
-        context = context_of(row, shape)
+    def of(cls, row: Row, data_format: DatasetFormat) -> "Document":
+        if data_format.kind == "text":
+            return cls(row, *[row.text(data_format.columns[0])] * 3)
+        chat = read_chat(row, data_format)
+        context = context_of(row, data_format)
 
         def said_by(*roles: str) -> str:
             return "\n".join(_text_of(message) for message in chat.messages if message["role"] in roles)
@@ -69,6 +76,26 @@ class Document:
     @cached_property
     def words(self) -> list[str]:
         return words(self.text)
+
+
+def format_beside_context(row: Row, settings: ColumnSettings) -> DatasetFormat:
+    """The shape that the other columns have, where they have one."""
+    others = {name: cell for name, cell in row.cells.items() if plain_name(name) not in CONTEXTS}
+    if is_header(settings, others):
+        row = dataclasses.replace(row, cells=others)
+    return detect_format(row, settings)
+
+
+def context_of(row: Row, data_format: DatasetFormat) -> str:
+    """What a chat's messages do not have already, with a line end after each column."""
+    in_messages = data_format.columns + (ALPACA_EXTRAS if data_format.kind == "Alpaca" else ())
+    context = ""
+    for name in CONTEXTS:
+        cell = row.optional(name)
+        if cell and not own_spelling(name, in_messages):
+            text = cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False, default=str)
+            context += row.as_text(text, f"'{name}'") + "\n"
+    return context
 
 
 def _text_of(message: Message) -> str:

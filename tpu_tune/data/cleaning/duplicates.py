@@ -10,7 +10,7 @@ from datasketch import LeanMinHash, MinHash, MinHashLSH
 
 from tpu_tune.data.cleaning.boilerplate import Census
 from tpu_tune.data.cleaning.documents import Document
-from tpu_tune.data.cleaning.likeness import Wording, similarity_of_copies
+from tpu_tune.data.cleaning.similarity import Wording, similarity_of_copies
 
 _INDEXES, _BANDS, _ROWS = 10, 2, 6
 """Twenty bands of six make a pair at 0.8 a candidate 99.8% of the time."""

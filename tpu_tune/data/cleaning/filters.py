@@ -12,8 +12,8 @@ from pathlib import Path
 import pygments.lexers
 
 from tpu_tune.data.cleaning.documents import Document, words
-from tpu_tune.data.readers.documents import language
 from tpu_tune.data.readers.rows import Row, listed, plain_name
+from tpu_tune.data.readers.text_files import language
 from tpu_tune.errors import UserError, suggest
 from tpu_tune.storage.files import read_text
 

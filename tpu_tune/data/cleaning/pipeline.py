@@ -8,38 +8,64 @@ from typing import IO, Any
 
 from tpu_tune.config.commands import CleanSettings
 from tpu_tune.config.settings import ReadSettings
-from tpu_tune.console.display import byte_size, say, warn
+from tpu_tune.console.display import ShownAsTable, Table, byte_size, say, warn
 from tpu_tune.console.meter import Meter
 from tpu_tune.data.cleaning import filters
 from tpu_tune.data.cleaning.boilerplate import Census
-from tpu_tune.data.cleaning.contexts import shape_beside_context
-from tpu_tune.data.cleaning.documents import Document
+from tpu_tune.data.cleaning.documents import Document, format_beside_context
 from tpu_tune.data.cleaning.duplicates import ExactDuplicates, NearDuplicates
-from tpu_tune.data.cleaning.overlap import Overlap
+from tpu_tune.data.cleaning.eval_overlap import Overlap
 from tpu_tune.data.cleaning.redaction import redacted
-from tpu_tune.data.corpus import Shaped, look_at
-from tpu_tune.data.readers.documents import language
-from tpu_tune.data.readers.objects import as_json
-from tpu_tune.data.readers.opening import ROW_LIMIT, File
+from tpu_tune.data.readers.data_file import ROW_LIMIT, File
 from tpu_tune.data.readers.rows import BadRow
-from tpu_tune.data.tokenization.notes import Notes
-from tpu_tune.data.tokenization.preparing import reading_for
+from tpu_tune.data.readers.text_files import language
+from tpu_tune.data.sources.formatted import FormattedSource, open_sources
+from tpu_tune.data.sources.notes import Notes
+from tpu_tune.data.sources.python_objects import as_json
+from tpu_tune.data.sources.source import read_options
 from tpu_tune.errors import UserError
 from tpu_tune.storage.files import user_path
 
 Stage = Callable[[Document], str | None]
 
 
-class Pipeline:
+@dataclasses.dataclass(frozen=True, repr=False)
+class CleaningReport(ShownAsTable):
+    output: str
+    details: str
+    """The file that lists each removed or redacted row, with the reason."""
+    read: int
+    kept: int
+    removed: dict[str, int]
+    """By stage, in the order in which they ran."""
+    first_reasons: dict[str, str]
+    redacted: dict[str, int]
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def table(self) -> Table:
+        redacted = ", ".join(f"{count:,} {kind}" for kind, count in self.redacted.items())
+        return Table(
+            f"Kept {self.kept:,} of {self.read:,} rows in {self.output}",
+            ("Stage", "Removed", "Reason for the first"),
+            [(stage, f"{n:,}", self.first_reasons.get(stage, "")) for stage, n in self.removed.items()],
+            [*[f"Redacted: {redacted}."] * bool(redacted), f"{self.details} has each row and its reason."],
+        )
+
+
+class CleaningPipeline:
     """`scratch` opens a new file, for what would not fit in memory."""
 
     def __init__(self, settings: CleanSettings, scratch: Callable[[], IO[bytes]]) -> None:
         s = self._settings = settings
-        self._inputs = look_at(s.data, s, without=s.eval_data, detect=shape_beside_context)
+        self._inputs = open_sources(s.data, s, without=s.eval_data, detect=format_beside_context)
         columns = ReadSettings(encoding=s.encoding, skip_bad_rows=s.skip_bad_rows, text_column=s.eval_column)
         usual = None if s.eval_column else s
-        held_out = look_at(s.eval_data, columns, usual, detect=shape_beside_context) if s.eval_data else []
-        if ids := [one.source.name for one in (*self._inputs, *held_out) if one.shape.kind == "input_ids"]:
+        held_out = (
+            open_sources(s.eval_data, columns, usual, detect=format_beside_context) if s.eval_data else []
+        )
+        if ids := [one.source.name for one in (*self._inputs, *held_out) if one.format.kind == "input_ids"]:
             raise UserError(f"{ids[0]} holds token ids. Clean the text that they were made from.")
         self.read = self.kept = 0
         self.removed: dict[str, int] = {}
@@ -95,7 +121,7 @@ class Pipeline:
             )
         return line + "\n"
 
-    def _for_columns(self, one: Shaped) -> dict[str, Stage]:
+    def _for_columns(self, one: FormattedSource) -> dict[str, Stage]:
         s, row = self._settings, one.first_row
         stages: dict[str, Stage] = {"empty": lambda d: None if d.text.strip() else "no text"}
         if s.licenses:
@@ -116,8 +142,8 @@ class Pipeline:
             stages["code quality"] = lambda d: filters.poor_code(str(d.row.optional(path)), d.text)
         return stages
 
-    def _documents(self, one: Shaped, is_input: bool) -> Iterator[Document]:
-        say(f"Reading {one.source.name} as {one.shape}.")
+    def _documents(self, one: FormattedSource, is_input: bool) -> Iterator[Document]:
+        say(f"Reading {one.source.name} as {one.format}.")
         notes = Notes(one.source)
         for document in self._read(one, notes):
             if isinstance(document, Document):
@@ -128,16 +154,16 @@ class Pipeline:
         for note in notes:
             warn(f"{one.source.name}: {note}")
 
-    def _read(self, one: Shaped, notes: Notes) -> Iterator[Document | BadRow]:
+    def _read(self, one: FormattedSource, notes: Notes) -> Iterator[Document | BadRow]:
         """A bad row ends it, unless those are to be skipped."""
         source, size = one.source, one.source.size
-        reading = dataclasses.replace(reading_for(one.settings), block=ROW_LIMIT // 2, note=notes.add)
+        reading = dataclasses.replace(read_options(one.settings), block=ROW_LIMIT // 2, note=notes.add)
         with Meter(size) as meter:
             for number, row in enumerate(source.rows(reading)):
                 try:
                     if isinstance(row, BadRow):
                         raise row
-                    document = Document.of(row, one.shape)
+                    document = Document.of(row, one.format)
                 except BadRow as bad:
                     notes.bad(bad, self._settings.skip_bad_rows)
                     yield bad

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tpu_tune.data.cleaning.lookalikes import Surroundings
+from tpu_tune.data.cleaning.false_positives import Surroundings
 
 _QUOTED = r"""["']?\s{0,4}(?:=|:|:=|=>)\s{0,4}["'](?P<secret>[^"'\s<{$+,][^"'\s]{%d,256})["']"""
 _BARE = r"""(?: ?= ?|: )(?P<secret>[^\s"'<{$=()\[\],;\\][^\s"'()\[\],;\\]{%d,256}+)(?![(\[])"""

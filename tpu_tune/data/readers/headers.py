@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tpu_tune.data.readers.opening import File
+from tpu_tune.data.readers.data_file import File
 from tpu_tune.data.readers.rows import Reading, plain_name
 from tpu_tune.errors import UserError
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from tpu_tune.data.readers.opening import ROW_LIMIT, TOO_LONG, File, unreadable
+from tpu_tune.data.readers.data_file import ROW_LIMIT, TOO_LONG, File, unreadable
 from tpu_tune.data.readers.rows import NESTING_LIMIT, TOO_DEEP, BadRow, Decimal, Reading, Row, is_too_deep
 from tpu_tune.errors import UserError
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tpu_tune.data.readers.opening import ROW_LIMIT, TOO_LONG, File
+from tpu_tune.data.readers.data_file import ROW_LIMIT, TOO_LONG, File
 from tpu_tune.errors import UserError
 
 NESTING_LIMIT = 64

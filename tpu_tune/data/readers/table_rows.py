@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from tpu_tune.data.readers import headers
-from tpu_tune.data.readers.opening import ROW_LIMIT, TOO_LONG, File, unreadable
+from tpu_tune.data.readers.data_file import ROW_LIMIT, TOO_LONG, File, unreadable
 from tpu_tune.data.readers.rows import BadRow, Reading, Row
 from tpu_tune.errors import UserError
 

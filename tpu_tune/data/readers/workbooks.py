@@ -12,7 +12,7 @@ from typing import IO, Any
 from tpu_tune.compat import private_apis
 from tpu_tune.console.display import byte_size
 from tpu_tune.data.readers import cell_formats, headers
-from tpu_tune.data.readers.opening import File
+from tpu_tune.data.readers.data_file import File
 from tpu_tune.data.readers.rows import Reading, Row, Unusable
 from tpu_tune.errors import UserError
 

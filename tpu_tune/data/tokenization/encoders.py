@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, Protocol
 
 from tpu_tune.data.chat import answers
 from tpu_tune.data.chat.answers import Rendered
-from tpu_tune.data.chat.chats import read_chat
+from tpu_tune.data.chat.messages import read_chat
 from tpu_tune.data.chat.omissions import left_out
-from tpu_tune.data.chat.styles import GUARD
-from tpu_tune.data.readers import documents
+from tpu_tune.data.chat.template_style import GUARD
+from tpu_tune.data.formats.dataset_format import NO_LOSS, DatasetFormat
+from tpu_tune.data.formats.unsupported_rows import check_media
+from tpu_tune.data.readers import text_files
 from tpu_tune.data.readers.rows import Reading, Row
-from tpu_tune.data.shapes import NO_LOSS, Shape
-from tpu_tune.data.tokenization.token_ids import read_ids
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
 
 
@@ -36,29 +36,60 @@ class Encoder(Protocol):
 
 
 class IdsEncoder:
-    def __init__(self, shape: Shape, vocab: int) -> None:
-        self._shape, self._vocab = shape, vocab
+    def __init__(self, data_format: DatasetFormat, vocab: int) -> None:
+        self._format, self._vocab = data_format, vocab
 
     def drafts(self, row: Row) -> Iterator[Draft]:
-        encoded = Encoded(*read_ids(row, self._shape, self._vocab))
+        encoded = Encoded(*read_ids(row, self._format, self._vocab))
         yield " " * len(encoded.ids), lambda _: [encoded]  # Its length bounds how many are held at once.
 
     def encode_all(self, texts: list[str]) -> list[Any]:
         return texts
 
 
+def read_ids(row: Row, data_format: DatasetFormat, vocab: int) -> tuple[list[int], list[int]]:
+    """Ids and unshifted labels. Positions that an `attention_mask` marks as padding are left out."""
+    for name in ("completion_mask", "assistant_masks"):
+        if row.column(name) and not row.column("labels"):
+            raise row.error(f"'{name}' would be ignored. Give 'labels' instead, with -100 for no loss.")
+    check_media(row, data_format)
+    ids = _integers(row, "input_ids")
+    labelled = "labels" in data_format.columns or row.column("labels")
+    labels = _integers(row, "labels") if labelled else ids
+    mask = _integers(row, "attention_mask") if row.column("attention_mask") else [1] * len(ids)
+    for name, values in (("labels", labels), ("attention_mask", mask)):
+        if len(values) != len(ids):
+            raise row.error(
+                f"{len(ids)} input_ids but {len(values)} {name}. Give one for each id, unshifted."
+            )
+    for value in (*ids, *(label for label in labels if label != NO_LOSS)):
+        if not 0 <= value < vocab:
+            raise row.error(
+                f"the id {value} is outside the model's vocabulary of {vocab}. Use its tokenizer."
+            )
+    real = [index for index, is_real in enumerate(mask) if is_real]
+    return [ids[index] for index in real], [labels[index] for index in real]
+
+
+def _integers(row: Row, name: str) -> list[int]:
+    values = row.cell(name)
+    if not isinstance(values, list) or not all(type(value) is int for value in values):
+        raise row.error(f"'{name}' must be a JSON list of whole numbers.")
+    return values
+
+
 class TextEncoder:
     """Gives each text one start token, if the model uses any, and one end token. Blanks stay empty."""
 
-    def __init__(self, shape: Shape, tokenizer: Tokenizer, reading: Reading) -> None:
-        self._column, self._tokenizer, self._block = shape.columns[0], tokenizer, reading.block
+    def __init__(self, data_format: DatasetFormat, tokenizer: Tokenizer, reading: Reading) -> None:
+        self._column, self._tokenizer, self._block = data_format.columns[0], tokenizer, reading.block
 
     def drafts(self, row: Row) -> Iterator[Draft]:
         text, first = row.text(self._column), row.first
         if row.first and row.last and not text.strip():
             yield "", lambda _: [Encoded([])]
             return
-        for part, last in documents.parts([text], self._block):
+        for part, last in text_files.parts([text], self._block):
             yield self._draft(part, first, last and row.last)
             first = False
 
@@ -80,8 +111,8 @@ class TextEncoder:
 class ChatEncoder:
     """Only the answers and their end tokens get labels."""
 
-    def __init__(self, shape: Shape, tokenizer: Tokenizer, reading: Reading) -> None:
-        self._shape, self._tokenizer, self._note = shape, tokenizer, reading.note
+    def __init__(self, data_format: DatasetFormat, tokenizer: Tokenizer, reading: Reading) -> None:
+        self._format, self._tokenizer, self._note = data_format, tokenizer, reading.note
         self._renderer = tokenizer.renderer
         self._renderer.check()  # A template that takes no chat at all is not a row's fault.
         self._openings: set[str] = set()
@@ -94,7 +125,7 @@ class ChatEncoder:
         return next(iter(self._openings)) or None
 
     def drafts(self, row: Row) -> Iterator[Draft]:
-        chat = read_chat(row, self._shape)
+        chat = read_chat(row, self._format)
         if not any(
             m["role"] == "assistant"
             and i not in chat.untrained

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tpu_tune.data.shapes import NO_LOSS
+from tpu_tune.data.formats.dataset_format import NO_LOSS
 from tpu_tune.data.tokenization.encoders import Encoded
 from tpu_tune.storage import manifests
 from tpu_tune.storage.files import read_json, write_json

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from tpu_tune.data.chat import answers, templates
-from tpu_tune.data.chat.chats import Chat
+from tpu_tune.data.chat.messages import Chat
 from tpu_tune.data.chat.omissions import check_prompt
 from tpu_tune.data.chat.rendering import Renderer
-from tpu_tune.data.chat.styles import GUARD
+from tpu_tune.data.chat.template_style import GUARD
 from tpu_tune.data.chat.templates import Prompting
-from tpu_tune.data.prompts import from_value
+from tpu_tune.data.formats.prompt_template import templated_prompt
 from tpu_tune.data.readers.rows import listed
 from tpu_tune.errors import UserError
 
@@ -169,7 +169,7 @@ class Tokenizer:
         return copy
 
     def encode_prompt(self, text: Any, chat: bool | None = None) -> list[int]:
-        text = from_value(text, self.prompting.prompt_template)
+        text = templated_prompt(text, self.prompting.prompt_template)
         if not isinstance(text, str):
             raise UserError(f"A prompt must be text, not {type(text).__name__}.")
         if re.search("[\ud800-\udfff]", text):

@@ -1,0 +1,106 @@
+"""The way into `data/`: from the settings that name sources to their examples and batches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tpu_tune.config.settings import BatchSettings
+from tpu_tune.console.display import warn
+from tpu_tune.data.batching.batches import Batches
+from tpu_tune.data.batching.examples import Examples
+from tpu_tune.data.sources.formatted import FormattedSource
+from tpu_tune.data.tokenization.caching import prepare
+from tpu_tune.data.tokenization.fim import Infilling
+from tpu_tune.data.tokenization.tokenizer import Tokenizer
+from tpu_tune.storage.folders import key_of
+
+
+@dataclass(frozen=True)
+class Corpus:
+    sources: Sequence[Examples]
+    weights: Sequence[float] | None = None
+
+    @classmethod
+    def tokenized(
+        cls,
+        formatted: Sequence[FormattedSource],
+        settings: BatchSettings,
+        vocab: int,
+        tokenizer: Callable[[], Tokenizer],
+        weights: Sequence[float] | None = None,
+        start_id: int | None = None,
+    ) -> "Corpus":
+        s, sources = settings, []
+        assert s.seq_len
+        spm_rate = 0.5 if s.fim_spm_rate is None else s.fim_spm_rate
+        infilling = Infilling(s.fim_rate, spm_rate, s.seq_len, getattr(s, "seed", 0)) if s.fim_rate else None
+        for one in formatted:
+            one.announce()
+            own = infilling if one.format.kind == "text" else None
+            store = prepare(one.source, one.format, one.settings, vocab, tokenizer, own)
+            sources.append(Examples.all_of(one.source, one.format, store, start_id))
+        return cls(sources, weights)
+
+    @property
+    def skipped(self) -> int:
+        return sum(source.skipped for source in self.sources)
+
+    @property
+    def is_chat(self) -> bool | None:
+        """Whether prompts should be chat messages after training on this. Token ids do not say."""
+        known = [source.format.is_chat for source in self.sources if source.format.kind != "input_ids"]
+        return any(known) if known else None
+
+    @property
+    def answer_opening(self) -> str | None:
+        openings = {source.store.about["opening"] for source in self.sources if source.format.is_chat}
+        return openings.pop() if len(openings) == 1 else None
+
+    @property
+    def prompt_template(self) -> str | None:
+        return next(filter(None, (source.format.prompt_template for source in self.sources)), None)
+
+    @property
+    def longest(self) -> int:
+        return max(int(source.lengths.max(initial=0)) for source in self.sources)
+
+    @property
+    def longest_indivisible(self) -> int:
+        """The tokens of the longest chat or labelled row, which no shorter row can hold."""
+        return max(source.longest_indivisible for source in self.sources)
+
+    def too_long(self, seq_len: int) -> list[str]:
+        """For each source that would lose any in rows of `seq_len`, which examples those are."""
+        lost = [(source, source.too_long(seq_len)) for source in self.sources]
+        return [f"{source.described(long)} of {source.name}" for source, long in lost if long.any()]
+
+    def split(self, share: float, seed: int) -> tuple["Corpus", "Corpus"]:
+        kept, held = zip(*(source.split(share, seed) for source in self.sources), strict=True)
+        return Corpus(kept, self.weights), Corpus(held)
+
+    def fitted(self, seq_len: int) -> "Corpus":
+        """Also warns of all that was skipped or passed over."""
+        sources = [source.fitted(seq_len) for source in self.sources]
+        for source in sources:
+            for note in source.notes:
+                warn(f"{source.name}: {note}")
+        return Corpus(sources, self.weights)
+
+    def batches(
+        self, seq_len: int, batch_size: int, packing: bool, seed: int = 0, pack_len: int | None = None
+    ) -> Batches:
+        return Batches(self.sources, seq_len, batch_size, packing, seed, self.weights, pack_len)
+
+    def steps_per_epoch(
+        self, seq_len: int, batch_size: int, packing: bool, pack_len: int | None = None
+    ) -> int:
+        """Once it is fitted to `seq_len`."""
+        fitted = Corpus([source.fitted(seq_len) for source in self.sources], self.weights)
+        return fitted.batches(seq_len, batch_size, packing, pack_len=pack_len).per_epoch
+
+    def rows_digest(self) -> str:
+        """Names the rows as they were read, however they are tokenized."""
+        return key_of([source.store.rows_digest for source in self.sources])
+
+    def fingerprint(self) -> str:
+        each = [source.fingerprint() for source in self.sources]
+        return each[0] if len(each) == 1 else key_of(each)

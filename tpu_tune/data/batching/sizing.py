@@ -1,0 +1,86 @@
+"""Chooses a run's row length, batch size and epochs from its data."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tpu_tune.data.batching.corpus import Corpus
+from tpu_tune.errors import UserError
+
+USUAL_SEQ_LEN = 1024
+SHORTEST_SEQ_LEN = 128
+USUAL_ROWS = 8
+
+MANY_STEPS = 100
+"""Steps get smaller until a run has this many. That costs little, since the rows stay full."""
+ENOUGH_STEPS = 30
+"""Fewer learn too little. They are worth emptier rows, and then more epochs."""
+
+
+class StepSize(NamedTuple):
+    seq_len: int
+    batch_size: int
+
+
+def row_lengths(corpora: Sequence[Corpus], positions: int) -> list[int]:
+    """Longest first. The first holds every chat, and the others hold every text whole as well."""
+    longest_chat = max(corpus.longest_indivisible for corpus in corpora)
+    longest = max(corpus.longest for corpus in corpora)
+    power_of_two = 1 << (longest_chat - 1).bit_length()
+    lengths = [min(max(USUAL_SEQ_LEN, power_of_two), positions)]
+    while lengths[-1] // 2 >= max(longest, SHORTEST_SEQ_LEN):
+        lengths.append(lengths[-1] // 2)
+    return lengths
+
+
+def require_room(corpora: Sequence[Corpus], seq_len: int, limit: str, other_fix: str) -> None:
+    """Refuses data that would lose examples in rows of `seq_len`. `limit` says why rows are no longer."""
+    lost = [examples for corpus in corpora for examples in corpus.too_long(seq_len)]
+    if lost:
+        longest = max(corpus.longest_indivisible for corpus in corpora)
+        raise UserError(
+            f"{' and '.join(lost)} would be left out: the longest has {longest:,} tokens, and {limit}. "
+            f"{other_fix}. Or give --seq-len {seq_len} to go on without them."
+        )
+
+
+def step_sizes(lengths: Sequence[int], batch_sizes: Sequence[int]) -> list[StepSize]:
+    """Largest first. Rows get shorter, and then fewer."""
+    shorter = [StepSize(length, batch_sizes[0]) for length in lengths]
+    fewer = [StepSize(lengths[-1], rows) for rows in batch_sizes[1:]]
+    return shorter + fewer
+
+
+def for_many_steps(corpus: Corpus, sizes: Sequence[StepSize], packing: bool, epochs: float) -> StepSize:
+    """The largest that gives many steps, or else the smallest."""
+    for size in sizes:
+        if corpus.steps_per_epoch(*size, packing) * epochs >= MANY_STEPS:
+            return size
+    return sizes[-1]
+
+
+def with_least_padding(corpus: Corpus, sizes: Sequence[StepSize], packing: bool) -> StepSize:
+    """The largest, or the smallest in which one step holds all the data."""
+    chosen = sizes[0]
+    for size in sizes[1:]:
+        if corpus.steps_per_epoch(*size, packing) > 1:
+            break
+        chosen = size
+    return chosen
+
+
+def enough_steps(
+    corpus: Corpus, size: StepSize, packing: bool, pack_len: int | None, epochs: float | None
+) -> dict[str, Any]:
+    """The `pack_len` and `epochs`, of those that are open, that small data needs for enough steps."""
+    chosen: dict[str, Any] = {}
+    per_epoch = corpus.steps_per_epoch(*size, packing, pack_len)
+    filled = size.seq_len
+    while packing and not pack_len and per_epoch * (epochs or 1) < ENOUGH_STEPS and filled > 1:
+        filled = filled * 3 // 4
+        steps = corpus.steps_per_epoch(*size, packing, filled)
+        if steps > per_epoch:
+            per_epoch, chosen["pack_len"] = steps, filled
+    if not epochs and per_epoch < ENOUGH_STEPS:
+        chosen["epochs"] = math.ceil(ENOUGH_STEPS / per_epoch)
+    return chosen

@@ -1,0 +1,190 @@
+"""Reads a row of any chat shape into the messages that chat templates take."""
+
+import json
+from typing import Any, NamedTuple
+
+from tpu_tune.data.chat import dialects
+from tpu_tune.data.formats.dataset_format import ALPACA_EXTRAS, SYSTEMS, TOOLS, DatasetFormat, holds_chat
+from tpu_tune.data.formats.prompt_template import filled
+from tpu_tune.data.formats.unsupported_rows import check_media
+from tpu_tune.data.readers.rows import TOO_DEEP, Row, is_too_deep, plain_name
+
+Message = dict[str, Any]
+
+MESSAGE_LIMIT = 1000
+"""Finding the answers takes time in the square of this."""
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+}
+_SPELLINGS = {
+    "from": "role",
+    "value": "content",
+    "parts": "content",
+    "reasoning": "reasoning_content",
+    "thinking": "reasoning_content",
+}
+_TEXT_KEYS = ("name", "tool_call_id", "reasoning_content")
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    untrained: frozenset[int] = frozenset()
+    """The answers that are context only, by their index."""
+
+
+def read_chat(row: Row, data_format: DatasetFormat) -> Chat:
+    extras = {
+        plain_name(name): cell for name, cell in row.cells.items() if cell and name not in data_format.columns
+    }
+    for column in data_format.columns:
+        extras.pop(plain_name(column), None)
+    system = _system(row, extras)
+    messages = [{"role": "system", "content": system}] if system else []
+    if "history" in extras:
+        messages += _history(row)
+    prompt, answers = _turns(row, data_format)
+    if messages[:1] == (prompt + answers)[:1] and "history" not in extras:
+        messages = []  # The chat repeats its system column.
+    elif system and any(message["role"] == "system" for message in (prompt + answers)[:1]):
+        raise row.error("the chat has another system message than its column has. Remove one.")
+    context = len(messages) + len(prompt)
+    messages += prompt + answers
+    if len(messages) > MESSAGE_LIMIT:
+        raise row.error(f"the chat is over the limit of {MESSAGE_LIMIT:,} messages. Split it.")
+    check_media(row, data_format, (message["content"] for message in messages))
+    weights = [message.pop("weight", 1) for message in messages]
+    untrained = {i for i, weight in enumerate(weights) if not weight or context - len(prompt) <= i < context}
+    return Chat(messages, _tools(row, extras), frozenset(untrained))
+
+
+def read_prompt(row: Row, data_format: DatasetFormat) -> str:
+    if data_format.prompt_template:
+        return filled(
+            data_format.prompt_template, {name: row.text(name) for name in data_format.columns[:-1]}
+        )
+    more = [
+        row.text(name)
+        for name in ALPACA_EXTRAS
+        if data_format.kind == "Alpaca" and row.optional(name) is not None
+    ]
+    return "\n\n".join([row.text(data_format.columns[0]), *filter(str.strip, more)])
+
+
+def _system(row: Row, extras: dict[str, Any]) -> str | None:
+    given = {name: dialects.text_of(row, extras[name], f"'{name}'") for name in SYSTEMS if name in extras}
+    if len(set(given.values())) > 1:
+        raise row.error(f"the columns {' and '.join(given)} hold different system messages. Remove one.")
+    return next(iter(given.values()), None)
+
+
+def _tools(row: Row, extras: dict[str, Any]) -> list[dict[str, Any]] | None:
+    tools = _parsed(row, next((extras[name] for name in TOOLS if name in extras), []), "'tools'")
+    if isinstance(tools, dict) and "tools" in tools:  # Bedrock's toolConfig.
+        tools = tools["tools"]
+    return dialects.tools_of(_objects(row, tools, "'tools'")) or None
+
+
+def _turns(row: Row, data_format: DatasetFormat) -> tuple[list[Message], list[Message]]:
+    """The messages of the prompt, and those that follow it."""
+    if data_format.kind in ("messages", "ShareGPT"):
+        return [], _messages(row, data_format.columns[0])
+    prompt, response = data_format.columns[0], data_format.columns[-1]
+    is_chat = {name: holds_chat(row.cell(name)) for name in (prompt, response)}
+    asked = (
+        _messages(row, prompt)
+        if is_chat[prompt]
+        else [{"role": "user", "content": read_prompt(row, data_format)}]
+    )
+    if not is_chat[response]:
+        return asked, [{"role": "assistant", "content": row.text(response)}]
+    answers = _messages(row, response)
+    # Preference data often has the whole chat, prompt included, as its response.
+    return [] if all(message in answers for message in asked) else asked, answers
+
+
+def _history(row: Row) -> list[Message]:
+    pairs = _parsed(row, row.cell("history"), "'history'")
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise row.error("'history' must be a list of [prompt, response] pairs. If it is not one, rename it.")
+    return [
+        {"role": role, "content": row.as_text(text, "'history'")}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _messages(row: Row, column: str) -> list[Message]:
+    cell, messages = _parsed(row, row.cell(column), f"'{column}'"), []
+    for given in _objects(row, [cell] if isinstance(cell, dict) else cell, f"'{column}'"):
+        fields = {
+            _SPELLINGS.get(plain_name(k), plain_name(k)): v for k, v in given.items() if v not in (None, [])
+        }
+        has_parts = isinstance(fields.get("content"), list)
+        messages += [
+            _message(row, one) for one in (dialects.from_parts(row, fields) if has_parts else [fields])
+        ]
+    return messages
+
+
+def _message(row: Row, fields: dict[str, Any]) -> Message:
+    speaker = plain_name(row.as_text(fields.pop("role", None), "a message's role"))
+    if speaker not in _ROLES:
+        raise row.error(f"the role '{speaker}' is not one of: system, user, assistant, tool.")
+    message: Message = {"role": _ROLES[speaker]}
+    calls = fields.pop("content", None) if speaker == "function_call" else None
+    calls = calls or fields.pop("tool_calls", None) or fields.pop("function_call", None)
+    if calls:
+        calls = _parsed(row, calls, "a tool call")
+        calls = _objects(row, [calls] if isinstance(calls, dict) else calls, "'tool_calls'")
+        message["tool_calls"] = [_call(row, call) for call in calls]
+    message["content"] = dialects.text_of(
+        row, fields.pop("content", "" if calls else None), "a message's content"
+    )
+    message |= {key: text for key in _TEXT_KEYS if (text := row.as_text(fields.pop(key, ""), f"'{key}'"))}
+    if fields.get("weight") in (0, 1):
+        message["weight"] = fields.pop("weight")
+    if fields:
+        key = next(iter(fields))
+        fix = "Make it 0 or 1" if key == "weight" else "Remove it, or give the row as input_ids"
+        raise row.error(f"a message has '{key}', which would be left out. {fix}.")
+    return message
+
+
+def _call(row: Row, call: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI gives arguments as JSON text, and templates expect an object, as servers pass it."""
+    function = call.get("function", call)
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise row.error('a tool call must be {"function": {"name": ..., "arguments": ...}}.')
+    given = function.get("arguments", function.get("parameters"))
+    arguments = _parsed(row, given or {}, "a tool call's arguments")
+    if not isinstance(arguments, dict):
+        raise row.error("a tool call's arguments must be a JSON object.")
+    known = {"id": call["id"]} if call.get("id") else {}
+    return {**known, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _objects(row: Row, value: Any, what: str) -> list[dict[str, Any]]:
+    value = _parsed(row, value, what)
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise row.error(f"{what} must be a JSON list of objects.")
+    return value
+
+
+def _parsed(row: Row, value: Any, what: str) -> Any:
+    """Tables, and some data sets, hold JSON as text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        value = json.loads(value)
+    except RecursionError:
+        raise row.error(TOO_DEEP) from None
+    except ValueError as error:
+        raise row.error(f"{what} is text that is not JSON ({error}). Write it with json.dumps.") from None
+    if is_too_deep([value]):
+        raise row.error(TOO_DEEP)
+    return value

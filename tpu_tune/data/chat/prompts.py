@@ -1,0 +1,186 @@
+"""The prompts of `generate`, built as the run's were."""
+
+import contextlib
+import dataclasses
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tpu_tune.config.settings import ColumnSettings, ReadSettings
+from tpu_tune.data.chat.messages import Chat, Message, read_chat
+from tpu_tune.data.formats.dataset_format import (
+    PROMPTS,
+    DatasetFormat,
+    detect_format,
+    holds_chat,
+    is_header,
+    require_no_context,
+)
+from tpu_tune.data.formats.prompt_template import template_fields, templated_prompt
+from tpu_tune.data.readers.data_file import File
+from tpu_tune.data.readers.rows import BadRow, Reading, Row, listed, own_spelling
+from tpu_tune.data.sources.source import open_data
+from tpu_tune.errors import UserError
+
+_STAND_IN = "(no answer yet)"
+"""The column, and the text, that make a prompt's row one that training could read."""
+
+
+class Prompt(NamedTuple):
+    asked: Any
+    """A `Chat`, or for a lone question what `Tokenizer.encode_prompt` takes."""
+    place: str
+    """Its name in messages."""
+    expected: str | None = None
+
+
+@dataclass(frozen=True)
+class PromptColumns:
+    """Where rows have their prompts and answers."""
+
+    prompt: str | None = None
+    template: str | None = None
+    usual_prompt: str | None = None
+    """The run's own, which holds for rows that have it."""
+    response: str | None = None
+
+    def are_in(self, names: Collection[str]) -> bool:
+        if self.prompt:
+            return bool(own_spelling(self.prompt, names))
+        return bool(self._prompt_format(names)) or is_header(ColumnSettings(), names)
+
+    def format_of(self, row: Row) -> DatasetFormat:
+        """A chat, or else a prompt with the stand-in for its response."""
+        chat = _chat_format(row)
+        if self.prompt:
+            if chat and own_spelling(self.prompt, chat.columns):
+                return chat
+            return DatasetFormat("prompt and response", (self.prompt, _STAND_IN))
+        own = self._prompt_format(row.cells)
+        if own and (not chat or self.template or own.columns[0] == self.usual_prompt):
+            is_guessed = not self.template and own.columns[0] != self.usual_prompt
+            if is_guessed and own.kind != "Alpaca":
+                require_no_context(row, own.columns[0])
+            return own
+        if chat:
+            return chat
+        if self.template:
+            wanted = listed(template_fields(self.template))
+            raise row.error(f"the prompt template needs {wanted}, and the columns are {listed(row.cells)}.")
+        raise row.error(f"the columns are {listed(row.cells)}. Name one with --prompt-column.")
+
+    def _prompt_format(self, names: Collection[str]) -> DatasetFormat | None:
+        if self.template:
+            fields = template_fields(self.template)
+            has_all = all(own_spelling(field, names) for field in fields)
+            return (
+                DatasetFormat("prompt and response", (*fields, _STAND_IN), self.template) if has_all else None
+            )
+        for name in filter(None, (self.usual_prompt, "instruction", *PROMPTS)):
+            if own_spelling(name, names):
+                is_alpaca = name == "instruction" != self.usual_prompt
+                return DatasetFormat("Alpaca" if is_alpaca else "prompt and response", (name, _STAND_IN))
+        return None
+
+
+def from_file(name: str, columns: PromptColumns, encoding: str | None = None) -> list[Prompt]:
+    """Lone questions have been through the prompt template."""
+    named = ReadSettings(encoding=encoding, prompt_column=columns.prompt)
+    source = open_data(name, settings=named)
+    if columns.response and source.is_documents:
+        raise UserError(f"{name} has no columns, so no --response-column. Drop it, or give rows.")
+    prompts: list[Prompt] = []
+    for row in source.rows(Reading(encoding, is_header=columns.are_in, block=2**28)):
+        if isinstance(row, BadRow):
+            raise row
+        if source.is_documents and not columns.prompt:
+            lines = enumerate(row.text("text").split("\n"), start=row.line)
+            prompts += [
+                Prompt(templated_prompt(line, columns.template), row.file.place(number))
+                for number, line in lines
+                if line.strip()
+            ]
+        else:
+            prompts.append(_from_row(row, columns))
+    if not prompts:
+        raise UserError(f"{name} has no prompts. Put one on each line.")
+    return prompts
+
+
+def is_chat(value: Any, template: str | None) -> bool:
+    """Whether a list is one chat's messages, and not many prompts. Those could have a field named `role`."""
+    if not isinstance(value, list | tuple) or not value or not all(isinstance(m, Mapping) for m in value):
+        return False
+    is_filling = template and all(own_spelling(field, value[0]) for field in template_fields(template))
+    return not is_filling and all("role" in message for message in value)
+
+
+def from_python(value: Any, place: str, template: str | None) -> Prompt:
+    """`value` is a text, a list of messages, or a dict that is a row. The tokenizer fills the template."""
+    if is_chat(value, template):
+        value = {"messages": list(value)}
+    if not isinstance(value, Mapping):
+        return Prompt(value, place)
+    row = _Given(File("", place, "", 0, ""), 1, {str(key): cell for key, cell in value.items()})
+    columns = PromptColumns(template=template)
+    if template and not _chat_format(row):
+        templated_prompt(value, template)  # It names the keys that are missing.
+    data_format = columns.format_of(row)
+    if data_format.prompt_template and not data_format.also_used(row):
+        return Prompt(value, place)
+    asked, answer = _asked_and_answered(row, data_format)
+    if answer:
+        raise row.error("the chat ends with an answer, which cannot be continued. Leave that message out.")
+    return Prompt(asked, place)
+
+
+class _Given(Row):
+    """A row that is in no file."""
+
+    def error(self, problem: str) -> Any:
+        return UserError(f"{self.file.label}: {problem}")
+
+
+def _from_row(row: Row, columns: PromptColumns) -> Prompt:
+    fields = template_fields(columns.template) if columns.template else []
+    if columns.prompt and len(fields) == 1:  # The column fills the template's one field.
+        row = dataclasses.replace(row, cells={**row.cells, fields[0]: row.cell(columns.prompt)})
+        columns = dataclasses.replace(columns, prompt=None)
+    data_format = columns.format_of(row)
+    asked, answer = _asked_and_answered(row, data_format)
+    if columns.response and holds_chat(row.cell(columns.response)):
+        answer = read_chat(row, DatasetFormat("messages", (columns.response,))).messages[-1]
+    elif columns.response and not (answer and own_spelling(columns.response, data_format.columns)):
+        answer = {"role": "assistant", "content": row.text(columns.response)}
+    # A tool call is written as the template has it, so no text could be held against the completion.
+    if not answer or answer["role"] != "assistant" or "tool_calls" in answer:
+        return Prompt(asked, row.file.place(row.line))
+    return Prompt(asked, row.file.place(row.line), answer["content"])
+
+
+def _asked_and_answered(row: Row, data_format: DatasetFormat) -> tuple[str | Chat, Message | None]:
+    """The row as training reads it, apart from a chat's final answer. A lone question is just its text."""
+    if _STAND_IN in data_format.columns:
+        chat = read_chat(dataclasses.replace(row, cells={**row.cells, _STAND_IN: _STAND_IN}), data_format)
+        messages = chat.messages[:-1]
+        if len(messages) == 1 and not chat.tools and not holds_chat(row.cell(data_format.columns[0])):
+            return messages[0]["content"], None
+    else:
+        chat = read_chat(row, data_format)
+        messages = list(chat.messages)
+    answer = messages.pop() if messages and messages[-1]["role"] == "assistant" else None
+    if not messages or messages[-1]["role"] not in ("user", "tool"):
+        raise row.error("the chat has nothing to answer. End it with a user's message or a tool's result.")
+    return Chat(messages, chat.tools), answer
+
+
+def _chat_format(row: Row) -> DatasetFormat | None:
+    """If the row is a whole chat: as training recognizes one, or in the only column that holds messages."""
+    with contextlib.suppress(UserError):
+        data_format = detect_format(row, ColumnSettings())
+        if data_format.kind in ("messages", "ShareGPT"):
+            return data_format
+    lists = {name: cell for name, cell in row.cells.items() if isinstance(cell, list)}
+    chats = [name for name, cell in lists.items() if holds_chat(cell) and "role" in cell[0]]
+    has_prompt = any(map(row.column, ("instruction", *PROMPTS)))
+    return DatasetFormat("messages", (chats[0],)) if len(chats) == 1 and not has_prompt else None

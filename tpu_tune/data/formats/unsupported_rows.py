@@ -1,0 +1,89 @@
+"""Refuses rows that can be read, but that supervised training on their text would get wrong."""
+
+import functools
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from tpu_tune.data.formats.dataset_format import DatasetFormat
+from tpu_tune.data.readers.rows import Row, listed, plain_name
+
+_AN_ANSWER = r"([ _-](response|answer|completion|output)s?)?"
+_BETTER = re.compile(rf"(?!.*(non|dis)[ _-]?preferred)(.*[ _-])?(chosen|preferred){_AN_ANSWER}")
+_WORSE = re.compile(rf"(.*[ _-])?(rejected|(non|dis)[ _-]?preferred){_AN_ANSWER}")
+_MEDIA = re.compile(
+    r"(image|img|picture|photo|audio|video)s?([ _-]?(\d+|urls?|paths?|files?|bytes|base64))?"
+    r"|pixel_values.*|input_features"
+)
+_PLACEHOLDER = re.compile(r"<\|?(image|img|audio|video)[ _]?(\d*|pad)\|?>")
+_VERDICT = re.compile(
+    r"kto_tag|thumbs?([ _-]?up)?|desirable|accepted|is[ _-]?(desirable|good|correct|accepted)"
+)
+_OPINION = re.compile(r"rating|feedback|vote|verdict|good|correct")
+"""Here 0 may be a score, or the number of the right choice."""
+_LABEL = re.compile("label")
+_FALSE = re.compile(r"false|undesirable|rejected|(thumbs?[ _-]?)down|👎")
+_PERHAPS_FALSE = re.compile(r"0(\.0)?|-1(\.0)?|no|bad|down|dislike|negative|wrong|incorrect")
+"""These may also be the names of classes."""
+
+
+def check_answer(row: Row, data_format: DatasetFormat) -> None:
+    """An answer is trained only if nothing in its row speaks against it."""
+    if not data_format.is_chat:
+        return
+    better, worse = _columns(row, data_format, _BETTER), _columns(row, data_format, _WORSE)
+    if better and worse and not data_format.is_named:
+        raise row.error(
+            f"the row compares answers ({listed(better + worse)}), and only supervised training is offered. "
+            "Name the answer to train with --response-column, and its prompt with --prompt-column."
+        )
+    verdicts, opinions = _columns(row, data_format, _VERDICT), _columns(row, data_format, _OPINION)
+    is_kto = list(map(plain_name, data_format.columns)) == ["prompt", "completion"]
+    if is_kto:
+        verdicts += _columns(row, data_format, _LABEL)
+    elif not data_format.is_named:
+        opinions += _columns(row, data_format, _LABEL)
+    for name in verdicts + opinions:
+        value = plain_name(str(row.cells[name]))
+        is_perhaps_false = bool(_PERHAPS_FALSE.fullmatch(value))
+        is_false = bool(_FALSE.fullmatch(value)) or (is_perhaps_false and name in verdicts)
+        if is_false or (is_perhaps_false and not data_format.is_named):
+            is_doubtful = not is_false or (plain_name(name) == "label" and not is_kto)
+            other = " If it means something else, name the answers with --response-column."
+            raise row.error(
+                f"'{name}' is {value}, which marks a bad answer, and training would teach it. Keep only the "
+                f"good answers.{other if is_doubtful else ''}"
+            )
+
+
+def check_media(row: Row, data_format: DatasetFormat, texts: Iterable[str] = ()) -> None:
+    """Beside columns that the user named, a picture is needed only if one of `texts` has a place for it."""
+    media = _columns(row, data_format, _MEDIA)
+    if not media:
+        return
+    has_place = any(map(_PLACEHOLDER.search, texts))
+    if has_place or not data_format.is_named:
+        can_be_named = data_format.is_chat and not has_place
+        other = " If the answers do not depend on it, name them with --response-column."
+        raise row.error(
+            f"'{media[0]}' holds images, audio or video, and only text can be trained. Use rows without "
+            f"them.{other if can_be_named else ''}"
+        )
+
+
+def _columns(row: Row, data_format: DatasetFormat, pattern: re.Pattern[str]) -> list[str]:
+    """Those that `pattern` names, that are not trained, and that hold something in this row."""
+    names = _matching(tuple(row.cells), data_format.columns, pattern)
+    return [name for name in names if not _is_empty(row.cells[name])]
+
+
+@functools.lru_cache(maxsize=256)
+def _matching(names: tuple[str, ...], used: tuple[str, ...], pattern: re.Pattern[str]) -> list[str]:
+    others = [name for name in names if plain_name(name) not in map(plain_name, used)]
+    return [name for name in others if pattern.fullmatch(plain_name(name))]
+
+
+def _is_empty(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return cell.strip() in ("", "[]", "null")
+    return cell is None or cell in ([], {})

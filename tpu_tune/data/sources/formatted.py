@@ -1,0 +1,88 @@
+"""Opens a command's sources, and detects the dataset format of each from its first row."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tpu_tune.config.settings import BatchSettings, ColumnSettings, ReadSettings
+from tpu_tune.console.display import say, warn
+from tpu_tune.data.formats.dataset_format import DatasetFormat, detect_format, has_columns, named_columns
+from tpu_tune.data.readers.rows import Row, listed
+from tpu_tune.data.sources.source import DataSource, open_data, read_options
+from tpu_tune.errors import UserError
+
+COLUMN_SETTINGS = tuple(ColumnSettings.__dataclass_fields__)
+
+
+@dataclass(frozen=True)
+class FormattedSource:
+    """A source whose first row has been looked at."""
+
+    source: DataSource
+    format: DatasetFormat
+    settings: ReadSettings
+    """With the column settings that apply to this source."""
+    first_row: Row
+
+    def announce(self) -> None:
+        count, unused = len(self.source.files), self.format.unused(self.first_row)
+        message = f"Reading {self.source.name}{f' from {count:,} files' * (count > 1)} as {self.format}."
+        if also := self.format.also_used(self.first_row):
+            message += f" Also used: {listed(also)}."
+        if unused:
+            message += f" Not used: {listed(unused)}."
+        if unused and self.format.kind == "text" and not self.settings.text_column:
+            message += " To train on answers instead, name --prompt-column and --response-column."
+            message = f"Warning: {message}"
+        say(message)
+
+
+def open_sources(
+    names: Sequence[str],
+    settings: ReadSettings,
+    usual: ColumnSettings | None = None,
+    without: Sequence[str] | None = None,
+    detect: Callable[[Row, ColumnSettings], DatasetFormat] = detect_format,
+) -> list[FormattedSource]:
+    """`usual` are a run's column settings, which hold for a source that has its columns.
+
+    In a mix, a source without the named columns is recognized by its own. The files of the sources in
+    `without` are left out of folders and globs.
+    """
+    is_named = bool(named_columns(settings))
+    wanted = _with_columns(settings, settings if is_named or not usual else usual)
+    sources = [open_data(name, without, wanted, is_mixed=len(names) > 1) for name in names]
+    fits = [
+        has_columns(s.first_row(read_options(wanted), settings.skip_bad_rows).cells, wanted) for s in sources
+    ]
+    formatted = []
+    for source, fit in zip(sources, fits, strict=True):
+        own = wanted if fit or (is_named and not any(fits)) else _with_columns(settings, ColumnSettings())
+        row = source.first_row(read_options(own), settings.skip_bad_rows)
+        data_format = detect(row, own)
+        formatted.append(FormattedSource(source, data_format, own, row))
+    return formatted
+
+
+def _with_columns(settings: ReadSettings, columns: ColumnSettings) -> ReadSettings:
+    return dataclasses.replace(settings, **{name: getattr(columns, name) for name in COLUMN_SETTINGS})
+
+
+def columns_used(formatted: Sequence[FormattedSource]) -> dict[str, Any]:
+    used = next((s.settings for s in formatted if named_columns(s.settings)), ColumnSettings())
+    return {name: getattr(used, name) for name in COLUMN_SETTINGS}
+
+
+def check_settings(formatted: Sequence[FormattedSource], settings: BatchSettings) -> None:
+    """Refuses settings that would have no effect on this data."""
+    kinds = {s.format.kind for s in formatted}
+    if kinds == {"text"} and (settings.system or settings.chat_template):
+        raise UserError(
+            "--system and --chat-template are for chats, and this data is text. Drop them, or name "
+            "--prompt-column and --response-column."
+        )
+    if settings.fim_rate and "text" not in kinds:
+        raise UserError("--fim-rate is for text and code, and this data has none. Drop it.")
+    if settings.prompt_template and "\\n" in settings.prompt_template:
+        warn("--prompt-template has a backslash and an n, not a line end. In bash, write $'a\\nb' for one.")
