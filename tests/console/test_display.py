@@ -6,7 +6,8 @@ from rich.cells import cell_len
 
 import tpu_tune
 from tests.support import models
-from tpu_tune.console.display import Table, warn
+from tpu_tune.console.display import warn
+from tpu_tune.console.tables import Table
 from tpu_tune.doctor import checks
 
 

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from tpu_tune.config.commands import InspectSettings
-from tpu_tune.console.display import Table, printable
+from tpu_tune.console.display import printable
 from tpu_tune.console.spelling import for_the_caller
+from tpu_tune.console.tables import Table
 from tpu_tune.data.batching import sizing
 from tpu_tune.data.batching.corpus import Corpus
 from tpu_tune.data.batching.examples import Examples

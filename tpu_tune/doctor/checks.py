@@ -13,7 +13,8 @@ from typing import Any, Literal
 from packaging.version import Version
 
 from tpu_tune.compat.dependencies import installed_version, needs, pip_for_keras_hub, pip_for_tpu
-from tpu_tune.console.display import ShownAsTable, Table, byte_size
+from tpu_tune.console.display import byte_size
+from tpu_tune.console.tables import ShownAsTable, Table
 from tpu_tune.launch.bundle import kaggle_credentials
 from tpu_tune.sharding import tpu_host
 from tpu_tune.storage.disk import nearest_existing

@@ -16,7 +16,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from tpu_tune.config.settings import SamplingSettings
-from tpu_tune.console.meter import Meter
+from tpu_tune.console.progress_bar import ProgressBar
 from tpu_tune.model import forward
 from tpu_tune.model.block import Context, Params, block, rotations
 from tpu_tune.model.config import ModelConfig
@@ -45,7 +45,7 @@ def complete(
     rows = rows_at_once(len(prompts), sampling)
     by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
     completions: dict[int, list[int]] = {}
-    with Meter(len(prompts)) if len(prompts) > rows else contextlib.nullcontext() as meter:
+    with ProgressBar(len(prompts)) if len(prompts) > rows else contextlib.nullcontext() as meter:
         for first in range(0, len(prompts), rows):
             group = {index: prompts[index] for index in by_length[first : first + rows]}
             completions |= _complete_batch(config, execution, params, group, rows, stop_ids, sampling)

@@ -10,8 +10,9 @@ from tpu_tune.config.commands import PlanSettings
 from tpu_tune.config.mesh_shape import MeshShape
 from tpu_tune.config.parsing import as_flags, flag_value
 from tpu_tune.config.settings import REQUIRED_AXIS, TrainSettings
-from tpu_tune.console.display import ShownAsTable, Table, duration
+from tpu_tune.console.display import duration
 from tpu_tune.console.spelling import for_the_caller
+from tpu_tune.console.tables import ShownAsTable, Table
 from tpu_tune.planning.checking import Option
 from tpu_tune.planning.cost.timing import matmul_seconds
 from tpu_tune.planning.search import Candidate

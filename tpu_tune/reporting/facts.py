@@ -11,7 +11,8 @@ from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.config.mesh_shape import mesh_text
 from tpu_tune.config.parsing import flag_value
 from tpu_tune.config.settings import TrainSettings
-from tpu_tune.console.display import Table, byte_size, duration
+from tpu_tune.console.display import byte_size, duration
+from tpu_tune.console.tables import Table
 from tpu_tune.errors import UserError
 
 

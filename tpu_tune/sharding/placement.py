@@ -13,7 +13,8 @@ import keras
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tpu_tune.config.mesh_shape import listed_axes, mesh_text
-from tpu_tune.console.display import ShownAsTable, Table, byte_size
+from tpu_tune.console.display import byte_size
+from tpu_tune.console.tables import ShownAsTable, Table
 from tpu_tune.sharding.mesh import WEIGHT_AXES, Axes, axis_names, axis_size
 from tpu_tune.sharding.rules import Rules
 

@@ -7,14 +7,14 @@ from collections.abc import Iterable
 from typing import Any
 
 from tpu_tune.checkpoints.runs.metrics_file import loss_curves
-from tpu_tune.console.display import Output, duration, in_notebook, say
-from tpu_tune.console.meter import Meter
+from tpu_tune.console.display import NotebookOutput, duration, in_notebook, say
+from tpu_tune.console.progress_bar import ProgressBar
 
 _DRAWING_SHARE = 0.01
 """Of the time. The loop queues no step while the curve is drawn."""
 
 
-class Progress(Meter):
+class Progress(ProgressBar):
     def __init__(self, done: int, steps: int, earlier: Iterable[dict[str, Any]]) -> None:
         super().__init__(steps, done, logs_at_once=True)
         self._steps = steps
@@ -48,7 +48,7 @@ class Progress(Meter):
 
 class _LossCurve:
     def __init__(self, earlier: Iterable[dict[str, Any]]) -> None:
-        self._lines, self._output, self._due = list(map(_losses, earlier)), Output(), -math.inf
+        self._lines, self._output, self._due = list(map(_losses, earlier)), NotebookOutput(), -math.inf
 
     def add(self, metrics: dict[str, Any]) -> None:
         self._lines.append(_losses(metrics))

@@ -18,7 +18,7 @@ from tpu_tune.config.fields import setting_names
 from tpu_tune.config.parsing import as_config, parse
 from tpu_tune.config.settings import TrainSettings
 from tpu_tune.config.values import Step
-from tpu_tune.console.display import Table
+from tpu_tune.console.tables import Table
 from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.errors import UserError
 from tpu_tune.storage.files import read_yaml

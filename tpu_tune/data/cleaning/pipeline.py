@@ -8,8 +8,9 @@ from typing import IO, Any
 
 from tpu_tune.config.commands import CleanSettings
 from tpu_tune.config.settings import ReadSettings
-from tpu_tune.console.display import ShownAsTable, Table, byte_size, say, warn
-from tpu_tune.console.meter import Meter
+from tpu_tune.console.display import byte_size, say, warn
+from tpu_tune.console.progress_bar import ProgressBar
+from tpu_tune.console.tables import ShownAsTable, Table
 from tpu_tune.data.cleaning import filters
 from tpu_tune.data.cleaning.boilerplate import Census
 from tpu_tune.data.cleaning.documents import Document, format_beside_context
@@ -158,7 +159,7 @@ class CleaningPipeline:
         """A bad row ends it, unless those are to be skipped."""
         source, size = one.source, one.source.size
         reading = dataclasses.replace(read_options(one.settings), block=ROW_LIMIT // 2, note=notes.add)
-        with Meter(size) as meter:
+        with ProgressBar(size) as meter:
             for number, row in enumerate(source.rows(reading)):
                 try:
                     if isinstance(row, BadRow):

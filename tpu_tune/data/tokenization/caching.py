@@ -10,7 +10,7 @@ from typing import Any
 
 from tpu_tune.config.settings import ReadSettings
 from tpu_tune.console.display import byte_size
-from tpu_tune.console.meter import Meter
+from tpu_tune.console.progress_bar import ProgressBar
 from tpu_tune.data.chat.sandbox import Overrun
 from tpu_tune.data.formats.dataset_format import DatasetFormat
 from tpu_tune.data.formats.unsupported_rows import check_answer
@@ -78,7 +78,7 @@ class _Pipeline:
     def run(self, reading: Reading) -> None:
         pending: collections.deque = collections.deque()
         size = self.source.size
-        with Meter(size) as meter, ThreadPoolExecutor(1) as pool:
+        with ProgressBar(size) as meter, ThreadPoolExecutor(1) as pool:
             for group in self._groups(reading):
                 pending.append(
                     (group, pool.submit(self.encoder.encode_all, [text for _, _, (text, _) in group]))
