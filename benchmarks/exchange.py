@@ -19,7 +19,7 @@ from benchmarks.experts import granite_batches
 from tpu_tune.families.known import known_config
 from tpu_tune.model import forward
 from tpu_tune.moe import exchange, layer, ragged
-from tpu_tune.moe.peers import count_islands
+from tpu_tune.moe.device_groups import count_expert_slices
 from tpu_tune.planning import compiler
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
@@ -54,14 +54,14 @@ def hidden(given):
 def payload(given):
     """Records Granite's routing of 4 packed rows of 512 tokens, and replays it on 2 hosts of 4 devices."""
     model, batches = granite_batches(given.gsm8k)
-    recorded, route = [], layer.route
+    recorded, plan = [], layer.plan
 
     def recording(experts, x, router, bias, real):
-        routed = route(experts, x, router, bias, real)
+        routed = plan(experts, x, router, bias, real)
         jax.debug.callback(lambda c, r: recorded.append(np.where(r, c, -1)), routed[0], real)
         return routed
 
-    layer.route, batch = recording, batches.batch(0)
+    layer.plan, batch = recording, batches.batch(0)
     run = jax.jit(lambda *arrays: forward.hidden_states(model._spec, model._how, *arrays))
     jax.block_until_ready(run(model._params(), batch.tokens, batch.positions, batch.segments))
     jax.effects_barrier()
@@ -114,31 +114,33 @@ def host(given):
 
         return run
 
-    def send(x, way, back, rows, own_rows, peers, transport):
+    def send(x, way, back, rows, own_rows, devices, transport):
         if transport == "gather":
-            return real_send(x, way, back, rows, own_rows, peers, transport)
+            return real_send(x, way, back, rows, own_rows, devices, transport)
         row = x[0].size * x.dtype.itemsize
-        to_each = way.send_sizes.reshape(peers.count, -1).sum(axis=1) * row
-        note(peers.among["axis_index_groups"], to_each, (rows + own_rows) * row)
-        uncounted = _Uncounted(*dataclasses.astuple(peers))
-        narrow = real_send(x[:, 0, 0], way, back, rows, own_rows, uncounted, "gather")
-        return jax.numpy.broadcast_to(narrow[:, None, None], (rows, *x.shape[1:]))
+        to_each = way.send_sizes.reshape(devices.count, -1).sum(axis=1) * row
+        note(devices.axis_kwargs["axis_index_groups"], to_each, (rows + own_rows) * row)
+        uncounted = _Uncounted(*dataclasses.astuple(devices))
+        first_column = real_send(x[:, 0, 0], way, back, rows, own_rows, uncounted, "gather")
+        return jax.numpy.broadcast_to(first_column[:, None, None], (rows, *x.shape[1:]))
 
     gather, real_send = jax.lax.all_gather, ragged.send
 
-    class _Uncounted(exchange.Peers):
+    class _Uncounted(exchange.DeviceGroup):
         def gather(self, x):
-            return gather(x, tiled=True, **self.among)
+            return gather(x, tiled=True, **self.axis_kwargs)
 
     jax.lax.all_gather, jax.lax.all_to_all = counted(gather, False), counted(jax.lax.all_to_all, True)
     ragged.send, report = send, {}
-    compute = exchange.Compute(lambda x, _: x, lambda x, *_: x)
-    for way, islands in (("all_to_all", 1), ("two_level", count_islands(mesh, Target.of_mesh(mesh)))):
+    mlp = exchange.ExpertMlp(lambda x, _: x, lambda x, *_: x)
+    for way, slices in (("all_to_all", 1), ("two_level", count_expert_slices(mesh, Target.of_mesh(mesh)))):
 
-        def returns(slots, islands=islands):
-            tokens = exchange.Chunk(jax.numpy.ones((slots.shape[1], HIDDEN), "bfloat16"), slots, 1.0 * slots)
-            route = exchange.Route("all_to_all", islands, chunks=1, transport="native")
-            y = exchange.across_devices(compute, EXPERTS, tokens, route, ("expert",))
+        def returns(slots, slices=slices):
+            tokens = exchange.RoutedTokens(
+                jax.numpy.ones((slots.shape[1], HIDDEN), "bfloat16"), slots, 1.0 * slots
+            )
+            plan = exchange.ExchangePlan("all_to_all", slices, chunks=1, transport="native")
+            y = exchange.across_devices(mlp, EXPERTS, tokens, plan, ("expert",))
             return jax.lax.pmin((y[:, 0] == (slots >= 0).sum(axis=0)).all().astype("int32"), "expert")
 
         run = jax.jit(on_each_device(returns, mesh, PartitionSpec(None, "expert"), PartitionSpec()))

@@ -1,4 +1,4 @@
-"""Chunks and the two-level exchange. Runs of simulated devices stand for the islands."""
+"""Chunks and the two-level exchange. Runs of simulated devices stand for the slices."""
 
 import jax
 import numpy as np
@@ -9,13 +9,13 @@ from tests.moe.test_layer import USUAL, assert_matches_dense, dense, inputs, mes
 from tests.support.cases import slow
 from tests.support.targets import CPU
 from tpu_tune import UserError
-from tpu_tune.moe import exchange, layer, peers
+from tpu_tune.moe import device_groups, exchange, layer
 
 
 @pytest.fixture
-def islands(monkeypatch):
+def slices(monkeypatch):
     def of(size, inside="gather"):
-        monkeypatch.setattr(peers, "island_of", lambda device: device.id // size)
+        monkeypatch.setattr(device_groups, "slice_of", lambda device: device.id // size)
         monkeypatch.setattr(layer, "choose_exchange", lambda *_: inside)
 
     return of
@@ -45,18 +45,18 @@ def test_chunks_change_neither_outputs_nor_gradients(shape, way, chunks):
     ],
     ids=str,
 )
-def test_two_levels_change_neither_outputs_nor_gradients(islands, shape, size, inside, chunks):
-    islands(size, inside)
+def test_two_levels_change_neither_outputs_nor_gradients(slices, shape, size, inside, chunks):
+    slices(size, inside)
     assert_matches_dense(USUAL, shape, "two_level", chunks)
 
 
-def passed_through(slots, route):
+def passed_through(slots, plan):
     """What tokens of 1 come back as, from experts that multiply by their slot plus one."""
     mesh, x = mesh_of({"expert": 8}), np.ones((slots.shape[1], 1), "f")
-    compute = exchange.Compute(lambda x, _: x, lambda x, weights, _: x * weights[:, None])
+    mlp = exchange.ExpertMlp(lambda x, _: x, lambda x, weights, _: x * weights[:, None])
 
     def run(*tokens):
-        return exchange.across_devices(compute, 16, exchange.Chunk(*tokens), route, ("expert",))
+        return exchange.across_devices(mlp, 16, exchange.RoutedTokens(*tokens), plan, ("expert",))
 
     rows, columns = PartitionSpec("expert"), PartitionSpec(None, "expert")
     mapped = jax.shard_map(run, mesh=mesh, in_specs=(rows, columns, columns), out_specs=rows, check_vma=False)
@@ -65,20 +65,20 @@ def passed_through(slots, route):
 
 def test_one_chunk_may_overflow_although_the_whole_would_not():
     slots = np.tile([1] * 16 + [-1] * 48, 8)[None]
-    route = exchange.Route("all_to_all", islands=1, chunks=2, transport="gather")
-    np.testing.assert_array_equal(passed_through(slots, route), slots[0] + 1)
+    plan = exchange.ExchangePlan("all_to_all", slices=1, chunks=2, transport="gather")
+    np.testing.assert_array_equal(passed_through(slots, plan), slots[0] + 1)
 
 
 def test_a_device_may_have_too_much_to_pass_on_although_no_experts_get_too_much():
-    # The first device of each of four islands sends all to the first island, and the others only pad.
+    # The first device of each of four slices sends all to the first slice, and the others only pad.
     slots = np.where(np.arange(128) // 16 % 2 == 0, np.arange(128) % 4, -1)[None]
-    route = exchange.Route("all_to_all", islands=4, chunks=1, transport="gather")
-    np.testing.assert_array_equal(passed_through(slots, route), slots[0] + 1)
+    plan = exchange.ExchangePlan("all_to_all", slices=4, chunks=1, transport="gather")
+    np.testing.assert_array_equal(passed_through(slots, plan), slots[0] + 1)
 
 
 @pytest.mark.slow
-def test_two_levels_in_chunks_inside_a_pipelines_axes(islands):
-    islands(2, "all_to_all")
+def test_two_levels_in_chunks_inside_a_pipelines_axes(slices):
+    slices(2, "all_to_all")
     experts, mesh = USUAL, mesh_of({"stage": 2, "expert": 4})
 
     def on_a_stage(weights, x, real):
@@ -110,8 +110,8 @@ def test_two_levels_in_chunks_inside_a_pipelines_axes(islands):
     ],
     ids=str,
 )
-def test_two_levels_are_refused_without_even_islands(islands, shape, size, message):
-    islands(size)
+def test_two_levels_are_refused_without_even_slices(slices, shape, size, message):
+    slices(size)
     with pytest.raises(UserError, match=message):
         layer.mixture(
             USUAL,

@@ -27,7 +27,7 @@ def inputs(experts, routing):
     def draw(*shape):
         return random.normal(0, 0.4, shape).astype("f")
 
-    def bank(rows, columns):
+    def projection(rows, columns):
         return ExpertWeights(
             *(draw(experts.count, *shape) for shape in ((rows, columns), (rows, 3), (3, columns)))
         )
@@ -39,22 +39,22 @@ def inputs(experts, routing):
         bias[5] = -9
     elif routing == "padding":
         real = np.arange(7) < np.array([7, 0, 3, 1, 7, 5, 0, 2])[:, None]
-    banks = (bank(HIDDEN, WIDTH), bank(HIDDEN, WIDTH), bank(WIDTH, HIDDEN))
+    projections = (projection(HIDDEN, WIDTH), projection(HIDDEN, WIDTH), projection(WIDTH, HIDDEN))
     shared = (draw(HIDDEN, 4), draw(HIDDEN, 4), draw(4, HIDDEN))
-    return MoeWeights(draw(HIDDEN, experts.count), *banks, bias, shared=shared), x, real
+    return MoeWeights(draw(HIDDEN, experts.count), *projections, bias, shared=shared), x, real
 
 
 def dense(experts, weights, x, real):
     logits = x @ weights.router
     scores = jax.nn.softmax(logits) if experts.scores == "softmax" else jax.nn.sigmoid(logits)
-    shares = scores * jax.nn.one_hot(
+    routing_weights = scores * jax.nn.one_hot(
         jax.lax.top_k(scores + weights.bias, experts.top_k)[1], experts.count
     ).sum(-2)
-    shares /= shares.sum(-1, keepdims=True) if experts.renormalize else 1
-    gate, up, down = (bank.kernel + bank.a @ bank.b for bank in weights[1:4])
+    routing_weights /= routing_weights.sum(-1, keepdims=True) if experts.renormalize else 1
+    gate, up, down = (projection.kernel + projection.a @ projection.b for projection in weights[1:4])
     each = jax.nn.silu(jnp.einsum("bth,ehf->btef", x, gate)) * jnp.einsum("bth,ehf->btef", x, up)
     shared = (jax.nn.silu(x @ weights.shared[0]) * (x @ weights.shared[1])) @ weights.shared[2]
-    return (jnp.einsum("btef,efh,bte->bth", each, down, shares) + shared) * real[..., None]
+    return (jnp.einsum("btef,efh,bte->bth", each, down, routing_weights) + shared) * real[..., None]
 
 
 def with_gradients(function):
@@ -122,9 +122,9 @@ def test_outputs_and_gradients_for_other_routers(experts, shape):
 def test_whatever_a_tpu_leaves_in_spare_rows_reaches_nothing(monkeypatch, exchange, chunks):
     """A simulated TPU leaves NaN in the rows that nothing is sent to, and this does so after each matmul."""
 
-    def product(x, bank, groups, *rest, **more):
+    def product(x, projection, groups, *rest, **more):
         used = jnp.arange(len(x))[:, None] < groups.sizes.sum()
-        return jnp.where(used, real_product(x, bank, groups, *rest, **more), jnp.nan)
+        return jnp.where(used, real_product(x, projection, groups, *rest, **more), jnp.nan)
 
     real_product = grouped._product
     monkeypatch.setattr(grouped, "_product", product)
@@ -136,13 +136,13 @@ def test_whatever_a_tpu_leaves_in_spare_rows_reaches_nothing(monkeypatch, exchan
 
 def test_the_balance_loss_by_hand_ignores_padding_and_reaches_the_router():
     experts = Experts(2, 1, balance_weight=1.0)
-    banks = [ExpertWeights(np.ones((2, 2, 2), "f"))] * 3
+    projections = [ExpertWeights(np.ones((2, 2, 2), "f"))] * 3
     x = np.log([[3, 1], [1, 4], [9, 1], [1, 99]]).astype("f")  # The router is the identity.
 
     def balance(router):
         return mixture(
             experts,
-            MoeWeights(router, *banks),
+            MoeWeights(router, *projections),
             x,
             np.array([1, 1, 1, 0]),
             activation="silu",

@@ -29,5 +29,5 @@ def test_a_move_takes_each_expert_to_its_new_slot():
         return np.take_along_axis(experts, np.argsort(slots)[..., None], axis=1)
 
     mesh = make_mesh({"expert": 4, "model": 2}, jax.devices()).backend_mesh
-    banks = jax.device_put(arranged(old), NamedSharding(mesh, PartitionSpec(None, "expert", "model")))
-    np.testing.assert_array_equal(placement.moved(banks, old, new), arranged(new))
+    weights = jax.device_put(arranged(old), NamedSharding(mesh, PartitionSpec(None, "expert", "model")))
+    np.testing.assert_array_equal(placement.moved(weights, old, new), arranged(new))

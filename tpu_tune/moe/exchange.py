@@ -1,10 +1,10 @@
-"""Brings tokens to their experts and the results back. All of this runs on one device, inside `shard_map`.
+"""Expert parallelism: brings tokens to their experts and the results back. It runs inside `shard_map`.
 
-Shapes: x (tokens, hidden); `slots` and `weights` (top_k, tokens). A slot is an expert's place in the bank
-over all devices, and padding has the slot -1. `rows` is the size of the buffer in front of the experts.
+Throughout, `rows` is the size of the buffer in front of one device's experts.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,145 +15,159 @@ import jax.numpy as jnp
 from tpu_tune.config.settings import Exchange
 from tpu_tune.moe import dispatch, overlap, ragged
 from tpu_tune.moe.costs import buffer_rows, overflow_rounds
-from tpu_tune.moe.peers import AXIS, Peers
+from tpu_tune.moe.device_groups import AXIS, DeviceGroup
 
 SCOPE = "expert_exchange"
-"""Tells whoever prices the HLO which collectives are the experts'."""
+"""Tells planning/pricing.py which collectives are the experts'."""
 
 
-class Compute(NamedTuple):
+class ExpertMlp(NamedTuple):
     """This device's experts, in two halves. Each also takes the number of rows of each expert."""
 
-    widen: Callable[[jax.Array, jax.Array], Any]
-    """From sorted rows."""
-    narrow: Callable[[Any, jax.Array, jax.Array], jax.Array]
-    """From that and the rows' weights, to weighted results."""
+    gate_and_up: Callable[[jax.Array, jax.Array], Any]
+    """From rows (rows, hidden) that are sorted by expert."""
+    down: Callable[[Any, jax.Array, jax.Array], jax.Array]
+    """From the first half's result and the routing weights (rows,), to weighted outputs (rows, hidden)."""
 
 
 @dataclass(frozen=True)
-class Route:
-    way: Exchange
-    """Inside an island."""
-    islands: int
-    """1 for a flat exchange, wherever its devices are."""
+class ExchangePlan:
+    method: Exchange
+    """How tokens travel inside a slice."""
+    slices: int
+    """Between how many slices the two-level exchange runs. 1 for a flat one, wherever its devices are."""
     chunks: int
     transport: ragged.Transport
 
 
-class Chunk(NamedTuple):
+class RoutedTokens(NamedTuple):
     x: jax.Array
+    """(tokens, hidden)"""
     slots: jax.Array
+    """(top_k, tokens) each chosen expert's index in the expert weights of all devices, or -1 for padding."""
     weights: jax.Array
+    """(top_k, tokens) the routing weights."""
+
+    def padded(self, multiple: int) -> "RoutedTokens":
+        extra = (0, -len(self.x) % multiple)
+        slots = jnp.pad(self.slots, ((0, 0), extra), constant_values=-1)
+        weights = jnp.pad(self.weights, ((0, 0), extra))
+        return RoutedTokens(jnp.pad(self.x, (extra, (0, 0))), slots, weights)
+
+    def split(self, parts: int) -> "RoutedTokens":
+        """With a new axis of `parts` in front of each array. Padding fills the last part."""
+        x, slots, weights = self.padded(parts)
+        slots, weights = (a.reshape(len(a), parts, -1).swapaxes(0, 1) for a in (slots, weights))
+        return RoutedTokens(x.reshape(parts, -1, x.shape[1]), slots, weights)
 
 
-def on_one_device(
-    compute: Compute, experts: int, x: jax.Array, slots: jax.Array, weights: jax.Array, rows: int
-) -> jax.Array:
-    order = dispatch.sort_by_expert(slots, experts, rows)
-    wide = compute.widen(dispatch.spread(x, order), order.sizes)
-    return dispatch.collect(compute.narrow(wide, dispatch.sorted_weights(weights, order), order.sizes), order)
+def on_one_device(mlp: ExpertMlp, experts: int, tokens: RoutedTokens, rows: int) -> jax.Array:
+    order = dispatch.sort_by_expert(tokens.slots, experts, rows)
+    hidden = mlp.gate_and_up(dispatch.permute(tokens.x, order), order.sizes)
+    outputs = mlp.down(hidden, dispatch.sorted_weights(tokens.weights, order), order.sizes)
+    return dispatch.combine(outputs, order)
 
 
 @jax.named_scope(SCOPE)
 def across_devices(
-    compute: Compute, experts: int, tokens: Chunk, route: Route, all_axes: tuple[str, ...]
+    mlp: ExpertMlp, experts: int, tokens: RoutedTokens, plan: ExchangePlan, all_axes: tuple[str, ...]
 ) -> jax.Array:
-    """No token is ever dropped, and yet the buffers are sized for a usual load and not for the worst.
+    """Dropless routing, with buffers that are sized for a usual load and not for the worst.
 
     If some device would get more than a buffer holds, all of them take their tokens in several rounds,
     each so small that it cannot overflow.
     """
-    devices, (top_k, count) = jax.lax.axis_size(AXIS), tokens.slots.shape
+    devices = jax.lax.axis_size(AXIS)
+    top_k, count = tokens.slots.shape
     rounds = overflow_rounds(experts, top_k, devices)
-    rows = buffer_rows(-(-count // route.chunks), experts, top_k, devices)
+    rows = buffer_rows(math.ceil(count / plan.chunks), experts, top_k, devices)
 
-    def at_once(tokens: Chunk) -> jax.Array:
-        cut = _cut(tokens, route.chunks)
-        chunks = [Chunk(*(a[n] for a in cut)) for n in range(route.chunks)]
-        return jnp.concatenate(_exchange(compute, experts, route, rows, chunks))[:count]
+    def at_once(tokens: RoutedTokens) -> jax.Array:
+        parts = tokens.split(plan.chunks)
+        chunks = [RoutedTokens(*(array[n] for array in parts)) for n in range(plan.chunks)]
+        return jnp.concatenate(_exchange(mlp, experts, plan, rows, chunks))[:count]
 
-    def one_round(part: Chunk) -> jax.Array:
-        return _exchange(compute, experts, route, buffer_rows(count, experts, top_k, devices), [part])[0]
+    def one_round(part: RoutedTokens) -> jax.Array:
+        return _exchange(mlp, experts, plan, buffer_rows(count, experts, top_k, devices), [part])[0]
 
     if rounds == 1:
         return at_once(tokens)
-    # Computed again for the gradient: either branch would otherwise have to fill the other's saved arrays.
-    again = functools.partial(jax.checkpoint, prevent_cse=False)
+    # Both branches are rematerialized: either would otherwise have to fill the other's saved arrays.
+    remat = functools.partial(jax.checkpoint, prevent_cse=False)
 
-    def in_rounds(tokens: Chunk) -> jax.Array:
-        with jax.named_scope("overflow"):  # For whoever prices the HLO.
-            results = jax.lax.map(again(one_round), _cut(tokens, rounds))
+    def in_rounds(tokens: RoutedTokens) -> jax.Array:
+        with jax.named_scope("overflow"):  # Read by planning/pricing.py.
+            results = jax.lax.map(remat(one_round), tokens.split(rounds))
         return results.reshape(-1, results.shape[2])[:count]
 
-    fullest = jax.lax.pmax(_fullest_buffer(_cut(tokens, route.chunks).slots, experts, route), all_axes)
-    return jax.lax.cond(fullest <= rows, again(at_once), in_rounds, tokens)
+    fullest = jax.lax.pmax(_fullest_buffer(tokens.split(plan.chunks).slots, experts, plan), all_axes)
+    return jax.lax.cond(fullest <= rows, remat(at_once), in_rounds, tokens)
 
 
-def _cut(tokens: Chunk, parts: int) -> Chunk:
-    """With a new axis of `parts` in front of each array. Padding fills the last."""
-    extra = (0, -len(tokens.x) % parts)
-    slots, weights = (
-        jnp.pad(a, ((0, 0), extra), constant_values=fill).reshape(len(a), parts, -1).swapaxes(0, 1)
-        for a, fill in ((tokens.slots, -1), (tokens.weights, 0))
-    )
-    return Chunk(jnp.pad(tokens.x, (extra, (0, 0))).reshape(parts, -1, tokens.x.shape[1]), slots, weights)
+def _fullest_buffer(slots: jax.Array, experts: int, plan: ExchangePlan) -> jax.Array:
+    """The most rows of a chunk that a device's experts get, or that a device forwards inside its slice.
 
-
-def _fullest_buffer(slots: jax.Array, experts: int, route: Route) -> jax.Array:
-    """The most rows of a chunk that a device's experts get, or that this device's rank passes on."""
+    `slots` is (chunks, top_k, tokens).
+    """
     devices = jax.lax.axis_size(AXIS)
     sent = jax.vmap(lambda slots: dispatch.count(slots // (experts // devices), devices))(slots)
     fullest = jax.lax.psum(sent, AXIS).max()
-    if route.islands == 1 or route.way == "gather":
+    if plan.slices == 1 or plan.method == "gather":
         return fullest
-    to_islands = sent.reshape(len(sent), route.islands, -1).sum(axis=2)
-    between = Peers(route.islands, devices // route.islands)
-    return jnp.maximum(fullest, between.gather(to_islands[None]).sum(axis=0).max())
+    to_slices = sent.reshape(len(sent), plan.slices, -1).sum(axis=2)
+    between = DeviceGroup(plan.slices, devices // plan.slices)
+    return jnp.maximum(fullest, between.gather(to_slices[None]).sum(axis=0).max())
 
 
 def _exchange(
-    compute: Compute, experts: int, route: Route, rows: int, chunks: list[Chunk]
+    mlp: ExpertMlp, experts: int, plan: ExchangePlan, rows: int, chunks: list[RoutedTokens]
 ) -> list[jax.Array]:
     """No chunk waits for another, so the compiler can let one travel while another is computed."""
-    inside = Peers(jax.lax.axis_size(AXIS) // route.islands)
-    between = Peers(route.islands, inside.count)
+    inside = DeviceGroup(jax.lax.axis_size(AXIS) // plan.slices)
+    between = DeviceGroup(plan.slices, inside.count)
     usual_rows = chunks[0].slots.size
-    if route.islands > 1:
-        experts //= route.islands
-        chunks = [_gathered(chunk, between, experts) for chunk in chunks]
+    if plan.slices > 1:
+        experts //= plan.slices
+        chunks = [_all_gather(chunk, between, experts) for chunk in chunks]
     if inside.count == 1:
-        sums = [on_one_device(compute, experts, *chunk, rows) for chunk in chunks]
-    elif route.way == "gather":
-        sums = [_gather_and_scatter(compute, experts, chunk, rows, inside) for chunk in chunks]
+        sums = [on_one_device(mlp, experts, chunk, rows) for chunk in chunks]
+    elif plan.method == "gather":
+        sums = [_gather_and_scatter(mlp, experts, chunk, rows, inside) for chunk in chunks]
     else:
         with jax.named_scope(f"sending_{usual_rows}_rows"):  # How much of the buffers an even load fills.
-            sums = _all_to_all(compute, experts, chunks, rows, inside, route.transport)
-    return [_sent_home(part, between) for part in sums] if route.islands > 1 else sums
+            sums = _all_to_all(mlp, experts, chunks, rows, inside, plan.transport)
+    return [_sum_over_slices(part, between) for part in sums] if plan.slices > 1 else sums
 
 
-def _gathered(chunk: Chunk, peers: Peers, experts: int) -> Chunk:
-    """The tokens of all peers. Each peer stands for `experts`, and the slots count from this one's first."""
-    slots, weights = (peers.gather(a, axis=1) for a in chunk[1:])
-    return Chunk(peers.gather(chunk.x), slots - experts * peers.me, weights)
+def _all_gather(chunk: RoutedTokens, group: DeviceGroup, experts: int) -> RoutedTokens:
+    """The whole group's tokens. Each device serves `experts`, and the slots count from this one's first."""
+    slots, weights = group.gather(chunk.slots, axis=1), group.gather(chunk.weights, axis=1)
+    return RoutedTokens(group.gather(chunk.x), slots - experts * group.rank, weights)
 
 
-def _sent_home(sums: jax.Array, between: Peers) -> jax.Array:
-    """Each island's sum crosses in the activations' type, and they are added up in float32."""
-    parts = jax.lax.all_to_all(
-        sums.reshape(between.count, -1, sums.shape[1]), split_axis=0, concat_axis=0, **between.among
-    )
+def _sum_over_slices(sums: jax.Array, between: DeviceGroup) -> jax.Array:
+    """Each slice's sum returns to the tokens' device in the activations' type, and is added in float32."""
+    by_slice = sums.reshape(between.count, -1, sums.shape[1])
+    parts = jax.lax.all_to_all(by_slice, split_axis=0, concat_axis=0, **between.axis_kwargs)
     return parts.sum(axis=0, dtype=jnp.float32).astype(sums.dtype)
 
 
-def _gather_and_scatter(compute: Compute, experts: int, chunk: Chunk, rows: int, peers: Peers) -> jax.Array:
+def _gather_and_scatter(
+    mlp: ExpertMlp, experts: int, chunk: RoutedTokens, rows: int, group: DeviceGroup
+) -> jax.Array:
     """Every device sees every token once, and picks out those for its own experts."""
-    mine = experts // peers.count
-    sums = on_one_device(compute, mine, *_gathered(chunk, peers, mine), rows)
-    return jax.lax.psum_scatter(sums.astype(jnp.float32), tiled=True, **peers.among).astype(sums.dtype)
+    local_experts = experts // group.count
+    sums = on_one_device(mlp, local_experts, _all_gather(chunk, group, local_experts), rows)
+    return jax.lax.psum_scatter(sums.astype(jnp.float32), tiled=True, **group.axis_kwargs).astype(sums.dtype)
 
 
 def _all_to_all(
-    compute: Compute, experts: int, chunks: list[Chunk], rows: int, peers: Peers, transport: ragged.Transport
+    mlp: ExpertMlp,
+    experts: int,
+    chunks: list[RoutedTokens],
+    rows: int,
+    group: DeviceGroup,
+    transport: ragged.Transport,
 ) -> list[jax.Array]:
     """A token travels once for each expert that it chose, and to that expert's device alone.
 
@@ -161,24 +175,27 @@ def _all_to_all(
     """
     own_rows = min(rows, chunks[0].slots.size)
     orders = [dispatch.sort_by_expert(chunk.slots, experts, own_rows) for chunk in chunks]
-    sizes = peers.gather(jnp.stack([order.sizes for order in orders])[:, None], axis=1)
-    ways = jax.vmap(ragged.transfers, (0, None))(sizes, peers.me)
-    here = sizes.sum(axis=1).reshape(len(chunks), peers.count, -1)[:, peers.me]
+    # (chunks, senders, experts), and then (chunks, this device's experts).
+    sizes = group.gather(jnp.stack([order.sizes for order in orders])[:, None], axis=1)
+    transfers = jax.vmap(ragged.transfers, (0, None))(sizes, group.rank)
+    local_sizes = sizes.sum(axis=1).reshape(len(chunks), group.count, -1)[:, group.rank]
+
     weights = jnp.stack([dispatch.sorted_weights(c.weights, o) for c, o in zip(chunks, orders, strict=True)])
     # The native operation would pad each single number to a whole tile.
-    weights = jax.vmap(lambda *a: ragged.send(*a, rows, own_rows, peers, "gather"))(weights, *ways)
-    out, back = ([ragged.Transfer(*parts) for parts in zip(*way, strict=True)] for way in ways)
-    parts = [ragged.fold(dispatch.spread(c.x, o)) for c, o in zip(chunks, orders, strict=True)]
+    weights = jax.vmap(lambda *a: ragged.send(*a, rows, own_rows, group, "gather"))(weights, *transfers)
+
+    out, back = ([ragged.Transfer(*parts) for parts in zip(*stacked, strict=True)] for stacked in transfers)
+    parts = [ragged.fold(dispatch.permute(c.x, o)) for c, o in zip(chunks, orders, strict=True)]
     if len(parts) > 1:
         parts[0], weights = jax.lax.optimization_barrier((parts[0], weights))
     parts = overlap.send_then_work(
-        lambda n, x: ragged.send(x, out[n], back[n], rows, own_rows, peers, transport),
-        lambda n, x: compute.widen(ragged.unfold(x), here[n]),
+        lambda n, x: ragged.send(x, out[n], back[n], rows, own_rows, group, transport),
+        lambda n, x: mlp.gate_and_up(ragged.unfold(x), local_sizes[n]),
         parts,
     )
     parts = overlap.work_then_send(
-        lambda n, wide: ragged.fold(compute.narrow(wide, weights[n], here[n])),
-        lambda n, y: ragged.send(y, back[n], out[n], own_rows, rows, peers, transport),
+        lambda n, hidden: ragged.fold(mlp.down(hidden, weights[n], local_sizes[n])),
+        lambda n, y: ragged.send(y, back[n], out[n], own_rows, rows, group, transport),
         parts,
     )
-    return [dispatch.collect(ragged.unfold(y), order) for y, order in zip(parts, orders, strict=True)]
+    return [dispatch.combine(ragged.unfold(y), order) for y, order in zip(parts, orders, strict=True)]

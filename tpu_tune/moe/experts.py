@@ -1,4 +1,4 @@
-"""What a mixture of experts is made of, and the checks on it."""
+"""A mixture of experts' sizes and routing settings, and their checks."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -15,7 +15,9 @@ class Experts:
     renormalize: bool = True
     """Whether a token's chosen scores are scaled to add up to 1."""
     balance_weight: float = 0.0
+    """Of the load balancing loss."""
     z_weight: float = 0.0
+    """Of the router z-loss."""
     bias_rate: float = 0.0
     """How far each expert's bias moves in a step. At 0 there is no bias."""
 

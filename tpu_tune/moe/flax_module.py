@@ -80,11 +80,14 @@ class FlaxMixtureOfExperts(nnx.Module):
 
 
 def _initial(name: str, shape: tuple[int, ...], key: jax.Array, mesh: Mesh | None) -> jax.Array:
-    """Made in its shards, so that no device ever holds a whole bank."""
+    """Made in its shards, so that no device ever holds all experts' weights."""
     draw = functools.partial(jax.nn.initializers.truncated_normal(shape[-2] ** -0.5), shape=shape)
     if mesh is None:
         return draw(key)
-    matrix = ("model", "fsdp") if name.endswith("_down") else ("fsdp", "model")
-    wanted = (None, None) if name == "router" else ("expert", *matrix)[-len(shape) :]
+    wanted: tuple[str | None, ...] = ("model", "fsdp") if name.endswith("_down") else ("fsdp", "model")
+    if name == "router":
+        wanted = (None, None)
+    elif name.startswith("experts_"):
+        wanted = ("expert", *wanted)
     spec = fitting_spec(mesh, shape, *(axis if axis in mesh.shape else None for axis in wanted))
     return jax.jit(draw, out_shardings=NamedSharding(mesh, spec))(key)

@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, cast
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, PartitionSpec
 
 from tpu_tune.config.settings import Exchange
-from tpu_tune.moe import exchange as exchanges
 from tpu_tune.moe import ragged
 from tpu_tune.moe.costs import choose_exchange, overflow_rounds
+from tpu_tune.moe.device_groups import count_expert_slices
+from tpu_tune.moe.exchange import ExchangePlan, ExpertMlp, RoutedTokens, across_devices, on_one_device
 from tpu_tune.moe.experts import Experts
-from tpu_tune.moe.peers import count_islands
 from tpu_tune.moe.routing import Balance, route
 from tpu_tune.ops.activations import ACTIVATIONS
 from tpu_tune.ops.grouped import Grouping, Groups, grouped_matmul
@@ -25,11 +25,18 @@ from tpu_tune.sharding.target import Target
 
 
 class ExpertWeights(NamedTuple):
-    """One projection of every expert: x·kernel + (x·a)·b, with the experts in front of each shape."""
+    """One projection of every expert, with its LoRA adapter if it has one: x·kernel + (x·a)·b."""
 
     kernel: jax.Array
+    """(experts, inputs, outputs)"""
     a: jax.Array | None = None
+    """(experts, inputs, rank)"""
     b: jax.Array | None = None
+    """(experts, rank, outputs)"""
+
+
+Projections = tuple[ExpertWeights, ExpertWeights, ExpertWeights]
+"""Gate, up and down."""
 
 
 class MoeWeights(NamedTuple):
@@ -39,12 +46,13 @@ class MoeWeights(NamedTuple):
     up: ExpertWeights
     down: ExpertWeights
     bias: jax.Array | None = None
+    """(experts,) added to the router's scores to choose the experts."""
     slots: jax.Array | None = None
-    """(experts,) where each expert lies in the banks, if they are not in their own order."""
+    """(experts,) each expert's index in the expert weights, if migration has reordered them."""
     shared: tuple[jax.Array, jax.Array, jax.Array] | None = None
-    """Gate, up and down kernels of a feed-forward that every token goes through."""
+    """Gate, up and down kernels of a shared expert, which every token goes through."""
     layer: jax.Array | None = None
-    """With this index, the banks' kernels are frozen stacks of all layers. See `grouped_matmul`."""
+    """With this index, the experts' kernels are frozen stacks of all layers. See `grouped_matmul`."""
 
 
 def mixture(
@@ -64,128 +72,127 @@ def mixture(
 
     On a mesh, `expert` splits the experts, `model` their width, and every other axis the tokens.
     """
-    shape, x = x.shape, x.reshape(-1, x.shape[-1])
-    real = (
-        jnp.ones(len(x), bool)
-        if real is None
-        else jnp.broadcast_to(real.astype(bool), shape[:-1]).reshape(-1)
-    )
-    chosen, shares, balance = route(experts, x, weights.router, weights.bias, real)
+    shape = x.shape
+    x = x.reshape(-1, shape[-1])
+    if real is None:
+        real = jnp.ones(len(x), bool)
+    else:
+        real = jnp.broadcast_to(real.astype(bool), shape[:-1]).reshape(-1)
+
+    chosen, routing_weights, balance = route(experts, x, weights.router, weights.bias, real)
     if weights.slots is not None:
-        chosen = jnp.where(
-            chosen[:, None] == jnp.arange(experts.count)[:, None], weights.slots[:, None], 0
-        ).sum(axis=1)
-    banks = jax.tree.map(lambda w: w.astype(x.dtype), (weights.gate, weights.up, weights.down))
-    y = _sharded(
-        experts,
-        activation,
-        mesh,
-        target,
-        exchange,
-        chunks,
-        quantization,
-        banks,
-        weights.layer,
-        x,
-        jnp.where(real, chosen, -1),
-        shares,
+        one_hot = chosen[:, None] == jnp.arange(experts.count)[:, None]
+        chosen = jnp.where(one_hot, weights.slots[:, None], 0).sum(axis=1)
+    projections = jax.tree.map(lambda w: w.astype(x.dtype), (weights.gate, weights.up, weights.down))
+    tokens = RoutedTokens(x, jnp.where(real, chosen, -1), routing_weights)
+    plan = _plan_exchange(experts, mesh, target, exchange, chunks)
+    y = _run_experts(
+        experts, projections, weights.layer, tokens, plan, activation, mesh, target, quantization
     )
+
     if weights.shared:
         gate, up, down = (kernel.astype(x.dtype) for kernel in weights.shared)
         y += jnp.where(real[:, None], (ACTIVATIONS[activation](x @ gate) * (x @ up)) @ down, 0)
     return y.reshape(shape), balance
 
 
-def _sharded(
+def _axis_sizes(mesh: Mesh | None) -> dict[str, int]:
+    return {axis: mesh.shape[axis] for axis in open_axes(mesh)} if mesh else {}
+
+
+def _plan_exchange(
+    experts: Experts, mesh: Mesh | None, target: Target, exchange: Exchange | None, chunks: int
+) -> ExchangePlan:
+    devices = _axis_sizes(mesh).get("expert", 1)
+    experts.check_axis(devices)
+    slices = count_expert_slices(mesh, target) if mesh and exchange == "two_level" else 1
+    if exchange is None or exchange == "two_level":
+        exchange = choose_exchange(target.device_kind, target.slice_devices, experts.top_k, devices // slices)
+    return ExchangePlan(exchange, slices, chunks if devices > 1 else 1, ragged.transport_for(target))
+
+
+def _run_experts(
     experts: Experts,
+    projections: Projections,
+    layer: jax.Array | None,
+    tokens: RoutedTokens,
+    plan: ExchangePlan,
     activation: str,
     mesh: Mesh | None,
     target: Target,
-    exchange: Exchange | None,
-    chunks: int,
     quantization: MatmulQuantization | None,
-    banks: tuple[ExpertWeights, ...],
-    layer: jax.Array | None,
-    x: jax.Array,
-    slots: jax.Array,
-    shares: jax.Array,
 ) -> jax.Array:
-    sizes = {axis: mesh.shape[axis] for axis in open_axes(mesh)} if mesh else {}
-    devices = sizes.get("expert", 1)
-    experts.check_axis(devices)
-    expert = "expert" if "expert" in sizes else None
-    model = "model" if "model" in sizes and banks[2].kernel.shape[-2] % sizes["model"] == 0 else None
-    token_axes = tuple(axis for axis in sizes if axis != "model")
-    islands = count_islands(mesh, target) if mesh and exchange == "two_level" else 1
-    usual = choose_exchange(target.device_kind, target.slice_devices, experts.top_k, devices // islands)
-    way = usual if exchange in (None, "two_level") else exchange
-
+    """(tokens, hidden): for each token, the weighted sum of its experts' outputs."""
+    sizes = _axis_sizes(mesh)
+    devices, width = sizes.get("expert", 1), projections[2].kernel.shape[-2]
+    expert_axis = "expert" if "expert" in sizes else None
+    model_axis = "model" if "model" in sizes and width % sizes["model"] == 0 else None
     # Where the load can overflow, a saved array would be kept for every round, at its worst-case size.
-    name = checkpoint_name if overflow_rounds(experts.count, experts.top_k, devices) == 1 else lambda y, _: y
+    can_save = overflow_rounds(experts.count, experts.top_k, devices) == 1
 
-    def on_device(banks: Any, layer: Any, x: jax.Array, slots: jax.Array, shares: jax.Array) -> jax.Array:
-        execution = Grouping(
-            target, -(-slots.size // (chunks if devices > 1 else 1)), quantization=quantization
-        )
-        compute = _feed_forward(activation, execution, name, banks, layer)
+    def on_device(projections: Projections, layer: jax.Array | None, tokens: RoutedTokens) -> jax.Array:
+        grouping = Grouping(target, math.ceil(tokens.slots.size / plan.chunks), quantization=quantization)
+        mlp = _expert_mlp(projections, layer, activation, grouping, can_save)
         if devices == 1:
-            y = exchanges.on_one_device(compute, experts.count, x, slots, shares, slots.size)
+            y = on_one_device(mlp, experts.count, tokens, tokens.slots.size)
         else:
-            path = exchanges.Route(way, islands, chunks, ragged.transport_for(target))
-            tokens = exchanges.Chunk(x, slots, shares)
-            y = exchanges.across_devices(
-                compute, experts.count, tokens, path, mesh.axis_names if mesh else ()
-            )
-        return jax.lax.psum(y, model) if model else y
-
-    def bank_spec(inputs: str | None, outputs: str | None) -> Any:
-        stack = () if layer is None else (None,)
-        specs: Any = (*stack, expert, inputs, outputs), (expert, inputs, None), (expert, None, outputs)
-        return ExpertWeights(*(cast(Any, PartitionSpec(*axes)) for axes in specs))
+            y = across_devices(mlp, experts.count, tokens, plan, mesh.axis_names if mesh else ())
+        return jax.lax.psum(y, model_axis) if model_axis else y
 
     if mesh is None:
-        return on_device(banks, layer, x, slots, shares)
-    bank_specs = (bank_spec(None, model), bank_spec(None, model), bank_spec(model, None))
-    tokens, choices = PartitionSpec(token_axes or None), PartitionSpec(None, token_axes or None)
-    extra = (0, -len(x) % math.prod(sizes[axis] for axis in token_axes))
-    slots, shares = jnp.pad(slots, ((0, 0), extra), constant_values=-1), jnp.pad(shares, ((0, 0), extra))
-    specs = (bank_specs, PartitionSpec(), tokens, choices, choices)
-    mapped = on_each_device(on_device, mesh, specs, tokens)
-    return mapped(banks, layer, jnp.pad(x, (extra, (0, 0))), slots, shares)[: len(x)]
+        return on_device(projections, layer, tokens)
+
+    def weight_specs(inputs: str | None, outputs: str | None) -> ExpertWeights:
+        stack = () if layer is None else (None,)
+        kernel: Any = PartitionSpec(*stack, expert_axis, inputs, outputs)
+        a: Any = PartitionSpec(expert_axis, inputs, None)
+        b: Any = PartitionSpec(expert_axis, None, outputs)
+        return ExpertWeights(kernel, a, b)
+
+    token_axes = tuple(axis for axis in sizes if axis != "model")
+    by_token: Any = PartitionSpec(token_axes or None)
+    by_choice: Any = PartitionSpec(None, token_axes or None)
+    specs = (
+        (weight_specs(None, model_axis), weight_specs(None, model_axis), weight_specs(model_axis, None)),
+        PartitionSpec(),
+        RoutedTokens(by_token, by_choice, by_choice),
+    )
+    padded = tokens.padded(math.prod(sizes[axis] for axis in token_axes))
+    return on_each_device(on_device, mesh, specs, by_token)(projections, layer, padded)[: len(tokens.x)]
 
 
-def _feed_forward(
-    activation: str,
-    execution: Grouping,
-    name: Callable[[jax.Array, str], jax.Array],
-    banks: tuple[ExpertWeights, ...],
-    layer: jax.Array | None,
-) -> exchanges.Compute:
-    def times(x: jax.Array, sizes: jax.Array, kernels: list[Any], adapters: list[Any]) -> list[jax.Array]:
-        groups, wide = Groups(sizes, layer), dataclasses.replace(execution, quantization=None)
-        if not execution.quantization:
-            return grouped_matmul(x, kernels + adapters, groups, wide)
-        return [
-            y
-            for part, way in ((kernels, execution), (adapters, wide))
-            if part
-            for y in grouped_matmul(x, part, groups, way)
-        ]
+def _expert_mlp(
+    projections: Projections, layer: jax.Array | None, activation: str, grouping: Grouping, can_save: bool
+) -> ExpertMlp:
+    """One device's experts. With `can_save`, gradient checkpointing may keep their activations."""
+    full_precision = dataclasses.replace(grouping, quantization=None)
 
-    def project(banks: tuple[ExpertWeights, ...], x: jax.Array, sizes: jax.Array) -> Iterator[jax.Array]:
-        adapters = [bank.a for bank in banks if bank.a is not None]
-        results = times(x, sizes, [bank.kernel for bank in banks], adapters)
-        lows = iter(results[len(banks) :])
-        for bank, y in zip(banks, results, strict=False):
-            yield y if bank.b is None else y + times(name(next(lows), "lora"), sizes, [], [bank.b])[0]
+    def named(y: jax.Array, name: str) -> jax.Array:
+        return checkpoint_name(y, name) if can_save else y
 
-    def widen(x: jax.Array, sizes: jax.Array) -> list[jax.Array]:
-        return [name(y, "ffw") for y in project(banks[:2], x, sizes)]
+    def project(weights: Sequence[ExpertWeights], x: jax.Array, sizes: jax.Array) -> Iterator[jax.Array]:
+        """x times each of `weights`. The adapters stay in full precision."""
+        groups = Groups(sizes, layer)
+        kernels, adapters = [w.kernel for w in weights], [w.a for w in weights if w.a is not None]
+        if grouping.quantization:
+            results = grouped_matmul(x, kernels, groups, grouping)
+            if adapters:
+                results = results + grouped_matmul(x, adapters, groups, full_precision)
+        else:
+            results = grouped_matmul(x, kernels + adapters, groups, full_precision)
+        low_rank = iter(results[len(weights) :])
+        for w, y in zip(weights, results, strict=False):
+            if w.b is not None:
+                y += grouped_matmul(named(next(low_rank), "lora"), [w.b], groups, full_precision)[0]
+            yield y
 
-    def narrow(wide: list[jax.Array], shares: jax.Array, sizes: jax.Array) -> jax.Array:
-        gate, up = wide
+    def gate_and_up(x: jax.Array, sizes: jax.Array) -> list[jax.Array]:
+        return [named(y, "ffw") for y in project(projections[:2], x, sizes)]
+
+    def down(hidden: list[jax.Array], routing_weights: jax.Array, sizes: jax.Array) -> jax.Array:
+        gate, up = hidden
         # Weighted before the last matmul, so that the weights' gradient does not need that matmul's result.
-        weighted = (ACTIVATIONS[activation](gate) * up * shares[:, None]).astype(up.dtype)
-        return next(project(banks[2:], weighted, sizes))
+        weighted = (ACTIVATIONS[activation](gate) * up * routing_weights[:, None]).astype(up.dtype)
+        return next(project(projections[2:], weighted, sizes))
 
-    return exchanges.Compute(widen, narrow)
+    return ExpertMlp(gate_and_up, down)

@@ -1,4 +1,4 @@
-"""Orders the chunks' transfers and work, so that each transfer has another chunk's work to run under.
+"""Orders the chunks' transfers and work, so that each transfer overlaps with another chunk's work.
 
 A TPU runs one ragged all-to-all at a time. Left alone, its compiler sends every chunk before it computes any.
 """
@@ -10,11 +10,11 @@ import jax
 from jax.lax import optimization_barrier
 
 Stage = Callable[[int, Any], Any]
-"""A chunk's number and what it has come to so far, to what it is after this stage."""
+"""From a chunk's index and its value before this stage, to its value after."""
 
 
 def send_then_work(send: Stage, work: Stage, chunks: list[Any]) -> list[Any]:
-    """The first chunk travels while the others are made, and each later one under the work on the one before.
+    """The first chunk travels while the others are made, and each later one during the work before it.
 
     The backward pass is the mirror image.
     """
@@ -37,16 +37,17 @@ def work_then_send(work: Stage, send: Stage, chunks: list[Any]) -> list[Any]:
         return [send(0, work(0, chunks[0]))]
     chunks = [work(0, chunks[0]), *chunks[1:]]
     for n in range(1, len(chunks)):
-        held = slice(max(0, n - 2), n + 1)
-        chunks[held] = _gradients_together(chunks[held])
+        recent = slice(max(0, n - 2), n + 1)
+        chunks[recent] = _backward_barrier(chunks[recent])
         chunks[n - 1 : n + 1] = send(n - 1, chunks[n - 1]), work(n, chunks[n])
-    *sent, last = _gradients_together(chunks)
+    *sent, last = _backward_barrier(chunks)
     return [*sent, send(len(sent), last)]
 
 
 @jax.custom_vjp
-def _gradients_together(values: list[Any]) -> list[Any]:
+def _backward_barrier(values: list[Any]) -> list[Any]:
+    """The identity, with an optimization barrier in the backward pass alone."""
     return values
 
 
-_gradients_together.defvjp(lambda values: (values, None), lambda _, d: (optimization_barrier(d),))
+_backward_barrier.defvjp(lambda values: (values, None), lambda _, d: (optimization_barrier(d),))

@@ -7,12 +7,12 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from tpu_tune.moe.peers import Peers
+from tpu_tune.moe.device_groups import DeviceGroup
 from tpu_tune.ops.tuning import LANES, has_kernels
 from tpu_tune.sharding.target import Target
 
-Transport = Literal["native", "stand_in", "gather"]
-"""`lax.ragged_all_to_all`, which only TPUs have; a CPU's imitation of it; or an all-gather of the rows."""
+Transport = Literal["native", "emulated", "gather"]
+"""`lax.ragged_all_to_all`, which only TPUs have; its emulation on a CPU; or an all-gather of the rows."""
 
 
 class Transfer(NamedTuple):
@@ -28,11 +28,11 @@ class Transfer(NamedTuple):
 def transport_for(target: Target) -> Transport:
     if not (target.is_tpu and has_kernels(target.device_kind)):
         return "gather"
-    return "stand_in" if target.simulated else "native"
+    return "emulated" if target.simulated else "native"
 
 
-def transfers(sizes: jax.Array, me: Any) -> tuple[Transfer, Transfer]:
-    """The way out and the way back for device `me`. `sizes` is (senders, experts), the same everywhere.
+def transfers(sizes: jax.Array, rank: Any) -> tuple[Transfer, Transfer]:
+    """The transfers out and back for the device `rank`. `sizes` is (senders, experts), the same everywhere.
 
     Rows arrive sorted by expert, and then by sender, so the receiver need not sort again.
     """
@@ -41,8 +41,8 @@ def transfers(sizes: jax.Array, me: Any) -> tuple[Transfer, Transfer]:
     at_sender = _starts(sizes.reshape(devices, -1)).reshape(sizes.shape)
     arriving = sizes.transpose(1, 2, 0)
     at_receiver = _starts(arriving.reshape(devices, -1)).reshape(arriving.shape).transpose(2, 0, 1)
-    out = (at_sender[me], sizes[me], at_receiver[me], sizes[:, me])
-    back = (at_receiver[:, me], sizes[:, me], at_sender[:, me], sizes[me])
+    out = (at_sender[rank], sizes[rank], at_receiver[rank], sizes[:, rank])
+    back = (at_receiver[:, rank], sizes[:, rank], at_sender[:, rank], sizes[rank])
     return Transfer(*(a.reshape(-1) for a in out)), Transfer(*(a.reshape(-1) for a in back))
 
 
@@ -61,39 +61,50 @@ def unfold(x: jax.Array) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5, 6))
 def send(
-    x: jax.Array, way: Transfer, back: Transfer, rows: int, own_rows: int, peers: Peers, transport: Transport
+    x: jax.Array,
+    out: Transfer,
+    back: Transfer,
+    rows: int,
+    own_rows: int,
+    group: DeviceGroup,
+    transport: Transport,
 ) -> jax.Array:
     """x (own_rows, ...) to the (rows, ...) that arrive here."""
-    if transport == "gather":  # The way back says where each slice comes from.
-        return _gathered_slices(x, back.output_offsets, back.send_sizes, back.input_offsets, rows, peers, 0)
-    if transport == "stand_in":
-        return _stand_in(x, way, rows, peers)
-    return jax.lax.ragged_all_to_all(x, jax.lax.empty((rows, *x.shape[1:]), x.dtype), *way, **peers.among)
+    if transport == "gather":  # The transfer back says where each slice comes from.
+        return _gathered_slices(x, back.output_offsets, back.send_sizes, back.input_offsets, rows, group, 0)
+    if transport == "emulated":
+        return _emulated(x, out, rows, group)
+    return jax.lax.ragged_all_to_all(
+        x, jax.lax.empty((rows, *x.shape[1:]), x.dtype), *out, **group.axis_kwargs
+    )
 
 
-def _send_forward(x: jax.Array, way: Transfer, back: Transfer, *static: Any) -> tuple[jax.Array, Any]:
-    return send(x, way, back, *static), (way, back)
+def _send_forward(x: jax.Array, out: Transfer, back: Transfer, *static: Any) -> tuple[jax.Array, Any]:
+    return send(x, out, back, *static), (out, back)
 
 
 def _send_backward(
-    rows: int, own_rows: int, peers: Peers, transport: Transport, ways: Any, d_y: jax.Array
+    rows: int, own_rows: int, group: DeviceGroup, transport: Transport, saved: Any, d_y: jax.Array
 ) -> Any:
-    return send(d_y, ways[1], ways[0], own_rows, rows, peers, transport), None, None
+    out, back = saved
+    return send(d_y, back, out, own_rows, rows, group, transport), None, None
 
 
 send.defvjp(_send_forward, _send_backward)
 
 
-def _stand_in(x: jax.Array, way: Transfer, rows: int, peers: Peers) -> jax.Array:
+def _emulated(x: jax.Array, out: Transfer, rows: int, group: DeviceGroup) -> jax.Array:
     """`lax.ragged_all_to_all` by its documented meaning, from the same arguments.
 
     On a TPU, rows that nothing is sent to hold whatever was in memory. Here they hold NaN, and so does a
     slice whose sender and receiver disagree on its size, so that any use of them shows.
     """
-    sent = jnp.stack([way.input_offsets, way.send_sizes, way.output_offsets])
-    sources, sizes, targets = jax.lax.all_to_all(sent, split_axis=1, concat_axis=1, tiled=True, **peers.among)
-    agreed = jnp.where(sizes == way.recv_sizes, sizes, 0)
-    return _gathered_slices(x, sources, agreed, targets, rows, peers, jnp.nan)
+    sent = jnp.stack([out.input_offsets, out.send_sizes, out.output_offsets])
+    sources, sizes, targets = jax.lax.all_to_all(
+        sent, split_axis=1, concat_axis=1, tiled=True, **group.axis_kwargs
+    )
+    agreed = jnp.where(sizes == out.recv_sizes, sizes, 0)
+    return _gathered_slices(x, sources, agreed, targets, rows, group, jnp.nan)
 
 
 def _gathered_slices(
@@ -102,12 +113,13 @@ def _gathered_slices(
     sizes: jax.Array,
     targets: jax.Array,
     rows: int,
-    peers: Peers,
+    group: DeviceGroup,
     fill: float,
 ) -> jax.Array:
     """Each slice that arrives here has `sizes` rows, at `sources` on its sender and at `targets` here."""
-    senders = jnp.arange(len(sources)) // (len(sources) // peers.count)
+    senders = jnp.arange(len(sources)) // (len(sources) // group.count)
     within = jnp.arange(rows)[:, None] - targets
     inside = (within >= 0) & (within < sizes)
     origins = jnp.where(inside, senders * len(x) + sources + within, 0).sum(axis=1)
-    return jnp.where(inside.any(axis=1).reshape(-1, *[1] * (x.ndim - 1)), peers.gather(x)[origins], fill)
+    is_received = inside.any(axis=1).reshape(-1, *[1] * (x.ndim - 1))
+    return jnp.where(is_received, group.gather(x)[origins], fill)

@@ -9,24 +9,28 @@ from jax.ad_checkpoint import checkpoint_name
 from tpu_tune.moe.experts import Experts
 
 SAVED = "routing"
-"""Every recomputation policy keeps the choices: computed again, a near tie could fall the other way."""
+"""Every gradient checkpointing policy saves the choices: if recomputed, a near tie could flip."""
 
 
 class Balance(NamedTuple):
-    """Sums over tokens, without padding, so the parts of a batch add up to it. Layers may be stacked."""
+    """The router's statistics, for the load balancing loss and the z-loss. Layers may be stacked in front.
+
+    Each is a sum over tokens, without padding, so those of a batch's parts add up to the batch's.
+    """
 
     load: jax.Array
     """(experts,) tokens that chose each."""
     probability: jax.Array
-    """(experts,) what the router gave each."""
+    """(experts,) the router's probability of each."""
     z: jax.Array
     """The square of the logits' log-sum-exp."""
 
     def loss(self, experts: Experts, load: jax.Array, tokens: jax.Array) -> jax.Array:
-        """These tokens' part of experts · Σ f·P for a batch of `tokens`, averaged over layers.
+        """These tokens' part of the load balancing loss of a batch of `tokens`, averaged over layers.
 
-        f is the share of the tokens in `load` that chose an expert, and P its mean probability. An even load
-        gives top_k for the whole batch. A load of no tokens gives 0, and so no gradient.
+        The loss is experts · Σ f·P. f is the share of the tokens in `load` that chose an expert, and P its
+        mean probability. An even load gives top_k for the whole batch. A load of no tokens gives 0, and so
+        no gradient.
         """
         shares = load / _tokens(experts, load)[..., None]
         return experts.count * jnp.sum(shares * self.probability, axis=-1).mean() / tokens
@@ -46,7 +50,7 @@ class Balance(NamedTuple):
 
 
 def _tokens(experts: Experts, load: jax.Array) -> jax.Array:
-    """How many `load` counts, or 1 in place of none."""
+    """The number of tokens that `load` counts, and at least 1."""
     return jnp.maximum(load.sum(axis=-1) // experts.top_k, 1)
 
 
@@ -55,10 +59,10 @@ def route(
 ) -> tuple[jax.Array, jax.Array, Balance]:
     """The chosen experts and their weights, each (top_k, tokens), for x (tokens, hidden).
 
-    `bias` (experts,) sways the choice and not the weights. `real` (tokens,) is False for padding.
+    `bias` (experts,) affects the choice, but not the weights. `real` (tokens,) is False for padding.
     """
-    wide = jnp.result_type(x, router)  # Products of bfloat16 numbers are exact in float32.
-    precision = "highest" if wide == jnp.float32 else None
+    # Products of bfloat16 numbers are exact in float32 at the default precision.
+    precision = "highest" if jnp.result_type(x, router) == jnp.float32 else None
     logits = jnp.einsum("th,he->et", x, router, precision=precision, preferred_element_type=jnp.float32)
     scores = jax.nn.softmax(logits, axis=0) if experts.scores == "softmax" else jax.nn.sigmoid(logits)
     ranking = logits if bias is None else scores + bias[:, None]
@@ -84,5 +88,5 @@ def _top_k(ranking: jax.Array, k: int) -> jax.Array:
 
 
 def nudged_bias(experts: Experts, bias: jax.Array, load: jax.Array) -> jax.Array:
-    """DeepSeek-V3's balancing with no loss: a busy expert's bias falls, and an idle one's rises."""
+    """DeepSeek-V3's auxiliary-loss-free balancing: a busy expert's bias falls, and an idle one's rises."""
     return bias + experts.bias_rate * jnp.sign(load.mean(axis=-1, keepdims=True) - load)

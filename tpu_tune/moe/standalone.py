@@ -45,11 +45,9 @@ def apply(
     mesh: Mesh | None,
 ) -> tuple[jax.Array, Balance]:
     gate, up, down = (ExpertWeights(kernels[f"experts_{name}"]) for name in ("gate", "up", "down"))
-    shared = (
-        (kernels["shared_gate"], kernels["shared_up"], kernels["shared_down"])
-        if "shared_up" in kernels
-        else None
-    )
+    shared = None
+    if "shared_up" in kernels:
+        shared = (kernels["shared_gate"], kernels["shared_up"], kernels["shared_down"])
     return mixture(
         experts,
         MoeWeights(kernels["router"], gate, up, down, bias, shared=shared),

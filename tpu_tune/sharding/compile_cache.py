@@ -1,7 +1,7 @@
 """Lets every host of a job reuse its compiled step.
 
 JAX writes its compilation cache only on process 0, so after a restart all hosts would wait while the others
-compile. A shared folder does not mend that where the cache key differs between processes, as it does on CPUs.
+compile. A shared folder does not help where the cache key differs between processes, as it does on CPUs.
 `jax_share_binary_between_hosts` passes nothing on when process 0 has a cache hit. So each other host keeps
 its own executable, in its own cache folder.
 
@@ -40,7 +40,7 @@ def compile_or_load(
         return lowered.compile()
     file = Place(str(cache_folder("steps") / _key(program, devices, options)))
     try:
-        if stored := _read_own(Path(file.name)):
+        if stored := _read_trusted(Path(file.name)):
             return serialize_executable.deserialize_and_load(
                 stored, lowered.in_tree, lowered.out_tree, devices[0].client, devices
             )
@@ -55,8 +55,8 @@ def compile_or_load(
     return compiled
 
 
-def _read_own(path: Path) -> bytes | None:
-    """A cache folder may lie on a disk that others can write to."""
+def _read_trusted(path: Path) -> bytes | None:
+    """Refuses a file that others could have written, as on a shared disk."""
     if not path.exists():
         return None
     with path.open("rb") as file:

@@ -29,14 +29,14 @@ _MOST_SIMULATED_CHIPS = 16
 def find_devices(
     device: str = "auto", simulate: Simulation | None = None, others: HostSettings = HostSettings()
 ) -> list[jax.Device]:
-    """The devices of all hosts that the settings ask for, and never others in their place."""
+    """The devices of all hosts that the settings ask for, and never a silent fallback to others."""
     _use_compile_cache()
     keep_tensorflow_off_accelerators()
     if simulate and device not in ("auto", "cpu"):
         raise UserError(f"--simulate runs on the CPU, but --device is {device}. Drop one of them.")
     tpu = _simulated_slice(simulate) if isinstance(simulate, str) else None
-    preset = (jax.config.values["jax_platforms"] or "").split(",")[0]
-    is_tpu_default = preset == "tpu" or (not preset and tpu_host.chips() > 0)
+    platform = (jax.config.values["jax_platforms"] or "").split(",")[0]
+    is_tpu_default = platform == "tpu" or (not platform and tpu_host.chips() > 0)
     on_tpu = not simulate and (device == "tpu" or (device == "auto" and is_tpu_default))
     hosts.join(others, on_tpu and tpu_host.chips() > 0)
     if tpu:
@@ -50,14 +50,14 @@ def find_devices(
         return _simulated(int(simulate), simulate)
     if on_tpu:
         return _tpus()
-    if device == "cpu" or (not preset and importlib.util.find_spec("jax_plugins") is None):
-        # Also keeps an installed libtpu from probing for a TPU that is not there.
-        jax.config.update("jax_platforms", preset or "cpu")
+    if device == "cpu" or (not platform and importlib.util.find_spec("jax_plugins") is None):
+        # This keeps an installed libtpu from probing for a TPU that is not there.
+        jax.config.update("jax_platforms", platform or "cpu")
     try:
         return jax.devices(None if device == "auto" else device)
     except RuntimeError as error:
         raise UserError(
-            f"JAX found no {device.replace('auto', preset)} device ({error}). For a GPU, install "
+            f"JAX found no {device.replace('auto', platform)} device ({error}). For a GPU, install "
             "jax[cuda13]; to run without one, pass --device cpu."
         ) from None
 
@@ -75,10 +75,12 @@ def host_memory() -> int:
 
 def peak_memory(devices: Sequence[jax.Device]) -> int:
     """The most bytes that any of these has held so far. CPU devices share the process's memory."""
-    if stats := [found for device in devices if (found := device.memory_stats())]:
+    stats = list(filter(None, (device.memory_stats() for device in devices)))
+    if stats:
         # A TPU counts a program's temporary arrays apart, as reserved.
         return max(s.get("peak_bytes_in_use", 0) + max(0, s.get("peak_bytes_reserved", 0)) for s in stats)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _simulated_slice(name: str) -> Slice:

@@ -1,4 +1,4 @@
-"""Which sizes divide a count, and what to say of one that does not."""
+"""Which sizes of a mesh axis divide a count."""
 
 from tpu_tune.errors import UserError
 
@@ -8,15 +8,18 @@ def divisors(number: int) -> list[int]:
 
 
 def nearest(valid: list[int], wanted: int) -> list[int]:
+    """Of the ascending sizes `valid`, the next below `wanted` and the next above it."""
     return [n for n in valid if n < wanted][-1:] + [n for n in valid if n > wanted][:1]
 
 
 def check_axis(axis: str, size: int, count: int, things: str, fewest: int = 1) -> None:
     """Each device of the axis must hold the same number of whole `things`."""
-    if count % size:
-        below = count // size * size
-        raise UserError(
-            f"The mesh axis {axis}={size} does not divide {count} {things}. The nearest valid sizes are "
-            f"{' and '.join(f'{axis}={s}' for s in nearest(divisors(count), size))}; {axis}={size} would "
-            f"take {' or '.join(str(n) for n in (below, below + size) if n >= fewest)} {things}."
-        )
+    if count % size == 0:
+        return
+    below = count // size * size
+    sizes = " and ".join(f"{axis}={valid}" for valid in nearest(divisors(count), size))
+    counts = " or ".join(str(valid) for valid in (below, below + size) if valid >= fewest)
+    raise UserError(
+        f"The mesh axis {axis}={size} does not divide {count} {things}. The nearest valid sizes are "
+        f"{sizes}; {axis}={size} would take {counts} {things}."
+    )

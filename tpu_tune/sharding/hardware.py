@@ -8,7 +8,7 @@ from tpu_tune.errors import UserError
 
 GIB = 2**30
 _NETWORK_BANDWIDTHS = {"v4": 6.25e9, "v5e": 3.125e9, "v5p": 6.25e9, "v6e": 12.5e9, "v7x": 6.25e9}
-_GAINS = {("v5e", "int8"): 2.0, ("v5p", "int8"): 2.0, ("v6e", "int8"): 1.3, ("v7x", "fp8"): 2.1}
+_MATMUL_SPEEDUPS = {("v5e", "int8"): 2.0, ("v5p", "int8"): 2.0, ("v6e", "int8"): 1.3, ("v7x", "fp8"): 2.1}
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Chip:
     clock: float
     """The compiler's `estimated_cycles` a second."""
     matrix_width: int
+    """Of the matrix unit (MXU)."""
     torus_dimensions: int
     slice_sizes: tuple[int, ...]
     """The numbers of devices that can be rented, smallest first."""
@@ -48,7 +49,7 @@ class Chip:
 
     def gain(self, format: str | None) -> float:
         """How many times as fast its matmuls are in that 8-bit format, by the compiler's cycles."""
-        return _GAINS.get((self.name, format or ""), 1.0)
+        return _MATMUL_SPEEDUPS.get((self.name, format or ""), 1.0)
 
     def padded(self, size: float) -> int:
         """A matmul's dimension, as the matrix unit sees it."""
@@ -56,6 +57,7 @@ class Chip:
 
 
 def _sizes(first: int, last: int, *smaller: int) -> tuple[int, ...]:
+    """`smaller`, and then the powers of two from `first` to `last`."""
     return (*smaller, *(2**n for n in range(first.bit_length() - 1, last.bit_length())))
 
 

@@ -20,27 +20,25 @@ from tpu_tune.sharding import tpu_host
 HEARTBEAT_SECONDS = 30
 """JAX ends every process once one has been silent for this long."""
 
-_PATIENCE_MS = 7 * 24 * 3600 * 1000  # A slow host is waited for. The heartbeat finds a dead one.
-_rounds = itertools.count()
+_GATHER_TIMEOUT_MS = 7 * 24 * 3600 * 1000  # A slow host is waited for. The heartbeat finds a dead one.
+_gather_numbers = itertools.count()
 
 
 def join(settings: HostSettings, on_tpu: bool) -> None:
     """Joins the processes that `settings` name, or else the other hosts of this TPU slice."""
-    s = settings
-    named = [value is not None for value in (s.coordinator, s.num_processes, s.process_id)]
-    if any(named) and not all(named):
+    given = [x is not None for x in (settings.coordinator, settings.num_processes, settings.process_id)]
+    if any(given) and not all(given):
         raise UserError("--coordinator, --num-processes and --process-id go together. Give all three.")
-    if jax.distributed.is_initialized():
-        pass
-    elif s.coordinator:
-        _initialize(**_named(s))
-    elif on_tpu and tpu_host.has_other_hosts():
-        _initialize()
+    if not jax.distributed.is_initialized():
+        if settings.coordinator:
+            _initialize(**_coordinator_options(settings))
+        elif on_tpu and tpu_host.has_other_hosts():
+            _initialize()
     if not is_first():
         display.quiet.set()
 
 
-def _named(s: HostSettings) -> dict[str, Any]:
+def _coordinator_options(s: HostSettings) -> dict[str, Any]:
     address = re.fullmatch(r"(.+):(\d{1,5})", s.coordinator or "")
     if not address or not 0 < int(address[2]) < 2**16:
         raise UserError(f"--coordinator must be HOST:PORT, such as 10.0.0.2:8476, and not {s.coordinator}.")
@@ -92,16 +90,20 @@ def gather(value: Any) -> list[Any]:
     if count() == 1:
         return [value]
     index, _ = private_apis.distributed_process()
-    key = f"tpu-tune/{next(_rounds)}"
+    key = f"tpu-tune/{next(_gather_numbers)}"
     private_apis.distributed_set(f"{key}/{index}", json.dumps(value))
     return [
-        json.loads(private_apis.distributed_get(f"{key}/{host}", _PATIENCE_MS)) for host in range(count())
+        json.loads(private_apis.distributed_get(f"{key}/{host}", _GATHER_TIMEOUT_MS))
+        for host in range(count())
     ]
 
 
 @contextlib.contextmanager
 def together() -> Iterator[None]:
-    """The hosts leave this block at once, and one's mistake is raised on all. It holds no collective."""
+    """A barrier at the block's end, where one host's `UserError` is raised on all.
+
+    The block must run no collective.
+    """
     try:
         yield
     except UserError as error:
@@ -113,6 +115,7 @@ def together() -> Iterator[None]:
 
 
 def require_same(facts: dict[str, Any]) -> None:
+    """Refuses to go on unless all hosts have the same `facts`."""
     first, *others = gather(facts)
     for host, own in enumerate(others, start=1):
         if names := [name for name in first if first[name] != own.get(name)]:
@@ -124,14 +127,12 @@ def require_same(facts: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def loss_explained() -> Iterator[None]:
+    """Turns the errors that follow the death of another host into a `UserError`."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if (
-            count() == 1
-            or isinstance(error, UserError)
-            or not re.search("Gloo|UNAVAILABLE|DEADLINE|heartbeat", str(error))
-        ):
+        is_network_error = re.search("Gloo|UNAVAILABLE|DEADLINE|heartbeat", str(error))
+        if count() == 1 or isinstance(error, UserError) or not is_network_error:
             raise
         raise UserError(
             f"Lost another host: {str(error)[:200]}. Run the same command on all hosts again to resume."

@@ -15,7 +15,7 @@ from tpu_tune.sharding.placement import Layout, Variable
 from tpu_tune.sharding.resolve import resolve
 from tpu_tune.sharding.rules import LayoutSource, Rules, read_rules
 
-Build: TypeAlias = Callable[[], keras.Model] | keras.Model
+ModelBuilder: TypeAlias = Callable[[], keras.Model] | keras.Model
 
 _ADAPTER = re.compile(r"(.*/)?lora_(kernel|embeddings)_([ab])")
 _LONG_PATHS = (
@@ -25,7 +25,9 @@ _LONG_PATHS = (
 
 
 def layout_map(
-    device_mesh: keras.distribution.DeviceMesh, layout: LayoutSource = "default", build: Build | None = None
+    device_mesh: keras.distribution.DeviceMesh,
+    layout: LayoutSource = "default",
+    build: ModelBuilder | None = None,
 ) -> keras.distribution.LayoutMap:
     """A `LayoutMap` from a shipped layout's name, a YAML file, or a mapping of regex to axes.
 
@@ -36,7 +38,7 @@ def layout_map(
     require_jax_backend()
     rules = read_rules(layout)
     if build is None:
-        rules.require_quick(_likely_paths(rules))
+        rules.require_fast_match(_likely_paths(rules))
         unchecked = dataclasses.replace(rules, axes={**rules.axes, **rules.unchecked}).layout_map(device_mesh)
         if rules.unchecked:
             say(
@@ -50,15 +52,15 @@ def layout_map(
             )
         return unchecked
     variables = _variables(build)
-    rules.require_quick(v.path for v in variables)
-    variables = [_following(v, rules) for v in variables]
+    rules.require_fast_match(v.path for v in variables)
+    variables = [_tied_to_kernel(v, rules) for v in variables]
     resolved = resolve(rules, device_mesh, variables, for_keras=True)
     for note in resolved.warnings():
         say(note)
-    return _fitted(resolved, rules)
+    return _as_layout_map(resolved, rules)
 
 
-def check_layout(layout_map: keras.distribution.LayoutMap, build: Build) -> Layout:
+def check_layout(layout_map: keras.distribution.LayoutMap, build: ModelBuilder) -> Layout:
     """Checks `layout_map` against the model that `build` returns, and gives the table of its variables.
 
     Raises `UserError` with every problem found. No weights are allocated.
@@ -68,14 +70,14 @@ def check_layout(layout_map: keras.distribution.LayoutMap, build: Build) -> Layo
         raise UserError("check_layout takes a keras.distribution.LayoutMap. Make one with layout_map().")
     rules = read_rules({pattern: layout_map[pattern].axes for pattern in layout_map})
     variables = _variables(build)
-    rules.require_quick(v.path for v in variables)
+    rules.require_fast_match(v.path for v in variables)
     for pattern in rules.axes:
-        caught = {
-            bool(_ADAPTER.fullmatch(v.path)): v.path for v in variables if re.fullmatch(pattern, v.path)
-        }
-        if len(caught) == 2:
+        matched = [v.path for v in variables if re.fullmatch(pattern, v.path)]
+        adapters = [path for path in matched if _ADAPTER.fullmatch(path)]
+        others = [path for path in matched if not _ADAPTER.fullmatch(path)]
+        if adapters and others:
             raise UserError(
-                f"Rule '{pattern}' matches the adapter {caught[True]} as well as {caught[False]}. "
+                f"Rule '{pattern}' matches the adapter {adapters[-1]} as well as {others[-1]}. "
                 "End the rule with /kernel, or make the map with layout_map(mesh, rules, build)."
             )
     layout = resolve(rules, layout_map.device_mesh, variables, for_keras=True)
@@ -85,17 +87,17 @@ def check_layout(layout_map: keras.distribution.LayoutMap, build: Build) -> Layo
 
 
 def _likely_paths(rules: Rules) -> list[str]:
-    """Where there is no model: paths like KerasHub's, also behind the plain words that start each rule."""
+    """Paths to try the rules on without a model: KerasHub's, alone and after each rule's literal start."""
     starts = {
         re.split(r"[^\w/]", pattern.removeprefix("^"))[0] for pattern in (*rules.axes, *rules.unchecked)
     }
     return [start + path for start in sorted({"", *starts}) for path in _LONG_PATHS]
 
 
-def _variables(build: Build) -> list[Variable]:
+def _variables(build: ModelBuilder) -> list[Variable]:
     policy = keras.config.dtype_policy()
 
-    def weightless() -> keras.Model:
+    def build_without_weights() -> keras.Model:
         keras.config.set_dtype_policy(policy)
         with keras.StatelessScope(initialize_variables=False):
             try:
@@ -114,7 +116,7 @@ def _variables(build: Build) -> list[Variable]:
         # Keras keeps uninitialized variables on a thread-local list, and would allocate them during the
         # next stateless call of any model. The list dies with this thread.
         with ThreadPoolExecutor(1) as thread:
-            model = thread.submit(weightless).result()
+            model = thread.submit(build_without_weights).result()
     if not isinstance(model, keras.Layer) or not model.weights:
         raise UserError(
             "The function must return a Keras model that has its variables. Start the model with "
@@ -123,7 +125,7 @@ def _variables(build: Build) -> list[Variable]:
     return [Variable(w.path, tuple(w.shape), w.dtype) for w in model.weights]
 
 
-def _following(variable: Variable, rules: Rules) -> Variable:
+def _tied_to_kernel(variable: Variable, rules: Rules) -> Variable:
     """Ties one of Keras's adapters to its kernel, unless a rule is written for adapters."""
     match = _ADAPTER.fullmatch(variable.path)
     if not match:
@@ -136,7 +138,7 @@ def _following(variable: Variable, rules: Rules) -> Variable:
     return dataclasses.replace(variable, follows=(kernel, dimensions))
 
 
-def _fitted(layout: Layout, rules: Rules) -> keras.distribution.LayoutMap:
+def _as_layout_map(layout: Layout, rules: Rules) -> keras.distribution.LayoutMap:
     """A map that gives `layout` in Keras. Rules stay as written wherever they need no change."""
     adapters = [p.variable.path for p in layout.placements if p.variable.follows]
     changed = {p.rule for p in layout.placements if p.fallback}

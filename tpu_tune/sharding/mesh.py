@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import keras
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
@@ -14,13 +15,13 @@ from tpu_tune.errors import UserError
 from tpu_tune.sharding.target import Target, slice_count
 
 ROW_AXES = ("batch", "expert", "stage", "fsdp")
-"""The axes that split rows of data. Inside a pipeline, `stage` splits the blocks instead."""
+"""The axes that split rows of data. Inside a pipeline, `stage` splits the layers instead."""
 
 TOKEN_AXES = ("seq", "model")
 """The axes that split a row's tokens, wherever nothing is multiplied by a kernel that `model` splits."""
 
 GATHERED_AXES = ("fsdp", "seq")
-"""The axes that split data, and over which a block's weights are stored in parts and gathered for use."""
+"""The axes that split data, and over which a layer's weights are stored in parts and gathered for use."""
 
 WEIGHT_AXES = ("stage", *GATHERED_AXES)
 """The same for the weights outside a pipeline."""
@@ -50,7 +51,7 @@ def check_mesh_size(shape: MeshShape, count: int) -> None:
 
 
 def make_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> keras.distribution.DeviceMesh:
-    """A mesh with every axis. Those that exchange the most get the nearest chips."""
+    """A mesh with every axis. Those that communicate the most get the nearest chips."""
     require_jax_backend()
     check_mesh_size(shape, len(devices))
     shape, slices = every_axis(shape), slice_count(devices)
@@ -66,7 +67,7 @@ def make_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> keras.distribu
 
 
 def slices_spanned(shape: Mapping[str, int], slices: int) -> MeshShape:
-    """Over how many slices each axis runs. Those that exchange the least cross that slow network first."""
+    """How many slices each axis spans. Those that communicate the least cross that slow network first."""
     across, left = every_axis({}), slices
     for axis in _BETWEEN_SLICES:
         across[axis] = math.gcd(shape.get(axis, 1), left)
@@ -124,21 +125,21 @@ def fitting_spec(mesh: Mesh, shape: Sequence[int], *wanted: Axes) -> PartitionSp
 
 
 def constrain(x: jax.Array, mesh: Mesh, *wanted: Axes) -> jax.Array:
-    sharding = NamedSharding(_as_seen(mesh), fitting_spec(mesh, x.shape, *wanted))
+    sharding = NamedSharding(_current_view(mesh), fitting_spec(mesh, x.shape, *wanted))
     return jax.lax.with_sharding_constraint(x, sharding)
 
 
 def open_axes(mesh: Mesh) -> tuple[str, ...]:
-    """The axes that arrays can be split over here. Inside a pipeline, some are taken."""
+    """The axes that arrays can be split over here: all but the manual ones of a pipeline's `shard_map`."""
     taken = jax.sharding.get_abstract_mesh().manual_axes
     return tuple(axis for axis in mesh.axis_names if axis not in taken)
 
 
 def on_each_device(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_specs: Any) -> Any:
-    """`function` of each device's own parts, inside a pipeline or outside."""
+    """A `shard_map` of `function` over the open axes, which works inside a pipeline too."""
     return jax.shard_map(
         function,
-        mesh=_as_seen(mesh),
+        mesh=_current_view(mesh),
         in_specs=in_specs,
         out_specs=out_specs,
         axis_names=set(open_axes(mesh)),
@@ -146,6 +147,25 @@ def on_each_device(function: Callable[..., Any], mesh: Mesh, in_specs: Any, out_
     )
 
 
-def _as_seen(mesh: Mesh) -> Any:
+def ring_take(own: jax.Array, sources: jax.Array, axis: str) -> jax.Array:
+    """`array[sources]` inside `shard_map`, where `axis` splits the array and `own` is this device's part.
+
+    Nothing is gathered: all parts go round a ring, and each device keeps the entries that it wants.
+    """
+    devices = jax.lax.axis_size(axis)
+    ring = [(device, (device + 1) % devices) for device in range(devices)]
+    owners, places = jnp.divmod(sources, len(own))
+
+    def one_hop(hops: jax.Array, carry: Any) -> Any:
+        passing, kept = carry
+        wanted = owners == (jax.lax.axis_index(axis) - hops) % devices
+        kept = jnp.where(wanted.reshape(-1, *[1] * (kept.ndim - 1)), passing[places], kept)
+        return jax.lax.ppermute(passing, axis, ring), kept
+
+    return jax.lax.fori_loop(0, devices, one_hop, (own, own))[1]
+
+
+def _current_view(mesh: Mesh) -> Any:
+    """Inside a `shard_map`, JAX wants its own view of the mesh, in which some axes are manual."""
     around = jax.sharding.get_abstract_mesh()
     return around if around.manual_axes else mesh

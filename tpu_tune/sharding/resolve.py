@@ -29,7 +29,7 @@ def resolve(
     `for_keras` keeps a fallback to one axis for each dimension, which is all that a `TensorLayout` takes.
     Otherwise `seq` and `stage` join `fsdp`, but a pipeline's `stage` splits the blocks.
     """
-    rules.require_quick(name for variable in variables for name in variable.names)
+    rules.require_fast_match(name for variable in variables for name in variable.names)
     try:
         layout_map = rules.layout_map(mesh)
     except UnknownAxis as error:

@@ -12,7 +12,7 @@ import keras
 from tpu_tune.config.mesh_shape import MESH_AXES
 from tpu_tune.config.parsing import PathLike
 from tpu_tune.errors import UserError, brief, suggest
-from tpu_tune.sharding import rule_trial
+from tpu_tune.sharding import regex_timeout
 from tpu_tune.storage.files import read_yaml, user_path
 
 LayoutSource = PathLike | Mapping[str, Sequence[str | None]]
@@ -20,8 +20,8 @@ LayoutSource = PathLike | Mapping[str, Sequence[str | None]]
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the layouts inside the package; a checkout holds them beside it.
 _SHIPPED = _PACKAGE / "layouts" if (_PACKAGE / "layouts").is_dir() else _PACKAGE.parent / "layouts"
-_FORM = "Write 'rules:' and under it lines such as \"'.*ffw_linear/kernel': [model, null]\"."
-_MAPPING = "given in Python"
+_FORMAT_HINT = "Write 'rules:' and under it lines such as \"'.*ffw_linear/kernel': [model, null]\"."
+_FROM_PYTHON = "given in Python"
 _LONGEST_RULE = 1000
 
 
@@ -35,7 +35,7 @@ class Rules:
     shipped: bool = False
     """A shipped layout serves many models, so a rule that one of them does not need is no surprise."""
     unchecked: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
-    """Other axes for some rules, which suit any model. They serve where there is no model to adapt to."""
+    """Axes that suit any model. They replace those of the same rules when there is no model to check."""
 
     @property
     def named_axes(self) -> set[str]:
@@ -44,18 +44,18 @@ class Rules:
     @property
     def is_mapping(self) -> bool:
         """Whether it was written in Python, and not in a YAML file."""
-        return self.name == _MAPPING
+        return self.name == _FROM_PYTHON
 
     @property
     def null(self) -> str:
-        """What its writer puts for a dimension that is not split."""
+        """How its author spells a dimension that is not split."""
         return "None" if self.is_mapping else "null"
 
-    def require_quick(self, paths: Iterable[str]) -> None:
+    def require_fast_match(self, paths: Iterable[str]) -> None:
         """Refuses a rule that would match against these paths for ever, here or in Keras."""
         if self.shipped:
             return
-        slow = rule_trial.slow_rule((*self.axes, *self.unchecked), tuple(paths))
+        slow = regex_timeout.slow_rule((*self.axes, *self.unchecked), tuple(paths))
         if slow is not None:
             raise UserError(
                 f"Layout {self.name}: rule '{slow}' takes too long to match. Simplify it: a repeat inside a "
@@ -88,7 +88,7 @@ class UnknownAxis(UserError):
 def read_rules(layout: LayoutSource) -> Rules:
     """The rules of a shipped layout, a YAML file or a mapping."""
     if isinstance(layout, Mapping):
-        return _checked(_MAPPING, layout, adapt=False)
+        return _checked(_FROM_PYTHON, layout, adapt=False)
     name = str(layout)
     shipped = {
         p.relative_to(_SHIPPED).with_suffix("").as_posix(): p for p in sorted(_SHIPPED.rglob("*.yaml"))
@@ -99,7 +99,7 @@ def read_rules(layout: LayoutSource) -> Rules:
     content = read_yaml(path)
     for key in content:
         if key not in ("version", "adapt", "rules", "unchecked", "extends"):
-            raise UserError(f"Layout {name} has the unknown key '{key}'. {_FORM}")
+            raise UserError(f"Layout {name} has the unknown key '{key}'. {_FORMAT_HINT}")
     if content.get("version", 1) not in (1, "1"):
         raise UserError(f"Layout {name} has a format version that is not 1. Upgrade tpu-tune to read it.")
     base = Rules(name, {})
@@ -107,18 +107,17 @@ def read_rules(layout: LayoutSource) -> Rules:
         if str(parent) not in shipped:
             raise UserError(f"Layout {name} extends '{parent}', which is not one of: {', '.join(shipped)}.")
         base = read_rules(parent)
-    own, unchecked = content.get("rules", {} if parent else None), content.get("unchecked", {})
+    own = content.get("rules", {} if parent else None)
+    unchecked = content.get("unchecked", {})
     if not (isinstance(own, dict) and isinstance(unchecked, dict)):
-        raise UserError(f"Layout {name} has no rules. {_FORM}")
-    if not isinstance(adapt := content.get("adapt", base.adapt), bool):
+        raise UserError(f"Layout {name} has no rules. {_FORMAT_HINT}")
+    adapt = content.get("adapt", base.adapt)
+    if not isinstance(adapt, bool):
         raise UserError(f"Layout {name}: 'adapt' must be true or false.")
-    return dataclasses.replace(
-        _checked(name, {**base.axes, **own}, adapt),
-        shipped=name in shipped,
-        unchecked=_checked(
-            name, {**{p: a for p, a in base.unchecked.items() if p not in own}, **unchecked}, adapt
-        ).axes,
-    )
+    rules = _checked(name, {**base.axes, **own}, adapt)
+    inherited = {pattern: axes for pattern, axes in base.unchecked.items() if pattern not in own}
+    unchecked = _checked(name, inherited | unchecked, adapt).axes
+    return dataclasses.replace(rules, shipped=name in shipped, unchecked=unchecked)
 
 
 def _checked(name: str, rules: Mapping[Any, Any], adapt: bool) -> Rules:
@@ -135,7 +134,7 @@ def _checked(name: str, rules: Mapping[Any, Any], adapt: bool) -> Rules:
         except (re.error, OverflowError, RecursionError) as error:
             raise UserError(f"{where} is not a valid regex: {error}. Correct it.") from None
         if not isinstance(axes, list | tuple) or not all(a is None or isinstance(a, str) for a in axes):
-            example = "['model', None]" if name == _MAPPING else "[model, null]"
+            example = "['model', None]" if name == _FROM_PYTHON else "[model, null]"
             raise UserError(
                 f"{where} has the axes {brief(axes)}. Give a list with an entry for each dimension, such as "
                 f"{example}, which splits only the first."

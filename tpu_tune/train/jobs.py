@@ -11,7 +11,7 @@ from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.forward import Execution
 from tpu_tune.model.pipeline import Pipeline
 from tpu_tune.model.variables import lay_out
-from tpu_tune.moe.peers import count_islands
+from tpu_tune.moe.device_groups import count_expert_slices
 from tpu_tune.ops.matmul import MatmulQuantization
 from tpu_tune.ops.tuning import MATMUL_TILES
 from tpu_tune.sharding.hardware import Slice, chip_of
@@ -49,7 +49,9 @@ def _job(
     assert s.mesh and s.dtype and s.recompute and s.seq_len and s.batch_size and s.microbatch_size
     model_config = tuned_config(model_config, s)
     if s.exchange == "two_level":
-        count_islands(mesh.backend_mesh, target)  # Refuses a mesh that has none, before any weight is read.
+        count_expert_slices(
+            mesh.backend_mesh, target
+        )  # Refuses a mesh that has none, before any weight is read.
     chip, quantization = chip_of(target.device_kind), None
     if s.matmul:
         quantization = MatmulQuantization(

@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from tpu_tune.model.config import BLOCK
 from tpu_tune.model.stages import AXIS
-from tpu_tune.sharding import ring
+from tpu_tune.sharding.mesh import ring_take
 from tpu_tune.train.step import Job
 
 Arrays = TypeVar("Arrays")
@@ -38,7 +38,7 @@ def _restacked(arrays: Any, sources: np.ndarray) -> Any:
 @jax.jit(static_argnums=2, donate_argnums=0)
 def _move(stack: jax.Array, sources: jax.Array, sharding: NamedSharding) -> jax.Array:
     return jax.shard_map(
-        lambda own, wanted: ring.fetch(own, wanted, AXIS),
+        lambda own, wanted: ring_take(own, wanted, AXIS),
         mesh=sharding.mesh,
         in_specs=(sharding.spec, PartitionSpec(AXIS)),
         out_specs=sharding.spec,

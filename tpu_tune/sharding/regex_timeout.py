@@ -1,7 +1,7 @@
 """Tries a layout's regexes in a process of its own, where one that backtracks without end can be stopped.
 
-Keras matches rules with `re`, which has no time limit. Another engine's time would say nothing of its.
-This file is that process too, so it imports only the standard library.
+Keras matches rules with `re`, which has no time limit. Timing another engine would not predict it.
+That process runs this file, so it imports only the standard library.
 """
 
 import functools
@@ -19,19 +19,19 @@ _MEMORY_BYTES = 2**29
 @functools.lru_cache(16)  # A plan resolves the same rules on hundreds of meshes.
 def slow_rule(patterns: tuple[str, ...], paths: tuple[str, ...]) -> str | None:
     """The pattern at which matching all of them against `paths` runs out of time or memory, if it does."""
-    with_choices = [pattern for pattern in patterns if re.search(r"[*+?{|]", pattern)]
-    if not with_choices:
+    can_backtrack = [pattern for pattern in patterns if re.search(r"[*+?{|]", pattern)]
+    if not can_backtrack:
         return None
     trial = subprocess.run(
         [sys.executable, "-I", "-S", __file__],
-        input=json.dumps([with_choices, paths]),
+        input=json.dumps([can_backtrack, paths]),
         capture_output=True,
         text=True,
     )
     if trial.returncode != -signal.SIGPROF and "MemoryError" not in trial.stderr:
         trial.check_returncode()
         return None
-    return with_choices[int(trial.stdout.split()[-1])]
+    return can_backtrack[int(trial.stdout.split()[-1])]
 
 
 def _try_all() -> None:
