@@ -202,7 +202,7 @@ def test_a_run_in_a_bucket(train, unbroken, llama, id_rows, tmp_path, monkeypatc
             train(run)
         signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(locking, "_BEAT_SECONDS", 0.2)
+    monkeypatch.setattr(locking, "_HEARTBEAT_SECONDS", 0.2)
     runs.after_step(monkeypatch, 3, second)
     with buckets.serving() as server:
         run = "gs://bucket/my run"

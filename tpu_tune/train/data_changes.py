@@ -12,7 +12,7 @@ from tpu_tune.data.chat.templates import Prompting
 def causes(
     before: TrainSettings, record: RunRecord, now: TrainSettings, prompting: Prompting, corpus: Corpus
 ) -> list[str]:
-    """`before` and `record` are the run's. The others are this command's."""
+    """One phrase for each cause. `before` and `record` are the stored run's, the rest this command's."""
     found = [
         difference(name, getattr(before, name), getattr(now, name))
         for name in ReadSettings.__dataclass_fields__

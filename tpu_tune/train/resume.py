@@ -24,7 +24,7 @@ _FREE = setting_names(TrainSettings, may_change_on_resume=True)
 
 
 def fixed_settings(settings: TrainSettings) -> dict[str, str]:
-    """Those that are set, and that a run cannot change."""
+    """The settings that a resumed run cannot change, as flags spell them. Each checkpoint stores them."""
     fixed = {name: value for name, value in vars(settings).items() if name not in _FREE and value is not None}
     return {name: flag_value(value) for name, value in fixed.items()}
 
@@ -37,8 +37,9 @@ class ResumeState:
     settings: TrainSettings
     record: RunRecord
     steps: list[int]
-    also: RunFolder | None = None
-    """The output folder, if this is the one to resume from and that has checkpoints too."""
+    """The steps that have a checkpoint in `folder`."""
+    other_folder: RunFolder | None = None
+    """The output folder, if `folder` is `--resume-from` and both have checkpoints."""
 
     def continued_settings(self, settings: TrainSettings) -> TrainSettings:
         """`settings` with the stored run's values in place of defaults. Refuses any that differ from them."""
@@ -46,7 +47,8 @@ class ResumeState:
         differences = []
         for name in (field.name for field in dataclasses.fields(settings) if field.name not in _FREE):
             now, before = getattr(settings, name), getattr(self.settings, name)
-            if now is not None and now != before and (now, before) != ("none", None):
+            is_still_off = now == "none" and before is None
+            if now is not None and now != before and not is_still_off:
                 differences.append(data_changes.difference(name, before, now))
             kept[name] = before
         if differences:
@@ -71,26 +73,21 @@ class ResumeState:
         return False
 
     def open_model(self, settings: TrainSettings) -> StoredModel:
-        """The run, on the pretrained weights that `settings` name, if those have only moved."""
+        """The run's model. `settings` may name another path for it, if that holds the same weights."""
         if settings.model == self.settings.model:
             return open_run(self.folder)
-        named, record = open_model(settings.model, settings.checkpoint, settings.use_ema), self.record
-        start = named.start_digest()
-        is_unknown = bool(named.tuned or named.adapters) and not start
-        if is_unknown or (named.source.fingerprint, start) != (record.source_sha256, record.start_sha256):
+        record = self.record
+        named = open_model(settings.model, settings.checkpoint, settings.use_ema)
+        if named.source.fingerprint != record.source_sha256 or named.start_digest() != record.start_sha256:
             raise self.refusal(
                 f"--model was {self.settings.model} and is now {settings.model}, with other weights"
             )
         return open_run(self.folder, source=None if record.source == RunFolder.OWN_SOURCE else named.source)
 
     def restore(self, like: TrainState) -> tuple[Checkpoint, TrainState, Params]:
-        """The newest checkpoint that is whole, with its state and any average of the weights."""
+        """The newest checkpoint that is not damaged, with its state and any moving average of the weights."""
         problems: list[str] = []
-        others = (
-            [Checkpoint(self.also.place, step) for step in saved_steps(self.also.place)] if self.also else []
-        )
-        own = [Checkpoint(self.folder.place, step) for step in self.steps]
-        for checkpoint in sorted(own + others, key=lambda checkpoint: -checkpoint.step):
+        for checkpoint in self._newest_first():
             try:
                 self._require_as_saved(checkpoint)
                 state = checkpoint.restore(like)
@@ -102,6 +99,13 @@ class ResumeState:
                 warn(f"A DAMAGED CHECKPOINT. {' '.join(problems)} Going back to step {checkpoint.step}.")
             return checkpoint, state, average
         raise UserError(f"{' '.join(problems)} Copy the run again, or choose another --output to start anew.")
+
+    def _newest_first(self) -> list[Checkpoint]:
+        checkpoints = [Checkpoint(self.folder.place, step) for step in self.steps]
+        if self.other_folder:
+            other = self.other_folder.place
+            checkpoints += [Checkpoint(other, step) for step in saved_steps(other)]
+        return sorted(checkpoints, key=lambda checkpoint: -checkpoint.step)
 
     def _require_as_saved(self, checkpoint: Checkpoint) -> None:
         """The run's config.yaml also serves as a CONFIG, and so may have been edited."""
@@ -135,8 +139,9 @@ class ResumeState:
 
 
 def find_resume_state(output: RunFolder, settings: TrainSettings) -> ResumeState | None:
-    """Whichever folder is further, so that the same command again goes on in the output."""
-    own = ResumeState(output, *output.read(), steps) if (steps := saved_steps(output.place)) else None
+    """The run in `output` or that in `--resume-from`, whichever is further. None starts a new run."""
+    steps = saved_steps(output.place)
+    own = ResumeState(output, *output.read(), steps) if steps else None
     if not settings.resume_from:
         return own
     folder = RunFolder(settings.resume_from)
@@ -148,12 +153,13 @@ def find_resume_state(output: RunFolder, settings: TrainSettings) -> ResumeState
         raise UserError(
             f"The run {folder} has no checkpoint to resume from. Drop --resume-from to start anew."
         )
-    if own:
-        own.continued_settings(other.settings)
-        if own.record.source_sha256 != other.record.source_sha256:
-            raise own.refusal(f"its model is not that of {folder}")
-        if own.record.data_sha256 != other.record.data_sha256 and not settings.allow_data_change:
-            raise own.refusal(f"its data is not that of {folder}, which only --allow-data-change accepts")
-    if own and own.steps[-1] >= other.steps[-1]:
+    if not own:
+        return other
+    own.continued_settings(other.settings)  # Refuses two runs with different settings.
+    if own.record.source_sha256 != other.record.source_sha256:
+        raise own.refusal(f"its model is not that of {folder}")
+    if own.record.data_sha256 != other.record.data_sha256 and not settings.allow_data_change:
+        raise own.refusal(f"its data is not that of {folder}, which only --allow-data-change accepts")
+    if own.steps[-1] >= other.steps[-1]:
         return own
-    return dataclasses.replace(other, also=output if own else None)
+    return dataclasses.replace(other, other_folder=output)

@@ -68,11 +68,19 @@ def test_harm_to_a_file_is_damage(checkpoint, state, pattern, harm):
         checkpoint.restore(state)
 
 
-@pytest.mark.parametrize("harm", ["empty", "cut", "zeros"])
+@pytest.mark.parametrize("harm", ["missing", "empty", "cut", "zeros"])
 def test_harm_to_the_checksums_is_damage(checkpoint, state, harm):
     file = checkpoint.folder.path / "facts/metadata"
-    file.write_bytes(HARMS[harm](file.read_bytes()))
+    content = HARMS[harm](file.read_bytes())
+    file.unlink() if content is None else file.write_bytes(content)
     with pytest.raises(DamagedCheckpoint, match="facts/metadata"):
+        checkpoint.restore(state)
+
+
+def test_an_array_without_a_checksum_is_damage(checkpoint, state):
+    file = checkpoint.folder.path / "facts/metadata"
+    file.write_text(file.read_text().replace("mu.w", "mu.x"))
+    with pytest.raises(DamagedCheckpoint, match=r"mu\.w does not match its checksum"):
         checkpoint.restore(state)
 
 

@@ -11,7 +11,7 @@ from tpu_tune.storage.places import Place
 
 @pytest.fixture
 def bucket(monkeypatch):
-    monkeypatch.setattr(locking, "_BEAT_SECONDS", 0.2)
+    monkeypatch.setattr(locking, "_HEARTBEAT_SECONDS", 0.2)
     with buckets.serving() as server:
         yield server
 

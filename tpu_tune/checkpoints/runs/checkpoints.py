@@ -29,11 +29,13 @@ from tpu_tune.storage.places import Place
 _COMMITTED = "commit_success.txt"
 """A bucket cannot rename a folder, so there Orbax marks a whole checkpoint with this file."""
 
-_LOAD = "expert_load"
+_EXPERT_LOAD = "expert_load"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Read with tensorstore: Orbax restores only whole arrays, and `read` must hold only a few layers."""
+
     run: Place
     step: int
     use_ema: bool = False
@@ -44,11 +46,13 @@ class Checkpoint:
         return self.run / "checkpoints" / self.step
 
     def facts(self) -> dict[str, Any]:
-        """What was saved beside the state, if anything was."""
+        """The JSON saved beside the state: `checksums`, the fixed `settings`, the placement of `experts`."""
         with damage.explained(self.folder):
             stored = (self.folder / "facts/metadata").read()
+        if stored is None:
+            raise damage.damaged(self.folder, "facts/metadata is missing")
         try:
-            return {} if stored is None else dict(json.loads(stored))
+            return dict(json.loads(stored))
         except (ValueError, TypeError):
             raise damage.damaged(self.folder, "facts/metadata is cut or garbled") from None
 
@@ -57,25 +61,25 @@ class Checkpoint:
         with damage.reading_together():
             facts = self.facts()
             arrays = {
-                name: self._sharded(name, target)
+                name: self._read_to_devices(name, target)
                 for name, target in by_name(like).items()
-                if name != _LOAD or _LOAD in self._names
+                if name != _EXPERT_LOAD or _EXPERT_LOAD in self._names
             }
         for name, total in device_checksums(arrays).items():
             self._verify(facts, name, total)
         weights, mu, nu = (
             {path: arrays[f"{part}.{path}"] for path in like.weights} for part in ("weights", "mu", "nu")
         )
-        load = arrays.get(_LOAD)
+        load = arrays.get(_EXPERT_LOAD)
         if load is None and like.expert_load is not None:  # The format makes it optional.
             load = jnp.zeros_like(like.expert_load, device=like.expert_load.sharding)
         return TrainState(arrays["step"], weights, mu, nu, load)
 
     def restore_average(self, like: Mapping[str, Any]) -> dict[str, jax.Array]:
-        """In host memory."""
+        """The moving average of the weights, sharded as `like` but in host memory."""
         with damage.reading_together():
             facts = self.facts()
-            arrays = {path: on_host(self._shards(f"ema.{path}", a), a) for path, a in like.items()}
+            arrays = {path: on_host(self._read_shards(f"ema.{path}", a), a) for path, a in like.items()}
         for path, total in host_checksums(arrays).items():
             self._verify(facts, f"ema.{path}", total)
         return arrays
@@ -101,7 +105,7 @@ class Checkpoint:
             (target / _COMMITTED).write(b"")
 
     def remove(self) -> None:
-        """It stops being a checkpoint in one step, so a kill leaves none with files missing."""
+        """Renames or unmarks the checkpoint first, so a kill leaves none with files missing."""
         if not self.folder.path:
             (self.folder / _COMMITTED).remove()
             self.folder.remove()
@@ -125,7 +129,7 @@ class Checkpoint:
         self.folder.copy_to(aside)  # A bucket cannot rename a folder.
         self.remove()
 
-    def _store(self) -> dict[str, Any]:
+    def _kvstore(self) -> dict[str, Any]:
         base = {"driver": "file", "path": f"{self.folder}/state/"}
         if not self.folder.path:
             bucket, _, path = base["path"].removeprefix(buckets.PREFIX).partition("/")
@@ -134,40 +138,43 @@ class Checkpoint:
 
     @functools.cached_property
     def _names(self) -> set[str]:
-        """Of the arrays, by an index that has a checksum of its own."""
+        """The arrays' names, from tensorstore's index. Unlike Orbax's metadata, that has a checksum."""
         with damage.explained(self.folder):
-            keys = tensorstore.KvStore.open(self._store()).result().list().result()
+            keys = tensorstore.KvStore.open(self._kvstore()).result().list().result()
         if not keys:
             raise damage.damaged(self.folder, "state/manifest.ocdbt is missing")
         return {key.decode().rpartition("/")[0] for key in keys}
 
     def _open(self, name: str) -> Any:
         if name not in self._names:
-            raise self._misfit(f"it holds no {name}")
-        store = self._store() | {"path": name}
+            raise self._mismatch(f"it holds no {name}")
+        store = self._kvstore() | {"path": name}
         return tensorstore.open({"driver": "zarr", "kvstore": store}, read=True).result()
 
-    def _shards(self, name: str, like: jax.ShapeDtypeStruct) -> Shards:
+    def _read_shards(self, name: str, like: jax.ShapeDtypeStruct) -> Shards:
         with damage.explained(self.folder):
             array = self._open(name)
             if (array.shape, array.dtype.numpy_dtype) != (like.shape, like.dtype):
-                raise self._misfit(f"{name} is {array.dtype.name}{array.shape}, not {like.dtype}{like.shape}")
+                raise self._mismatch(
+                    f"{name} is {array.dtype.name}{array.shape}, not {like.dtype}{like.shape}"
+                )
             indices: Any = like.sharding.addressable_devices_indices_map(like.shape).values()
-            reads = {key: array[index].read() for key, index in {str(i): i for i in indices}.items()}
+            distinct = {str(index): index for index in indices}
+            reads = {key: array[index].read() for key, index in distinct.items()}
             return {key: read.result() for key, read in reads.items()}
 
-    def _sharded(self, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
-        shards = self._shards(name, like)
+    def _read_to_devices(self, name: str, like: jax.ShapeDtypeStruct) -> jax.Array:
+        shards = self._read_shards(name, like)
         devices: Any = like.sharding.addressable_devices_indices_map(like.shape)
-        # Copied, since a CPU device would share the memory, and the step could then not take it over.
+        # Copied, since a CPU device would share the memory, and the step could then not donate it.
         parts = [jnp.array(shards[str(index)], device=device) for device, index in devices.items()]
         return jax.make_array_from_single_device_arrays(like.shape, like.sharding, parts)
 
     def _verify(self, facts: dict[str, Any], name: str, total: int) -> None:
-        if facts.get("checksums", {}).get(name, total) != total:
+        if facts.get("checksums", {}).get(name) != total:
             raise damage.damaged(self.folder, f"{name} does not match its checksum")
 
-    def _misfit(self, difference: str) -> UserError:
+    def _mismatch(self, difference: str) -> UserError:
         return UserError(
             f"The checkpoint {self.folder} does not fit the run's model: {difference}. Undo any change to "
             "the run's config.yaml or to the model's config.json."
@@ -175,9 +182,11 @@ class Checkpoint:
 
 
 def saved_steps(run: Place) -> list[int]:
-    """Locally, Orbax gives a folder its bare number only once it is whole."""
+    """The steps whose checkpoints are whole. On a disk, Orbax renames a folder to its step once it is."""
     numbers = sorted(int(name) for name in (run / "checkpoints").children() if name.isdecimal())
-    return [n for n in numbers if run.path or (Checkpoint(run, n).folder / _COMMITTED).read() is not None]
+    if run.path:
+        return numbers
+    return [n for n in numbers if (Checkpoint(run, n).folder / _COMMITTED).read() is not None]
 
 
 def find_checkpoint(run: Place, step: int | None) -> Checkpoint:

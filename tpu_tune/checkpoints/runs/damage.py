@@ -10,14 +10,14 @@ from tpu_tune.storage.places import Place
 
 # tensorstore raises ValueError for everything, so only its text tells: a status for a failed checksum, a
 # missing file or a short one, or the place at which bytes that did arrive could not be unpacked.
-_OF_THE_FILES = re.compile(r"^(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE): |; at uncompressed byte \d")
+_BAD_FILE = re.compile(r"^(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE): |; at uncompressed byte \d")
 # A lost disk is NOT_FOUND too, and unpacking can run out of memory.
-_OF_THE_MACHINE = re.compile(r"os_error_code|not enough memory")
-_FOR_DEBUGGING = re.compile(r" \[(source locations|tensorstore_spec).*", re.DOTALL)
+_MACHINE_FAULT = re.compile(r"os_error_code|not enough memory")
+_DEBUG_DETAILS = re.compile(r" \[(source locations|tensorstore_spec).*", re.DOTALL)
 
 
 class DamagedCheckpoint(UserError):
-    """A checksum differs, or a file is missing, cut or garbled. Only this sends a resume further back."""
+    """A checksum differs, or a file is missing, cut or garbled. Only this makes a resume fall back."""
 
     def __init__(self, problem: str) -> None:
         super().__init__(problem)
@@ -33,13 +33,13 @@ def damaged(folder: Place, cause: str) -> DamagedCheckpoint:
 
 @contextlib.contextmanager
 def explained(folder: Place) -> Iterator[None]:
-    """Around the reading of the checkpoint in `folder`."""
+    """Turns an error in reading the checkpoint in `folder` into `DamagedCheckpoint` or a `UserError`."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        text = _FOR_DEBUGGING.sub("", str(error))
+        text = _DEBUG_DETAILS.sub("", str(error))
         if isinstance(error, ValueError) and _proves_damage(str(error)):
             raise damaged(folder, text) from None
         raise UserError(
@@ -49,12 +49,15 @@ def explained(folder: Place) -> Iterator[None]:
 
 
 def _proves_damage(message: str) -> bool:
-    return bool(_OF_THE_FILES.search(message)) and not _OF_THE_MACHINE.search(message)
+    return bool(_BAD_FILE.search(message)) and not _MACHINE_FAULT.search(message)
 
 
 @contextlib.contextmanager
 def reading_together() -> Iterator[None]:
-    """As `hosts.together`, but one host's damage is damage on all, unless another has an error of its own."""
+    """As `hosts.together`, but damage on one host raises `DamagedCheckpoint` on all, so all fall back alike.
+
+    Any other error on any host takes precedence.
+    """
     own = None
     with hosts.together():
         try:

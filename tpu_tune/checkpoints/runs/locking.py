@@ -15,21 +15,21 @@ from tpu_tune.storage import buckets
 from tpu_tune.storage.places import Place
 
 _LOCK = ".lock"
-_BEAT_SECONDS = 5.0
-_BEATS_MISSED = 4
-_SHARING_SECONDS = 10
+_HEARTBEAT_SECONDS = 5.0
+_HEARTBEATS_MISSED = 4
+_SHARED_DISK_DELAY_SECONDS = 10
 
 
 @contextlib.contextmanager
 def owning(run: Place) -> Iterator[Callable[[], None]]:
-    """Gives a function that raises if the folder has been lost to another run."""
+    """Holds the folder's lock, and yields a function that raises if another run has taken it over."""
     with contextlib.ExitStack() as stack:
         check: Callable[[], None] = lambda: None  # noqa: E731
         with hosts.together():
             if hosts.is_first() and run.path:
-                stack.enter_context(_locked(run))
+                stack.enter_context(_file_lock(run))
             elif hosts.is_first():
-                check = stack.enter_context(_Lease(run)).check
+                check = stack.enter_context(_BucketLease(run)).check
         if hosts.count() > 1:
             _require_shared(run)
         yield check
@@ -40,10 +40,11 @@ def _in_use(run: Place) -> UserError:
 
 
 @contextlib.contextmanager
-def _locked(run: Place) -> Iterator[None]:
+def _file_lock(run: Place) -> Iterator[None]:
     """The system drops this lock when its process ends, however it ends."""
     assert run.path
-    is_new, lock = not run.path.exists(), filelock.FileLock(run.path / _LOCK)
+    is_new = not run.path.exists()
+    lock = filelock.FileLock(run.path / _LOCK)
     try:
         run.path.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
@@ -62,22 +63,23 @@ def _locked(run: Place) -> Iterator[None]:
             run.remove()
 
 
-class _Lease:
-    """A bucket has no locks. The owner keeps rewriting a file, and one that stands still is a dead run's."""
+class _BucketLease:
+    """A lock in a bucket, where filelock does not work.
+
+    The owner keeps rewriting a file as a heartbeat. A file that stops changing belongs to a dead run.
+    """
 
     def __init__(self, run: Place) -> None:
         self._run, self._file, self._token = run, run / _LOCK, uuid.uuid4().hex.encode()
         self._ended, self._lost = threading.Event(), threading.Event()
-        self._beats = threading.Thread(target=self._beat, daemon=True)
+        self._heartbeat = threading.Thread(target=self._keep_alive, daemon=True)
 
-    def __enter__(self) -> "_Lease":
+    def __enter__(self) -> "_BucketLease":
         if seen := self._file.read():
-            say(
-                f"{self._run} has a lock. Watching for {_BEATS_MISSED * _BEAT_SECONDS:.0f} s whether its run "
-                "is alive."
-            )
-            for _ in range(_BEATS_MISSED):
-                time.sleep(_BEAT_SECONDS)
+            seconds = _HEARTBEATS_MISSED * _HEARTBEAT_SECONDS
+            say(f"{self._run} has a lock. Watching for {seconds:.0f} s whether its run is alive.")
+            for _ in range(_HEARTBEATS_MISSED):
+                time.sleep(_HEARTBEAT_SECONDS)
                 if self._file.read() not in (seen, None):
                     raise _in_use(self._run)
             self._file.remove()
@@ -86,12 +88,12 @@ class _Lease:
                 buckets.filesystem().pipe_file(self._file.name, self._token, mode="create")
             except FileExistsError:
                 raise _in_use(self._run) from None
-        self._beats.start()
+        self._heartbeat.start()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._ended.set()
-        self._beats.join()
+        self._heartbeat.join()
         if not self._lost.is_set():
             with contextlib.suppress(UserError):
                 self._file.remove()
@@ -102,10 +104,11 @@ class _Lease:
                 f"Another run took over {self._run} while this one could not reach it. Let that one go on."
             )
 
-    def _beat(self) -> None:
-        while not self._ended.wait(_BEAT_SECONDS):
-            with contextlib.suppress(UserError):  # The next beat may get through.
-                if not (self._file.read() or self._token).startswith(self._token):
+    def _keep_alive(self) -> None:
+        while not self._ended.wait(_HEARTBEAT_SECONDS):
+            with contextlib.suppress(UserError):  # The next heartbeat may get through.
+                content = self._file.read()
+                if content and not content.startswith(self._token):
                     self._lost.set()
                     return
                 self._file.write(self._token + f" {time.time()}".encode())
@@ -113,7 +116,8 @@ class _Lease:
 
 def _require_shared(run: Place) -> None:
     """Each host writes a file, and must see everyone's."""
-    names = hosts.gather(own := f".host-{uuid.uuid4().hex}")
+    own = f".host-{uuid.uuid4().hex}"
+    names = hosts.gather(own)
     is_new = run.path is not None and not run.path.exists()
     try:
         with hosts.together():
@@ -123,7 +127,7 @@ def _require_shared(run: Place) -> None:
                 raise UserError(
                     f"Cannot write to {run}: {error.strerror}. Choose another --output."
                 ) from None
-        deadline = time.monotonic() + _SHARING_SECONDS  # A network disk may show new files late.
+        deadline = time.monotonic() + _SHARED_DISK_DELAY_SECONDS  # A network disk may show new files late.
         with hosts.together():
             while not set(names) <= set(run.children()):
                 if time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""A run's files with a line of JSON for each step. The first host alone writes them."""
+"""Reads and writes `metrics.jsonl` and `memory.jsonl`, which have a line of JSON for each step."""
 
 import contextlib
 import json
@@ -22,7 +22,8 @@ _SECONDS_BETWEEN_UPLOADS = 120
 
 
 def read_metrics(file: Place) -> Iterator[dict[str, Any]]:
-    for line in (file.read() or b"").split(b"\n")[:-1]:  # After the last line end, a crash cut a line short.
+    content = file.read() or b""
+    for line in content.split(b"\n")[:-1]:  # What follows the last line end was cut short by a crash.
         try:
             if line.strip(b"\0 \r"):  # A power cut can leave zeros.
                 metrics = json.loads(line.lstrip(b"\0"))
@@ -32,34 +33,38 @@ def read_metrics(file: Place) -> Iterator[dict[str, Any]]:
 
 
 def series(metrics: Iterable[dict[str, Any]], name: str) -> Series:
-    """Of the steps at which this metric is a finite number."""
+    """The steps at which this metric is a finite number, and its values."""
     lines = [m for m in metrics if isinstance(m.get(name), int | float) and math.isfinite(m[name])]
     return [line["step"] for line in lines], [line[name] for line in lines]
 
 
 def loss_curves(metrics: Sequence[dict[str, Any]]) -> tuple[Series, Series]:
     """The training loss, and the held-out loss from step 0."""
-    first, (steps, losses) = series(metrics, "initial_eval_loss")[1], series(metrics, "eval_loss")
-    return series(metrics, "loss"), ([0] * len(first) + steps, first + losses)
+    _, initial = series(metrics, "initial_eval_loss")
+    steps, losses = series(metrics, "eval_loss")
+    return series(metrics, "loss"), ([0] * len(initial) + steps, initial + losses)
 
 
 def as_lines(metrics: Iterable[dict[str, Any]]) -> bytes:
-    """JSON has no NaN, so such a value is null."""
-    finite = (
-        {
-            name: None if isinstance(value, float) and not math.isfinite(value) else value
-            for name, value in line.items()
-        }
-        for line in metrics
-    )
-    return "".join(json.dumps(line) + "\n" for line in finite).encode()
+    lines = ({name: _finite_or_none(value) for name, value in line.items()} for line in metrics)
+    return "".join(json.dumps(line) + "\n" for line in lines).encode()
+
+
+def _finite_or_none(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 class MetricsFile:
-    """A bucket cannot append, so its file grows here and goes up whole from time to time."""
+    """Appends lines, on the first host only.
+
+    A bucket cannot append, so its file grows on the local disk and is uploaded from time to time.
+    """
 
     def __init__(self, file: Place) -> None:
-        self._file, self._stack, self._synced = file, contextlib.ExitStack(), time.monotonic()
+        self._file = file
+        self._stack = contextlib.ExitStack()
+        self._synced_at = time.monotonic()
         self._local = file.path
 
     def __enter__(self) -> Self:
@@ -77,17 +82,17 @@ class MetricsFile:
         if self._local:
             with self._explained(), self._local.open("ab") as file:
                 file.write(as_lines([metrics]))
-            if time.monotonic() - self._synced > _SECONDS_BETWEEN_UPLOADS:
+            if time.monotonic() - self._synced_at > _SECONDS_BETWEEN_UPLOADS:
                 self.sync()
 
     def sync(self) -> None:
-        """Makes the lines so far outlast this machine."""
+        """Flushes the lines so far to the disk, or uploads them."""
         if self._local and not self._file.path:
             Place(str(self._local)).copy_file(self._file)
         elif self._local:
             with self._explained(), self._local.open("ab") as file:
                 os.fsync(file.fileno())
-        self._synced = time.monotonic()
+        self._synced_at = time.monotonic()
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

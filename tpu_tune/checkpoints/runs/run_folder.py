@@ -30,10 +30,10 @@ _OF_ONE_COMMAND = setting_names(TrainSettings, is_stored=False)
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord(Prompting):
-    """What a run was made from, and how it writes chats, beyond its settings."""
+    """`record` in config.yaml: the model and data that a run was made from, and its prompt format."""
 
     source: str
-    """The pretrained model underneath: a Hub id, a Kaggle handle, a folder, or `RunFolder.OWN_SOURCE`."""
+    """The base model: a Hub id, a Kaggle handle, a folder, or `RunFolder.OWN_SOURCE`."""
     revision: str | None
     source_sha256: str | None = None
     source_files: dict[str, str] | None = None
@@ -41,19 +41,19 @@ class RunRecord(Prompting):
     is_untied: bool = False
     """Whether the source's files hold a head that its config ties. They may not be at hand to look."""
     start_sha256: str | None = None
-    """Names the checkpoint or adapter on that source from which the run started, if any."""
+    """A digest of the checkpoint or adapter on that source from which the run started, if any."""
     base_step: int | None
     """The step of the fully tuned checkpoint in `base/` that this run's adapters sit on, if any."""
     base_is_ema: bool = False
     data_sha256: str
     rows_sha256: str | None = None
-    """Names the rows that those tokens were made from."""
+    """A digest of the rows that the training tokens were made from."""
     eval_sha256: str | None = None
-    """Names the held-out tokens. Losses on others cannot be compared with those of the run so far."""
+    """A digest of the held-out tokens. Losses on other tokens cannot be compared with the run's so far."""
     best_after: int = 0
-    """The step after which they were last changed."""
+    """The step after which the held-out tokens last changed."""
     wandb_id: str | None = None
-    """Its id in Weights & Biases, wherever it resumes."""
+    """The run's id in Weights & Biases, which it keeps when it resumes."""
 
     @property
     def prompting(self) -> Prompting:
@@ -62,13 +62,16 @@ class RunRecord(Prompting):
 
 class RunFolder:
     OWN_SOURCE = "./source"
-    """A model that was given in memory is kept in the run."""
+    """`RunRecord.source` of a model that was given in memory, and so is kept in the run's folder."""
 
     def __init__(self, name: object) -> None:
         self.place = Place.of(name)
-        self._config, self.metrics_file = self.place / "config.yaml", self.place / "metrics.jsonl"
-        self._layout, self.memory_file = self.place / "layout.json", self.place / "memory.jsonl"
-        self.base, self.source = self.place / "base", self.place / "source"
+        self._config = self.place / "config.yaml"
+        self._layout = self.place / "layout.json"
+        self.metrics_file = self.place / "metrics.jsonl"
+        self.memory_file = self.place / "memory.jsonl"
+        self.base = self.place / "base"
+        self.source = self.place / "source"
         self.source_files = self.place / "source_files"
 
     def __str__(self) -> str:
@@ -83,10 +86,8 @@ class RunFolder:
         others = [
             name for name in self.place.children() if not re.fullmatch(r"\.(lock|host-.*|.*draft)", name)
         ]
-        is_run = self.exists() and (
-            set(others) <= {"config.yaml", "source", "base"} or "metrics.jsonl" in others
-        )
-        if is_run:
+        is_only_begun = set(others) <= {"config.yaml", "source", "base"}
+        if self.exists() and (is_only_begun or "metrics.jsonl" in others):
             self.read()
         elif others or self.place.is_file():
             raise UserError(f"{self} is neither empty nor a run's folder. Choose another --output.")
@@ -95,8 +96,10 @@ class RunFolder:
         if not self.exists():
             raise UserError(f"{self} is not a run's folder. Give the --output of a train command.")
         with tempfile.TemporaryDirectory() as scratch:
-            if not (config := self._config.path):
-                self._config.copy_file(Place(str(config := Path(scratch) / "config.yaml")))
+            config = self._config.path
+            if not config:
+                config = Path(scratch) / "config.yaml"
+                self._config.copy_file(Place(str(config)))
             stored = read_yaml(config)
             if stored.get("format_version") != FORMAT_VERSION:
                 raise UserError(
@@ -110,18 +113,24 @@ class RunFolder:
             return parse(TrainSettings, {}, config), record
 
     def start(
-        self, settings: TrainSettings, record: RunRecord, layout: Table, past: "RunFolder | None", done: int
+        self,
+        settings: TrainSettings,
+        record: RunRecord,
+        layout: Table,
+        resumed: "RunFolder | None",
+        done: int,
     ) -> None:
-        """Writes the config, the layout, and the lines of the steps that are `done` in the folder `past`."""
+        """Writes the config, the layout, and the metrics that the run `resumed` has up to step `done`."""
         lasting = {name: value for name, value in as_config(settings).items() if name not in _OF_ONE_COMMAND}
         config = {"format_version": FORMAT_VERSION, **lasting, "record": dataclasses.asdict(record)}
         self._config.write(yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode())
-        for file, lines in ((self.metrics_file, RunFolder.metrics), (self.memory_file, RunFolder.memory)):
-            file.write(as_lines(line for line in (lines(past) if past else ()) if line["step"] <= done))
+        metrics, memory = (resumed.metrics(), resumed.memory()) if resumed else ((), ())
+        for file, lines in ((self.metrics_file, metrics), (self.memory_file, memory)):
+            file.write(as_lines(line for line in lines if line["step"] <= done))
         self._layout.write(json.dumps(dataclasses.asdict(layout)).encode())
 
     def layout(self) -> Table | None:
-        """As the run last had it. Not every run has stored it."""
+        """The table of the layout that the run last had, if it has stored one."""
         if (stored := self._layout.read()) is None:
             return None
         try:
@@ -135,11 +144,11 @@ class RunFolder:
         return read_metrics(self.metrics_file)
 
     def memory(self) -> Iterator[dict[str, Any]]:
-        """Apart from the metrics, of which only `seconds` differs between two runs of one command."""
+        """Peak memory by step. It is a file apart so that the metrics, but for `seconds`, reproduce."""
         return read_metrics(self.memory_file)
 
     def eval_losses(self) -> dict[int, float]:
-        """By step, on the present held-out data."""
+        """The held-out losses by step, since the held-out data last changed."""
         after = self.read()[1].best_after
         return {
             line["step"]: line["eval_loss"]
@@ -148,7 +157,7 @@ class RunFolder:
         }
 
     def checkpoint(self, step: Step | None) -> Checkpoint:
-        """The one of that step, the one with the lowest held-out loss, or else the last."""
+        """The checkpoint of `step`. "best" is that with the lowest held-out loss, and None the last."""
         if step != "best":
             return find_checkpoint(self.place, step)
         if not (best := best_of(saved_steps(self.place), self.eval_losses())):

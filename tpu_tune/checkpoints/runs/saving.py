@@ -23,12 +23,12 @@ from tpu_tune.storage import buckets
 from tpu_tune.storage.places import Place
 
 _CHUNK_BYTES = 2**26
-"""Stacks are cut between blocks, so that an export reads a few at a time."""
+"""Stacked weights are chunked between layers, so that an export reads a few at a time."""
 _SHARED_WRITE_BYTES = 2**23
 """Replicas each write a part of an array only if they get this much. Each part costs Orbax a compile."""
-_USUAL_BYTES_A_SECOND = 1e8
-_SLOWEST_BYTES_A_SECOND = 1e6
-_LONGEST_SECONDS = 7 * 24 * 3600
+_USUAL_BYTES_PER_SECOND = 1e8
+_SLOWEST_BYTES_PER_SECOND = 1e6
+_MAX_TIMEOUT_SECONDS = 7 * 24 * 3600
 _writes: weakref.WeakSet[Future[None]] = weakref.WeakSet()
 
 
@@ -37,16 +37,16 @@ def size_of(tree: Any) -> int:
 
 
 def _timeout_seconds(size: int) -> int:
-    """Far above any write that moves, even of all hosts to one disk, so that only one that hangs fails.
+    """Long enough that only a write that hangs fails, even where all hosts write to one disk.
 
     It takes the place of Orbax's 20 minutes for the write, the commit and the barriers after them. Orbax's
     other limits are on the making of folders, which takes no longer for a large checkpoint.
     """
-    return min(3600 + int(size / _SLOWEST_BYTES_A_SECOND), _LONGEST_SECONDS)
+    return min(3600 + int(size / _SLOWEST_BYTES_PER_SECOND), _MAX_TIMEOUT_SECONDS)
 
 
 def _writer(timeout: int) -> Any:
-    import orbax.checkpoint as ocp
+    import orbax.checkpoint as ocp  # Slow, and only training needs it.
 
     arrays = ocp.type_handlers.ArrayHandler(
         min_slice_bytes_for_replica_parallel=_SHARED_WRITE_BYTES,
@@ -67,10 +67,13 @@ def best_of(steps: Sequence[int], losses: Mapping[int, float]) -> int | None:
 
 
 def worth_keeping(steps: Sequence[int], losses: Mapping[int, float], keep: int) -> list[int]:
-    return [step for step in steps if step in steps[-keep:] or step == best_of(steps, losses)]
+    """The last `keep` of `steps`, and the best."""
+    best = best_of(steps, losses)
+    return [step for step in steps if step in steps[-keep:] or step == best]
 
 
 def remove_unfinished(run: Place) -> None:
+    """Removes what an interrupted write, copy or removal of a checkpoint has left."""
     whole = set(map(str, saved_steps(run)))
     for name in (run / "checkpoints").children():
         if name not in whole and re.fullmatch(r"\d+|.*(orbax-checkpoint-tmp.*|\.removing|\.partial)", name):
@@ -85,11 +88,13 @@ def wait_for_abandoned_writes() -> None:
 
 
 def require_space(run: Place, size: int, planned: int, most: int, export_size: int) -> None:
-    """`planned` checkpoints of `size` are sure to come, and at most `most` lie there at once."""
+    """Checks the disk for `planned` further checkpoints of `size` bytes, of which at most `most` are kept."""
     if not run.path:
         return
-    free, held = shutil.disk_usage(run.path).free, len(saved_steps(run))
-    sure, possible = (max(1, min(most - held, coming)) * size for coming in (planned, most))
+    free = shutil.disk_usage(run.path).free
+    unfilled = most - len(saved_steps(run))
+    sure = max(1, min(unfilled, planned)) * size
+    possible = max(1, unfilled) * size  # Stops and --checkpoint-minutes add checkpoints.
     fix = "Free some space, lower --keep-checkpoints, or choose another --output."
     if sure > free:
         raise UserError(
@@ -108,18 +113,19 @@ def require_space(run: Place, size: int, planned: int, most: int, export_size: i
 
 
 class Saver:
-    """`losses` are the held-out ones by step, which the caller adds to. Leaving waits for the last write."""
+    """Saves through Orbax, one checkpoint at a time. Leaving the context waits for the last write.
+
+    `losses` are the held-out losses by step, which the caller keeps up to date.
+    """
 
     def __init__(self, run: Place, keep: int, losses: Mapping[int, float], like: TrainState) -> None:
         buckets.choose_clients()
-        import orbax.checkpoint as ocp  # Slow, and only training needs it.
-
-        self._ocp, self._run, self._keep, self._losses = ocp, run, keep, losses
+        self._run, self._keep, self._losses = run, keep, losses
         self._timeout = _timeout_seconds(size_of(like))
         self._writer = _writer(self._timeout)
         self._finisher = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
-        self.seconds = 1 + size_of(like) / hosts.count() / _USUAL_BYTES_A_SECOND
+        self.seconds = 1 + size_of(like) / hosts.count() / _USUAL_BYTES_PER_SECOND
         """How long the last checkpoint took, or a guess."""
 
     def __enter__(self) -> Self:
@@ -134,8 +140,10 @@ class Saver:
 
     def save(self, step: int, state: TrainState, average: Params, facts: dict[str, Any]) -> None:
         """Returns once `state` is off the devices."""
+        import orbax.checkpoint as ocp
+
         self.wait()
-        ocp, started = self._ocp, time.monotonic()
+        started = time.monotonic()
         tree = {name: part for name, part in state._asdict().items() if part is not None}
         if average:
             tree["ema"] = average
@@ -167,10 +175,15 @@ class Saver:
     def _finish(self, step: int, started: float) -> None:
         with self._explained(step):
             self._writer.wait_until_finished()
-            steps = saved_steps(self._run) if hosts.is_first() else []
-            for old in set(steps) - set(worth_keeping(steps, self._losses, self._keep)):
-                Checkpoint(self._run, old).remove()
+            if hosts.is_first():
+                self._remove_old()
         self.seconds = time.monotonic() - started
+
+    def _remove_old(self) -> None:
+        # Orbax's CheckpointManager deletes in place, so a kill would leave half a checkpoint under its step.
+        steps = saved_steps(self._run)
+        for old in set(steps) - set(worth_keeping(steps, self._losses, self._keep)):
+            Checkpoint(self._run, old).remove()
 
     @contextlib.contextmanager
     def _explained(self, step: int) -> Iterator[None]:
@@ -185,8 +198,10 @@ class Saver:
                 if hosts.is_first():
                     remove_unfinished(self._run)
             last = max(saved_steps(self._run), default=0)
-            reason = "the disk is full" if is_full else str(error)[:300]
-            if isinstance(error, TimeoutError) and not is_full:
+            reason = str(error)[:300]
+            if is_full:
+                reason = "the disk is full"
+            elif isinstance(error, TimeoutError):
                 reason = f"the write timed out, with a limit of {duration(self._timeout)} ({reason})"
             raise UserError(
                 f"Could not save step {step} in {self._run}: {reason}. "

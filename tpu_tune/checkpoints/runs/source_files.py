@@ -23,7 +23,7 @@ def digests(files: Files) -> dict[str, str]:
 
 
 def keep(files: Files, copy: Place) -> None:
-    """Makes `copy` hold these files alone. Those that it holds already stay whole throughout."""
+    """Makes `copy` hold these files alone. A file that is right already is not touched."""
     for name in copy.files().keys() - files.keys():
         (copy / name).remove()
     for name, content in files.items():
@@ -32,26 +32,25 @@ def keep(files: Files, copy: Place) -> None:
 
 
 def open_kept(copy: Place, recorded: Digests, source: str) -> Location:
-    """The copy, which must be as the run recorded it."""
+    """Opens the run's copy, after checking it against the `recorded` digests."""
     fix = f"Copy it again from the original run, or from {source} as it was at the run's start."
-    present = copy.files()
-    for name in sorted(recorded.keys() - present.keys()):
-        raise UserError(f"The run needs {copy / name}, which is missing. {fix}")
+    if missing := recorded.keys() - copy.files().keys():
+        raise UserError(f"The run needs {copy / min(missing)}, which is missing. {fix}")
     location = Location(copy.name)
     location.required(list(recorded))
-    for name in differing(location.folder, recorded):
-        raise UserError(f"{copy / name} is not what the run was trained with. {fix}")
+    if edited := differing(location.folder, recorded):
+        raise UserError(f"{copy / edited[0]} is not what the run was trained with. {fix}")
     return location
 
 
 def differing(folder: Path, recorded: Digests) -> list[str]:
-    """The files in `folder` that are not the recorded ones. A chat template may also be a new one."""
+    """The files in `folder` that are not the recorded ones. A newly added chat template counts too."""
     names = [name for name in sorted({*recorded, templates.FILE}) if (folder / name).is_file()]
     return [name for name in names if _digest((folder / name).read_bytes()) != recorded.get(name)]
 
 
 def in_cache(files: Files) -> Location:
-    """A copy that outlasts the run's folder."""
+    """A copy of `files` in the cache, which outlasts the run's folder."""
     folder = cached("source-files", key_of(digests(files)), lambda new: keep(files, Place(str(new))))
     return Location(str(folder))
 
