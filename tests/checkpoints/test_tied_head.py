@@ -6,7 +6,7 @@ import pytest
 import tpu_tune
 from tests.support import hub, models, reference, runs
 from tpu_tune import UserError
-from tpu_tune.checkpoints.formats import safetensors_files
+from tpu_tune.checkpoints.formats import mapped_tensors
 from tpu_tune.checkpoints.stored import open_model
 
 TIED = models.LLAMA | {"tie_word_embeddings": True}
@@ -19,7 +19,7 @@ def read_back(model, output):
 
 
 def test_a_head_that_differs_in_one_late_value_is_untied(tmp_path, monkeypatch):
-    monkeypatch.setattr(safetensors_files, "_COMPARED_ROWS", 100)
+    monkeypatch.setattr(mapped_tensors, "_COMPARED_ROWS", 100)
     tensors = models.random_tensors(TIED)
     tensors[HEAD] = tensors[EMBEDDINGS].copy()
     tensors[HEAD][-1, -1] += 1

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tpu_tune.api.writing import require_new, require_nothing_lost
 from tpu_tune.checkpoints.exporters import hf_export, model_card, peft_export, preset_export
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.sources.hf_source import HfSource
@@ -37,8 +36,36 @@ def export(run: PathLike, output: PathLike, **settings: Any) -> Any:
     return destination.path or destination.name
 
 
+def require_new(destination: Place) -> None:
+    """The error never advises a removal: that may be the only copy of a run, or of its base model."""
+    if destination.is_file() or destination.children():
+        raise UserError(f"{destination} {_held_in(destination)}. Choose a new folder as --output.")
+
+
+def _held_in(place: Place) -> str:
+    if RunFolder(place.name).exists():
+        return "holds a run"
+    if {"config.json", "adapter_config.json"} & set(place.children()):
+        return "holds a model"
+    return "is not empty"
+
+
+def require_nothing_lost(stored: StoredModel, drop_router_bias: bool) -> None:
+    """Refuses to leave the routers' bias out unless that was asked for."""
+    has_bias = bool(stored.model_config.experts and stored.model_config.experts.bias_rate)
+    if has_bias and not drop_router_bias:
+        raise UserError(
+            "This run's routers have a bias, for which no file format of its family has a place. Without it, "
+            "some tokens get other experts than in the run. Pass --drop-router-bias to accept that, or use "
+            "the run itself as --model."
+        )
+    if drop_router_bias and not has_bias:
+        raise UserError("--drop-router-bias is for a run with --router-bias-rate, and this is none. Drop it.")
+
+
 @contextlib.contextmanager
 def _written_to(destination: Place) -> Iterator[Path]:
+    """A local folder to fill, which then becomes `destination` or is uploaded to it."""
     if destination.path:
         with whole_or_nothing(destination.path) as folder:
             yield folder
@@ -63,18 +90,9 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
         )
     require_nothing_lost(stored, given.drop_router_bias)
     require_new(destination)
-    facts, source = _facts(stored, run_folder), stored.source
-    if given.drop_router_bias:
-        facts["left_out"] = "The routers' bias, with which it was trained and its losses were measured."
-    if given.use_ema:  # The losses in the metrics are not its own.
-        facts = {name: fact for name, fact in facts.items() if "loss" not in name} | {
-            "weights": "a moving average"
-        }
-    if kind := stored.model_config.quantize:
-        verb = "are for" if given.format == "peft" else "are merged into"
-        facts["note"] = (
-            f"The adapters were trained on an {kind} copy of the base, and {verb} its original weights."
-        )
+    source = stored.source
+    facts = _card_facts(stored, run_folder, given)
+    if "note" in facts:
         say(f"{facts['note']} Eval with --quantize none gives this export's loss.")
     with _written_to(destination) as folder:
         if given.format == "keras-hub":
@@ -85,7 +103,7 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
         elif given.format == "hf":
             _write_hf(folder, stored, given.dtype or source.dtype)
         else:
-            base = (given.base, None) if given.base else _base(folder, destination, stored)
+            base = (given.base, None) if given.base else _adapter_base(folder, destination, stored)
             peft_export.write_adapter(
                 folder, source.as_hf()[0], stored.model_config, stored.read, given.dtype or "float32", base
             )
@@ -98,10 +116,9 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
 def _write_hf(folder: Path, stored: StoredModel, dtype: str) -> None:
     source, read = stored.source, functools.partial(stored.read_merged, dtype=dtype)
     family, config = source.as_hf()
-    if (
-        stored.model_config.max_positions > source.model_config.max_positions
-    ):  # The run trained on longer rows.
-        config = hf_export.with_positions(config, stored.model_config.max_positions)
+    positions = stored.model_config.max_positions
+    if positions > source.model_config.max_positions:  # The run trained on longer rows.
+        config = hf_export.with_positions(config, positions)
     hf_export.write_model(folder, source, (family, config), source.model_config, read, dtype)
     hf_export.write_tokenizer(folder, source, stored.chat_tokenizer())
 
@@ -119,8 +136,8 @@ def _hub_id(stored: StoredModel) -> tuple[str | None, str | None]:
     return None, None
 
 
-def _base(folder: Path, destination: Place, stored: StoredModel) -> tuple[str, str | None]:
-    """A model under the adapters that transformers can load. If there is none yet, it is written."""
+def _adapter_base(folder: Path, destination: Place, stored: StoredModel) -> tuple[str, str | None]:
+    """The name and revision of the adapters' base model. If transformers could load none, it is written."""
     source = stored.source
     is_edited = (source.location.folder / "config.json").read_bytes() != source.small_files["config.json"]
     if not (stored.tuned or is_edited):
@@ -140,13 +157,14 @@ def _base(folder: Path, destination: Place, stored: StoredModel) -> tuple[str, s
         stored, model_config=dataclasses.replace(stored.model_config, lora=None), adapters=None
     )
     assert stored.run_settings
-    as_the_run_held_it = stored.run_settings.dtype or "float32"
-    dtype = as_the_run_held_it if stored.tuned else source.dtype
+    training_dtype = stored.run_settings.dtype or "float32"
+    dtype = training_dtype if stored.tuned else source.dtype
     _write_hf(folder / peft_export.BASE_FOLDER, bare, dtype)
     return str(base), None
 
 
-def _facts(stored: StoredModel, run: RunFolder) -> dict[str, Any]:
+def _card_facts(stored: StoredModel, run: RunFolder, given: ExportSettings) -> dict[str, Any]:
+    """What the model card says about the run."""
     settings, step = stored.run_settings, stored.step
     assert settings
     names = ("method", "lora_rank", "lora_alpha", "lora_targets", "seq_len", "batch_size", "learning_rate")
@@ -157,6 +175,16 @@ def _facts(stored: StoredModel, run: RunFolder) -> dict[str, Any]:
         **{name: getattr(settings, name) for name in names},
         "step": step,
     }
-    line = next((line for line in run.metrics() if line["step"] == step), {})
-    facts |= {name: round(line[name], 4) for name in ("loss", "eval_loss") if line.get(name) is not None}
+    if not given.use_ema:  # The losses in the metrics are not those of the moving average.
+        line = next((line for line in run.metrics() if line["step"] == step), {})
+        facts |= {name: round(line[name], 4) for name in ("loss", "eval_loss") if line.get(name) is not None}
+    if given.drop_router_bias:
+        facts["left_out"] = "The routers' bias, with which it was trained and its losses were measured."
+    if given.use_ema:
+        facts["weights"] = "a moving average"
+    if quantized := stored.model_config.quantize:
+        verb = "are for" if given.format == "peft" else "are merged into"
+        facts["note"] = (
+            f"The adapters were trained on an {quantized} copy of the base, and {verb} its original weights."
+        )
     return {name: value for name, value in facts.items() if value is not None}

@@ -1,10 +1,10 @@
-"""`grow`: a new model made from another. The weights stay on the host."""
+"""`grow`: upcycles a model into a larger one. The weights stay on the host."""
 
 import functools
 from pathlib import Path
 from typing import Any
 
-from tpu_tune.api.writing import require_new, require_nothing_lost
+from tpu_tune.api.exporting import require_new, require_nothing_lost
 from tpu_tune.checkpoints.exporters import hf_export, upcycling
 from tpu_tune.checkpoints.sources import in_memory
 from tpu_tune.checkpoints.stored import open_model
@@ -27,9 +27,9 @@ def grow(model: Any, output: PathLike, **settings: Any) -> Path:
         given = parse(GrowSettings, {"model": name, "output": output, **settings})
         stored = open_model(given.model, given.checkpoint, given.use_ema)
         require_nothing_lost(stored, given.drop_router_bias)
-        if bits := stored.model_config.quantize:
-            say(f"The run's adapters are merged into the original weights, not their {bits} copy.")
-        # Merged adapters, tuned weights and Gemma's norms plus 1 would all be rounded in a narrower type.
+        if quantized := stored.model_config.quantize:
+            say(f"The run's adapters are merged into the original weights, not their {quantized} copy.")
+        # Merged adapters, tuned weights and Gemma's norms plus 1 would all be rounded in a 16-bit type.
         is_changed = stored.tuned or stored.adapters or (given.experts and stored.model_config.norm_offset)
         dtype = given.dtype or ("float32" if is_changed else stored.source.dtype)
         read = functools.partial(stored.read_merged, dtype=dtype)
@@ -40,15 +40,16 @@ def grow(model: Any, output: PathLike, **settings: Any) -> Path:
                     "with --top-k 1 a token's one weight is always 1, so only the balance loss trains the "
                     "router."
                 )
-            grown = upcycling.with_experts(stored.source, read, experts, given.seed or 0)
+            upcycled = upcycling.with_experts(stored.source, read, experts, given.seed or 0)
         else:
-            grown = upcycling.deepened(stored.source, read, given.drop_layers or 0)
-        if not (destination := Place.of(given.output).path):
+            upcycled = upcycling.deepened(stored.source, read, given.drop_layers or 0)
+        destination = Place.of(given.output).path
+        if not destination:
             raise UserError(
                 "grow writes to a local folder. Choose one as --output, and copy it up afterwards."
             )
         require_new(Place.of(destination))
         with whole_or_nothing(destination) as folder:
-            hf_export.write_model(folder, stored.source, *grown, dtype)
+            hf_export.write_model(folder, stored.source, *upcycled, dtype)
             hf_export.write_tokenizer(folder, stored.source, stored.chat_tokenizer())
     return destination

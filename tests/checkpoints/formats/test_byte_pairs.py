@@ -10,7 +10,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 
 from tests.support import data, models, presets
 from tpu_tune.checkpoints.exporters import hf_export
-from tpu_tune.checkpoints.formats.tokenizer_export import Vocabulary
+from tpu_tune.checkpoints.formats.tokenizer_export import PresetTokenizerWriter
 from tpu_tune.checkpoints.stored import open_model
 
 # Merges that cross words, and a word that no merge leads to.
@@ -91,7 +91,7 @@ def test_an_export_to_keras_hub_keeps_another_familys_rules(tmp_path):
     original = llama_3()
     original.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)  # As GPT-2 splits.
     transformers.TokenizersBackend(tokenizer_object=original, eos_token=CONTROL[1]).save_pretrained(tmp_path)
-    vocabulary = Vocabulary(data.tokenizer_in(tmp_path), tmp_path / "tokenizer.model")
+    vocabulary = PresetTokenizerWriter(data.tokenizer_in(tmp_path), tmp_path / "tokenizer.model")
     vocabulary.write(tmp_path / "preset", "Llama3Tokenizer")
     ours = with_backbone(tmp_path / "preset", "llama3")
     assert ours.encode(TEXTS[0]) == original.encode(TEXTS[0]).ids != llama_3().encode(TEXTS[0]).ids

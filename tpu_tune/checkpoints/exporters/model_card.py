@@ -6,31 +6,34 @@ from typing import Any
 
 import yaml
 
-_LOADS = {
+_LIBRARY_AND_CALL = {
     "hf": ("transformers", 'transformers.AutoModelForCausalLM.from_pretrained("FOLDER")'),
     "peft": ("peft", 'peft.AutoPeftModelForCausalLM.from_pretrained("FOLDER")'),
     "keras-hub": ("keras-hub", 'keras_hub.models.CausalLM.from_preset("FOLDER")'),
 }
-_CHAT = "\nIt was tuned on chats. Write prompts with its chat template, as `apply_chat_template` does.\n"
+_CHAT_NOTE = "\nIt was tuned on chats. Write prompts with its chat template, as `apply_chat_template` does.\n"
 
 
 def write_card(
     folder: Path, kind: str, base: str, hub_id: str | None, facts: Mapping[str, Any], is_chat: bool
 ) -> None:
     """A card is meant to be published, so of a local `base` it gives the folder's name alone."""
-    library, call = _LOADS[kind]
+    library, call = _LIBRARY_AND_CALL[kind]
     header: dict[str, Any] = {
         "library_name": library,
         "pipeline_tag": "text-generation",
         "tags": ["tpu-tune"],
     }
-    header |= {"base_model": hub_id} if hub_id else {}
+    if hub_id:
+        header["base_model"] = hub_id
     shown = Path(base).name if Path(base).is_absolute() else base
     details = yaml.safe_dump({"base": shown, **facts}, sort_keys=False, allow_unicode=True)
     indented = "".join(f"    {line}\n" for line in details.splitlines())
-    (folder / "README.md").write_text(
+    text = (
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n# A model tuned with tpu-tune\n\n"
         f"The licence and the terms of use of its base model apply.\n\n{indented}\nTo load it:\n\n    "
-        f"{call}\n" + _CHAT * is_chat,
-        encoding="utf-8",
+        f"{call}\n"
     )
+    if is_chat:
+        text += _CHAT_NOTE
+    (folder / "README.md").write_text(text, encoding="utf-8")

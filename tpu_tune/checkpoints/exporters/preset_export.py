@@ -12,7 +12,7 @@ import numpy as np
 from tpu_tune import presets
 from tpu_tune.checkpoints.exporters import hf_export
 from tpu_tune.checkpoints.formats import h5_files
-from tpu_tune.checkpoints.formats.tokenizer_export import Vocabulary, warn_if_unsplit
+from tpu_tune.checkpoints.formats.tokenizer_export import PresetTokenizerWriter, warn_if_split_differently
 from tpu_tune.checkpoints.formats.tokenizer_import import read_class
 from tpu_tune.checkpoints.sources.preset_source import PresetSource
 from tpu_tune.checkpoints.sources.source import Source
@@ -39,7 +39,7 @@ def write_preset(
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
         if source.tokenizer_files:
-            warn_if_unsplit(read_class(folder)[0])
+            warn_if_split_differently(read_class(folder)[0])
     else:
         form, model_config, config = _converted(folder, source)
         if not chat and source.has_tokenizer and (own := source.tokenizer(Prompting())).has_own_template:
@@ -80,7 +80,7 @@ def write_preset(
 def _converted(folder: Path, source: Source) -> tuple[Form, ModelConfig, dict[str, Any]]:
     """Chooses the backbone for a Hugging Face model, and writes its tokenizer and preprocessor."""
     tokenizer = source.tokenizer(Prompting()) if source.has_tokenizer else None
-    vocabulary = tokenizer and Vocabulary(tokenizer, source.configs.folder / "tokenizer.model")
+    vocabulary = tokenizer and PresetTokenizerWriter(tokenizer, source.configs.folder / "tokenizer.model")
     classes = vocabulary.classes if vocabulary else []
     form, model_config, config = presets.describe(source.model_config, source.config["model_type"], classes)
     if source.as_hf()[0].carried:

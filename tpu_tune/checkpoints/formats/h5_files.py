@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tpu_tune.checkpoints.formats.safetensors_files import Tensor
+from tpu_tune.checkpoints.formats.mapped_tensors import MappedTensor
 from tpu_tune.errors import UserError
 from tpu_tune.storage.files import write_json
 
@@ -19,7 +19,7 @@ _TYPES = {"<f4": "F32", "<f2": "F16"}
 _FILE_BYTES = 10 * 2**30
 
 
-def list_tensors(file: Path) -> dict[str, Tensor]:
+def list_tensors(file: Path) -> dict[str, MappedTensor]:
     found = {}
 
     def note(name: str, node: Any) -> None:
@@ -29,9 +29,9 @@ def list_tensors(file: Path) -> dict[str, Tensor]:
             raise UserError(
                 f"{file} does not hold {name} as Keras writes it. Save the preset again with KerasHub."
             )
-        is_brain = str(node.attrs.get("dtype")) == "bfloat16" and node.dtype.itemsize == 2
-        kind = "BF16" if is_brain else _TYPES.get(node.dtype.str, node.dtype.name)
-        found[name.replace("_layer_checkpoint_dependencies", "layers")] = Tensor(
+        is_bfloat16 = str(node.attrs.get("dtype")) == "bfloat16" and node.dtype.itemsize == 2
+        kind = "BF16" if is_bfloat16 else _TYPES.get(node.dtype.str, node.dtype.name)
+        found[name.replace("_layer_checkpoint_dependencies", "layers")] = MappedTensor(
             file, offset, node.shape, kind
         )
 
@@ -49,21 +49,24 @@ def write_model(
     """Writes one file, or several and their index."""
     files: list[str] = []
     weight_map: dict[str, list[str]] = {}
-    total = held = 0
+    total = in_file = 0
     with contextlib.ExitStack() as open_files:
         for name, tensor in tensors:
-            if not files or held + tensor.nbytes > file_bytes:
+            if not files or in_file + tensor.nbytes > file_bytes:
                 open_files.close()
                 files.append(f"model_{len(files):05}.weights.h5")
                 # Through Python's own file, a full disk is an OSError and leaves HDF5 in order.
                 stream = open_files.enter_context((folder / files[-1]).open("w+b"))
-                file, held = open_files.enter_context(h5py.File(stream, "w")), 0
+                file = open_files.enter_context(h5py.File(stream, "w"))
+                in_file = 0
             dataset = file.create_dataset(name, data=tensor)
             if tensor.dtype.name == "bfloat16":
                 dataset.attrs["dtype"] = "bfloat16"
-            homes = weight_map.setdefault(dataset.parent.name, [])
-            homes += [] if files[-1] in homes else files[-1:]
-            total, held = total + tensor.nbytes, held + tensor.nbytes
+            group_files = weight_map.setdefault(dataset.parent.name, [])
+            if files[-1] not in group_files:
+                group_files.append(files[-1])
+            total += tensor.nbytes
+            in_file += tensor.nbytes
     if len(files) == 1:
         (folder / files[0]).rename(folder / SINGLE)
     else:

@@ -33,13 +33,11 @@ def read_proto(file: Path) -> Any:
 def to_tokenizer(proto: Any) -> tokenizers.Tokenizer:
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "tokenizer.model").write_bytes(proto.SerializeToString())
-        control = {
-            "bos_token": None,
-            "eos_token": None,
-        }  # Or it would add those that the proto's header names.
-        tokenizer = (
-            import_transformers().TokenizersBackend.from_pretrained(folder, **control).backend_tokenizer
+        # Without the Nones, it would add the tokens that the proto's header names.
+        loaded = import_transformers().TokenizersBackend.from_pretrained(
+            folder, bos_token=None, eos_token=None
         )
+    tokenizer = loaded.backend_tokenizer
     if proto.trainer_spec.model_type == proto.trainer_spec.WORD:
         vocabulary = {piece.piece: index for index, piece in enumerate(proto.pieces)}
         tokenizer.model = tokenizers.models.WordLevel(vocabulary, proto.trainer_spec.unk_piece)
@@ -51,15 +49,15 @@ def to_tokenizer(proto: Any) -> tokenizers.Tokenizer:
 
 
 def to_proto(tokenizer: tokenizers.Tokenizer) -> Any | None:
-    """The proto behind a converted BPE tokenizer, since transformers 5 saves none.
+    """Rebuilds the proto behind a converted BPE tokenizer, since transformers 5 saves none.
 
-    A merge's rank is its score.
+    A merge's rank becomes its score. None if SentencePiece cannot give the same ids.
     """
     model = json.loads(tokenizer.to_str())["model"]
     if model["type"] != "BPE" or not model["byte_fallback"]:
         return None
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
-    added = {token.content: token.special for token in tokenizer.get_added_tokens_decoder().values()}
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     proto = _Proto()
     proto.trainer_spec.model_type, proto.trainer_spec.byte_fallback = proto.trainer_spec.BPE, True
     proto.normalizer_spec.remove_extra_whitespaces = False
@@ -68,23 +66,20 @@ def to_proto(tokenizer: tokenizers.Tokenizer) -> Any | None:
     )
     kinds = _Proto.SentencePiece
     for token, _ in sorted(tokenizer.get_vocab().items(), key=lambda item: item[1]):
-        kind = (
-            kinds.BYTE
-            if re.fullmatch("<0x[0-9A-F]{2}>", token)
-            else kinds.USER_DEFINED
-            if token in added
-            else kinds.NORMAL
-        )
-        is_unknown = token == (model["unk_token"] or "<unk>")
-        proto.pieces.add(
-            piece=token,
-            score=-ranks.get(token, len(model["merges"])),
-            type=kinds.UNKNOWN if is_unknown else kind,
-        )
+        if token == (model["unk_token"] or "<unk>"):
+            kind = kinds.UNKNOWN
+        elif re.fullmatch("<0x[0-9A-F]{2}>", token):
+            kind = kinds.BYTE
+        elif token in added:
+            kind = kinds.USER_DEFINED
+        else:
+            kind = kinds.NORMAL
+        proto.pieces.add(piece=token, score=-ranks.get(token, len(model["merges"])), type=kind)
     return proto if agree(proto, tokenizer) else None
 
 
 def agree(proto: Any, tokenizer: tokenizers.Tokenizer) -> bool:
+    """Whether SentencePiece and `tokenizer` give the same ids for a few texts."""
     try:
         processor = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
     except RuntimeError:
@@ -93,6 +88,5 @@ def agree(proto: Any, tokenizer: tokenizers.Tokenizer) -> bool:
     if proto.trainer_spec.model_type == proto.trainer_spec.WORD:  # It has no ids for other words.
         words = [piece.piece.lstrip("▁") for piece in proto.pieces if piece.type == piece.NORMAL]
         probes = [" ".join(filter(None, words[:100]))]
-    return processor.encode(probes) == [
-        e.ids for e in tokenizer.encode_batch(probes, add_special_tokens=False)
-    ]
+    encodings = tokenizer.encode_batch(probes, add_special_tokens=False)
+    return processor.encode(probes) == [encoding.ids for encoding in encodings]

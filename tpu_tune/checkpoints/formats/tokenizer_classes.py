@@ -1,4 +1,4 @@
-"""What each of KerasHub's tokenizer classes stands for, and so leaves out of a preset's files."""
+"""KerasHub's tokenizer classes, and what each implies that a preset's files do not say."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ PROTO, VOCABULARY, MERGES = (
 )
 
 ORIGINAL = f"{ASSETS}/original.json"
-"""The Hugging Face tokenizer that one of our exports was made from. KerasHub passes over it."""
+"""The Hugging Face tokenizer that one of our exports was made from. KerasHub ignores it."""
 
 _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
@@ -16,24 +16,23 @@ _WORDS = (
 )
 
 
-class BytePairs(NamedTuple):
+class BpeRules(NamedTuple):
     """How a family's original tokenizer prepares text for its merges."""
 
     pattern: str | None
     """Matches a word. Tekken's is in the preset."""
-    composes: bool = False
-    """Whether text is normalized to NFC."""
-    takes_whole_words: bool = False
+    normalizes_nfc: bool = False
+    ignore_merges: bool = False
     """Whether a word in the vocabulary is one token even if no merges lead to it, as in tiktoken."""
     plain_tokens: tuple[str, ...] = ()
     """Added tokens that are not special: they are text that a chat may hold."""
 
 
-_LLAMA3_PAIRS = BytePairs(_WORDS % r"\p{N}{1,3}", takes_whole_words=True)
-_TEKKEN_PAIRS = BytePairs(None, takes_whole_words=True)
-_QWEN_PAIRS = BytePairs(
+_LLAMA3_RULES = BpeRules(_WORDS % r"\p{N}{1,3}", ignore_merges=True)
+_TEKKEN_RULES = BpeRules(None, ignore_merges=True)
+_QWEN_RULES = BpeRules(
     _WORDS % r"\p{N}",
-    composes=True,
+    normalizes_nfc=True,
     plain_tokens=(
         *("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"),
         *(
@@ -49,18 +48,18 @@ _QWEN_PAIRS = BytePairs(
 
 
 class TokenizerClass(NamedTuple):
-    byte_pairs: BytePairs | None
+    bpe_rules: BpeRules | None
     """None for SentencePiece."""
     start: str | None
     end: str
     template: str
     """The family's chat format."""
-    needs: tuple[str, ...] = ()
+    required_tokens: tuple[str, ...] = ()
     """Further tokens without which KerasHub refuses a vocabulary."""
 
     @property
     def is_bpe(self) -> bool:
-        return self.byte_pairs is not None
+        return self.bpe_rules is not None
 
     @property
     def assets(self) -> tuple[str, ...]:
@@ -69,22 +68,22 @@ class TokenizerClass(NamedTuple):
 
 _GEMMA = TokenizerClass(None, "<bos>", "<eos>", "gemma", ("<pad>",))
 _MISTRAL = TokenizerClass(None, "<s>", "</s>", "mistral")
-_QWEN3 = TokenizerClass(_QWEN_PAIRS, None, "<|im_end|>", "chatml", ("<|endoftext|>",))
+_QWEN3 = TokenizerClass(_QWEN_RULES, None, "<|im_end|>", "chatml", ("<|endoftext|>",))
 CLASSES = {
     "GemmaTokenizer": _GEMMA,
     "Gemma3Tokenizer": _GEMMA,
     "LlamaTokenizer": _MISTRAL._replace(template="llama2"),
     "Llama3Tokenizer": TokenizerClass(
-        _LLAMA3_PAIRS,
+        _LLAMA3_RULES,
         "<|begin_of_text|>",
         "<|end_of_text|>",
         "llama3",
         ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
     ),
     "MistralTokenizer": _MISTRAL,
-    "MistralTekkenTokenizer": _MISTRAL._replace(byte_pairs=_TEKKEN_PAIRS),
+    "MistralTekkenTokenizer": _MISTRAL._replace(bpe_rules=_TEKKEN_RULES),
     "MixtralTokenizer": _MISTRAL,
-    "QwenTokenizer": TokenizerClass(_QWEN_PAIRS, None, "<|endoftext|>", "chatml"),
+    "QwenTokenizer": TokenizerClass(_QWEN_RULES, None, "<|endoftext|>", "chatml"),
     "Qwen3Tokenizer": _QWEN3,
     "Qwen3MoeTokenizer": _QWEN3,
 }

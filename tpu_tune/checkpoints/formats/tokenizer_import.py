@@ -15,7 +15,7 @@ from tpu_tune.checkpoints.formats.tokenizer_classes import (
     ORIGINAL,
     PROTO,
     VOCABULARY,
-    BytePairs,
+    BpeRules,
     TokenizerClass,
 )
 from tpu_tune.data.chat import templates
@@ -28,76 +28,87 @@ _CONTROL_TOKEN = re.compile(r"<\|\w+\|>", re.ASCII)
 
 
 def read_class(preset: Path) -> tuple[TokenizerClass, Config]:
+    """The class of a preset's tokenizer, with the preset's own start and end tokens, and its config."""
     file = preset / "tokenizer.json"
     stored = Config(read_json(file), str(file))
     if (name := str(stored.get("class_name"))) not in CLASSES:
         stored.refuse("class_name", f"tpu-tune knows {', '.join(CLASSES)}")
     config, usual = stored.part("config"), CLASSES[name]
-    return usual._replace(
-        start=config.get("bos_token", usual.start), end=config.get("eos_token", usual.end)
-    ), config
+    start, end = config.get("bos_token", usual.start), config.get("eos_token", usual.end)
+    return usual._replace(start=start, end=end), config
 
 
 def convert(preset: Path, folder: Path, with_template: bool) -> None:
-    """`with_template` adds the family's chat format, if the vocabulary has its markers."""
+    """Writes the files to `folder`.
+
+    `with_template` adds the family's chat template, if the vocabulary has its markers.
+    """
     kind, config = read_class(preset)
     markers = templates.markers(kind.template)
+    markers_can_be_special = True
     if (preset / ORIGINAL).is_file():
-        tokenizer, can_register = _original(preset / ORIGINAL), True
-    elif kind.byte_pairs:
-        tokenizer, can_register = _bpe(preset, config, kind.byte_pairs), True
+        tokenizer = _original(preset / ORIGINAL)
+    elif kind.bpe_rules:
+        tokenizer = _bpe(preset, config, kind.bpe_rules)
     else:
         proto = sentencepieces.read_proto(preset / PROTO)
-        tokenizer = sentencepieces.to_tokenizer(proto)
-        if not sentencepieces.agree(proto, tokenizer):
-            raise UserError(
-                f"{preset / PROTO} has options that transformers lacks, so text would get other ids than in "
-                "pre-training. Use the model's Hugging Face id, or give input_ids to a copy of the preset "
-                "without its tokenizer.json."
-            )
+        tokenizer = _sentencepiece(proto, preset / PROTO)
         shutil.copyfile(preset / PROTO, folder / "tokenizer.model")
-        can_register = (
-            not proto.normalizer_spec.add_dummy_prefix
-        )  # Or the text after a marker would gain a space.
-    for token in filter(None, (kind.start, kind.end)):
+        # With a dummy prefix, the text after a special token would gain a space.
+        markers_can_be_special = not proto.normalizer_spec.add_dummy_prefix
+    start_and_end = [token for token in (kind.start, kind.end) if token]
+    for token in start_and_end:
         if tokenizer.token_to_id(token) is None:
             raise UserError(f"The vocabulary in {preset} lacks {token}, which its tokenizer's class needs.")
     known = [marker for marker in markers if tokenizer.token_to_id(marker) is not None]
-    tokenizer.add_special_tokens([*filter(None, (kind.start, kind.end)), *(known if can_register else ())])
-    adds_start = bool(kind.start) and _adds_start(preset)
+    tokenizer.add_special_tokens(start_and_end + known if markers_can_be_special else start_and_end)
+    ids = _write_tokenizer(folder, tokenizer, kind, adds_start=bool(kind.start) and _adds_start(preset))
+    if (preset / templates.FILE).is_file():
+        shutil.copyfile(preset / templates.FILE, folder / templates.FILE)
+    elif with_template and (known == markers or kind.template in templates.PLAIN_MARKERS):
+        no_gap = "{%- set gap = '' -%}\n" if kind.template == "mistral" and known == markers else ""
+        (folder / templates.FILE).write_text(no_gap + templates.shipped(kind.template), encoding="utf-8")
+        if ends := [tokenizer.token_to_id(marker) for marker in known if marker in templates.TURN_ENDS]:
+            ids["eos_token_id"] = list(dict.fromkeys([ids["eos_token_id"], *ends]))
+    write_json(folder / "generation_config.json", ids)
+
+
+def _write_tokenizer(
+    folder: Path, tokenizer: tokenizers.Tokenizer, kind: TokenizerClass, adds_start: bool
+) -> dict[str, Any]:
+    """Writes tokenizer.json and tokenizer_config.json, and gives the ids for generation_config.json."""
     if kind.start and adds_start:
         start = [(kind.start, tokenizer.token_to_id(kind.start))]
         tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
             [kind.start, "$A"], special_tokens=start
         )
     tokenizer.save(str(folder / "tokenizer.json"))
-    pad = next((token for token in ("<pad>", "<|endoftext|>") if token in kind.needs), kind.end)
+    pad = next((token for token in ("<pad>", "<|endoftext|>") if token in kind.required_tokens), kind.end)
     names = {"bos_token": kind.start, "eos_token": kind.end, "pad_token": pad}
-    for_images = {name: token for name, token in _IMAGE_TOKENS.items() if tokenizer.token_to_id(token)}
-    write_json(
-        folder / "tokenizer_config.json",
-        {"tokenizer_class": "PreTrainedTokenizerFast", **names}
-        | {"add_bos_token": adds_start, "add_eos_token": False}  # Ollama reads nothing else.
-        | (for_images if for_images == _IMAGE_TOKENS else {}),
-    )
-    ids: dict[str, Any] = {
-        f"{name}_id": tokenizer.token_to_id(token) for name, token in names.items() if token
-    }
-    if (preset / templates.FILE).is_file():
-        shutil.copyfile(preset / templates.FILE, folder / templates.FILE)
-    elif with_template and (known == markers or kind.template in templates.PLAIN_MARKERS):
-        tight = "{%- set gap = '' -%}\n" if kind.template == "mistral" and known == markers else ""
-        (folder / templates.FILE).write_text(tight + templates.shipped(kind.template), encoding="utf-8")
-        if ends := [tokenizer.token_to_id(marker) for marker in known if marker in templates.TURN_ENDS]:
-            ids["eos_token_id"] = list(dict.fromkeys([ids["eos_token_id"], *ends]))
-    write_json(folder / "generation_config.json", ids)
+    config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **names}
+    config |= {"add_bos_token": adds_start, "add_eos_token": False}  # Ollama reads nothing else.
+    if all(tokenizer.token_to_id(token) for token in _IMAGE_TOKENS.values()):
+        config |= _IMAGE_TOKENS
+    write_json(folder / "tokenizer_config.json", config)
+    return {f"{name}_id": tokenizer.token_to_id(token) for name, token in names.items() if token}
 
 
 def _adds_start(preset: Path) -> bool:
     file = preset / "preprocessor.json"
-    return not file.is_file() or Config(read_json(file), str(file)).part("config").switch(
-        "add_start_token", True
-    )
+    if not file.is_file():
+        return True
+    return Config(read_json(file), str(file)).part("config").switch("add_start_token", True)
+
+
+def _sentencepiece(proto: Any, file: Path) -> tokenizers.Tokenizer:
+    tokenizer = sentencepieces.to_tokenizer(proto)
+    if not sentencepieces.agree(proto, tokenizer):
+        raise UserError(
+            f"{file} has options that transformers lacks, so text would get other ids than in pre-training. "
+            "Use the model's Hugging Face id, or give input_ids to a copy of the preset without its "
+            "tokenizer.json."
+        )
+    return tokenizer
 
 
 def _original(file: Path) -> tokenizers.Tokenizer:
@@ -107,14 +118,15 @@ def _original(file: Path) -> tokenizers.Tokenizer:
         raise UserError(f"{file} is no tokenizer: {error}. Download or copy it again.") from None
 
 
-def _bpe(preset: Path, config: Config, rules: BytePairs) -> tokenizers.Tokenizer:
-    vocabulary, lines = read_json(preset / VOCABULARY), read_text(preset / MERGES).split("\n")
+def _bpe(preset: Path, config: Config, rules: BpeRules) -> tokenizers.Tokenizer:
+    vocabulary = read_json(preset / VOCABULARY)
+    lines = read_text(preset / MERGES).split("\n")
     merges: Any = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version:")]
     pattern = config.get("split_pattern") or rules.pattern
     if not pattern:
         config.refuse("split_pattern", "this class of tokenizer needs one")
     try:
-        model = tokenizers.models.BPE(vocabulary, merges, ignore_merges=rules.takes_whole_words)
+        model = tokenizers.models.BPE(vocabulary, merges, ignore_merges=rules.ignore_merges)
         into_words = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
     except Exception as error:  # tokenizers raises bare Exceptions.
         raise UserError(
@@ -122,7 +134,7 @@ def _bpe(preset: Path, config: Config, rules: BytePairs) -> tokenizers.Tokenizer
             "again."
         ) from None
     tokenizer = tokenizers.Tokenizer(model)
-    steps: list[Any] = [normalizers.NFC()] if rules.composes else []
+    steps: list[Any] = [normalizers.NFC()] if rules.normalizes_nfc else []
     if config.switch("add_prefix_space", False):
         steps.append(normalizers.Prepend(" "))
     if steps:
@@ -134,9 +146,7 @@ def _bpe(preset: Path, config: Config, rules: BytePairs) -> tokenizers.Tokenizer
     return tokenizer
 
 
-def _added_tokens(
-    vocabulary: dict[str, int], config: Config, rules: BytePairs
-) -> list[tokenizers.AddedToken]:
+def _added_tokens(vocabulary: dict[str, int], config: Config, rules: BpeRules) -> list[tokenizers.AddedToken]:
     """A preset keeps them among its other tokens, and may list only those that KerasHub needs."""
     listed = {*(config.get("unsplittable_tokens") or ()), *rules.plain_tokens}
     return [

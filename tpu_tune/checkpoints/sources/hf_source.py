@@ -11,7 +11,7 @@ import numpy as np
 
 from tpu_tune import families
 from tpu_tune.checkpoints.formats import safetensors_files
-from tpu_tune.checkpoints.formats.safetensors_files import Tensor
+from tpu_tune.checkpoints.formats.mapped_tensors import MappedTensor, are_equal
 from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.checkpoints.sources.source import Source
 from tpu_tune.data.tokenization import tokenizer
@@ -19,8 +19,8 @@ from tpu_tune.errors import UserError
 from tpu_tune.families.family import Family
 from tpu_tune.model.config import EMBEDDINGS, HEAD, weights
 
-_COMPANIONS = (*tokenizer.FILES, "generation_config.json")
-_FOR_IMAGES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
+_TOKENIZER_FILES = (*tokenizer.FILES, "generation_config.json")
+_IMAGE_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 
 
 class HfSource(Source):
@@ -29,15 +29,17 @@ class HfSource(Source):
     def __init__(
         self, location: Location, config: dict[str, Any], configs: Location, is_untied: bool = False
     ) -> None:
-        """`is_untied` says that the files are known to hold such a head, whether or not they are at hand."""
+        """`is_untied` says that the files are known to hold such a head, even if they are not downloaded."""
         super().__init__(location, config, configs)
         self._family, self.model_config, self.dropouts = families.recognize(config, self.name)
         untied = dataclasses.replace(self.model_config, tied_head=False)
         self._embeddings, self._head = (
             f"{self._family.module(weights(untied)[path])}.weight" for path in (EMBEDDINGS, HEAD)
         )
-        if self.model_config.tied_head and (is_untied or self._has_own_head(self._tensors_at_hand())):
-            self.model_config, self.config, self.is_untied = untied, _untied(config), True
+        if self.model_config.tied_head and (is_untied or self._has_own_head(self._downloaded_tensors())):
+            self.model_config = untied
+            self.config = _untied(config)
+            self.is_untied = True
         self.storage = self._family.storage(self.model_config)
 
     def as_hf(self) -> tuple[Family, dict[str, Any]]:
@@ -45,7 +47,8 @@ class HfSource(Source):
 
     @functools.cached_property
     def tokenizer_files(self) -> list[Path]:
-        return self.configs.files(_COMPANIONS + _FOR_IMAGES * bool(self._family.carried))
+        image_files = _IMAGE_FILES if self._family.carried else ()
+        return self.configs.files(_TOKENIZER_FILES + image_files)
 
     @property
     def companions(self) -> list[Path]:
@@ -55,7 +58,7 @@ class HfSource(Source):
         if prefixes := self._family.carried:
             yield from ((name, t.map()) for name, t in self.tensors.items() if name.startswith(prefixes))
 
-    def _list_tensors(self) -> dict[str, Tensor]:
+    def _list_tensors(self) -> dict[str, MappedTensor]:
         found = self._tensors_in(self.location)
         if not self.model_config.tied_head:
             if self._head not in found and self._embeddings in found:
@@ -73,31 +76,33 @@ class HfSource(Source):
             found[self._embeddings] = found.pop(self._head)
         return found
 
-    def _tensors_at_hand(self) -> dict[str, Tensor]:
+    def _downloaded_tensors(self) -> dict[str, MappedTensor]:
         """Nothing is fetched for this. Missing or damaged weights are reported when they are read."""
         with contextlib.suppress(UserError):
             return self._tensors_in(Location(str(self.location.folder)))
         return {}
 
-    def _tensors_in(self, location: Location) -> dict[str, Tensor]:
+    def _tensors_in(self, location: Location) -> dict[str, MappedTensor]:
         files = location.weight_files(safetensors_files.SINGLE, safetensors_files.INDEX)
         found = {
             name: tensor for file in files for name, tensor in safetensors_files.list_tensors(file).items()
         }
-        return {self._published(name): tensor for name, tensor in found.items()}
+        return {self._name_in_files(name): tensor for name, tensor in found.items()}
 
-    def _has_own_head(self, found: dict[str, Tensor]) -> bool:
+    def _has_own_head(self, found: dict[str, MappedTensor]) -> bool:
         has_both = self._head in found and self._embeddings in found
-        return has_both and not safetensors_files.are_equal(found[self._head], found[self._embeddings])
+        return has_both and not are_equal(found[self._head], found[self._embeddings])
 
-    def _published(self, name: str) -> str:
+    def _name_in_files(self, name: str) -> str:
         """Some tools save a multimodal model under the names that it has once it is loaded."""
         stored, loaded = self._family.loaded_as
         if not loaded:
             return name
         if name.startswith(loaded):
             return stored + name.removeprefix(loaded)
-        return f"language_model.{name}" if name.startswith("lm_head") else name.removeprefix("model.")
+        if name.startswith("lm_head"):
+            return f"language_model.{name}"
+        return name.removeprefix("model.")
 
     def _may_be_unused(self, name: str) -> bool:
         """Old files store the rotary frequencies, and some store a tied head a second time."""
@@ -107,6 +112,6 @@ class HfSource(Source):
 
 
 def _untied(config: dict[str, Any]) -> dict[str, Any]:
-    """For tools that go by the config alone, and would leave the head out."""
+    """`config` with its head untied, or tools that go by the config alone would leave the head out."""
     towers = {"text_config": _untied(config["text_config"])} if config.get("text_config") else {}
     return config | towers | {"tie_word_embeddings": False}

@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face Hub, with the next step for each way that it fails.
+"""Downloads from the Hugging Face Hub, and turns each failure into an error with its fix.
 
 huggingface_hub resumes a transfer that is cut, and gives up after five tries in a row that bring nothing.
 """
@@ -20,13 +20,13 @@ from tpu_tune.errors import UserError
 from tpu_tune.storage import disk
 
 
-class Download:
+class HubDownload:
     """One commit of a model. Opening it fetches config.json alone, or else an adapter's config."""
 
     def __init__(self, name: str, revision: str | None) -> None:
         self.name = name.removeprefix("hf://")
         self.offline: UserError | None = None
-        """Why only the files in the cache can be had."""
+        """Set once the Hub cannot be reached: the error to raise for a file that is not in the cache."""
         self.folder = self._fetch_config(revision).parent
         self.revision = self.folder.name
 
@@ -50,7 +50,7 @@ class Download:
             download()
         # If its own listing is cut, snapshot_download returns as though it were done.
         if not all((self.folder / file.filename).is_file() for file in files):
-            raise _cut(self.name, "no list of files")
+            raise _interrupted(self.name, "no list of files")
 
     def _fetch_config(self, revision: str | None) -> Path:
         download = functools.partial(huggingface_hub.hf_hub_download, self.name)
@@ -89,12 +89,7 @@ def _explained(model: str) -> Iterator[None]:
     try:
         yield
     # The HTTP client's errors are no OSErrors. Xet, which carries large files, raises RuntimeErrors.
-    except (
-        OSError,
-        errors.HFValidationError,
-        utils.httpx.HTTPError,
-        RuntimeError,
-    ) as error:
+    except (OSError, errors.HFValidationError, utils.httpx.HTTPError, RuntimeError) as error:
         raise _explanation(model, error) from None
 
 
@@ -120,7 +115,7 @@ def _explanation(model: str, error: BaseException) -> UserError:
             f"Cannot write {model} to {_cache()}: {error.strerror}. Check its permissions, or move the cache "
             f"with {_cache_variable()}."
         )
-    return _cut(model, f"{type(error).__name__}: {_quoted(str(error))}")
+    return _interrupted(model, f"{type(error).__name__}: {_quoted(str(error))}")
 
 
 def _refusal(model: str, error: errors.HfHubHTTPError) -> UserError:
@@ -149,7 +144,7 @@ def _unknown(model: str) -> UserError:
     )
 
 
-def _cut(model: str, detail: str) -> UserError:
+def _interrupted(model: str, detail: str) -> UserError:
     return UserError(
         f"The download of {model} was cut off ({detail}). Check the network, and run the same command "
         "again: the files that are whole stay in the cache."
@@ -157,7 +152,7 @@ def _cut(model: str, detail: str) -> UserError:
 
 
 def _quoted(text: str) -> str:
-    """Another's text as one short line, without the token, or the signature in a download's address."""
+    """A server's or library's text as one short line, without the token or a URL's signature."""
     if token := huggingface_hub.get_token():
         text = text.replace(token, "[token]")
     text = re.sub(r"(https?://[^\s?]+)\?\S+", r"\1", text)

@@ -22,18 +22,18 @@ def is_keras_hub_model(model: Any) -> bool:
 
 @contextlib.contextmanager
 def as_preset(model: Any, config_only: bool = False) -> Iterator[Any]:
-    """`model` as it is, or a preset folder that lasts for this block."""
+    """Yields a name as it is. For a KerasHub model, yields a preset folder that lasts for the context."""
     if not is_keras_hub_model(model):
         yield model
         return
     keep_tensorflow_off_accelerators()
     config = keras.saving.serialize_keras_object(getattr(model, "backbone", model))
     recognize(config, type(model).__name__)
-    place = cache_folder("scratch")  # The usual temporary folder may be memory.
+    scratch = cache_folder("scratch")  # The usual temporary folder may be memory.
     with contextlib.ExitStack() as stack:
         try:
-            place.mkdir(parents=True, exist_ok=True)
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=place))) / "preset"
+            scratch.mkdir(parents=True, exist_ok=True)
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch))) / "preset"
             folder.mkdir()
             if config_only:
                 write_json(folder / "config.json", config)
@@ -45,6 +45,6 @@ def as_preset(model: Any, config_only: bool = False) -> Iterator[Any]:
                 model.save_to_preset(str(folder))
         except (OSError, RuntimeError) as error:
             raise UserError(
-                f"Cannot save the model in {place}: {error}. Free some space, or set XDG_CACHE_HOME."
+                f"Cannot save the model in {scratch}: {error}. Free some space, or set XDG_CACHE_HOME."
             ) from None
         yield str(folder)

@@ -1,4 +1,4 @@
-"""Downloads from Kaggle through kagglehub, with the next step for each way that it fails."""
+"""Downloads from Kaggle through kagglehub, and turns each failure into an error with its fix."""
 
 import contextlib
 import errno
@@ -77,7 +77,7 @@ def _preset_handles() -> dict[str, str]:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-class Download:
+class KaggleDownload:
     """One version of a Kaggle model. Opening it fetches config.json alone."""
 
     def __init__(self, name: str) -> None:
@@ -87,13 +87,12 @@ class Download:
                 f"{name} is no Kaggle handle. One looks like kaggle://keras/gemma/keras/gemma_2b_en/3."
             )
         self.offline: UserError | None = None
+        """Set once Kaggle cannot be reached: the error to raise for a file that is not in the cache."""
         try:
-            config = self._get("config.json")
+            config = self._download("config.json")
         except _Unreachable as error:
-            config, self.offline = (
-                self._get(None) / "config.json",
-                error,
-            )  # A whole model in the cache needs no network.
+            config = self._download(None) / "config.json"  # A whole model in the cache needs no network.
+            self.offline = error
         except FileNotFoundError:
             raise UserError(
                 f"Kaggle has no model {name} with a config.json. Check the spelling and the version."
@@ -109,7 +108,7 @@ class Download:
         for name in names:
             try:
                 if not self.offline:
-                    self._get(name)
+                    self._download(name)
             except FileNotFoundError:
                 pass
             except _Unreachable as error:
@@ -141,22 +140,23 @@ class Download:
         return private_apis.kaggle_file_is_complete(self._handle, name)
 
     def _partial_bytes(self, name: str) -> int | None:
-        """How much has come of a file that is begun and not whole."""
+        """The bytes so far of a file whose download is unfinished."""
         file = self._cached(name)
         return file.stat().st_size if file.is_file() and not self._is_whole(name) else None
 
-    def _get(self, path: str | None) -> Path:
-        """kagglehub resumes a file that it has begun, but does not try again by itself."""
+    def _download(self, path: str | None) -> Path:
+        """One file, or the whole model. kagglehub resumes a partial file, but does not retry by itself."""
         tries, furthest = 0, 0
         while True:
             try:
-                return self._try(path)
-            except (_Cut, _Unreachable) as error:
+                return self._download_once(path)
+            except (_Interrupted, _Unreachable) as error:
                 reached = self._partial_bytes(path) if path else None
                 if reached is None and isinstance(error, _Unreachable):
                     raise
-                tries = 1 if (reached or 0) > furthest else tries + 1
-                furthest = max(furthest, reached or 0)
+                if reached and reached > furthest:
+                    tries, furthest = 0, reached
+                tries += 1
                 if tries == _TRIES:
                     raise UserError(
                         f"The download of {PREFIX}{self._handle} was cut off, and {_TRIES} tries got no "
@@ -165,7 +165,7 @@ class Download:
                 warn(f"the download of {path or 'the model'} from Kaggle was cut off. Resuming it.")
                 time.sleep(_PAUSE_SECONDS * tries)
 
-    def _try(self, path: str | None) -> Path:
+    def _download_once(self, path: str | None) -> Path:
         with contextlib.redirect_stdout(sys.stderr):  # Its progress would mix with our results.
             import kagglehub
 
@@ -176,10 +176,8 @@ class Download:
 
     def _explained(self, error: Exception) -> Exception:
         status = getattr(getattr(error, "response", None), "status_code", None)
-        name, page = (
-            PREFIX + self._handle,
-            "https://www.kaggle.com/models/" + "/".join(self._handle.split("/")[:2]),
-        )
+        name = PREFIX + self._handle
+        page = "https://www.kaggle.com/models/" + "/".join(self._handle.split("/")[:2])
         if status == 404 or "is not present in the model files" in str(error):
             return FileNotFoundError()
         if status in (401, 403) and not private_apis.kaggle_has_credentials():
@@ -198,7 +196,7 @@ class Download:
         if isinstance(
             error, (requests.exceptions.ChunkedEncodingError, private_apis.kaggle_checksum_error())
         ):
-            return _Cut()
+            return _Interrupted()
         if isinstance(error, requests.RequestException):
             return _Unreachable(
                 f"{name} is not whole in the download cache, and Kaggle cannot be reached. Check the "
@@ -220,8 +218,8 @@ class Download:
 
 
 class _Unreachable(UserError):
-    pass
+    """Kaggle did not answer."""
 
 
-class _Cut(Exception):
-    pass
+class _Interrupted(Exception):
+    """A transfer broke off, or what arrived was corrupt."""

@@ -13,15 +13,16 @@ from tpu_tune.storage.files import read_json, user_path
 from tpu_tune.storage.places import Mirror
 
 ADAPTER_CONFIG = "adapter_config.json"
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".pkl", ".ckpt")
 
 
 class Location:
-    """`name` and `revision` find the same files again."""
+    """`folder` holds the files that have been fetched. `name` and `revision` find the same files again."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         path = user_path(name)
         self.revision: str | None = None
-        self._download: hub.Download | kaggle.Download | Mirror | None = None
+        self._download: hub.HubDownload | kaggle.KaggleDownload | Mirror | None = None
         if path.is_dir():
             self.folder = path.resolve()
             self.name = str(self.folder)
@@ -37,10 +38,10 @@ class Location:
                 f"The model folder {name} does not exist. Give the folder that holds config.json."
             )
         elif kaggle.is_named(name):
-            self._download = kaggle.Download(name if "/" in name else kaggle.preset_handle(name))
+            self._download = kaggle.KaggleDownload(name if "/" in name else kaggle.preset_handle(name))
             self.name, self.folder = self._download.name, self._download.folder
         else:
-            self._download = hub.Download(name, revision)
+            self._download = hub.HubDownload(name, revision)
             self.name, self.folder = self._download.name, self._download.folder
             self.revision = self._download.revision
 
@@ -56,7 +57,9 @@ class Location:
 
     def missing(self, message: str) -> UserError:
         """The error for a file that `files` did not give, which the network may be to blame for."""
-        return (self._download and self._download.offline) or UserError(message)
+        if self._download and self._download.offline:
+            return self._download.offline
+        return UserError(message)
 
     def required(self, names: Sequence[str]) -> list[Path]:
         found = self.files(names)
@@ -70,25 +73,24 @@ class Location:
         if found := self.files([single]):
             return found
         if not self.files([index]):
-            pickles = sorted(
-                f.name for f in self.folder.iterdir() if f.suffix in (".bin", ".pt", ".pth", ".pkl", ".ckpt")
-            )
-            raise self.missing(
-                f"{self.name} has no {single}. tpu-tune never opens pickles such as "
-                f"{pickles[0] if pickles else 'pytorch_model.bin'}: if you trust one, load it in the "
-                "library that wrote it, and save it again with save_pretrained."
-                if single.endswith(".safetensors")
-                else f"{self.name} has neither {single} nor {index}. Download or copy the preset again."
-            )
+            raise self._no_weights(single, index)
         weight_map = read_json(self.folder / index).get("weight_map")
-        entries = weight_map.values() if isinstance(weight_map, dict) else ()
-        names = sorted(
-            {str(name) for entry in entries for name in (entry if isinstance(entry, list) else [entry])}
-        )
-        if not names or any(
-            Path(name).name != name or Path(name).suffix != Path(single).suffix for name in names
-        ):
-            raise UserError(
-                f"{self.folder / index} must map tensors to {Path(single).suffix} files in its own folder."
+        names: set[str] = set()
+        for entry in weight_map.values() if isinstance(weight_map, dict) else ():
+            names.update(map(str, entry if isinstance(entry, list) else [entry]))  # Keras writes lists.
+        suffix = Path(single).suffix
+        if not names or any(Path(name).name != name or Path(name).suffix != suffix for name in names):
+            raise UserError(f"{self.folder / index} must map tensors to {suffix} files in its own folder.")
+        return self.required(sorted(names))
+
+    def _no_weights(self, single: str, index: str) -> UserError:
+        if not single.endswith(".safetensors"):
+            return self.missing(
+                f"{self.name} has neither {single} nor {index}. Download or copy the preset again."
             )
-        return self.required(names)
+        pickles = (file.name for file in self.folder.iterdir() if file.suffix in _PICKLE_SUFFIXES)
+        example = min(pickles, default="pytorch_model.bin")
+        return self.missing(
+            f"{self.name} has no {single}. tpu-tune never opens pickles such as {example}: if you trust one, "
+            "load it in the library that wrote it, and save it again with save_pretrained."
+        )

@@ -9,6 +9,7 @@ import numpy as np
 
 from tpu_tune.checkpoints.exporters.peft_export import ADAPTER_FILE, BASE_FOLDER
 from tpu_tune.checkpoints.formats import peft_modules, safetensors_files
+from tpu_tune.checkpoints.formats.mapped_tensors import MappedTensor
 from tpu_tune.checkpoints.formats.peft_modules import Module
 from tpu_tune.checkpoints.sources.location import ADAPTER_CONFIG, Location
 from tpu_tune.checkpoints.sources.source import Source
@@ -82,7 +83,7 @@ class PeftAdapter:
         every = peft_modules.modules(family, source.model_config)
         parameters = tuple(map(str, self._config.get("target_parameters") or ()))
         adapted = [module for module in every if not module.is_bank or module.name.endswith(parameters)]
-        found: dict[tuple[Module, int], list[safetensors_files.Tensor]] = {}
+        found: dict[tuple[Module, int], list[MappedTensor]] = {}
         for module in adapted:
             for block in range(source.model_config.layers):
                 names = [
@@ -125,9 +126,7 @@ class PeftAdapter:
     def digest(self) -> str:
         return key_of([hashlib.sha256(array.tobytes()).hexdigest() for array in self._arrays.values()])
 
-    def _fill(
-        self, module: Module, block: int, rank: int, pair: list[safetensors_files.Tensor], scale: float
-    ) -> None:
+    def _fill(self, module: Module, block: int, rank: int, pair: list[MappedTensor], scale: float) -> None:
         a, b = (module.stored(leaf, rank) for leaf in ("lora_a", "lora_b"))
         for stored, tensor in zip((a, b), pair, strict=True):
             if tensor.shape != stored.shape:

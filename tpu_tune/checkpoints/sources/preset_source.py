@@ -11,7 +11,7 @@ import numpy as np
 
 from tpu_tune import families, presets
 from tpu_tune.checkpoints.formats import h5_files, tokenizer_import
-from tpu_tune.checkpoints.formats.safetensors_files import Tensor
+from tpu_tune.checkpoints.formats.mapped_tensors import MappedTensor
 from tpu_tune.checkpoints.formats.tokenizer_classes import ORIGINAL
 from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.checkpoints.sources.source import Source
@@ -76,7 +76,7 @@ class PresetSource(Source):
             tensor = self.tensors[keras].map()
             yield hf, tensor.transpose(axes) if axes else tensor
 
-    def _list_tensors(self) -> dict[str, Tensor]:
+    def _list_tensors(self) -> dict[str, MappedTensor]:
         if caveat := self.form.caveat(self.model_config):
             warn(
                 f"KerasHub 0.32 {caveat}. tpu-tune follows the config, so its logits differ from KerasHub's."

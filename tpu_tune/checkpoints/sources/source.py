@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tpu_tune.checkpoints.formats.safetensors_files import Tensor
-from tpu_tune.checkpoints.sources.banks import ScatteredBank
+from tpu_tune.checkpoints.formats.mapped_tensors import MappedTensor, StackedExperts
 from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.data.tokenization.tokenizer import VOCABULARIES, Tokenizer
@@ -60,7 +59,7 @@ class Source(abc.ABC):
         """The tensors that are not tuned, such as a vision tower's, in Hugging Face's form."""
 
     @abc.abstractmethod
-    def _list_tensors(self) -> dict[str, Tensor]: ...
+    def _list_tensors(self) -> dict[str, MappedTensor]: ...
 
     @abc.abstractmethod
     def _may_be_unused(self, name: str) -> bool: ...
@@ -117,10 +116,10 @@ class Source(abc.ABC):
         stored = next(stored for stored in self.storage if weight in stored.parts)
         for block in blocks(self.model_config, weight):
             tensors = [self.tensors[name] for name in stored.names(block)]
-            yield ScatteredBank(tensors) if stored.apart else stored.part(tensors[0].map(), weight)
+            yield StackedExperts(tensors) if stored.apart else stored.part(tensors[0].map(), weight)
 
     @functools.cached_property
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, MappedTensor]:
         """The stored tensors, checked against the config."""
         found = self._list_tensors()
         wanted = {
@@ -150,7 +149,7 @@ class Source(abc.ABC):
         return found
 
 
-def _fingerprint(tensors: dict[str, Tensor]) -> str:
+def _fingerprint(tensors: dict[str, MappedTensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(tensors):
         digest.update(name.encode() + tensors[name].samples())
