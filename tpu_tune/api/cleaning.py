@@ -1,4 +1,4 @@
-"""`data clean`."""
+"""`data clean`: filters, deduplicates and redacts a data set."""
 
 import contextlib
 import gzip
@@ -19,11 +19,12 @@ def clean_data(data: Any, output: PathLike, **settings: Any) -> CleaningReport:
     """Writes the rows of `data` that pass every stage to the new JSON Lines file `output`, and a report
     beside it. Takes the settings of `tpu-tune data clean` as keywords."""
     given = parse(CleanSettings, python_objects.with_names({"data": data, "output": output, **settings}))
-    path, details = _outputs(given)
+    path, report_path = _outputs(given)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
-            draft, opener = Path(folder) / path.name, gzip.open if path.suffix == ".gz" else open
+            draft = Path(folder) / path.name
+            opener = gzip.open if path.suffix == ".gz" else open
             # Half of a surrogate pair, in a column that is not trained, stays the JSON escape that it was.
             with (
                 contextlib.ExitStack() as scratch,
@@ -33,12 +34,14 @@ def clean_data(data: Any, output: PathLike, **settings: Any) -> CleaningReport:
                     given, lambda: scratch.enter_context(tempfile.TemporaryFile(dir=folder))
                 )
                 pipeline.write(file)
-            firsts = {
+            first_of_each_stage = {
                 e["stage"]: f"{e['file']}, line {e['line']}: {e['reason']}" for e in pipeline.events[::-1]
             }
             counts = pipeline.read, pipeline.kept, pipeline.removed
-            report = CleaningReport(str(path), str(details), *counts, firsts, dict(pipeline.redactions))
-            write_json(details, report.to_dict() | {"rows": pipeline.events})
+            report = CleaningReport(
+                str(path), str(report_path), *counts, first_of_each_stage, dict(pipeline.redactions)
+            )
+            write_json(report_path, report.to_dict() | {"rows": pipeline.events})
             draft.rename(path)
     except OSError as error:
         raise UserError(
@@ -54,11 +57,11 @@ def _outputs(given: CleanSettings) -> tuple[Path, Path]:
     name = path.name.removesuffix(".gz")
     if "://" in given.output or not name.endswith(".jsonl"):
         raise UserError(f"--output must be a local .jsonl or .jsonl.gz file, such as {path.stem}.jsonl.")
-    details = path.with_name(f"{name.removesuffix('.jsonl')}.report.json")
-    for file in (path, details):
+    report_path = path.with_name(f"{name.removesuffix('.jsonl')}.report.json")
+    for file in (path, report_path):
         if file.exists() or file.is_symlink():
             raise UserError(f"{file} exists, and data clean writes over nothing. Choose another --output.")
     for source in map(user_path, given.data):
         if source.is_dir() and path.resolve().is_relative_to(source.resolve()):
             raise UserError(f"{path} would become part of the input {source}. Choose an --output outside it.")
-    return path, details
+    return path, report_path

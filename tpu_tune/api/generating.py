@@ -1,4 +1,4 @@
-"""`generate`."""
+"""`generate`: completions of one prompt, or of a file of them."""
 
 import dataclasses
 from typing import Any
@@ -24,8 +24,9 @@ def generate(**settings: Any) -> list[dict[str, Any]]:
     )
     stored = open_from_settings(given).with_chats(given)
     prompts = _prompts(given, stored)
-    already_filled = dataclasses.replace(stored.prompting, prompt_template=None)
-    stored = dataclasses.replace(stored, prompting=already_filled)
+    # The prompts have been through the prompt template already.
+    untemplated = dataclasses.replace(stored.prompting, prompt_template=None)
+    stored = dataclasses.replace(stored, prompting=untemplated)
     execution, layout = arrange(given, stored, rows=None)
     with hosts.together():
         generation = Generation(
@@ -33,7 +34,8 @@ def generate(**settings: Any) -> list[dict[str, Any]]:
         )
         params = stored.load(stored.model_config, layout.arrays)
     results = [_result(*pair) for pair in zip(prompts, generation.run(params), strict=True)]
-    if scored := [result for result in results if "expected" in result]:
+    scored = [result for result in results if "expected" in result]
+    if scored:
         right = sum(result["completion"].strip() == result["expected"].strip() for result in scored)
         say(f"Exact matches: {right:,} of {len(scored):,} ({right / len(scored):.1%}).")
     return results
@@ -43,8 +45,8 @@ def _prompts(given: GenerateSettings, stored: StoredModel) -> list[Prompt]:
     template = given.prompt_template or stored.prompting.prompt_template
     if not given.prompts:
         return [Prompt(templated_prompt(given.prompt, template), "The prompt")]
-    usual = stored.run_settings.prompt_column if stored.run_settings else None
-    columns = PromptColumns(given.prompt_column, template, usual, given.response_column)
+    trained_column = stored.run_settings.prompt_column if stored.run_settings else None
+    columns = PromptColumns(given.prompt_column, template, trained_column, given.response_column)
     return from_file(given.prompts, columns, given.encoding)
 
 

@@ -1,4 +1,4 @@
-"""`data inspect`."""
+"""`data inspect`: shows the tokens, masks and batches that a run would train on."""
 
 import dataclasses
 from typing import Any

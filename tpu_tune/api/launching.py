@@ -1,4 +1,4 @@
-"""`launch`."""
+"""`launch`: starts, follows or stops a run on a Cloud TPU's workers, or in local processes."""
 
 import dataclasses
 from pathlib import Path
@@ -15,8 +15,8 @@ from tpu_tune.config.settings import TrainSettings
 from tpu_tune.console.display import warn
 from tpu_tune.errors import UserError
 from tpu_tune.launch import bundle
-from tpu_tune.launch.cloud import Cloud
-from tpu_tune.launch.local import Local
+from tpu_tune.launch.cloud import CloudLauncher
+from tpu_tune.launch.local import LocalLauncher
 from tpu_tune.storage import buckets
 from tpu_tune.storage.files import user_path
 
@@ -27,7 +27,7 @@ def launch(config: PathLike | None = None, **settings: Any) -> None:
     given = parse(LaunchSettings, own)
     action = next((name for name in ("status", "logs", "stop") if getattr(given, name)), None)
     if action and not given.local:
-        getattr(Cloud(given), action)()
+        getattr(CloudLauncher(given), action)()
         return
     run = parse(TrainSettings, settings, config)
     if run.coordinator or run.num_processes or run.process_id is not None:
@@ -37,26 +37,33 @@ def launch(config: PathLike | None = None, **settings: Any) -> None:
     if run.device == "auto" and not run.simulate:
         run = dataclasses.replace(run, device="cpu" if given.local else "tpu")
     if given.local:
-        place = Local(given, run.output)
-        getattr(place, action)() if action else place.launch(run)
+        launcher = LocalLauncher(given, run.output)
+        if action:
+            getattr(launcher, action)()
+        else:
+            launcher.launch(run)
         return
-    if (folder := user_path(run.model).resolve()).is_dir():
-        base = Path(open_model(run.model).source.name)
-        if base.is_absolute() and not base.is_relative_to(folder):
-            raise UserError(
-                f"{run.model} sits on the local model {base}, which the workers lack. Export it as hf, and "
-                "launch from the export."
-            )
-    else:
-        if run.model.startswith(("/", ".", "~")):
-            raise UserError(
-                f"The model folder {run.model} does not exist here. launch copies it from this machine."
-            )
-        if "/" not in run.model:  # The workers then need no KerasHub.
-            run = dataclasses.replace(run, model=kaggle.preset_handle(run.model))
-    cloud = Cloud(given)
+    run = dataclasses.replace(run, model=_model_for_workers(run.model))
+    cloud = CloudLauncher(given)
     downloads = [name for name in (run.model, _base(run.model)) if name and _is_download(name)]
     cloud.launch(run, bundle.needed_credentials(run, downloads))
+
+
+def _model_for_workers(model: str) -> str:
+    """The name under which the workers find `model`. Refuses one that they could not open."""
+    folder = user_path(model).resolve()
+    if folder.is_dir():
+        base = Path(open_model(model).source.name)
+        if base.is_absolute() and not base.is_relative_to(folder):
+            raise UserError(
+                f"{model} sits on the local model {base}, which the workers lack. Export it as hf, and "
+                "launch from the export."
+            )
+        return model
+    if model.startswith(("/", ".", "~")):
+        raise UserError(f"The model folder {model} does not exist here. launch copies it from this machine.")
+    # With a preset's handle in place of its name, the workers need no KerasHub.
+    return model if "/" in model else kaggle.preset_handle(model)
 
 
 def _is_download(model: str) -> bool:
@@ -65,7 +72,7 @@ def _is_download(model: str) -> bool:
 
 
 def _base(model: str) -> str | None:
-    """The model under a run or an adapter. Only their configs are read."""
+    """The base model of a run or an adapter. Only their configs are read."""
     if model.startswith(kaggle.PREFIX):
         return None
     try:

@@ -1,4 +1,4 @@
-"""`layout`."""
+"""`layout`: shows how each weight would be sharded."""
 
 import dataclasses
 from typing import Any
@@ -28,15 +28,14 @@ def describe_layout(model: PathLike, **settings: Any) -> Layout:
     model_config = spec_of(given.model, given.checkpoint, given.use_ema)
     platform: str
     if given.mesh and not given.simulate:
-        platform, shape = "tpu" if given.device == "auto" else given.device, given.mesh
+        platform = "tpu" if given.device == "auto" else given.device
+        shape = given.mesh
     else:
         devices = find_devices(given.device, given.simulate, given)
         job = JobSettings(**dataclasses.asdict(given))
         target = find_target(devices, given.simulate)
-        platform, shape = (
-            target.platform,
-            ranked(job, model_config, slice_of(target, devices))[0].workload.mesh,
-        )
+        platform = target.platform
+        shape = ranked(job, model_config, slice_of(target, devices))[0].workload.mesh
     model_config = tuned_config(model_config, defaults.with_method(given, model_config))
     return lay_out(
         model_config, rules, absent_mesh(shape), defaults.dtype(given.dtype, platform), training=True

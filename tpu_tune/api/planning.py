@@ -132,7 +132,7 @@ def _fitted_to_data(
     require_data([*(given.data or ()), *(given.eval_data or ())])
     if not given.data or (given.steps and given.seq_len and given.batch_size):
         return given, given.steps
-    stored = _model_that_reads(given)
+    stored = _model_for_tokenizing(given)
     if stored is None:
         notes.append(f"The tokenizer is not at hand, so the data counts as {_BYTES_PER_TOKEN} bytes a token.")
         return given, _steps_by_bytes(usual.settings)
@@ -144,23 +144,23 @@ def _fitted_to_data(
     return s, defaults.steps(s.steps, s.epochs, batches.per_epoch)
 
 
-def _model_that_reads(given: PlanSettings) -> StoredModel | None:
+def _model_for_tokenizing(given: PlanSettings) -> StoredModel | None:
     """None for a model that is known only by its sizes, or that lacks a tokenizer which the data needs."""
     try:
         stored = open_model(given.model, given.checkpoint)
         has_tokenizer = stored.source.has_tokenizer
     except UserError:
         return None
-    shaped = open_sources(given.data or (), given, stored.run_settings, without=given.eval_data)
-    if has_tokenizer or all(one.format.kind == "input_ids" for one in shaped):
+    sources = open_sources(given.data or (), given, stored.run_settings, without=given.eval_data)
+    if has_tokenizer or all(one.format.kind == "input_ids" for one in sources):
         return stored.with_chats(given)
     return None
 
 
 def _steps_by_bytes(s: PlanSettings) -> int:
     assert s.data and s.seq_len and s.batch_size
-    shaped = open_sources(s.data, s, without=s.eval_data)
-    filled = sum(one.source.size for one in shaped) / _BYTES_PER_TOKEN / s.seq_len
+    sources = open_sources(s.data, s, without=s.eval_data)
+    filled = sum(one.source.size for one in sources) / _BYTES_PER_TOKEN / s.seq_len
     if not s.packing:
-        filled = max(filled, sum(1 for one in shaped for _ in one.source.rows(read_options(one.settings))))
+        filled = max(filled, sum(1 for one in sources for _ in one.source.rows(read_options(one.settings))))
     return defaults.steps(s.steps, s.epochs, math.ceil(filled * (1 - (s.eval_split or 0)) / s.batch_size))

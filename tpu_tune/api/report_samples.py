@@ -20,7 +20,7 @@ from tpu_tune.data.formats.dataset_format import NO_LOSS
 from tpu_tune.errors import UserError
 from tpu_tune.generation import decoding
 from tpu_tune.model.config import weights
-from tpu_tune.reporting.facts import Sample
+from tpu_tune.reporting.run_summary import Sample
 from tpu_tune.sharding.devices import find_devices
 from tpu_tune.storage.folders import remembered
 

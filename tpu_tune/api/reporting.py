@@ -1,4 +1,4 @@
-"""`report`."""
+"""`report`: one HTML page that shows a run, or compares several."""
 
 import html
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from tpu_tune.config.commands import ReportSettings
 from tpu_tune.config.parsing import PathLike, parse
 from tpu_tune.console.display import warn
 from tpu_tune.errors import UserError
-from tpu_tune.reporting.facts import RunFacts
 from tpu_tune.reporting.page import page
+from tpu_tune.reporting.run_summary import RunSummary
 from tpu_tune.sharding import hosts
 from tpu_tune.storage.places import Place
 
@@ -38,16 +38,11 @@ def report(*runs: PathLike, **settings: Any) -> Report:
     given = parse(ReportSettings, settings)
     if not runs:
         raise UserError("Name the folder of a run, or of several to compare.")
-    found = [RunFacts.read(run) for run in runs]
+    found = [RunSummary.read(run) for run in runs]
     output = Place.of(given.output) if given.output else found[0].folder.place / "report.html"
-    for run in found if given.samples != 0 else ():
-        try:
-            run.samples, run.samples_note = samples_of(run.folder, given)
-        except UserError as error:
-            if given.samples:
-                raise
-            run.samples_note = f"There are no samples. {error}"
-            warn(f"the report has no samples of {run.folder}. {error}")
+    if given.samples != 0:
+        for run in found:
+            _add_samples(run, given)
     text = page(found)
     try:
         if hosts.is_first():
@@ -55,3 +50,14 @@ def report(*runs: PathLike, **settings: Any) -> Report:
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error.strerror}. Choose another --output.") from None
     return Report(output.path or output.name, text)
+
+
+def _add_samples(run: RunSummary, given: ReportSettings) -> None:
+    """Samples that cannot be made are an error only if `--samples` asked for them."""
+    try:
+        run.samples, run.samples_note = samples_of(run.folder, given)
+    except UserError as error:
+        if given.samples:
+            raise
+        run.samples_note = f"There are no samples. {error}"
+        warn(f"the report has no samples of {run.folder}. {error}")

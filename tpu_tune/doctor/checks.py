@@ -1,4 +1,4 @@
-"""The checks. None prints a credential or tries one."""
+"""The checks of `doctor`. None prints a credential or uses one."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from packaging.requirements import Requirement
 from packaging.version import Version
 
 from tpu_tune.compat.dependencies import installed_version, needs, pip_for_keras_hub, pip_for_tpu
@@ -22,14 +23,17 @@ from tpu_tune.storage.files import user_path
 from tpu_tune.storage.folders import cache_folder
 
 _UPGRADE = f"Run {pip_for_tpu()}, which brings a matching set, and restart Python."
-_LITTLE, _TOO_LITTLE = 20 * 2**30, 2**30
+_LOW_DISK_BYTES, _FULL_DISK_BYTES = 20 * 2**30, 2**30
 _PROBE_SECONDS = 180
+_JAX_PACKAGES = ("jax", "jaxlib", "libtpu")
+
+Severity = Literal["ok", "note", "problem"]
 
 
 @dataclass(frozen=True)
 class Finding:
     check: str
-    state: Literal["ok", "note", "problem"]
+    state: Severity
     found: str
     fix: str = ""
 
@@ -58,69 +62,54 @@ def diagnose() -> Diagnosis:
 
 
 def versions() -> Iterator[Finding]:
-    """Holds each package against what tpu-tune, jax and keras-hub say that they need."""
+    """Checks each package's version against what tpu-tune, jax and keras-hub say that they need."""
     wanted = [("tpu-tune", n) for n in needs("tpu-tune")] + [("jax", n) for n in needs("jax", "tpu")]
     wanted += [("keras-hub", n) for n in needs("keras-hub") if n.name == "keras"]
     wanted += [("tpu-tune", n) for n in needs("tpu-tune", "keras-hub") if n.name == "keras-hub"]
-    shown = ("jax", "jaxlib", "libtpu", "keras", "keras-hub")
+    shown = (*_JAX_PACKAGES, "keras", "keras-hub")
     for name in dict.fromkeys([*shown, *(need.name for _, need in wanted)]):
         version = installed_version(name)
-        own = [(who, need) for who, need in wanted if need.name == name]
-        unmet = [
-            (who, need)
-            for who, need in own
-            if not version or not need.specifier.contains(Version(version), True)
-        ]
+        unmet = [(who, need) for who, need in wanted if need.name == name and not _meets(version, need)]
         if not version and name == "keras-hub":
             yield Finding(name, "note", "not installed", f"For presets by name: {pip_for_keras_hub()}")
         elif not version and name == "libtpu":
-            yield Finding(
-                name,
-                "problem" if tpu_host.chips() else "note",
-                "not installed",
-                f"A TPU and plan need it. {_UPGRADE}",
-            )
+            state: Severity = "problem" if tpu_host.chips() else "note"
+            yield Finding(name, state, "not installed", f"A TPU and plan need it. {_UPGRADE}")
         elif unmet:
             who, need = unmet[0]
-            fix = (
-                _UPGRADE
-                if name in shown[:3]
-                else f"Run pip install '{name}{need.specifier}', and restart Python."
-            )
-            yield Finding(
-                name, "problem", f"{version or 'not installed'}, and {who} needs {need.specifier}", fix
-            )
+            found = f"{version or 'not installed'}, and {who} needs {need.specifier}"
+            fix = f"Run pip install '{name}{need.specifier}', and restart Python."
+            yield Finding(name, "problem", found, _UPGRADE if name in _JAX_PACKAGES else fix)
         elif name in shown:
             yield Finding(name, "ok", str(version))
+
+
+def _meets(version: str | None, need: Requirement) -> bool:
+    return version is not None and need.specifier.contains(Version(version), prereleases=True)
 
 
 def devices() -> Iterator[Finding]:
     kind = ""
     if holder := tpu_host.holder():
-        yield Finding(
-            "TPU in use",
-            "problem",
-            f"{holder} holds it",
-            "Stop that process, or restart its notebook kernel.",
-        )
+        fix = "Stop that process, or restart its notebook kernel."
+        yield Finding("TPU in use", "problem", f"{holder} holds it", fix)
     else:
         yield Finding("TPU in use", "ok", "no other process holds one")
         finding, answer = _probe("Devices", "devices")
-        if (kind := answer.get("kind", "")) == "cpu":
+        kind = answer.get("kind", "")
+        if kind != "cpu":
+            yield finding
+        elif tpu_host.chips():
+            yield Finding("Devices", "problem", finding.found, "This machine has a TPU. Unset JAX_PLATFORMS.")
+        else:
             fix = "In Colab or Kaggle, choose a TPU runtime. To try without one, pass --simulate v5e-8."
-            is_hidden = tpu_host.chips() > 0
-            finding = Finding(
-                "Devices",
-                "problem" if is_hidden else "note",
-                finding.found,
-                "This machine has a TPU. Unset JAX_PLATFORMS." if is_hidden else fix,
-            )
-        yield finding
+            yield Finding("Devices", "note", finding.found, fix)
     if installed_version("libtpu"):
         yield _probe("Kernels", "kernels", kind)[0]
 
 
 def _probe(check: str, *arguments: str) -> tuple[Finding, dict[str, Any]]:
+    """Runs probe.py. Gives the finding, and the probe's answer if it found no problem."""
     command = [sys.executable, "-P", "-m", "tpu_tune.doctor.probe", *arguments]
     environment = tpu_host.environment_without_chips() if check == "Kernels" else None
     try:
@@ -128,17 +117,12 @@ def _probe(check: str, *arguments: str) -> tuple[Finding, dict[str, Any]]:
             command, env=environment, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS
         )
     except subprocess.TimeoutExpired:
-        return Finding(
-            check, "problem", f"no answer in {_PROBE_SECONDS} s", "Restart the runtime or the VM."
-        ), {}
+        found = f"no answer in {_PROBE_SECONDS} s"
+        return Finding(check, "problem", found, "Restart the runtime or the VM."), {}
     if done.returncode:
         errors = [line for line in done.stderr.splitlines() if "Error" in line.partition(": ")[0]]
-        return Finding(
-            check,
-            "problem",
-            errors[-1][:200] if errors else f"a crash, with code {done.returncode}",
-            _UPGRADE,
-        ), {}
+        found = errors[-1][:200] if errors else f"a crash, with code {done.returncode}"
+        return Finding(check, "problem", found, _UPGRADE), {}
     answer = json.loads(done.stdout.splitlines()[-1])
     if "problem" in answer:
         return Finding(check, "problem", "they do not start", answer["problem"]), {}
@@ -163,11 +147,10 @@ def credentials() -> Iterator[Finding]:
             "For gs:// outside a Cloud VM, run: gcloud auth application-default login",
         ),
     ):
-        yield (
-            Finding(name, "ok", "credentials present")
-            if is_there
-            else Finding(name, "note", "no credentials", fix)
-        )
+        if is_there:
+            yield Finding(name, "ok", "credentials present")
+        else:
+            yield Finding(name, "note", "no credentials", fix)
 
 
 def disks() -> Iterator[Finding]:
@@ -188,8 +171,8 @@ def disks() -> Iterator[Finding]:
         found = f"{byte_size(free)} free in {folder}"
         if not os.access(existing, os.W_OK):
             yield Finding(name, "problem", f"{existing} is not writable", f"Change that, or {fix}.")
-        elif free < _LITTLE:
-            state: Any = "problem" if free < _TOO_LITTLE else "note"
+        elif free < _LOW_DISK_BYTES:
+            state: Severity = "problem" if free < _FULL_DISK_BYTES else "note"
             yield Finding(name, state, found, f"A 7B model takes about 16 GiB. Free some space, or {fix}.")
         else:
             yield Finding(name, "ok", found)

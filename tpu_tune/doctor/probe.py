@@ -20,8 +20,10 @@ def devices_here() -> dict[str, Any]:
     devices = find_devices()
     target = find_target(devices)
     answer: dict[str, Any] = {"found": str(target), "kind": target.device_kind}
-    # A live chip refuses options that the compiler takes for an absent one.
-    return answer | {"warning": try_options(devices, target)} if target.is_tpu else answer
+    # A real chip may refuse options that the compiler accepts without one.
+    if target.is_tpu:
+        answer["warning"] = try_options(devices, target)
+    return answer
 
 
 def kernels_for(device_kind: str) -> dict[str, Any]:

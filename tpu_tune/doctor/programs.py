@@ -24,9 +24,11 @@ def try_options(devices: Sequence[jax.Device], target: Target) -> str | None:
 def try_kernels(device: jax.Device, target: Target) -> str | None:
     """Splash attention and Megablox, forward and backward."""
 
-    def both(x: jax.Array, segments: jax.Array, bank: jax.Array, sizes: jax.Array) -> jax.Array:
+    def attention_and_experts(
+        x: jax.Array, segments: jax.Array, kernels: jax.Array, sizes: jax.Array
+    ) -> jax.Array:
         rows = splash.attention(x, x, x, segments, window=None, target=target, saved_as="a").reshape(-1, 128)
-        (y,) = grouped.grouped_matmul(rows, [bank], grouped.Groups(sizes), grouped.Grouping(target, 512))
+        (y,) = grouped.grouped_matmul(rows, [kernels], grouped.Groups(sizes), grouped.Grouping(target, 512))
         return y.sum()
 
     shapes = (
@@ -37,7 +39,7 @@ def try_kernels(device: jax.Device, target: Target) -> str | None:
     )
     on_device = jax.sharding.SingleDeviceSharding(device)
     arrays = [jax.ShapeDtypeStruct(*shape, sharding=on_device) for shape in shapes]
-    return _compile(jax.grad(both, (0, 2)), arrays, target)
+    return _compile(jax.grad(attention_and_experts, (0, 2)), arrays, target)
 
 
 def _compile(function: Callable[..., Any], arrays: Sequence[Any], target: Target) -> str | None:

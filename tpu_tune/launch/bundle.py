@@ -21,7 +21,7 @@ from tpu_tune.data.sources import catalogs
 from tpu_tune.data.sources.listing import find_files
 from tpu_tune.data.sources.source import open_data
 from tpu_tune.errors import UserError
-from tpu_tune.launch import packaging, worker
+from tpu_tune.launch import wheel, worker
 from tpu_tune.storage import buckets
 from tpu_tune.storage.files import user_path, write_json
 
@@ -40,17 +40,18 @@ def write_job(folder: Path, settings: TrainSettings, cache_dir: str | None, cwd:
     about = {
         "output": settings.output,
         "launch": uuid.uuid4().hex,
-        "cwd": cwd and str(cwd),
+        "cwd": str(cwd) if cwd else None,
         "cache_dir": cache_dir,
     }
     write_json(folder / worker.ABOUT, about)
 
 
 def local_inputs(settings: TrainSettings) -> tuple[TrainSettings, dict[str, Path]]:
-    """The settings as a worker needs them, and for each file that goes along, its name there."""
+    """The settings with a worker's paths, and the local files to send, by their names there."""
     files: dict[str, Path] = {}
 
-    def sent(name: str, folder: str, key: str) -> str:
+    def pack(name: str, folder: str, key: str) -> str:
+        """Adds the local files of the setting `key` under `folder`, and gives their name on a worker."""
         if buckets.is_bucket(name) or catalogs.is_named(name):
             return name
         if key in _DATA_SETTINGS:  # A worker has no .gitignore to choose by.
@@ -64,11 +65,12 @@ def local_inputs(settings: TrainSettings) -> tuple[TrainSettings, dict[str, Path
     changed: dict[str, Any] = {}
     for key in _DATA_SETTINGS:
         if names := getattr(settings, key):
-            changed[key] = Sources(sent(name, f"inputs/{key}-{n}", key) for n, name in enumerate(names))
+            changed[key] = Sources(pack(name, f"inputs/{key}-{n}", key) for n, name in enumerate(names))
     for key in (*_FOLDER_SETTINGS, *_FILE_SETTINGS):
         path = user_path(getattr(settings, key) or os.devnull)
-        if path.is_dir() if key in _FOLDER_SETTINGS else path.is_file():
-            changed[key] = sent(str(path), f"inputs/{key}", key)
+        is_local = path.is_dir() if key in _FOLDER_SETTINGS else path.is_file()
+        if is_local:
+            changed[key] = pack(str(path), f"inputs/{key}", key)
     if not (buckets.is_bucket(settings.output) or settings.output.startswith(("/", "~"))):
         changed["output"] = f"~/{settings.output}"  # The job's own folder is replaced by the next launch.
     return dataclasses.replace(settings, **changed), files
@@ -77,7 +79,8 @@ def local_inputs(settings: TrainSettings) -> tuple[TrainSettings, dict[str, Path
 def write_bundle(
     folder: Path, settings: TrainSettings, files: dict[str, Path], cache_dir: str | None
 ) -> None:
-    (job := folder / "job").mkdir()
+    job = folder / "job"
+    job.mkdir()
     write_job(job, settings, cache_dir)
     kinds = {
         name.partition(":")[0]
@@ -85,9 +88,8 @@ def write_bundle(
         if catalogs.is_named(name)
     }
     extras = ["tpu", *sorted(_EXTRAS[kind] for kind in kinds), *(settings.trackers or ())]
-    (job / "requirements.txt").write_text(
-        packaging.requirements(f"./job/{packaging.write_wheel(job).name}", extras)
-    )
+    wheel_file = wheel.write_wheel(job)
+    (job / "requirements.txt").write_text(wheel.requirements(f"./job/{wheel_file.name}", extras))
     try:
         with tarfile.open(folder / NAME, "w", dereference=True) as bundle:
             for name, path in ({file.name: file for file in job.iterdir()} | files).items():
@@ -105,7 +107,7 @@ def write_credentials(folder: Path, variables: dict[str, str]) -> None:
 
 
 def needed_credentials(settings: TrainSettings, models: Sequence[str]) -> dict[str, str]:
-    """As the variables that the hubs' and the tracker's libraries read. The workers download `models`."""
+    """The environment variables that workers need to download `models` and the data, and for trackers."""
     import huggingface_hub
 
     data = filter(catalogs.is_named, (*settings.data, *(settings.eval_data or ())))
@@ -122,7 +124,7 @@ def needed_credentials(settings: TrainSettings, models: Sequence[str]) -> dict[s
 
 
 def kaggle_credentials() -> dict[str, str]:
-    """From where kagglehub looks, without asking Kaggle whether they are good."""
+    """Read from where kagglehub looks for them. Kaggle is not asked whether they are valid."""
     found, folder = {}, user_path(os.environ.get("KAGGLE_CONFIG_DIR") or "~/.kaggle")
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads((folder / "kaggle.json").read_text())

@@ -1,4 +1,4 @@
-"""Processes on this machine in place of a TPU's workers."""
+"""Launches processes on this machine, in place of a TPU's workers."""
 
 import dataclasses
 import shlex
@@ -19,8 +19,8 @@ from tpu_tune.storage.folders import cache_folder, key_of
 from tpu_tune.storage.places import Place
 
 
-class Local:
-    """A launch is known by its `output`."""
+class LocalLauncher:
+    """A launch is identified by its `output`."""
 
     def __init__(self, settings: LaunchSettings, output: str) -> None:
         self._settings, self._output = settings, Place.of(output).name
@@ -34,21 +34,15 @@ class Local:
         shared = dataclasses.replace(
             settings, output=self._output, coordinator=address, num_processes=len(self._workers)
         )
-        each = [dataclasses.replace(shared, process_id=number) for number in range(len(self._workers))]
+        per_process = [dataclasses.replace(shared, process_id=number) for number in range(len(self._workers))]
         cache = user_path(self._settings.cache_dir).resolve() if self._settings.cache_dir else None
         if self._settings.dry_run:
-            moved = ["env", *map("=".join, cache_variables(cache).items())] if cache else []
-            for own in each:
-                given = {
-                    f.name: value
-                    for f in dataclasses.fields(own)
-                    if (value := getattr(own, f.name)) != f.default
-                }
-                print(printable(shlex.join([*moved, "tpu-tune", "train", *as_flags(given)])), "&")
+            for own in per_process:
+                print(printable(_train_command(own, cache)), "&")
             return
         if self._workers[0].is_running:
             raise UserError(BUSY)
-        for worker, own in zip(self._workers, each, strict=True):
+        for worker, own in zip(self._workers, per_process, strict=True):
             shutil.rmtree(worker.job, ignore_errors=True)
             worker.job.mkdir(parents=True)
             bundle.write_job(worker.job, own, str(cache) if cache else None, Path.cwd())
@@ -77,3 +71,10 @@ class Local:
         for worker in self._workers:
             worker.wait()
         self.status()
+
+
+def _train_command(settings: TrainSettings, cache: Path | None) -> str:
+    values = {field: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    given = {field.name: value for field, value in values.items() if value != field.default}
+    environment = ["env", *map("=".join, cache_variables(cache).items())] if cache else []
+    return shlex.join([*environment, "tpu-tune", "train", *as_flags(given)])

@@ -1,4 +1,4 @@
-"""gcloud reaches several workers at once, and cannot ask each for a passphrase. It wants the SSH agent."""
+"""Checks the SSH agent, which gcloud needs for several workers: it cannot ask each for a passphrase."""
 
 import shlex
 import shutil
@@ -22,16 +22,16 @@ def require_key(first_contact: Sequence[str]) -> None:
     if not public.is_file():
         make = shlex.join(["gcloud", "compute", "tpus", "tpu-vm", *first_contact])
         raise UserError(f"{need}, and it has no key yet. Run: {make} && ssh-add {_KEY}")
-    held = _held_keys()
-    if not held:  # gcloud goes on then, which works with a key that has no passphrase.
+    loaded = _agent_keys()
+    if not loaded:  # gcloud goes on then, which works with a key that has no passphrase.
         warn(
             f'{need}, and no agent holds a key. If the copy stalls, run: eval "$(ssh-agent)"; ssh-add {_KEY}'
         )
-    elif read_text(public).split()[:2] not in held:
+    elif read_text(public).split()[:2] not in loaded:
         raise UserError(f"{need}. Run: ssh-add {_KEY}")
 
 
-def _held_keys() -> list[list[str]]:
+def _agent_keys() -> list[list[str]]:
     """The type and the public part of each."""
     if not shutil.which("ssh-add"):
         return []

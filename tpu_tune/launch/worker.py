@@ -50,7 +50,7 @@ class Worker:
     @property
     def is_running(self) -> bool:
         try:
-            self._lock.acquire(timeout=0.2)  # Another look at the state takes it for a moment.
+            self._lock.acquire(timeout=0.2)  # Another caller of this may hold it for a moment.
         except filelock.Timeout:
             return True
         self._lock.release()
@@ -60,20 +60,22 @@ class Worker:
     def exit_code(self) -> int | None:
         return int((self.job / "exit").read_text()) if (self.job / "exit").is_file() else None
 
-    def probe(self) -> None:
+    def check_writable(self) -> None:
         """Tries the cache folder, and writes a file to the output for all workers to look for."""
         self._cache_variables()
-        output, mark = self._output()
+        output, prefix = self._output()
         try:
-            (output / f"{mark}{uuid.uuid4().hex}").write(b"")
+            (output / f"{prefix}{uuid.uuid4().hex}").write(b"")
         except OSError as error:
             raise UserError(
                 f"This worker cannot write {output}: {error.strerror}. Choose another output."
             ) from None
 
-    def count(self, workers: str) -> None:
-        output, mark = self._output()
-        if (seen := sum(name.startswith(mark) for name in output.children())) < int(workers):
+    def check_shared(self, workers: str) -> None:
+        """Refuses an output in which the files that all workers have written are not visible."""
+        output, prefix = self._output()
+        seen = sum(name.startswith(prefix) for name in output.children())
+        if seen < int(workers):
             raise UserError(
                 f"This worker sees the files of {seen} of {workers} workers in {output}. Give an output in "
                 "gs://, or on a disk that all of them mount."
@@ -88,8 +90,8 @@ class Worker:
             credentials = json.loads(file.read_text())
             file.unlink()
         environment = os.environ | self._cache_variables() | credentials
-        output, mark = self._output()
-        for name in (name for name in output.children() if name.startswith(mark)):
+        output, prefix = self._output()
+        for name in (name for name in output.children() if name.startswith(prefix)):
             (output / name).remove()
         with (self.job / "log").open("wb") as log:
             supervisor = subprocess.Popen(
@@ -106,6 +108,7 @@ class Worker:
             time.sleep(0.05)
 
     def supervise(self) -> None:
+        """Holds the lock while `train` runs, passes SIGTERM on to it, and records its exit code."""
         with self._lock.acquire(timeout=5):
             command = [sys.executable, "-P", "-m", "tpu_tune.cli.main", "train", str(self.job / CONFIG)]
             with subprocess.Popen(command, cwd=read_json(self.job / ABOUT).get("cwd") or self.job) as run:
@@ -120,7 +123,8 @@ class Worker:
         if self.is_running:
             return f"running. {self._last_line()}"
         meanings = {0: "ended", 143: "stopped", None: "cut off, as by a restart"}
-        return f"{meanings.get(self.exit_code, f'failed with code {self.exit_code}')}. {self._last_line()}"
+        meaning = meanings.get(self.exit_code, f"failed with code {self.exit_code}")
+        return f"{meaning}. {self._last_line()}"
 
     def status(self) -> None:
         print(f"{socket.gethostname()}: {self.state()}")
@@ -169,6 +173,7 @@ class Worker:
         return cache_variables(folder)
 
     def _output(self) -> tuple[Place, str]:
+        """The run's output, and the prefix of the files that this launch's workers write to test it."""
         about = read_json(self.job / ABOUT)
         return Place.of(about["output"]), f".host-{about['launch']}-"
 

@@ -9,11 +9,11 @@ from markupsafe import Markup
 
 from tpu_tune.checkpoints.runs.metrics_file import Series, loss_curves
 from tpu_tune.console import charts
-from tpu_tune.reporting.facts import RunFacts
+from tpu_tune.reporting.run_summary import RunSummary
 from tpu_tune.sharding.hardware import GIB
 
 
-def page(runs: Sequence[RunFacts]) -> str:
+def page(runs: Sequence[RunSummary]) -> str:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -24,7 +24,7 @@ def page(runs: Sequence[RunFacts]) -> str:
         {
             "name": name,
             "color": color,
-            "facts": run,
+            "summary": run,
             "layout": Markup(run.layout.html()) if run.layout else None,
             "heat_map": _heat_map(run),
         }
@@ -32,13 +32,13 @@ def page(runs: Sequence[RunFacts]) -> str:
     ]
     return templates.get_template("page.html").render(
         runs=shown,
-        summary=_side_by_side([run.summary() for run in runs]),
+        overview=_side_by_side([run.overview() for run in runs]),
         charts=[Markup(chart) for chart in _charts(runs)],
         config=_side_by_side([run.config() for run in runs]),
     )
 
 
-def _names(runs: Sequence[RunFacts]) -> list[str]:
+def _names(runs: Sequence[RunSummary]) -> list[str]:
     """The ends of their paths, from where they differ."""
     paths = [str(run.folder).split("/") for run in runs]
     levels = zip(*(path[:-1] for path in paths), strict=False)
@@ -51,21 +51,22 @@ def _side_by_side(columns: Sequence[dict[str, str]]) -> dict[str, list[str]]:
     return {name: values for name, values in rows.items() if any(values)}
 
 
-def _charts(runs: Sequence[RunFacts]) -> Iterator[str]:
-    def curves(of: Callable[[RunFacts], Series], dotted: bool = False) -> list[charts.Curve]:
+def _charts(runs: Sequence[RunSummary]) -> Iterator[str]:
+    def curves(of: Callable[[RunSummary], Series], dotted: bool = False) -> list[charts.Curve]:
         colored = zip(runs, itertools.cycle(charts.COLORS), strict=False)
-        return [curve for run, color in colored if (curve := charts.Curve(*of(run), color, dotted)).steps]
+        drawn = [charts.Curve(*of(run), color, dotted) for run, color in colored]
+        return [curve for curve in drawn if curve.steps]
 
-    def memory(run: RunFacts) -> Series:
+    def memory(run: RunSummary) -> Series:
         steps, sizes = run.memory
         return steps, [size / GIB for size in sizes]
 
     held_out = curves(lambda run: loss_curves(run.metrics)[1], dotted=True)
     if training := curves(lambda run: run.series("loss")):
-        yield charts.lines("Loss" + " (dots: held out)" * bool(held_out), training + held_out)
+        yield charts.lines("Loss (dots: held out)" if held_out else "Loss", training + held_out)
     for title, drawn in (
         ("Learning rate", curves(lambda run: run.series("learning_rate"))),
-        ("Tokens a second", curves(RunFacts.speed)),
+        ("Tokens a second", curves(RunSummary.speed)),
         ("Peak memory, GiB", curves(memory)),
         ("Gradient norm", curves(lambda run: run.series("grad_norm"))),
         ("Busiest device's expert load over the mean", curves(lambda run: run.series("device_imbalance"))),
@@ -74,8 +75,9 @@ def _charts(runs: Sequence[RunFacts]) -> Iterator[str]:
             yield charts.lines(title, drawn, from_zero=True)
 
 
-def _heat_map(run: RunFacts) -> Markup | None:
-    if not (found := run.expert_load()):
+def _heat_map(run: RunSummary) -> Markup | None:
+    found = run.expert_load()
+    if not found:
         return None
     steps, load = found
     span = f"steps {steps[0]:,} to {steps[-1]:,}" if len(steps) > 1 else f"step {steps[0]:,}"

@@ -1,4 +1,4 @@
-"""What a report says of one run, from its folder alone."""
+"""What a report shows of one run, read from its folder alone."""
 
 import statistics
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ class Sample(NamedTuple):
 
 
 @dataclass
-class RunFacts:
+class RunSummary:
     folder: RunFolder
     settings: TrainSettings
     metrics: list[dict[str, Any]]
@@ -34,7 +34,7 @@ class RunFacts:
     samples_note: str = ""
 
     @classmethod
-    def read(cls, name: object) -> "RunFacts":
+    def read(cls, name: object) -> "RunSummary":
         folder = RunFolder(name)
         return cls(
             folder,
@@ -48,13 +48,15 @@ class RunFacts:
         return series(self.metrics, name)
 
     def speed(self) -> Series:
+        """Tokens a second."""
         tokens = dict(zip(*self.series("tokens"), strict=True))
         timed = [(n, s) for n, s in zip(*self.series("seconds"), strict=True) if s > 0 and n in tokens]
         return [step for step, _ in timed], [tokens[step] / seconds for step, seconds in timed]
 
     def expert_load(self) -> tuple[range, np.ndarray] | None:
         """The last tenth of the steps, and their tokens by layer and expert."""
-        if not (lines := [line for line in self.metrics if "expert_load" in line]):
+        lines = [line for line in self.metrics if "expert_load" in line]
+        if not lines:
             return None
         lines = lines[-max(1, len(lines) // 10) :]
         try:
@@ -65,15 +67,17 @@ class RunFacts:
             raise UserError(f"An expert_load in {self.folder.metrics_file} is damaged. Restore that file.")
         return range(lines[0]["step"], lines[-1]["step"] + 1), load
 
-    def summary(self) -> dict[str, str]:
-        s, (training, held_out) = self.settings, loss_curves(self.metrics)
+    def overview(self) -> dict[str, str]:
+        s = self.settings
+        training, held_out = loss_curves(self.metrics)
         speeds, memory = self.speed()[1], self.memory[1]
         skipped = sum(bool(line.get("skipped")) for line in self.metrics)
+        steps = f"{len(self.metrics):,} of {s.steps or 0:,}"
         return {
             "Model": s.model,
             "Method": "Full tuning" if s.method == "full" else f"LoRA of rank {s.lora_rank}",
             "Mesh": mesh_text(s.mesh or {}),
-            "Steps": f"{len(self.metrics):,} of {s.steps or 0:,}" + f", {skipped:,} skipped" * bool(skipped),
+            "Steps": f"{steps}, {skipped:,} skipped" if skipped else steps,
             "Loss": _change(training[1]),
             "Held-out loss": _change(held_out[1]),
             "Tokens": f"{sum(self.series('tokens')[1]):,.0f}",

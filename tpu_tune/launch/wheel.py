@@ -1,4 +1,4 @@
-"""This very version of tpu-tune as a wheel, made from its installed files, and what to install with it."""
+"""Builds a wheel from the installed tpu-tune, so that the workers run the same code, and pins its needs."""
 
 import base64
 import hashlib
@@ -40,11 +40,7 @@ def write_wheel(folder: Path) -> Path:
         for name in ("METADATA", "entry_points.txt")
     }
     files[f"{info}/WHEEL"] = _WHEEL.encode()
-    digests = {
-        name: base64.urlsafe_b64encode(hashlib.sha256(c).digest()).decode().rstrip("=")
-        for name, c in files.items()
-    }
-    record = [f"{name},sha256={digests[name]},{len(content)}\n" for name, content in files.items()]
+    record = [f"{name},sha256={_digest(content)},{len(content)}\n" for name, content in files.items()]
     files[f"{info}/RECORD"] = "".join([*record, f"{info}/RECORD,,\n"]).encode()
     path = folder / f"tpu_tune-{installed.version}-py3-none-any.whl"
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as wheel:
@@ -53,8 +49,12 @@ def write_wheel(folder: Path) -> Path:
     return path
 
 
+def _digest(content: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
+
+
 def requirements(wheel: str, extras: Sequence[str]) -> str:
-    """The wheel's own needs get the versions that are here, so that a later launch installs the same."""
+    """A requirements file that pins the wheel's direct dependencies to the versions installed here."""
     names = [re.split(r"[^\w.-]", need)[0] for need in _installed().requires or () if "extra ==" not in need]
     pins = [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in names]
     return "\n".join([f"{wheel}[{','.join(extras)}]", *pins, ""])
