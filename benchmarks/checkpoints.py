@@ -16,7 +16,7 @@ import tpu_tune
 from tests.support import models
 from tpu_tune.checkpoints.runs.saving import Saver
 from tpu_tune.config.settings import TrainSettings
-from tpu_tune.train.progress import Progress
+from tpu_tune.train.callbacks.progress import Progress
 
 
 def cost(folder, data, method):
@@ -50,7 +50,7 @@ def cost(folder, data, method):
 
 
 def memory(folder):
-    sizes, update = {}, Progress.update
+    sizes, update = {}, Progress.on_metrics
 
     def watched(self, metrics):
         update(self, metrics)
@@ -59,7 +59,7 @@ def memory(folder):
             sizes[metrics["step"]] = pages * os.sysconf("SC_PAGE_SIZE") / 1e6
 
     model = models.write_model(folder / "model", models.MIXTRAL)
-    with mock.patch.object(Progress, "update", watched):
+    with mock.patch.object(Progress, "on_metrics", watched):
         tpu_tune.finetune(
             model=model,
             data=models.random_examples(999),

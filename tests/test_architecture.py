@@ -14,6 +14,7 @@ TOP_DOWN = [
     "reporting",
     "planning",
     "train",
+    "objectives",
     "generation",
     "checkpoints",
     "presets",

@@ -83,7 +83,7 @@ def test_only_a_lack_of_memory_is_explained_while_running(
     def fail(*_):
         raise jax.errors.JaxRuntimeError(text)
 
-    monkeypatch.setattr(loop, "train", fail)
+    monkeypatch.setattr(loop.Loop, "run", fail)
     with pytest.raises(raised):
         runs.train(llama, id_rows, tmp_path, steps=2)
 

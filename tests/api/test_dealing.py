@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import models, runs
-from tpu_tune.train import loop
+from tpu_tune.train import batch_source
 from tpu_tune.train.step import Job
 
 
@@ -39,7 +39,7 @@ def assert_no_assignment_is_better(work):
 @pytest.mark.slow
 def test_dealing_evens_the_work_and_changes_neither_losses_nor_gradients(train, monkeypatch):
     dealt_run, dealt = train(None)
-    monkeypatch.setattr(loop, "balance_rows", lambda *_: [])
+    monkeypatch.setattr(batch_source, "balance_rows", lambda *_: [])
     plain_run, plain = train(None)
     assert_no_assignment_is_better(pairs(dealt))
     assert pairs(dealt).sum(axis=2).max(axis=1).sum() < pairs(plain).sum(axis=2).max(axis=1).sum()
@@ -55,6 +55,6 @@ def test_a_model_with_a_window_is_dealt_by_the_pairs_inside_it(train):
 
 @pytest.mark.slow
 def test_a_pipeline_keeps_its_rows_where_they_are(llama, id_rows, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "balance_rows", lambda *_: pytest.fail("the rows were dealt"))
+    monkeypatch.setattr(batch_source, "balance_rows", lambda *_: pytest.fail("the rows were dealt"))
     run = runs.train(llama, id_rows, tmp_path, mesh="batch=2,stage=2", simulate=4, steps=1)
     assert len(run.metrics) == 1

@@ -15,7 +15,7 @@ from tpu_tune import UserError
 from tpu_tune.api import training
 from tpu_tune.config.settings import SamplingSettings
 from tpu_tune.generation import decoding
-from tpu_tune.train.progress import Progress
+from tpu_tune.train.callbacks.progress import Progress
 
 IDS = np.random.default_rng(0).integers(4, models.VOCAB, (2, 12))
 APART = {"mesh": "expert=4", "simulate": 4}
@@ -76,7 +76,7 @@ def test_moving_experts_and_smaller_passes_change_nothing_and_a_run_resumes_acro
         checkpoint_every=5,
     )
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Progress, "update", interrupt)
+        patch.setattr(Progress, "on_metrics", interrupt)
         train()
     assert "Moving experts" in capsys.readouterr().err
     moved, still = train(), run_of(method)

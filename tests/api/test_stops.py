@@ -18,7 +18,7 @@ from tests.support.cases import slow
 from tpu_tune import UserError
 from tpu_tune.checkpoints.runs import locking
 from tpu_tune.checkpoints.runs.checkpoints import Checkpoint
-from tpu_tune.train import stopping
+from tpu_tune.train.callbacks import stopping
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from tests.support import models, reference, runs
 from tests.support.cases import slow
 from tpu_tune import UserError
 from tpu_tune.data.batching.corpus import Corpus
-from tpu_tune.train.progress import Progress
+from tpu_tune.train.callbacks.progress import Progress
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def test_an_interrupted_run_resumes_from_a_copy(finished, llama, id_rows, tmp_pa
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Progress, "update", interrupt)
+        patch.setattr(Progress, "on_metrics", interrupt)
         runs.train(llama, id_rows, tmp_path / "run", steps=6, checkpoint_every=2)
     shutil.copytree(tmp_path / "run", tmp_path / "copy")
     resumed = runs.train(llama, id_rows, tmp_path / "copy", steps=6, checkpoint_every=2, **elsewhere)

@@ -5,7 +5,7 @@ import numpy as np
 
 import tpu_tune
 from tpu_tune.config.parsing import as_flags
-from tpu_tune.train.progress import Progress
+from tpu_tune.train.callbacks.progress import Progress
 
 SMALL = {"seq_len": 32, "batch_size": 8, "simulate": 1, "learning_rate": 1e-2}
 
@@ -44,5 +44,7 @@ def stored_weights(run):
 
 def after_step(monkeypatch, step, action):
     """Calls `action` once that step's results are in."""
-    update = Progress.update
-    monkeypatch.setattr(Progress, "update", lambda self, m: (update(self, m), m["step"] == step and action()))
+    update = Progress.on_metrics
+    monkeypatch.setattr(
+        Progress, "on_metrics", lambda self, m: (update(self, m), m["step"] == step and action())
+    )

@@ -15,16 +15,16 @@ WORTH_COLLECTING = 2**25
 _HOLDERS: "weakref.WeakKeyDictionary[Any, Callable[[Any], None]]" = weakref.WeakKeyDictionary()
 
 
-def on_demand(holder: Any, let_go: Callable[[Any], None]) -> None:
-    """`let_go(holder)` is called whenever the devices are needed, for as long as `holder` lives."""
-    _HOLDERS[holder] = let_go
+def release_on_demand(holder: Any, release: Callable[[Any], None]) -> None:
+    """`release(holder)` is called whenever the devices are needed, for as long as `holder` lives."""
+    _HOLDERS[holder] = release
 
 
 def free_devices() -> None:
     _collect_garbage()  # First, so that a run which was dropped is not copied to the host.
     if hosts.count() == 1 and _HOLDERS:
-        for holder, let_go in list(_HOLDERS.items()):
-            let_go(holder)
+        for holder, release in list(_HOLDERS.items()):
+            release(holder)
         _collect_garbage()
 
 

@@ -21,14 +21,16 @@ from tpu_tune.data.sources.source import require_data
 from tpu_tune.errors import UserError
 from tpu_tune.model.forward import Execution
 from tpu_tune.model.variables import lay_out
+from tpu_tune.objectives import DEFAULT_OBJECTIVE, OBJECTIVES
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import find_devices, find_target
 from tpu_tune.sharding.mesh import make_mesh
 from tpu_tune.sharding.placement import Layout
 from tpu_tune.sharding.rules import read_rules
 from tpu_tune.train import defaults
+from tpu_tune.train.batch_source import eval_batches
 from tpu_tune.train.compiling import is_out_of_memory
-from tpu_tune.train.evaluation import mean_loss
+from tpu_tune.train.evaluation import evaluate_batches
 
 
 def load(model: Any, **settings: Any) -> Decoder:
@@ -73,8 +75,9 @@ def _evaluate(given: EvalSettings) -> dict[str, Any]:
         say(f"Evaluating {sum(map(len, corpus.sources)):,} examples in {batches.per_epoch:,} batches.")
         params = stored.load(stored.model_config, layout.arrays)
     hosts.require_same({"their data": hosts.count() > 1 and corpus.fingerprint()})
+    objective, on_devices = OBJECTIVES[DEFAULT_OBJECTIVE](), eval_batches(batches, execution.mesh)
     try:
-        loss, tokens = mean_loss(stored.model_config, execution, params, batches)
+        result = evaluate_batches(objective, stored.model_config, execution, params, on_devices)
     except jax.errors.JaxRuntimeError as error:
         if not is_out_of_memory(error):
             raise
@@ -82,7 +85,7 @@ def _evaluate(given: EvalSettings) -> dict[str, Any]:
             f"{rows} row(s) of {seq_len:,} tokens do not fit in the devices' memory. Lower --batch-size, or "
             "give a shorter --seq-len, which leaves longer chats out."
         ) from None
-    return {"loss": loss, "tokens": tokens, "skipped": corpus.skipped}
+    return {**result.metrics, "tokens": result.normalizers["loss"], "skipped": corpus.skipped}
 
 
 def _load(settings: LoadSettings, stored: StoredModel, needs_tokenizer: bool) -> Decoder:

@@ -1,17 +1,21 @@
 """The result of `finetune`."""
 
-from collections.abc import Callable
+import dataclasses
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import jax
 
-from tpu_tune.api.device_memory import on_demand
+from tpu_tune.api.device_memory import release_on_demand
 from tpu_tune.api.exporting import export
 from tpu_tune.api.keras_model import Decoder
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
+from tpu_tune.checkpoints.stored import Source, StoredModel, open_run
 from tpu_tune.config.parsing import PathLike
 from tpu_tune.model.block import Params
+from tpu_tune.model.config import MTP
+from tpu_tune.model.variables import lay_out
+from tpu_tune.train.step import Job
 
 if TYPE_CHECKING:
     from tpu_tune.api.reporting import Report
@@ -23,21 +27,34 @@ class Run:
     def __init__(
         self,
         folder: RunFolder,
-        model: Callable[[Params], Decoder],
+        job: Job,
+        source: Source | None,
         weights: Params,
-        kept: set[str],
+        only_in_folder: set[str],
         finished: bool,
     ) -> None:
-        """`model` loads whatever `weights` lack. Those in `kept` could be loaded only from `folder`."""
+        """What `weights` lack is loaded from `source` or `folder`, which alone has those `only_in_folder`."""
         self.path: Any = folder.place.path or folder.place.name
-        self._folder, self._model, self.finished = folder, model, finished
-        self._weights, self._kept = weights, kept
-        on_demand(self, Run._leave_devices)
+        self.finished = finished
+        self._folder, self._job, self._source = folder, job, source
+        self._weights, self._only_in_folder = weights, only_in_folder
+        # The weights belong to the run as it is now, whatever becomes of its folder.
+        self._stored = self._open() if weights else None
+        release_on_demand(self, Run._leave_devices)
 
     @cached_property
     def model(self) -> Decoder:
         """The tuned model, as `tpu_tune.load` gives it."""
-        return self._model(self._weights)
+        stored = self._stored = self._stored or self._open()
+        config, layout = stored.model_config, self._job.layout
+        execution = dataclasses.replace(self._job.for_inference, pipeline=None)
+        if self._job.execution.pipeline:
+            layout = lay_out(config, layout.rules, layout.mesh, execution.dtype, training=False)
+        wanted = {path: like for path, like in layout.arrays.items() if not path.startswith(MTP)}
+        held = wanted.keys() & self._weights.keys()
+        params = {path: jax.device_put(self._weights[path], wanted[path].sharding) for path in sorted(held)}
+        params |= stored.load(config, {path: like for path, like in wanted.items() if path not in held})
+        return Decoder(config, execution, {path: params[path] for path in wanted}, stored.tokenizer)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -61,8 +78,12 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
+    def _open(self) -> StoredModel:
+        return open_run(self._folder, source=self._source).detached()
+
     def _leave_devices(self) -> None:
         """Some weights wait on the host, since the folder may move on. The rest can be loaded again."""
         model = vars(self).pop("model", None)
         weights = self._weights if model is None else model._params()
-        self._weights = jax.device_get({path: a for path, a in weights.items() if path in self._kept})
+        kept = {path: array for path, array in weights.items() if path in self._only_in_folder}
+        self._weights = jax.device_get(kept)

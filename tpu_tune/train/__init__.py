@@ -1,1 +1,1 @@
-"""The train step, its loop, and the run folder."""
+"""The one train step, the one loop, and its callbacks."""

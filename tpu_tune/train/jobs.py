@@ -12,6 +12,7 @@ from tpu_tune.model.forward import Execution
 from tpu_tune.model.pipeline import Pipeline
 from tpu_tune.model.variables import lay_out
 from tpu_tune.moe.device_groups import count_expert_slices
+from tpu_tune.objectives import DEFAULT_OBJECTIVE, OBJECTIVES
 from tpu_tune.ops.matmul import MatmulQuantization
 from tpu_tune.ops.tuning import MATMUL_TILES
 from tpu_tune.sharding.hardware import Slice, chip_of
@@ -73,6 +74,7 @@ def _job(
             pipeline,
         ),
         lay_out(model_config, read_rules(s.layout), mesh, s.dtype, training=True),
+        OBJECTIVES[DEFAULT_OBJECTIVE](),
         AdamW(s.weight_decay, s.max_grad_norm, s.moments),
         s.seq_len,
         s.batch_size,

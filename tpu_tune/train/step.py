@@ -13,14 +13,13 @@ import optax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from tpu_tune.checkpoints.runs.state import TrainState
-from tpu_tune.data.batching.batches import Batch
-from tpu_tune.model import forward, multi_token
+from tpu_tune.model import forward
 from tpu_tune.model.block import Params
 from tpu_tune.model.config import ROUTER_BIAS, SLOTS, ModelConfig
 from tpu_tune.model.forward import Execution
 from tpu_tune.model.variables import trained_paths
 from tpu_tune.moe.routing import Balance, nudged_bias
-from tpu_tune.ops.loss import cross_entropy
+from tpu_tune.objectives.base import BoundModel, Objective, Scalars
 from tpu_tune.ops.tuning import compiler_options
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.compile_cache import compile_or_load
@@ -45,19 +44,25 @@ class Job:
     execution: Execution
     layout: Layout = dataclasses.field(compare=False)
     """The step sees it only in its arguments' shardings."""
+    objective: Objective[Any]
     optimizer: AdamW
     seq_len: int
     batch_size: int
     microbatch_size: int
 
     @property
+    def microbatches(self) -> int:
+        """The steps of gradient accumulation."""
+        return self.batch_size // self.microbatch_size
+
+    @property
     def for_inference(self) -> Execution:
-        """Evaluation is wide, as an export will be."""
+        """Evaluation runs its matmuls in full precision, as an export will."""
         return dataclasses.replace(self.execution, quantization=None)
 
     @property
     def block_order(self) -> np.ndarray:
-        """The block at each place of the stacks that the step takes."""
+        """The layer at each place of the stacks that the step takes."""
         return forward.block_order(self.model_config, self.execution)
 
     @property
@@ -91,15 +96,17 @@ class Job:
         zeros: TrainState = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype, device=a.sharding), others)
         return zeros._replace(weights=weights)
 
-    def put(self, batch: Batch) -> Batch:
-        """A host batch on the devices, as (passes, microbatch_size, seq_len)."""
-        like = self._batch_array
-        return Batch(*(hosts.put(array.reshape(like.shape), like.sharding) for array in batch))
+    def put(self, batch: Any) -> Any:
+        """A host batch (batch_size, ...) on the devices, as (microbatches, microbatch_size, ...)."""
+        return jax.tree.map(
+            lambda array, like: hosts.put(array.reshape(like.shape), like.sharding), batch, self._batch
+        )
 
     @functools.cached_property
     def own_rows(self) -> list[int]:
         """The rows of a batch that `put` reads on this host."""
-        return hosts.own_rows(self._batch_array.sharding, self._batch_array.shape)
+        like = self._in_microbatches(jax.ShapeDtypeStruct((self.batch_size, 1), jnp.int32))
+        return hosts.own_rows(like.sharding, like.shape)
 
     def lower(self) -> jax.stages.Lowered:
         """The step `(state, frozen, batch, learning_rate) -> (state, metrics)`. It donates the state.
@@ -122,7 +129,7 @@ class Job:
 
         (program, jitted), warning = with_accepted_options(compile_with, self._options)
 
-        def through_jit(state: TrainState, frozen: Params, batch: Batch, learning_rate: Any) -> Any:
+        def through_jit(state: TrainState, frozen: Params, batch: Any, learning_rate: Any) -> Any:
             rate = hosts.put(np.asarray(learning_rate), self._arguments[3].sharding)
             return jitted(self, state, frozen, batch, rate)
 
@@ -139,12 +146,7 @@ class Job:
 
     @functools.cached_property
     def _arguments(self) -> tuple[Any, ...]:
-        return (
-            self.state,
-            self.frozen | self.slots,
-            Batch(*[self._batch_array] * 4),
-            self._array((), jnp.float32),
-        )
+        return self.state, self.frozen | self.slots, self._batch, self._array((), jnp.float32)
 
     def _jitted(self, options: Options) -> Any:
         """The job is a static argument, so JAX traces equal jobs once in a process."""
@@ -158,10 +160,13 @@ class Job:
             out_shardings=(shardings[0], shardings[3]),
         )
 
-    @property
-    def _batch_array(self) -> Any:
-        shape = (self.batch_size // self.microbatch_size, self.microbatch_size, self.seq_len)
-        return self._array(shape, jnp.int32, None, ROW_AXES)
+    @functools.cached_property
+    def _batch(self) -> Any:
+        return jax.tree.map(self._in_microbatches, self.objective.batch_shapes(self.batch_size, self.seq_len))
+
+    def _in_microbatches(self, array: jax.ShapeDtypeStruct) -> Any:
+        shape = (self.microbatches, self.microbatch_size, *array.shape[1:])
+        return self._array(shape, array.dtype, None, ROW_AXES)
 
     @property
     def _per_expert(self) -> Any:
@@ -174,68 +179,42 @@ class Job:
         )
 
 
-def summed_loss(model_config: ModelConfig, execution: Execution, params: Params, batch: Batch) -> jax.Array:
-    hidden, _ = forward.hidden_states(
-        model_config, execution, params, batch.tokens, batch.positions, batch.segments
-    )
-    return _head_loss(model_config, execution, params, hidden, batch.targets)
+class _MicrobatchResult(NamedTuple):
+    """Those of a step's microbatches add up to the step's."""
 
-
-def _head_loss(
-    model_config: ModelConfig, execution: Execution, params: Params, hidden: jax.Array, targets: jax.Array
-) -> jax.Array:
-    table = forward.output_table(model_config, params, execution.dtype)
-    return cross_entropy(
-        hidden, table, targets, mesh=execution.mesh, target=execution.target, cap=model_config.logit_cap
-    )
-
-
-class _Sums(NamedTuple):
-    """What a pass measures. Those of a step's passes add up."""
-
-    losses: dict[str, jax.Array]
+    metrics: Scalars
     balance: Balance | None
 
 
 def train_step(
-    job: Job, state: TrainState, frozen: Params, batch: Batch, learning_rate: jax.Array
+    job: Job, state: TrainState, frozen: Params, batch: Any, learning_rate: jax.Array
 ) -> tuple[TrainState, dict[str, jax.Array]]:
-    # Every pass divides by the whole batch's counts, so that uneven passes add up to one large batch.
-    targets = jnp.maximum(jnp.sum(batch.targets >= 0), 1)
-    tokens = jnp.maximum(jnp.count_nonzero(batch.segments), 1)
+    """One update. If its loss or gradient is not finite, only the step's number changes."""
+    objective, config, experts = job.objective, job.model_config, job.model_config.experts
 
-    experts = job.model_config.experts
+    def bound(weights: Params) -> BoundModel:
+        return BoundModel(config, job.execution, {**frozen, **weights}, training=True)
+
+    # Every microbatch divides by the whole batch's counts, so that uneven ones add up to one large batch.
+    normalizers = objective.normalizers(bound(state.weights), batch)
+    normalizers = {name: jnp.maximum(count, 1) for name, count in normalizers.items()}
+    _, _, segments = objective.model_inputs(batch)
+    tokens = jnp.maximum(jnp.count_nonzero(segments), 1)
 
     @functools.partial(jax.grad, has_aux=True)
-    def one_pass(weights: Params, microbatch: Batch) -> tuple[jax.Array, _Sums]:
-        model_config, execution, params = job.model_config, job.execution, {**frozen, **weights}
-        inputs = microbatch.tokens, microbatch.positions, microbatch.segments
-        hidden, balance = forward.hidden_states(model_config, execution, params, *inputs)
-        total = _head_loss(model_config, execution, params, hidden, microbatch.targets) / targets
-        losses = {"loss": total}
-        if model_config.mtp_weight:
-            own, every = (multi_token.targets_after_next(b.targets, b.segments) for b in (microbatch, batch))
-            further = multi_token.hidden_states(model_config, execution, params, hidden, *inputs)
-            losses["mtp_loss"] = _head_loss(model_config, execution, params, further, own) / jnp.maximum(
-                jnp.sum(every >= 0), 1
-            )
-            total += model_config.mtp_weight * losses["mtp_loss"]
+    def microbatch_gradients(weights: Params, microbatch: Any) -> tuple[jax.Array, _MicrobatchResult]:
+        model, inputs = bound(weights), objective.model_inputs(microbatch)
+        hidden, balance = forward.hidden_states(config, job.execution, model.params, *inputs)
+        sums = objective.sums(model, hidden, microbatch)
+        metrics = {name: value / normalizers[name] for name, value in sums.items()}
+        loss = objective.total_loss(model, metrics)
         if experts and balance:
-            # This step's load is known only after its last pass, and a pass's own would depend on its rows.
+            # The load of the step before: this step's is known only after its last microbatch.
             assert state.expert_load is not None
-            total += balance.penalty(experts, state.expert_load[job.block_order], tokens)
-        return total, _Sums(losses, balance)
+            loss += balance.penalty(experts, state.expert_load[job.block_order], tokens)
+        return loss, _MicrobatchResult(metrics, balance)
 
-    def add_pass(total: Params, microbatch: Batch) -> tuple[Params, _Sums]:
-        gradients, sums = one_pass(state.weights, microbatch)
-        return optax.tree.add(total, gradients), sums
-
-    if len(batch.tokens) == 1:  # No second copy of the gradients to add into.
-        gradients, sums = one_pass(state.weights, Batch(*(array[0] for array in batch)))
-    else:
-        gradients, each = jax.lax.scan(add_pass, optax.tree.zeros_like(state.weights), batch)
-        sums = jax.tree.map(lambda values: values.sum(axis=0), each)
-    metrics, balance = sums
+    gradients, (metrics, balance) = _accumulate(microbatch_gradients, state.weights, batch, job.microbatches)
     metrics["grad_norm"] = optax.tree.norm(gradients)
     new = job.optimizer.update(state, gradients, learning_rate)
     if experts and balance:
@@ -248,3 +227,21 @@ def train_step(
             new = new._replace(weights={**new.weights, ROUTER_BIAS: bias})
     is_finite = jnp.isfinite(metrics["loss"]) & jnp.isfinite(metrics["grad_norm"])
     return TrainState(new.step, *optax.tree.where(is_finite, new[1:], state[1:])), metrics
+
+
+def _accumulate(
+    gradients_of: Callable[[Params, Any], tuple[Params, _MicrobatchResult]],
+    weights: Params,
+    batch: Any,
+    microbatches: int,
+) -> tuple[Params, _MicrobatchResult]:
+    """Gradient accumulation: the sums of `gradients_of(weights, microbatch)` over the batch's first axis."""
+    if microbatches == 1:  # No second copy of the gradients to add into.
+        return gradients_of(weights, jax.tree.map(lambda array: array[0], batch))
+
+    def add_microbatch(total: Params, microbatch: Any) -> tuple[Params, _MicrobatchResult]:
+        gradients, result = gradients_of(weights, microbatch)
+        return optax.tree.add(total, gradients), result
+
+    gradients, results = jax.lax.scan(add_microbatch, optax.tree.zeros_like(weights), batch)
+    return gradients, jax.tree.map(lambda values: values.sum(axis=0), results)

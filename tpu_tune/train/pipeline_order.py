@@ -1,4 +1,4 @@
-"""While a run lasts, each stack has its blocks in the pipeline's order. Checkpoints have the model's."""
+"""Reorders stacked layers: training has them in the pipeline's order, and checkpoints in the model's."""
 
 from typing import Any, TypeVar
 
@@ -14,17 +14,17 @@ from tpu_tune.train.step import Job
 Arrays = TypeVar("Arrays")
 
 
-def for_stages(job: Job, arrays: Arrays) -> Arrays:
-    """This and its inverse take over the memory of `arrays`, one at a time."""
-    return _restacked(arrays, job.block_order)
+def to_pipeline_order(job: Job, arrays: Arrays) -> Arrays:
+    """This and its inverse donate `arrays`, one at a time."""
+    return _reordered(arrays, job.block_order)
 
 
-def for_storage(job: Job, arrays: Arrays) -> Arrays:
-    return _restacked(arrays, np.argsort(job.block_order))
+def to_model_order(job: Job, arrays: Arrays) -> Arrays:
+    return _reordered(arrays, np.argsort(job.block_order))
 
 
-def _restacked(arrays: Any, sources: np.ndarray) -> Any:
-    def one(keys: Any, array: jax.Array) -> jax.Array:
+def _reordered(arrays: Any, sources: np.ndarray) -> Any:
+    def reordered(keys: Any, array: jax.Array) -> jax.Array:
         if not getattr(keys[-1], "key", "").startswith(BLOCK):
             return array
         sharding = array.sharding
@@ -32,7 +32,8 @@ def _restacked(arrays: Any, sources: np.ndarray) -> Any:
         moved = _move(jax.device_put(array, on_devices), sources.astype(np.int32), on_devices)
         return jax.device_put(moved, sharding).block_until_ready()
 
-    return arrays if (np.diff(sources) > 0).all() else jax.tree.map_with_path(one, arrays)
+    is_in_order = (np.diff(sources) > 0).all()
+    return arrays if is_in_order else jax.tree.map_with_path(reordered, arrays)
 
 
 @jax.jit(static_argnums=2, donate_argnums=0)

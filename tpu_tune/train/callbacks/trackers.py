@@ -2,11 +2,9 @@
 
 import contextlib
 import importlib.util
-import itertools
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.config.parsing import as_config
@@ -16,6 +14,8 @@ from tpu_tune.errors import UserError
 from tpu_tune.sharding import hosts
 from tpu_tune.storage.folders import cache_folder
 from tpu_tune.storage.places import Place
+from tpu_tune.train.loop import Callback, Loop
+from tpu_tune.train.step_log import Metrics
 
 Log = Callable[[int, dict[str, float]], None]
 
@@ -35,38 +35,39 @@ def require_trackers(names: Sequence[str]) -> None:
                 )
 
 
-@contextlib.contextmanager
-def tracking(folder: RunFolder, done: int) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Gives the function that takes a line of metrics. The run outlives a tracker that fails."""
-    logs: dict[str, Log] = {}
+class Trackers(Callback):
+    """A tracker that fails is dropped with a warning, and the run goes on."""
 
-    def send(name: str, metrics: dict[str, Any]) -> None:
-        numbers = {key: value for key, value in metrics.items() if isinstance(value, int | float)}
-        try:
-            logs[name](
-                metrics["step"], numbers | {"tokens_per_second": numbers["tokens"] / numbers["seconds"]}
-            )
-        except Exception as error:
-            del logs[name]
-            _warn_of(name, error)
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._logs: dict[str, Log] = {}
 
-    def track(metrics: dict[str, Any]) -> None:
-        for name in list(logs):
-            send(name, metrics)
+    @contextlib.contextmanager
+    def running(self, loop: Loop) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with hosts.together():
+                settings, record = self._folder.read()
+                names = settings.trackers if settings.trackers and hosts.is_first() else ()
+                if "tensorboard" in names:
+                    place = self._folder.place / "tensorboard"
+                    # After --resume-from, the folder has earlier steps that TensorBoard has not seen.
+                    unseen = [] if place.children() else list(self._folder.metrics())
+                    log = stack.enter_context(_tensorboard(place, loop.step - len(unseen)))
+                    self._logs["tensorboard"] = log
+                    for line in unseen:
+                        self.on_metrics(line)
+                if "wandb" in names:
+                    self._logs["wandb"] = stack.enter_context(_wandb(settings, record.wandb_id))
+            yield
 
-    with contextlib.ExitStack() as stack:
-        with hosts.together():
-            settings, record = folder.read()
-            names = (settings.trackers or ()) if hosts.is_first() else ()
-            if "tensorboard" in names:
-                place = folder.place / "tensorboard"
-                earlier = [] if place.children() else list(folder.metrics())  # As after --resume-from.
-                logs["tensorboard"] = stack.enter_context(_tensorboard(place, done - len(earlier)))
-                for line in itertools.takewhile(lambda _: logs, earlier):
-                    send("tensorboard", line)
-            if "wandb" in names:
-                logs["wandb"] = stack.enter_context(_wandb(settings, record.wandb_id))
-        yield track
+    def on_metrics(self, line: Metrics) -> None:
+        numbers = {name: value for name, value in line.items() if isinstance(value, int | float)}
+        for name, log in list(self._logs.items()):
+            try:
+                log(line["step"], numbers | {"tokens_per_second": numbers["tokens"] / numbers["seconds"]})
+            except Exception as error:
+                del self._logs[name]
+                _warn_of(name, error)
 
 
 def _warn_of(name: str, error: Exception) -> None:
@@ -101,12 +102,13 @@ def _wandb(settings: TrainSettings, run_id: str | None) -> Iterator[Log]:
     import wandb
 
     # Its own logs stay out of the run's folder, which people share.
-    (own := cache_folder("wandb")).mkdir(parents=True, exist_ok=True)
+    logs_folder = cache_folder("wandb")
+    logs_folder.mkdir(parents=True, exist_ok=True)
     with _wandb_explained():
         run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "tpu-tune"),
             name=os.environ.get("WANDB_NAME", settings.output.rpartition("/")[2]),
-            dir=os.environ.get("WANDB_DIR", own),
+            dir=os.environ.get("WANDB_DIR", logs_folder),
             id=run_id,
             resume="allow",
             reinit="create_new",

@@ -1,0 +1,142 @@
+"""Reads and checks all that a run needs but its weights, and fills in the settings that were left open."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from tpu_tune.api.auto_config import AutoConfig, slice_of
+from tpu_tune.api.batch_sizing import sized
+from tpu_tune.api.data_loading import announced_steps, training_data
+from tpu_tune.checkpoints.runs.run_folder import RunFolder
+from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.config.fields import setting_names
+from tpu_tune.config.parsing import as_config, flag
+from tpu_tune.config.settings import ChatSettings, TrainSettings
+from tpu_tune.config.values import Sources
+from tpu_tune.console.display import warn
+from tpu_tune.data.batching.sizing import require_room
+from tpu_tune.data.sources.source import full_name, require_data
+from tpu_tune.errors import UserError
+from tpu_tune.model.config import lora_targets
+from tpu_tune.planning.search import ranked
+from tpu_tune.sharding import hosts
+from tpu_tune.sharding.devices import find_target
+from tpu_tune.storage.files import user_path
+from tpu_tune.storage.places import Place
+from tpu_tune.train import defaults
+from tpu_tune.train.callbacks.averaging import check_ema_settings
+from tpu_tune.train.optimizer import learning_rates
+from tpu_tune.train.resume import find_resume_state
+
+
+def normalized(settings: TrainSettings) -> TrainSettings:
+    """Checks the files, and spells paths and targets in one way, so that a later command compares equal."""
+    changed: dict[str, Any] = {"output": Place.of(settings.output).name}
+    for name in setting_names(TrainSettings, reads="data"):
+        if names := getattr(settings, name):
+            require_data(names)
+            changed[name] = Sources(map(full_name, names))
+    for reads in ("folder", "file"):
+        for name in setting_names(TrainSettings, reads=reads):
+            if value := getattr(settings, name):
+                path = user_path(value)
+                is_local = path.is_dir() if reads == "folder" else path.is_file()
+                if is_local:
+                    changed[name] = str(path.resolve())
+    if changed.get("model", settings.model) == changed["output"]:
+        raise UserError("--model and --output are the same folder. Choose a new --output.")
+    if settings.lora_targets:
+        changed["lora_targets"] = lora_targets(settings.lora_targets)
+    return dataclasses.replace(settings, **changed)
+
+
+class TrainingSetup:
+    """Making one reads the model's config and the data, which each host does alone. It writes nothing."""
+
+    def __init__(
+        self, given: TrainSettings, folder: RunFolder, devices: Sequence[jax.Device], is_in_memory: bool
+    ) -> None:
+        """`is_in_memory` says that the model was given as an object."""
+        self.folder = folder
+        self.resume = find_resume_state(folder, given)
+        may_skip_examples = bool(given.seq_len)
+        if self.resume:
+            given, stored = self.resume.continued_settings(given), self.resume.open_model(given)
+        else:
+            stored = open_model(given.model, given.checkpoint, given.use_ema)
+        self.keeps_source = self.resume.record.source == RunFolder.OWN_SOURCE if self.resume else is_in_memory
+        """Whether the run's folder holds the pretrained model."""
+        self.stored = stored.with_chats(given)
+        given = self._read_data(given, devices, may_skip_examples)
+        # Read now: they may be edited while the step compiles.
+        self.source_files = self.stored.source.small_files
+        self.auto_config = AutoConfig(given, self.stored.model_config, devices)
+        self.auto_config.announce()
+        if self.stored.dropouts:
+            warn(f"tpu-tune trains without dropout, although the model has {', '.join(stored.dropouts)}.")
+        job = self.auto_config.job
+        self.batches = self.corpus.batches(
+            job.seq_len, job.batch_size, given.packing, given.seed, given.pack_len
+        )
+        self.steps = announced_steps(given, self.batches)
+        if given.ema:
+            check_ema_settings(given.ema, given.ema_every or 1, self.steps)
+        self.keep_checkpoints = given.keep_checkpoints or defaults.KEPT_CHECKPOINTS
+        self._resolved = self._resolve(given)
+        peak, warmup = self._resolved["learning_rate"], self._resolved["warmup_steps"]
+        self.learning_rates = learning_rates(given.schedule, peak, warmup, self.steps)
+
+    @property
+    def settings(self) -> TrainSettings:
+        """With nothing left open. Compiling may still change them, if the step does not fit."""
+        return dataclasses.replace(self.auto_config.settings, **self._resolved)
+
+    def require_same_on_all_hosts(self) -> None:
+        if hosts.count() == 1:
+            return
+        job, may_differ = self.auto_config.job, setting_names(TrainSettings, may_differ_by_host=True)
+        facts = {flag(name): v for name, v in as_config(self.settings).items() if name not in may_differ}
+        facts["their model"] = repr(job.model_config)
+        facts["their layout"] = job.layout.to_dict()
+        facts["their data"] = [self.corpus.fingerprint(), self.held_out and self.held_out.fingerprint()]
+        facts["their checkpoints"] = self.resume and self.resume.steps
+        hosts.require_same(facts)
+
+    def _read_data(
+        self, given: TrainSettings, devices: Sequence[jax.Device], may_skip_examples: bool
+    ) -> TrainSettings:
+        """Sets `corpus` and `held_out`, and returns the settings with all that the data decides."""
+        model_config = self.stored.model_config
+        tpu = slice_of(find_target(devices, given.simulate), devices)
+        defaults.check_seq_len(given.seq_len, model_config)
+        ranked(given, model_config, tpu)  # Refuses settings that cannot work, before the long work.
+        given, corpus, held_out = training_data(given, self.stored)
+        given = sized(given, model_config, tpu, corpus, held_out)
+        assert given.seq_len
+        self.corpus = corpus.fitted(given.seq_len)
+        self.held_out = held_out.fitted(given.seq_len) if held_out else None
+        if self.resume:
+            is_same = self.resume.require_same_tokens(given, self.stored.prompting, self.corpus)
+            if not (is_same or may_skip_examples):
+                limit = f"the run keeps its rows of {given.seq_len:,}"
+                require_room([corpus], given.seq_len, limit, "Start a new run with --model set to this one")
+        return given
+
+    def _resolve(self, given: TrainSettings) -> dict[str, Any]:
+        """The settings that do not shape the step's program."""
+        peak = defaults.LEARNING_RATES[given.method] if given.learning_rate is None else given.learning_rate
+        resolved: dict[str, Any] = {
+            "steps": self.steps,
+            "epochs": None,
+            "learning_rate": peak,
+            "warmup_steps": defaults.warmup_steps(given.warmup_steps, self.steps),
+            "keep_checkpoints": self.keep_checkpoints,
+        }
+        if self.keeps_source:
+            resolved["model"] = str(self.folder.source)
+        if self.resume:  # They still hold where this command leaves them out.
+            for field in dataclasses.fields(ChatSettings):
+                resolved[field.name] = getattr(given, field.name) or getattr(self.resume.settings, field.name)
+        return resolved

@@ -1,0 +1,76 @@
+"""The interface between an objective and the train step."""
+
+import abc
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import jax
+
+from tpu_tune.model import forward
+from tpu_tune.model.block import Params
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.forward import Execution
+from tpu_tune.ops import loss
+
+BatchT = TypeVar("BatchT")
+
+Scalars = dict[str, jax.Array]
+"""By the name of a metric."""
+
+
+@dataclass(frozen=True)
+class BoundModel:
+    """A model with its weights, as an objective sees it inside a traced function."""
+
+    config: ModelConfig
+    execution: Execution
+    params: Params
+    training: bool
+    """False in evaluation."""
+
+    def cross_entropy(self, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+        """The summed loss of targets (rows, tokens) that are not negative. Faster than `token_logprobs`."""
+        return self._through_head(loss.cross_entropy, hidden, targets)
+
+    def token_logprobs(self, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+        """(rows, tokens) float32: each target's log-probability, and 0 where the target is negative."""
+        return self._through_head(loss.token_logprobs, hidden, targets)
+
+    def _through_head(self, function: Any, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+        execution = self.execution
+        table = forward.output_table(self.config, self.params, execution.dtype)
+        return function(
+            hidden, table, targets, mesh=execution.mesh, target=execution.target, cap=self.config.logit_cap
+        )
+
+
+@dataclass(frozen=True)
+class Objective(abc.ABC, Generic[BatchT]):
+    """Owns a batch's shapes, its normalizers, its loss and its metrics.
+
+    Every metric is a sum over rows, divided by a normalizer that counts over the whole batch. So the result
+    is the same however the rows are split into microbatches or over devices, and evaluation can add up any
+    number of batches. One metric must be named "loss".
+
+    Subclasses are frozen dataclasses, since the step is compiled for one. Hyperparameters are their fields.
+    """
+
+    @abc.abstractmethod
+    def batch_shapes(self, rows: int, seq_len: int) -> BatchT:
+        """Any tree of `jax.ShapeDtypeStruct`, each with `rows` as its first dimension."""
+
+    @abc.abstractmethod
+    def model_inputs(self, batch: BatchT) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The tokens, positions and segments that the model runs on, each (..., rows, tokens)."""
+
+    @abc.abstractmethod
+    def normalizers(self, model: BoundModel, batch: BatchT) -> Scalars:
+        """What each of `sums` is divided by. In training, `batch` has a leading axis of microbatches."""
+
+    @abc.abstractmethod
+    def sums(self, model: BoundModel, hidden: jax.Array, batch: BatchT) -> Scalars:
+        """Each metric's sum over a microbatch, from the model's last `hidden` (rows, tokens, width)."""
+
+    def total_loss(self, model: BoundModel, metrics: Scalars) -> jax.Array:
+        """What is differentiated. It must be linear in `metrics`, which are one microbatch's share."""
+        return metrics["loss"]

@@ -1,0 +1,54 @@
+"""Supervised fine-tuning (SFT): the cross-entropy of the next token.
+
+    loss = -1/|T| · Σ_{t ∈ T} log p(x[t+1] | x[:t+1])
+
+T holds the batch's positions whose next token has a label, so every such token weighs the same.
+
+With --mtp-weight λ, training minimizes `loss + λ · mtp_loss`. `mtp_loss` is the same mean for the token after
+next, as one more layer predicts it: the multi-token prediction of DeepSeek-V3 (arXiv:2412.19437).
+"""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from tpu_tune.data.batching.batches import Batch
+from tpu_tune.model import multi_token
+from tpu_tune.objectives.base import BoundModel, Objective, Scalars
+
+
+@dataclass(frozen=True)
+class SFT(Objective[Batch]):
+    def batch_shapes(self, rows: int, seq_len: int) -> Batch:
+        ids = jax.ShapeDtypeStruct((rows, seq_len), jnp.int32)
+        return Batch(tokens=ids, targets=ids, positions=ids, segments=ids)
+
+    def model_inputs(self, batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
+        return batch.tokens, batch.positions, batch.segments
+
+    def normalizers(self, model: BoundModel, batch: Batch) -> Scalars:
+        counts = {"loss": jnp.sum(batch.targets >= 0)}
+        if _has_mtp_loss(model):
+            counts["mtp_loss"] = jnp.sum(multi_token.targets_after_next(batch.targets, batch.segments) >= 0)
+        return counts
+
+    def sums(self, model: BoundModel, hidden: jax.Array, batch: Batch) -> Scalars:
+        sums = {"loss": model.cross_entropy(hidden, batch.targets)}
+        if _has_mtp_loss(model):
+            inputs = self.model_inputs(batch)
+            mtp_hidden = multi_token.hidden_states(
+                model.config, model.execution, model.params, hidden, *inputs
+            )
+            mtp_targets = multi_token.targets_after_next(batch.targets, batch.segments)
+            sums["mtp_loss"] = model.cross_entropy(mtp_hidden, mtp_targets)
+        return sums
+
+    def total_loss(self, model: BoundModel, metrics: Scalars) -> jax.Array:
+        if _has_mtp_loss(model):
+            return metrics["loss"] + model.config.mtp_weight * metrics["mtp_loss"]
+        return metrics["loss"]
+
+
+def _has_mtp_loss(model: BoundModel) -> bool:
+    return model.training and model.config.mtp_weight > 0

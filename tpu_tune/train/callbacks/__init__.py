@@ -1,0 +1,1 @@
+"""All that a run does besides its steps. `train/plan.py` lists them in the order in which they are called."""

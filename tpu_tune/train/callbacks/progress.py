@@ -1,0 +1,79 @@
+"""Shows a run's epoch, loss, learning rate, speed and time left, and in a notebook its loss curve."""
+
+import collections
+import contextlib
+import math
+import time
+from collections.abc import Iterable, Iterator
+
+from tpu_tune.checkpoints.runs.metrics_file import loss_curves
+from tpu_tune.console.display import NotebookOutput, duration, in_notebook, say
+from tpu_tune.console.progress_bar import ProgressBar
+from tpu_tune.train.loop import Callback, Loop
+from tpu_tune.train.step_log import Metrics
+
+_DRAWING_SHARE = 0.01
+"""The share of the time that drawing may take. The loop queues no step while the curve is drawn."""
+
+
+class Progress(Callback):
+    def __init__(self, earlier: Iterable[Metrics]) -> None:
+        """`earlier` are the lines of a resumed run's steps so far."""
+        self._recent: collections.deque[Metrics] = collections.deque(maxlen=20)
+        self._curve = _LossCurve(earlier) if in_notebook() else None
+
+    @contextlib.contextmanager
+    def running(self, loop: Loop) -> Iterator[None]:
+        self._total_steps = loop.total_steps
+        try:
+            with ProgressBar(loop.total_steps, loop.step, logs_at_once=True) as self._bar:
+                yield
+        finally:
+            if self._curve:
+                self._curve.draw()
+
+    def on_metrics(self, line: Metrics) -> None:
+        self._recent.append(line)
+        step = line["step"]
+        seconds = sum(recent["seconds"] for recent in self._recent)
+        speed = sum(recent["tokens"] for recent in self._recent) / seconds
+        seconds_left = (self._total_steps - step) * seconds / len(self._recent)
+        parts = (
+            f"step {step}/{self._total_steps}",
+            f"epoch {line['epoch']:.2f}",
+            f"loss {line['loss']:.4f}",
+            f"lr {line['learning_rate']:.2e}",
+            f"{speed:,.0f} tokens/s",
+            f"{duration(seconds_left)} left",
+        )
+        self._bar.show(step, "  ".join(parts), always=step == self._total_steps)
+        if self._curve:
+            self._curve.add(line)
+        if "eval_loss" in line:
+            say(f"Held-out loss after step {step}: {line['eval_loss']:.4f}")
+
+
+class _LossCurve:
+    def __init__(self, earlier: Iterable[Metrics]) -> None:
+        self._lines = [_losses(line) for line in earlier]
+        self._output = NotebookOutput()
+        self._next_drawing = -math.inf
+
+    def add(self, metrics: Metrics) -> None:
+        self._lines.append(_losses(metrics))
+        if time.monotonic() >= self._next_drawing:
+            self.draw()
+
+    def draw(self) -> None:
+        from tpu_tune.console import charts
+
+        started = time.monotonic()
+        training, held_out = loss_curves(self._lines)
+        if training[0]:
+            curves = [charts.Curve(*training), charts.Curve(*held_out, dotted=True)]
+            self._output.show(charts.lines("Loss", curves))
+        self._next_drawing = started + min(30, (time.monotonic() - started) / _DRAWING_SHARE)
+
+
+def _losses(metrics: Metrics) -> Metrics:
+    return {name: value for name, value in metrics.items() if name == "step" or name.endswith("loss")}
