@@ -42,7 +42,7 @@ __all__ = [
     "report",
 ]
 
-_HOMES = {
+_MODULES = {
     "FlaxMixtureOfExperts": "moe.flax_module",  # Not in __all__, since it needs the extra `flax`.
     "MixtureOfExperts": "moe.keras_layer",
     "grow": "api.upcycling",
@@ -66,13 +66,13 @@ os.environ["KERAS_BACKEND"] = "jax"
 os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 os.environ.setdefault("USE_TORCH_XLA", "0")
 
-spelling.learn(PYTHON_SETTINGS)
+spelling.register(PYTHON_SETTINGS)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'tpu_tune' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"tpu_tune.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"tpu_tune.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -21,7 +21,7 @@ class UserError(ValueError):
 
 
 def shortened(message: str) -> str:
-    """A message that holds a huge value, cut to the place at its start and the fix at its end."""
+    """Cuts the middle out of a message that holds a huge value. The cause and the fix are at its ends."""
     if len(message) <= _LONGEST_MESSAGE:
         return message
     left_out = len(message) - 2 * _KEPT_AT_EACH_END

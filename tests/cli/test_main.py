@@ -57,6 +57,7 @@ def test_a_whole_job(cli, llama, id_rows, tmp_path):
         (["--model", "not a model"], "is not a folder here, nor a Hugging Face id"),
         (["--lora-rnak", "4"], "Did you mean --lora-rank"),
         (["--steps", "many"], "--steps"),
+        (["--steps", "1.5"], "--steps. It must be a whole number"),
         (["--mesh", "fsdp=3"], "takes 3 device(s), but there are 8"),
         (["--layout", "nowhere"], "neither a file nor one of: default"),
         (["--device", "tpu"], "this machine has none"),

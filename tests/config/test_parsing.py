@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from tpu_tune import UserError
@@ -24,6 +25,12 @@ def test_keywords_win_over_the_file(tmp_path):
         ({"steps": 0}, "--steps. It must be at least 1"),
         ({"steps": 1.5}, "whole number"),
         ({"steps": True}, "whole number"),
+        ({"steps": 1e30}, "too large"),
+        ({"ema": 1}, "It must be below 1"),
+        ({"lora_alpha": 0}, "It must be above 0"),
+        ({"lora_rank": 10**6}, "It must be at most 16384"),
+        ({"lora_targets": ["query", 1]}, "list of names"),
+        ({"data_weights": "1,0"}, "numbers above 0"),
         ({"learning_rate": float("nan")}, "must be a number"),
         ({"method": "qlora"}, "Choose from: lora, full"),
         ({"packing": "no"}, "true or false"),
@@ -131,3 +138,11 @@ def test_a_runs_schedule_holds_for_its_own_mesh_alone(tmp_path, mesh, kept):
     )
     given = {"model": "m", "data": "d", "output": "o", "mesh": mesh}
     assert parse(TrainSettings, given, config).virtual_stages == kept
+
+
+def test_numbers_come_as_text_and_from_numpy():
+    given = {"steps": "1e3", "seq_len": np.int64(64), "ema": np.float32(0.5), "lora_alpha": 8}
+    settings = parse(TrainSettings, NEEDED | given)
+    values = [getattr(settings, name) for name in given]
+    assert values == [1000, 64, 0.5, 8]
+    assert list(map(type, values)) == [int, int, float, float]

@@ -17,6 +17,7 @@ from tests.support import models
 from tpu_tune import UserError
 from tpu_tune.cli.main import main
 from tpu_tune.config import commands, parsing
+from tpu_tune.config.values import checked_value
 from tpu_tune.console import spelling
 from tpu_tune.console.display import warn
 from tpu_tune.console.spelling import for_the_caller
@@ -105,7 +106,7 @@ def test_a_process_that_we_start_speaks_like_its_caller():
         program = [sys.executable, "-c", "import tpu_tune; print(tpu_tune.UserError('--steps 3'))"]
         return subprocess.check_output(program, env=tpu_host.environment_without_chips(), text=True)
 
-    with spelling.as_the_command():
+    with spelling.command_line():
         assert said() == "--steps 3\n"
     assert spelling.CALLER not in os.environ
     assert said() == "steps=3\n"
@@ -131,7 +132,7 @@ def is_accepted(name, value):
     for field in FIELDS:
         try:
             if field.name == name:
-                parsing._convert(value, parsing.plain_type(field))
+                checked_value(value, field)
                 return True
         except ValueError:
             continue
@@ -148,6 +149,6 @@ def test_every_flag_in_the_source_becomes_a_keyword_that_works():
         if "tpu-tune " not in written:
             assert set(re.findall(r"--[a-z][a-z-]*", read)) <= of_others | of_launch, written
         for name, value in re.findall(r"\b([a-z_]+)=('[^']*'|True|False|[\d.e-]*\d)", read):
-            is_put_in = value == "'2'" or "=2" in value
+            is_put_in = value in ("2", "'2'") or "=2" in value
             if f"{name}={value}" not in written and not is_put_in:
                 assert is_accepted(name, ast.literal_eval(value)), read

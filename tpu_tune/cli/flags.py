@@ -2,74 +2,76 @@
 
 import dataclasses
 import inspect
+import typing
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from cyclopts import Group, Parameter
 
-from tpu_tune.config.fields import properties_of
-from tpu_tune.config.mesh_shape import MeshShape
-from tpu_tune.config.parsing import plain_type
-from tpu_tune.config.values import Duration, Simulation, Sources, Step
+from tpu_tune.config.fields import REQUIRED, properties_of
+from tpu_tune.config.values import Sources, plain_type
 
 Command = Callable[..., None]
-Json = Annotated[bool, Parameter(name="--json", negative="", help="Print one JSON object on stdout.")]
 
+_MOST_IN_ONE_SECTION = 30
+_ONE_SECTION = Group("Settings", sort_key=1)
 _SECTIONS = {
     "main": Group("Main settings", sort_key=1),
     "data": Group("Reading the data", sort_key=2),
     "more": Group("More settings", sort_key=3),
     "devices": Group("Devices and parallelism", sort_key=4),
 }
-_ALL = Group("Settings", sort_key=1)
 
 
 class _Unvalidated:
     """Once pydantic is imported, cyclopts validates with it and refuses a default of None.
 
-    `| None` is no way out: cyclopts would then read the text "none" as None.
+    `| None` would not help: cyclopts would then read the text "none" as None.
     """
 
     def __get_pydantic_core_schema__(self, *_: Any) -> dict[str, str]:
         return {"type": "any"}
 
 
-def flags_from(*settings: Any, positional: str | None = None) -> Callable[[Command], Command]:
-    """Replaces the command's `**given`, which then receives only the flags that were typed."""
+def flags_from(*settings_classes: Any, positional: str | None = None) -> Callable[[Command], Command]:
+    """Replaces the command's `**given`, which then receives only the flags that were typed.
+
+    The setting `positional` gets no flag.
+    """
+    fields = [field for kind in settings_classes for field in dataclasses.fields(kind)]
+    fields = [field for field in fields if field.name != positional]
+    fields.sort(key=lambda field: field.default is not REQUIRED)
+    has_sections = len(fields) > _MOST_IN_ONE_SECTION
 
     def decorate(command: Command) -> Command:
-        own = list(inspect.signature(command).parameters.values())[:-1]
-        fields = sorted(
-            (field for kind in settings for field in dataclasses.fields(kind) if field.name != positional),
-            key=lambda field: field.default is not dataclasses.MISSING,
-        )
-        parameters = sorted(
-            [*(_parameter(field, is_long=len(fields) > 30) for field in fields), *own],
-            key=lambda parameter: parameter.kind,
-        )
+        *own, _given = inspect.signature(command).parameters.values()
+        parameters = [_parameter(field, has_sections) for field in fields] + own
+        parameters.sort(key=lambda parameter: parameter.kind)
         command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         return command
 
     return decorate
 
 
-def _parameter(field: dataclasses.Field[Any], is_long: bool) -> inspect.Parameter:
-    kind = plain_type(field)
-    kind = (
-        str if kind in (MeshShape, Step, Simulation, Duration, tuple[str, ...], tuple[float, ...]) else kind
-    )
-    several: dict[str, Any] = {"negative": "", "json_list": False} if kind is Sources else {}
-    kind = list[str] if several else kind
+def _parameter(field: dataclasses.Field[Any], has_sections: bool) -> inspect.Parameter:
+    kind, properties = plain_type(field), properties_of(field)
+    options: dict[str, Any] = {
+        "help": properties.help,
+        "group": _SECTIONS[properties.group] if has_sections else _ONE_SECTION,
+        "allow_leading_hyphen": properties.is_free_text,
+    }
+    if kind is Sources:
+        kind = list[str]
+        options |= {"negative": "", "json_list": False}
+    elif kind is int:  # `parse` reads the text, since cyclopts would round 0.1 to 0.
+        options["converter"] = lambda _, tokens: tokens[0].value
+    elif kind not in (bool, float) and typing.get_origin(kind) is not Literal:
+        kind = str  # `parse` reads these too.
     # A required setting may come from a config file instead, so `parse` is what insists on it.
-    default = None if field.default is dataclasses.MISSING else field.default
-    properties = properties_of(field)
-    group = _SECTIONS[properties.group] if is_long else _ALL
-    details = Parameter(
-        help=properties.help, group=group, allow_leading_hyphen=properties.is_free_text, **several
-    )
+    default = None if field.default is REQUIRED else field.default
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,
         default=default,
-        annotation=Annotated[kind, details, _Unvalidated()],
+        annotation=Annotated[kind, Parameter(**options), _Unvalidated()],
     )

@@ -1,27 +1,32 @@
 """The `tpu-tune` command. Each command imports its part of the API itself, to keep `--help` quick."""
 
+import inspect
 import io
 import json
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
 import tpu_tune
-from tpu_tune.cli.flags import Json, flags_from
+from tpu_tune.cli.flags import flags_from
 from tpu_tune.config import commands, settings
 from tpu_tune.config.parsing import parse
+from tpu_tune.config.trl_names import refuse_trl_names
 from tpu_tune.config.values import Sources
 from tpu_tune.console import spelling
 from tpu_tune.console.display import printable, quiet, say
 from tpu_tune.errors import UserError
 
-Config = Annotated[str | None, Parameter(help="A YAML file of settings, such as 'lora_rank: 4'. Flags win.")]
+Json = Annotated[bool, Parameter(name="--json", negative="", help="Print one JSON object on stdout.")]
+ConfigFile = Annotated[
+    str | None, Parameter(help="A YAML file of settings, such as 'lora_rank: 4'. Flags win.")
+]
 
-_READER_LEFT = 141
+_CLOSED_PIPE = 141
 """The status that a shell gives any program that writes to a closed pipe."""
 
 app = App(name="tpu-tune", help="Fine-tune language models on TPUs.", help_format="plaintext")
@@ -31,21 +36,22 @@ app.command(data)
 
 @app.command
 @flags_from(settings.TrainSettings)
-def train(config: Config = None, /, *, as_json: Json = False, **given: Any) -> None:
-    """Fine-tune a model. The same command again resumes."""
+def train(config: ConfigFile = None, /, *, as_json: Json = False, **given: Any) -> None:
+    """Fine-tune a model (SFT) with LoRA, QLoRA or all its weights. The same command again resumes."""
     parse(settings.TrainSettings, given, config)  # Reports a mistake without waiting for JAX.
     run = tpu_tune.finetune(config, **given)
     if as_json:
-        _print_json({"output": str(run.path), "finished": run.finished, **(run.metrics or [{}])[-1]})
+        last_step = run.metrics[-1] if run.metrics else {}
+        _print_json({"output": str(run.path), "finished": run.finished, **last_step})
 
 
 @app.command
 @flags_from(commands.PlanSettings)
-def plan(config: Config = None, /, *, as_json: Json = False, **given: Any) -> None:
+def plan(config: ConfigFile = None, /, *, as_json: Json = False, **given: Any) -> None:
     """Find what fits on a TPU and which mesh is fastest, without one. Loads no weights."""
     parse(commands.PlanSettings, given, config)
     result = tpu_tune.plan(config, **given)
-    print(json.dumps(result.to_dict()) if as_json else result)
+    _print_table(result, as_json)
 
 
 @app.command(name="eval")
@@ -116,7 +122,7 @@ def report(
 @app.command
 @flags_from(commands.GrowSettings)
 def grow(*, as_json: Json = False, **given: Any) -> None:
-    """Make a larger model: a mixture of experts with the same logits, or two copies joined in depth."""
+    """Upcycle a dense model into a mixture of experts with the same logits, or join two copies in depth."""
     parse(commands.GrowSettings, given)
     from tpu_tune.sharding.devices import find_devices
 
@@ -130,15 +136,15 @@ def grow(*, as_json: Json = False, **given: Any) -> None:
 @app.command
 @flags_from(commands.LayoutSettings)
 def layout(*, as_json: Json = False, **given: Any) -> None:
-    """Show each variable's rule, axes and bytes per device. Loads no weights."""
+    """Show how each weight is sharded: its rule, axes and bytes per device. Loads no weights."""
     parse(commands.LayoutSettings, given)
     result = tpu_tune.describe_layout(**given)
-    print(json.dumps(result.to_dict()) if as_json else result)
+    _print_table(result, as_json)
 
 
 @app.command
 @flags_from(commands.LaunchSettings, settings.TrainSettings)
-def launch(config: Config = None, /, **given: Any) -> None:
+def launch(config: ConfigFile = None, /, **given: Any) -> None:
     """Train on all workers of an existing Cloud TPU VM, or in local processes. Takes train's settings too."""
     from tpu_tune.api import launching
 
@@ -151,18 +157,18 @@ def doctor(*, as_json: Json = False) -> None:
     from tpu_tune.doctor.checks import diagnose
 
     result = diagnose()
-    print(json.dumps(result.to_dict()) if as_json else result)
+    _print_table(result, as_json)
     if not result.is_healthy:
         sys.exit(1)
 
 
-@data.command
+@data.command(name="inspect")
 @flags_from(commands.InspectSettings)
-def inspect(*, as_json: Json = False, **given: Any) -> None:
-    """Show what would be trained: shape, counts, lengths, packing, and examples with their targets marked."""
+def inspect_data(*, as_json: Json = False, **given: Any) -> None:
+    """Show what would be trained: format, counts, lengths, packing, and examples with targets marked."""
     parse(commands.InspectSettings, given)
     result = tpu_tune.inspect_data(**given)
-    print(json.dumps(result.to_dict()) if as_json else result)
+    _print_table(result, as_json)
 
 
 @data.command
@@ -177,67 +183,88 @@ def clean(
     """Remove duplicates, overlap with eval data and poor code, redact secrets, and report all of it."""
     parse(commands.CleanSettings, {"data": sources, **given})
     result = tpu_tune.clean_data(Sources(sources), **given)
-    print(json.dumps(result.to_dict()) if as_json else result)
+    _print_table(result, as_json)
 
 
 def _print_json(result: dict[str, Any]) -> None:
     print(json.dumps(result))
 
 
-def _leave_other_hosts() -> None:
+def _print_table(result: Any, as_json: bool) -> None:
+    print(json.dumps(result.to_dict()) if as_json else result)
+
+
+def _exit_if_multi_host() -> None:
     """After an error, JAX's orderly exit would wait for hosts that are gone or still training."""
     hosts = sys.modules.get("tpu_tune.sharding.hosts")
     if hosts and hosts.count() > 1:
-        time.sleep(2 if hosts.is_first() else 0)  # Its end is the others', which have the error to print too.
+        if hosts.is_first():  # Its exit ends the others, which need time to print the error too.
+            time.sleep(2)
         _flush_output()
         os._exit(2)
 
 
 def _flush_output() -> bool:
     """Whether stdout still has a reader. Drops what a closed pipe will not take, or Python would complain."""
-    is_read = True
+    has_reader = True
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
             if stream is sys.stdout:
-                is_read = False
-    return is_read
+                has_reader = False
+    return has_reader
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
     try:
-        with spelling.as_the_command():
+        with spelling.command_line():
             status = _run(arguments)
     except BrokenPipeError:
-        status = _READER_LEFT
+        status = _CLOSED_PIPE
     finally:
-        is_read = _flush_output()
-    return status if is_read else _READER_LEFT
+        has_reader = _flush_output()
+    return status if has_reader else _CLOSED_PIPE
 
 
 def _run(arguments: Sequence[str] | None) -> int:
     try:
-        command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
+        command, bound = _parse_arguments(sys.argv[1:] if arguments is None else arguments)
         if "coordinator" in bound.kwargs and sys.stdout is sys.__stdout__:
-            sys.stdout = os.fdopen(os.dup(1), "w", errors="backslashreplace")
-            os.dup2(2, 1)  # Gloo, which connects CPUs, prints its progress among our results.
-        command(
-            *bound.args,
-            **{k: Sources(v) if isinstance(v, list) else v for k, v in bound.kwargs.items()},
-        )
+            _reserve_stdout()
+        given = {
+            name: Sources(value) if isinstance(value, list) else value for name, value in bound.kwargs.items()
+        }
+        command(*bound.args, **given)
     except (CycloptsError, UserError) as error:
         quiet.clear()
         say(f"Error: {error}")
-        _leave_other_hosts()
+        _exit_if_multi_host()
         return 2
     except KeyboardInterrupt:
         say("Interrupted.")
         return 130
     return 0
+
+
+def _parse_arguments(arguments: Sequence[str]) -> tuple[Callable[..., Any], inspect.BoundArguments]:
+    try:
+        command, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
+    except UnknownOptionError as error:
+        typed = [word.lstrip("-").partition("=")[0] for word in arguments if word.startswith("-")]
+        ours = [argument.field_info.name for argument in error.argument_collection]
+        refuse_trl_names([name.removeprefix("no-") for name in typed], ours)
+        raise
+    return command, bound
+
+
+def _reserve_stdout() -> None:
+    """Keeps stdout for our results. What Gloo, which connects CPUs, prints there goes to stderr."""
+    sys.stdout = os.fdopen(os.dup(1), "w", errors="backslashreplace")
+    os.dup2(2, 1)
 
 
 if __name__ == "__main__":

@@ -198,7 +198,7 @@ class GrowSettings:
     def __post_init__(self) -> None:
         if (self.experts is None) == (self.drop_layers is None):
             raise UserError("Give either --experts N or --drop-layers N.")
-        if not self.experts and (self.top_k, self.seed) != (None, None):
+        if not self.experts and (self.top_k is not None or self.seed is not None):
             raise UserError("--top-k and --seed are for --experts. Drop them.")
 
 
@@ -223,8 +223,10 @@ class LaunchSettings:
     stop: bool = setting(False, "Have the run save and stop.")
 
     def __post_init__(self) -> None:
-        on_tpu = self.tpu_name or self.zone or self.project or self.internal_ip
-        if on_tpu if self.local else not (self.tpu_name and self.zone):
+        has_tpu_settings = self.tpu_name or self.zone or self.project or self.internal_ip
+        is_local = self.local and not has_tpu_settings
+        is_on_tpu = self.tpu_name and self.zone and not self.local
+        if not (is_local or is_on_tpu):
             raise UserError("Give either --tpu-name with --zone, or --local N.")
         if self.detach and not self.local:
             raise UserError(
@@ -232,7 +234,7 @@ class LaunchSettings:
             )
         if self.cache_dir and "://" in self.cache_dir:
             raise UserError("--cache-dir is a folder on the workers, such as /mnt/disks/data, and no bucket.")
-        if self.status + self.logs + self.stop > 1:
+        if [self.status, self.logs, self.stop].count(True) > 1:
             raise UserError("Give one of --status, --logs and --stop at a time.")
 
 

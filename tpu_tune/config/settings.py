@@ -258,7 +258,8 @@ class BatchSettings(ChatSettings, ReadSettings):
             raise UserError(f"--pack-len {self.pack_len} is more than a row holds. Lower it, or drop it.")
         if self.fim_spm_rate is not None and not self.fim_rate:
             raise UserError("--fim-spm-rate is a share of --fim-rate. Give that too.")
-        weights, data = getattr(self, "data_weights", None), getattr(self, "data", None) or ()
+        weights = getattr(self, "data_weights", None)  # The commands that take these two declare them.
+        data = getattr(self, "data", None) or ()
         if weights and not (len(weights) == len(data) > 1):
             raise UserError(
                 f"There are {len(weights)} --data-weights for {len(data)} --data. Give two or more sources, "
@@ -445,8 +446,9 @@ class JobSettings(StepSettings, MethodSettings, LoadSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in set(self.trackers or ()) - set(TRACKERS):
-            raise UserError(f"There is no tracker '{name}'. {suggest(name, TRACKERS)}")
+        for name in self.trackers or ():
+            if name not in TRACKERS:
+                raise UserError(f"There is no tracker '{name}'. {suggest(name, TRACKERS)}")
         if self.matmul_tile and not self.matmul:
             raise UserError("--matmul-tile is for --matmul fp8 or int8. Give that too.")
         if self.ema_every and not self.ema:

@@ -1,11 +1,32 @@
-"""Types of settings."""
+"""The types of settings, and how a value of each is read from a flag, a YAML key or a Python keyword."""
 
+import dataclasses
+import os
 import re
-from typing import Literal
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal
+
+from tpu_tune.config.fields import properties_of
+from tpu_tune.config.mesh_shape import MESH_AXES, MeshShape, every_axis, listed_axes
+from tpu_tune.console import spelling
+from tpu_tune.errors import suggest
 
 Step = int | Literal["best"]
 Simulation = int | str
 """A number of plain CPU devices, or the name of a TPU slice."""
+
+_MOST_SIMULATED = 1024
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_LIMIT_FIXES = {
+    "greater_than_equal": "It must be at least {ge}.",
+    "greater_than": "It must be above {gt}.",
+    "less_than": "It must be below {lt}.",
+    "less_than_equal": "It must be at most {le}.",
+    "int_parsing_size": "It is too large.",
+}
+"""By the type of pydantic's error."""
 
 
 class Duration(str):
@@ -13,11 +34,149 @@ class Duration(str):
 
     @property
     def seconds(self) -> float:
-        return sum(
-            float(n) * {"d": 86400, "h": 3600, "m": 60, "s": 1}[u]
-            for n, u in re.findall(r"([\d.]+)(\w)", self)
-        )
+        return sum(float(count) * _SECONDS[unit] for count, unit in re.findall(r"([\d.]+)(\w)", self))
 
 
 class Sources(tuple[str, ...]):
     """Names of data. Its flag is repeated for several, since a path may hold any separator."""
+
+
+class NotText(ValueError):
+    """In a YAML file, quotes are the fix."""
+
+
+def plain_type(field: dataclasses.Field[Any]) -> Any:
+    """The field's type without its `| None`."""
+    for union in (Step, Simulation):
+        if field.type == union | None:
+            return union
+    if typing.get_origin(field.type) in (typing.Union, types.UnionType):
+        return typing.get_args(field.type)[0]
+    return field.type
+
+
+def checked_value(value: Any, field: dataclasses.Field[Any]) -> Any:
+    """`value` in the field's type. Raises a ValueError that says what it must be."""
+    kind, limits = plain_type(field), properties_of(field)
+    if kind in (int, float):
+        return _number(value, kind, ge=limits.at_least, gt=limits.above, lt=limits.below, le=limits.at_most)
+    if typing.get_origin(kind) is Literal:
+        return _validated(value, kind, f"Choose from: {', '.join(typing.get_args(kind))}.")
+    return _READERS[kind](value)
+
+
+def _validated(value: Any, kind: Any, fix: str, **constraints: Any) -> Any:
+    """`constraints` are those of `pydantic.Field`. `fix` is the message for a value of another type."""
+    import pydantic  # Here, so that --help does not wait for it.
+
+    try:
+        return pydantic.TypeAdapter(Annotated[kind, pydantic.Field(**constraints)]).validate_python(value)
+    except pydantic.ValidationError as error:
+        message = _LIMIT_FIXES.get(error.errors()[0]["type"], fix)
+        raise ValueError(message.format(**constraints)) from None
+
+
+def _number(value: Any, kind: type, **limits: float | None) -> Any:
+    fix = "It must be a whole number." if kind is int else "It must be a number."
+    if isinstance(value, bool):  # pydantic would take YAML's `steps: yes` as 1.
+        raise ValueError(fix)
+    number = _validated(value, float, fix, allow_inf_nan=False)  # As a float first, so that 1e3 is whole.
+    return _validated(number, kind, fix, **limits)
+
+
+def _switch(value: Any) -> bool:
+    return _validated(value, bool, "It must be true or false.", strict=True)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise NotText("It must be text.")
+    text = os.fspath(value)
+    if not text:
+        raise ValueError("It must not be empty.")
+    spelling.keep_verbatim(text)
+    return text
+
+
+def _sources(value: Any) -> Sources:
+    names = value if isinstance(value, list | tuple) else [value]
+    if not names:
+        raise ValueError("It must name some data.")
+    return Sources(map(_text, names))
+
+
+def _items(value: Any, fix: str) -> list[Any]:
+    """Of a list, or of text with commas between them."""
+    items = value.split(",") if isinstance(value, str) else value
+    if not items or not isinstance(items, list | tuple):
+        raise ValueError(fix)
+    return list(items)
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    fix = "It must be a list of names, such as query,value."
+    return tuple(name.strip() for name in _validated(_items(value, fix), list[str], fix))
+
+
+def _shares(value: Any) -> tuple[float, ...]:
+    fix = "It must be a list of numbers above 0, such as 0.8,0.2."
+    try:
+        return tuple(_number(share, float, gt=0) for share in _items(value, fix))
+    except ValueError:
+        raise ValueError(fix) from None
+
+
+def _duration(value: Any) -> Duration:
+    if not re.fullmatch(r"(\d+(\.\d+)?[dhms])+", str(value)):
+        raise ValueError("Write it with its units, such as 8h, 90m or 1h30m.")
+    return Duration(value)
+
+
+def _step(value: Any) -> Step:
+    if value == "best":
+        return "best"
+    if not re.fullmatch("[0-9]+", str(value)) or int(value) < 1:
+        raise ValueError("It must be a step, from 1, or best.")
+    return int(value)
+
+
+def _simulation(value: Any) -> Simulation:
+    """Whether a slice of that name exists is checked when the devices are made."""
+    if isinstance(value, str) and value.strip()[:1].isalpha():
+        return value.strip().lower()
+    count = _number(value, int)
+    if not 1 <= count <= _MOST_SIMULATED:
+        raise ValueError(f"It must be from 1 to {_MOST_SIMULATED}, or a slice such as v5e-8.")
+    return count
+
+
+def _mesh(value: Any) -> MeshShape:
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    elif isinstance(value, str) and re.fullmatch(r"[^=,]+=[^=,]+(,[^=,]+=[^=,]+)*", value):
+        pairs = [tuple(part.strip() for part in pair.split("=")) for pair in value.split(",")]
+    else:
+        raise ValueError("Write it as axis=size pairs, such as fsdp=2,model=4.")
+    shape: MeshShape = {}
+    for axis, size in pairs:
+        if axis not in MESH_AXES:
+            raise ValueError(f"There is no mesh axis '{axis}'. {suggest(axis, MESH_AXES)}")
+        if axis in shape:
+            raise ValueError(f"The axis '{axis}' appears twice.")
+        shape[axis] = _number(size, int)
+        if shape[axis] < 1:
+            raise ValueError(f"The size of '{axis}' must be at least 1.")
+    return listed_axes(every_axis(shape))
+
+
+_READERS: dict[Any, Callable[[Any], Any]] = {
+    bool: _switch,
+    str: _text,
+    Sources: _sources,
+    tuple[str, ...]: _names,
+    tuple[float, ...]: _shares,
+    Duration: _duration,
+    Step: _step,
+    Simulation: _simulation,
+    MeshShape: _mesh,
+}

@@ -1,4 +1,4 @@
-"""Charts as `<img>` tags that hold their own picture. No text of a user's is drawn into one."""
+"""Charts as `<img>` tags that hold their own picture. No text from a user is drawn into one."""
 
 import base64
 import html
@@ -26,15 +26,15 @@ class Curve(NamedTuple):
 
 
 def lines(title: str, curves: Sequence[Curve], from_zero: bool = False) -> str:
-    """A long curve is drawn as the means of runs of steps."""
+    """A line chart over the steps."""
     axes = _axes(title, (5, 2.8))
     for curve in curves:
-        starts = np.arange(0, len(curve.steps), math.ceil(len(curve.steps) / _MOST_POINTS) or 1)
-        counts = np.diff([*starts, len(curve.steps)])
-        x, y = (np.add.reduceat(np.asarray(part, float), starts) / counts for part in curve[:2])
-        axes.plot(x, y, "o:" if curve.dotted or len(x) == 1 else "-", color=curve.color, linewidth=1.3, ms=4)
+        steps, values = _downsampled(curve.steps), _downsampled(curve.values)
+        style = "o:" if curve.dotted or len(steps) == 1 else "-"
+        axes.plot(steps, values, style, color=curve.color, linewidth=1.3, markersize=4)
     if from_zero:
-        axes.set_ylim(0, 1.1 * max(max(curve.values) for curve in curves) or 1)
+        highest = max(max(curve.values) for curve in curves)
+        axes.set_ylim(0, 1.1 * highest if highest else 1)
     axes.set_xlabel("Step")
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
@@ -50,6 +50,14 @@ def heat_map(title: str, load: np.ndarray) -> str:
     axes.set(xlabel="Expert", ylabel="Layer")
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     return _image(axes, title)
+
+
+def _downsampled(values: Sequence[float]) -> np.ndarray:
+    """The means of consecutive groups of `values`, at most `_MOST_POINTS` of them."""
+    group_size = max(1, math.ceil(len(values) / _MOST_POINTS))
+    starts = np.arange(0, len(values), group_size)
+    counts = np.diff([*starts, len(values)])
+    return np.add.reduceat(np.asarray(values, float), starts) / counts
 
 
 def _axes(title: str, inches: tuple[float, float]) -> Axes:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 CALLER = "TPUTUNE_CALLER"
-"""In the environment, so that processes that we start speak as we do. Some are not given TPU_ variables."""
+"""An environment variable, so that child processes spell alike. Some of them get no TPU_ variables."""
 
 SHELL_WORD = r"""(?:'[^']*'|"[^"]*"|[^\s'"`]|['"])+"""
 _OUR_COMMANDS = "train|plan|eval|generate|export|report|grow|layout|launch|doctor|data"
@@ -34,29 +34,29 @@ _TEXT = (
     r"|bare|chatml|default|plain|tensorboard|wandb"
 )
 
-_types: dict[str, set[Any]] = collections.defaultdict(set)
+_keyword_types: dict[str, set[Any]] = collections.defaultdict(set)
 """For each keyword, the types that it takes in any function."""
-_users_texts: collections.deque[str] = collections.deque(maxlen=200)
+_verbatim_texts: collections.deque[str] = collections.deque(maxlen=200)
 
 
-def learn(settings: Iterable[Any]) -> None:
-    """Takes the keywords from dataclasses. Those raise errors themselves, so they cannot be imported here."""
-    for kind in settings:
+def register(settings_classes: Iterable[Any]) -> None:
+    """Notes the keywords of these dataclasses. They raise errors, so this module cannot import them."""
+    for kind in settings_classes:
         for field in dataclasses.fields(kind):
             is_union = typing.get_origin(field.type) in (typing.Union, types.UnionType)
-            _types[field.name].update(typing.get_args(field.type) if is_union else [field.type])
+            _keyword_types[field.name].update(typing.get_args(field.type) if is_union else [field.type])
 
 
-def keep(text: str) -> None:
+def keep_verbatim(text: str) -> None:
     """Notes a user's path or other text, in which nothing is a flag of ours, whatever it looks like."""
     is_lone_flag = re.fullmatch(r"\s*--[a-z-]+\s*", text)  # Keeping that would keep ours too.
-    if "--" in text and not is_lone_flag and text not in _users_texts:
-        _users_texts.append(text)
+    if "--" in text and not is_lone_flag and text not in _verbatim_texts:
+        _verbatim_texts.append(text)
 
 
 @contextlib.contextmanager
-def as_the_command() -> Iterator[None]:
-    """Inside it, messages keep their flags."""
+def command_line() -> Iterator[None]:
+    """Inside it, the caller is the command line, so messages keep their flags."""
     before = os.environ.get(CALLER)
     os.environ[CALLER] = "command"
     try:
@@ -68,15 +68,18 @@ def as_the_command() -> Iterator[None]:
             os.environ[CALLER] = before
 
 
-def is_the_command() -> bool:
+def is_command_line() -> bool:
     return os.environ.get(CALLER) == "command"
 
 
 def for_the_caller(message: str) -> str:
-    if is_the_command() or "--" not in message:
+    """`message` as it is for the command line, and with keywords in place of flags for Python."""
+    if is_command_line() or "--" not in message:
         return message
-    users_texts = sorted((text for text in tuple(_users_texts) if text in message), key=len, reverse=True)
-    parts = re.compile("|".join([*map(re.escape, users_texts), COMMAND, _QUOTED, _FLAG]))
+    verbatim = [text for text in tuple(_verbatim_texts) if text in message]
+    verbatim.sort(key=len, reverse=True)
+    # Whatever matches before _FLAG is copied, with any flags in it.
+    parts = re.compile("|".join([*map(re.escape, verbatim), COMMAND, _QUOTED, _FLAG]))
     spelled, done = "", 0
     while part := parts.search(message, done):
         spelled += message[done : part.start()]
@@ -88,7 +91,7 @@ def for_the_caller(message: str) -> str:
         text, value_length = keyword
         spelled += text
         done = part.end() + value_length
-        if "=" in text and message.startswith(" --", done):
+        if "=" in text and message.startswith(" --", done):  # Another keyword follows.
             spelled += ","
     return spelled + message[done:]
 
@@ -96,18 +99,20 @@ def for_the_caller(message: str) -> str:
 def _keyword(flag: str, rest: str) -> tuple[str, int] | None:
     """The keyword for a flag of ours, and how much of the `rest` of the message went into it."""
     name = flag.replace("-", "_")
-    if name not in _types:
+    if name not in _keyword_types:
         negated = name.removeprefix("no_")
-        return (f"{negated}=False", 0) if bool in _types.get(negated, ()) else None
-    if bool in _types[name] and not rest.startswith(" was "):
+        is_negated_switch = bool in _keyword_types.get(negated, ())
+        return (f"{negated}=False", 0) if is_negated_switch else None
+    names_the_setting = rest.startswith(" was ")  # As in "--packing was True".
+    if bool in _keyword_types[name] and not names_the_setting:
         return f"{name}=True", 0
-    for pattern, as_python in _values(_types[name]):
+    for pattern, as_python in _value_forms(_keyword_types[name]):
         if value := re.match(rf" ({pattern}){_END_OF_VALUE}", rest):
             return f"{name}={as_python(value[1])}", value.end()
     return f"`{name}`", 0
 
 
-def _values(kinds: set[Any]) -> Iterator[tuple[str, Callable[[str], str]]]:
+def _value_forms(kinds: set[Any]) -> Iterator[tuple[str, Callable[[str], str]]]:
     """Patterns for what may follow the flag of a setting of these types, each with its form in Python."""
     choices = {c for kind in kinds if typing.get_origin(kind) is Literal for c in typing.get_args(kind)}
     others = {kind for kind in kinds if typing.get_origin(kind) is not Literal} - {type(None)}

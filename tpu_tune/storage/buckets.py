@@ -15,13 +15,14 @@ def is_bucket(name: object) -> bool:
 
 
 def choose_clients() -> None:
-    """Also for Orbax, whose paths would otherwise go through TensorFlow where that is installed."""
+    """Selects plain gcsfs, also for Orbax, which would otherwise use TensorFlow where it is installed."""
     os.environ.setdefault("EPATH_USE_TF", "0")
     # The experimental client asks a second service about each bucket, which needs more permissions.
     os.environ.setdefault("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
 
 
 def filesystem() -> Any:
+    """With no cache of listings, since other hosts write to the same folders."""
     choose_clients()
     import fsspec
 
@@ -30,13 +31,15 @@ def filesystem() -> Any:
 
 @contextlib.contextmanager
 def explained(name: object) -> Iterator[None]:
+    """Turns any failure to reach `name` into a UserError."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:  # gcsfs, aiohttp and google-auth each have their own.
+        reason = " ".join(str(error).split())[:200]
         raise UserError(
-            f"Cannot use {name}: {type(error).__name__}: {' '.join(str(error).split())[:200]}. Check the "
+            f"Cannot use {name}: {type(error).__name__}: {reason}. Check the "
             "name, and that this machine's service account, or `gcloud auth application-default login`, "
             "gives access."
         ) from None

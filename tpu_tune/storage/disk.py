@@ -1,4 +1,4 @@
-"""Whether a download fits its cache, before any of it is fetched."""
+"""Checks that a download fits its cache, before any of it is fetched."""
 
 import shutil
 from pathlib import Path
@@ -8,12 +8,12 @@ from tpu_tune.errors import UserError
 
 
 def space_fix(variable: str) -> str:
-    """`variable` is the one that moves the cache."""
+    """What to do about a full cache. `variable` is the environment variable that moves it."""
     return f"Free some space, or move the cache to a larger disk with {variable} (for launch, --cache-dir)."
 
 
 def nearest_existing(folder: Path) -> Path:
-    """The folder, or the one in which it would be made."""
+    """`folder` if it exists, or else its nearest parent that does."""
     return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
 
 

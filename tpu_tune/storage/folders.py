@@ -1,7 +1,6 @@
 """Writes folders so that they appear whole or not at all: outputs, copies and the cache."""
 
 import contextlib
-import fcntl
 import glob
 import hashlib
 import json
@@ -21,11 +20,11 @@ _OWNER_ONLY = 0o700
 
 
 def cache_folder(name: str) -> Path:
-    """Where things are kept that can be made again. It need not exist yet.
+    """A folder of the cache, for things that can be made again. It need not exist yet.
 
-    The cache holds users' data, so the folder around all of it is closed to others."""
+    The cache holds users' data, so only its owner may open its root."""
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tpu-tune"
-    with contextlib.suppress(OSError):  # Whoever then cannot write there says so.
+    with contextlib.suppress(OSError):  # The caller reports it if it then cannot write there.
         root.mkdir(_OWNER_ONLY, parents=True, exist_ok=True)
         if root.stat().st_mode & 0o077:
             root.chmod(_OWNER_ONLY)
@@ -40,8 +39,9 @@ def whole_or_nothing(output: Path, is_private: bool = False) -> Iterator[Path]:
     scratch = output.with_name(f".{output.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         _remove_abandoned(output)
-        scratch.mkdir(_OWNER_ONLY if is_private else 0o777, parents=True)
-        with _held(scratch):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with _owning(scratch):
+            scratch.mkdir(_OWNER_ONLY if is_private else 0o777)
             yield scratch
             scratch.rename(output)
     except OSError as error:
@@ -51,32 +51,29 @@ def whole_or_nothing(output: Path, is_private: bool = False) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _held(folder: Path) -> Iterator[bool]:
-    """Whether this process got the folder's lock, which ends with the process."""
-    handle = os.open(folder, os.O_RDONLY)
-    try:
+def _owning(scratch: Path) -> Iterator[None]:
+    """Holds a scratch folder's lock, or raises if a living process does. The system frees a dead one's."""
+    lock_file = scratch.with_suffix(".lock.partial")
+    with filelock.FileLock(lock_file, timeout=0):
         try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_held = True
-        except OSError:
-            is_held = False
-        yield is_held
-    finally:
-        os.close(handle)
+            yield
+        finally:
+            lock_file.unlink(missing_ok=True)
 
 
 def _remove_abandoned(output: Path) -> None:
-    """What a process that was killed has left of `output`."""
+    """Removes the scratch folders that killed processes have left beside `output`."""
     for scratch in output.parent.glob(f".{glob.escape(output.name)}.{'[0-9a-f]' * 8}.partial"):
-        with contextlib.suppress(OSError), _held(scratch) as is_abandoned:
-            if is_abandoned:
-                shutil.rmtree(scratch)
+        with contextlib.suppress(OSError), _owning(scratch):  # filelock's Timeout is an OSError.
+            shutil.rmtree(scratch)
 
 
 def cached(kind: str, key: str, make: Callable[[Path], None], adopts: bool = False) -> Path:
-    """The cache's folder for `key`, which `make` fills at first, and after damage. Processes take turns.
+    """The cache's folder for `key`, which `make` fills if it is missing or damaged, one process at a time.
 
-    With `adopts`, a folder that has no manifest is trusted: it appeared whole, and `make` may differ."""
+    With `adopts`, a folder without a manifest is trusted. That is for downloads, whose source may have
+    changed since a run started on them.
+    """
     folder = cache_folder(kind) / key
     if adopts and not manifests.exists(folder) and any(folder.glob("*")):
         with contextlib.suppress(OSError):  # A cache that cannot be written can still be read.
@@ -84,7 +81,7 @@ def cached(kind: str, key: str, make: Callable[[Path], None], adopts: bool = Fal
         return folder
     if manifests.is_whole(folder):
         return folder
-    with _writing_to(folder.parent):
+    with _cache_errors_explained(folder.parent):
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(folder.with_suffix(".lock")).acquire()
     with lock:
@@ -96,7 +93,7 @@ def cached(kind: str, key: str, make: Callable[[Path], None], adopts: bool = Fal
         shutil.rmtree(new, ignore_errors=True)
         with whole_or_nothing(new, is_private=True) as scratch:
             make(scratch)
-        with _writing_to(folder.parent):
+        with _cache_errors_explained(folder.parent):
             shutil.rmtree(folder, ignore_errors=True)
             new.rename(folder)
             manifests.write(folder)
@@ -104,7 +101,7 @@ def cached(kind: str, key: str, make: Callable[[Path], None], adopts: bool = Fal
 
 
 @contextlib.contextmanager
-def _writing_to(cache: Path) -> Iterator[None]:
+def _cache_errors_explained(cache: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -114,14 +111,15 @@ def _writing_to(cache: Path) -> Iterator[None]:
 
 
 def key_of(facts: object) -> str:
+    """A cache key for anything that JSON can hold."""
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
 
 
-def remembered(facts: object, work_out: Callable[[], str]) -> str:
-    """What `work_out` gave the first time that it was asked about `facts`."""
+def remembered(facts: object, compute: Callable[[], str]) -> str:
+    """The result of `compute`, cached on disk under the key of `facts`."""
 
     def make(folder: Path) -> None:
-        (folder / "answer").write_text(work_out(), encoding="utf-8")
+        (folder / "answer").write_text(compute(), encoding="utf-8")
 
     return (cached("answers", key_of(facts), make) / "answer").read_text(encoding="utf-8")
 

@@ -1,4 +1,4 @@
-"""The digests of a cached folder's files, which lie beside it and show whether it is still whole."""
+"""Manifests: the SHA-256 digests of a cached folder's files, stored beside it to detect damage."""
 
 import contextlib
 import hashlib
@@ -8,13 +8,13 @@ import uuid
 from pathlib import Path
 
 _ALWAYS_READ = 2**26
-"""A larger file is read again only if the file system says that it was touched."""
+"""A larger file is read again only if its stamp has changed: its size, inode and times."""
 
 
 def write(folder: Path) -> None:
     files = _files(folder)
     stamps = _stamps(files)
-    for name in stamps:  # Or a power cut could lose content that a stamp vouches for.
+    for name in stamps:  # Otherwise a power cut could lose a file's content and keep its stamp.
         with files[name].open("rb") as file:
             os.fsync(file.fileno())
     _save(folder, {name: _digest(path) for name, path in files.items()}, stamps)
@@ -56,13 +56,13 @@ def _files(folder: Path) -> dict[str, Path]:
 
 
 def _stamps(files: dict[str, Path]) -> dict[str, str]:
-    """Of the large files."""
-    statuses = {name: path.stat() for name, path in files.items()}
-    return {
-        name: f"{s.st_size}-{s.st_ino}-{s.st_mtime_ns}-{s.st_ctime_ns}"
-        for name, s in statuses.items()
-        if s.st_size > _ALWAYS_READ
-    }
+    """The stamp of each large file."""
+    stamps = {}
+    for name, path in files.items():
+        status = path.stat()
+        if status.st_size > _ALWAYS_READ:
+            stamps[name] = f"{status.st_size}-{status.st_ino}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+    return stamps
 
 
 def _digest(path: Path) -> str:

@@ -1,4 +1,7 @@
-"""A file or folder on this machine or in a bucket, with the few operations that a run's folder needs."""
+"""A file or folder on this machine or in a bucket, with the few operations that a run's folder needs.
+
+Not `etils.epath`, which caches a bucket's listings and so hides the files that other hosts have written.
+"""
 
 import contextlib
 import os
@@ -18,12 +21,13 @@ from tpu_tune.storage.folders import cache_folder, key_of, link_tree
 
 @dataclass(frozen=True)
 class Place:
-    """Local operations raise OSError, and a bucket's raise UserError."""
+    """An absolute path or a gs:// address. Local operations raise OSError, and a bucket's UserError."""
 
     name: str
 
     @classmethod
     def of(cls, name: Any) -> "Place":
+        """From a name that a user gave, which is checked and made absolute."""
         if buckets.is_bucket(name):
             if not re.fullmatch(r"gs://[a-z0-9][\w.-]+(/[^#?]*)?", str(name)):
                 raise UserError(
@@ -42,6 +46,7 @@ class Place:
 
     @property
     def path(self) -> Path | None:
+        """None in a bucket."""
         return None if buckets.is_bucket(self.name) else Path(self.name)
 
     def read(self) -> bytes | None:
@@ -53,7 +58,7 @@ class Place:
         return None
 
     def write(self, content: bytes) -> None:
-        """Replaces the file in one step."""
+        """Replaces the file atomically."""
         if not self.path:
             with self._bucket() as bucket:
                 bucket.pipe_file(self.name, content)
@@ -80,6 +85,7 @@ class Place:
             return bucket.size(self.name)
 
     def children(self) -> list[str]:
+        """The names in a folder. One that does not exist has none."""
         if self.path:
             return sorted(child.name for child in self.path.iterdir()) if self.path.is_dir() else []
         with self._bucket() as bucket, contextlib.suppress(FileNotFoundError):
@@ -88,7 +94,7 @@ class Place:
         return []
 
     def remove(self) -> None:
-        """A file, or a folder with all that it holds. It need not exist."""
+        """Removes a file, or a folder with all that it holds. It need not exist."""
         if not self.path:
             with self._bucket() as bucket:
                 for key in bucket.find(self.name):
@@ -100,44 +106,59 @@ class Place:
             self.path.unlink(missing_ok=True)
 
     def files(self) -> dict[str, str]:
-        """The files under a folder, each with a text that changes when it does."""
+        """The files under a folder, each with a version that changes when it does."""
         if self.path:
             found = (file for file in self.path.rglob("*") if file.is_file())
             return {file.relative_to(self.path).as_posix(): str(file.stat().st_mtime_ns) for file in found}
         with self._bucket() as bucket:
-            listed = (
-                (self._relative(key), about) for key, about in bucket.find(self.name, detail=True).items()
-            )
-            return {name: about["generation"] for name, about in listed if name and not name.endswith("/")}
+            objects = bucket.find(self.name, detail=True)
+            named = ((self._relative(key), about) for key, about in objects.items())
+            return {name: about["generation"] for name, about in named if name and not name.endswith("/")}
 
     def copy_to(self, target: "Place", last: Sequence[str] = (), replace: bool = True) -> None:
-        """Copies a folder over `target`. Locally it appears whole; a bucket gets the files `last` last."""
+        """Copies a folder over `target`. A local target appears whole or not at all.
+
+        A bucket gets the files named in `last` after the others, and keeps what it had unless `replace`.
+        """
         if self.path and target.path:
             link_tree(self.path, target.path)
-            return
-        if target.path or replace:
+        elif target.path:
             target.remove()
-        scratch = Place(f"{target}.{uuid.uuid4().hex[:8]}.partial") if target.path else target
-        for name in sorted(self.files(), key=lambda name: name in last):
-            (self / name).copy_file(scratch / name)
-        if scratch.path and target.path:
-            scratch.path.rename(target.path)
+            scratch = Path(f"{target}.{uuid.uuid4().hex[:8]}.partial")
+            self._copy_files(Place(str(scratch)), last)
+            scratch.rename(target.path)
+        else:
+            if replace:
+                target.remove()
+            self._copy_files(target, last)
 
     def copy_file(self, target: "Place") -> None:
-        """Into, out of or within a bucket."""
-        with (target if self.path else self)._bucket() as bucket:
-            if target.path:
-                target.path.parent.mkdir(parents=True, exist_ok=True)
-                draft = target.path.with_name(f".{uuid.uuid4().hex}.draft")
-                try:
-                    bucket.get_file(self.name, str(draft))
-                    draft.replace(target.path)
-                finally:
-                    draft.unlink(missing_ok=True)
-            else:
-                (bucket.put_file if self.path else bucket.cp_file)(self.name, target.name)
+        """Copies a file into, out of or within a bucket."""
+        if self.path:
+            with target._bucket() as bucket:
+                bucket.put_file(self.name, target.name)
+        elif target.path:
+            self._download(target.path)
+        else:
+            with self._bucket() as bucket:
+                bucket.cp_file(self.name, target.name)
+
+    def _copy_files(self, target: "Place", last: Sequence[str]) -> None:
+        for name in sorted(self.files(), key=lambda name: name in last):
+            (self / name).copy_file(target / name)
+
+    def _download(self, target: Path) -> None:
+        draft = target.with_name(f".{uuid.uuid4().hex}.draft")
+        with self._bucket() as bucket:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                bucket.get_file(self.name, str(draft))
+                draft.replace(target)
+            finally:
+                draft.unlink(missing_ok=True)
 
     def _relative(self, key: str) -> str:
+        """An object's name below this folder. fsspec's keys have the bucket, but no gs://."""
         return key[len(self.name) - len(buckets.PREFIX) + 1 :]
 
     @contextlib.contextmanager
@@ -147,14 +168,15 @@ class Place:
 
 
 class Mirror:
-    """A bucket's folder in the cache. Its files arrive as they are asked for."""
+    """A local copy of a bucket's folder, in the cache. Its files are downloaded as they are asked for."""
 
     offline = None
 
     def __init__(self, name: str) -> None:
         self._place = Place.of(name)
         self._files = self._place.files()
-        self.name, self.folder = self._place.name, cache_folder("buckets") / key_of([name, self._files])
+        self.name = self._place.name
+        self.folder = cache_folder("buckets") / key_of([name, self._files])
 
     def fetch(self, names: Sequence[str]) -> None:
         missing = [name for name in names if name in self._files and not (self.folder / name).is_file()]
