@@ -55,6 +55,8 @@ def test_bad_settings_name_the_cause(given, message):
         ("steps: !!python/object/apply:os.getcwd []\n", "bad YAML"),
         ("- steps\n", "holds a list"),
         ("steps:\u00a01\nseed: 2\n", "no-break space"),
+        ("mesh:\n\tfsdp: 2\n", "line 2.*Indent with spaces"),
+        ('output: "runs\\sums"\n', "single quotes around a backslash"),
         ("lora-rank: 4\n", "in .*run.yaml. Did you mean 'lora_rank'"),
     ],
 )

@@ -105,4 +105,6 @@ def _yaml_fix(error: yaml.MarkedYAMLError, raw: bytes) -> str:
         return "A colon in the file has a no-break space after it. Type a plain space there."
     if "escape" in str(error):
         return "Use single quotes around a backslash."
+    if "found character '\\t'" in str(error):
+        return "Indent with spaces, and not with tabs."
     return "Correct that line."
