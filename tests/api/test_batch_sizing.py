@@ -9,10 +9,10 @@ import pytest
 import tpu_tune
 from tests.support import data, models, runs
 from tpu_tune import UserError
-from tpu_tune.api.batch_sizing import sized
+from tpu_tune.api.batch_sizing import with_batch_shape
 from tpu_tune.cli.main import app
 from tpu_tune.config.parsing import parse
-from tpu_tune.config.settings import JobSettings
+from tpu_tune.config.settings import JobSettings, TrainSettings
 from tpu_tune.families.known import known_config
 from tpu_tune.sharding.hardware import parse_slice
 
@@ -27,7 +27,7 @@ def chats(*lengths):
 def choose(rows, tpu="v5e-1", held_out=None, model_config=SPEC, **settings):
     corpus = data.corpus(rows)
     given = parse(JobSettings, {"model": "m", **settings})
-    s = sized(given, model_config, parse_slice(tpu), corpus, held_out and data.corpus(held_out))
+    s = with_batch_shape(given, model_config, parse_slice(tpu), corpus, held_out and data.corpus(held_out))
     fitted = corpus.fitted(s.seq_len)
     batches = fitted.batches(s.seq_len, s.batch_size, s.packing, pack_len=s.pack_len)
     return s, math.ceil(batches.per_epoch * (s.epochs or 1)), fitted.skipped
@@ -107,10 +107,10 @@ def test_sizes_that_no_machine_could_run_are_refused(llama, id_rows, tmp_path, s
 
 def test_plan_and_inspect_choose_as_train_does(llama, id_rows):
     plan = tpu_tune.plan(model=llama, tpu="v5e-4", data=id_rows, compile=False)
-    given = app.parse_args(shlex.split(plan.command)[1:])[1].kwargs
+    given = parse(TrainSettings, app.parse_args(shlex.split(plan.command)[1:])[1].kwargs)
     s, steps, _ = choose(id_rows, "v5e-4")
-    assert (given["seq_len"], given["batch_size"], plan.steps) == (s.seq_len, s.batch_size, steps)
-    assert (given["pack_len"], given["epochs"]) == (s.pack_len, s.epochs)
+    assert (given.seq_len, given.batch_size, plan.steps) == (s.seq_len, s.batch_size, steps)
+    assert (given.pack_len, given.epochs) == (s.pack_len, s.epochs)
     assert tpu_tune.inspect_data(llama, id_rows).seq_len == s.seq_len
     assert "--seq-len" not in tpu_tune.plan(model=llama, tpu="v5e-4", compile=False).command
 

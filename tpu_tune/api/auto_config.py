@@ -1,4 +1,7 @@
-"""Fits a job to the devices that are here. The cost model chooses, and the compiler has the last word."""
+"""Chooses the mesh, the microbatch size and gradient checkpointing for the devices at hand.
+
+The cost model ranks the candidates. If the compiler finds the best too large, a smaller one is tried.
+"""
 
 import contextlib
 import dataclasses
@@ -38,7 +41,7 @@ class AutoConfig:
     def __init__(
         self, given: TrainSettings, model_config: ModelConfig, devices: Sequence[jax.Device]
     ) -> None:
-        self._given, self._spec, self._devices = given, model_config, devices
+        self._given, self._model_config, self._devices = given, model_config, devices
         self._target = find_target(devices, given.simulate)
         if self._target.is_tpu and not chip_of(self._target.device_kind):
             warn(
@@ -68,14 +71,19 @@ class AutoConfig:
         say(job.layout.summary())
         for note in job.layout.warnings():
             say(note)
+        say(f"Attention: {kernel} ({reason})." if reason else f"Attention: {kernel}.")
         say(
-            f"Attention: {kernel}{f' ({reason})' if reason else ''}. "
-            f"Microbatch: {job.microbatch_size} row(s). Recompute: {job.execution.recompute}."
+            f"Gradient accumulation: {job.microbatches} microbatch(es) of {job.microbatch_size} row(s). "
+            f"Gradient checkpointing: --recompute {job.execution.recompute}."
         )
         if pipeline := job.execution.pipeline:
             say(f"Pipeline: {pipeline}.")
         for note in precision_notes(self.workload, self.settings):
             say(note)
+        self._announce_experts()
+
+    def _announce_experts(self) -> None:
+        job, target = self.job, self._target
         if not job.slots and self.settings.migrate_every not in (0, TrainSettings.migrate_every):
             warn("--migrate-every has no effect, since the mesh has no expert axis.")
         if job.slots and self.settings.ema:
@@ -83,7 +91,8 @@ class AutoConfig:
         if experts := job.model_config.experts:
             kernel = "Megablox" if Grouping(target, 0).megablox else "a loop of tiles"
             exchange: str = job.execution.exchange or "none"
-            exchange += f" in {job.execution.exchange_chunks} chunks" * (job.execution.exchange_chunks > 1)
+            if job.execution.exchange_chunks > 1:
+                exchange += f" in {job.execution.exchange_chunks} chunks"
             say(
                 f"Experts: top {experts.top_k} of {experts.count}, by {kernel}. "
                 f"Exchange: {exchange}. Balance loss: {experts.balance_weight:g}."
@@ -117,16 +126,15 @@ class AutoConfig:
                 raise UserError(f"This machine ran out of memory for the simulation. {_SMALLER}") from None
             needed = needed_bytes(error)
             room = byte_size(self._chosen.workload.tpu.hbm_bytes)
-            size = (
-                f"needs {byte_size(needed)} on each device, which has {room}"
-                if needed
-                else f"ran out of device memory ({room} each)"
-            )
-            changes = advice(self._given, self._spec, self._chosen, needed)
-            raise UserError(" ".join([f"The step {size}.", *changes])) from None
+            if needed:
+                problem = f"needs {byte_size(needed)} on each device, which has {room}"
+            else:
+                problem = f"ran out of device memory ({room} each)"
+            changes = advice(self._given, self._model_config, self._chosen, needed)
+            raise UserError(" ".join([f"The step {problem}.", *changes])) from None
 
     def report_speed(self, seconds: Sequence[float]) -> None:
-        """Holds these steps' time against the cost model's. The first is left out, since it warms up."""
+        """Compares these steps' time with the cost model's. The first is left out, since it warms up."""
         workload, basis = self._chosen.workload, ""
         measured = statistics.median(seconds[1:] or seconds)
         if self._target.simulated:
@@ -136,10 +144,8 @@ class AutoConfig:
             )
             return
         if not workload.tpu.is_tpu:
-            chip, share = (
-                workload.tpu.chip,
-                _matmul_rate(_local(self._devices), self.job.execution.dtype) / workload.tpu.chip.flops,
-            )
+            chip = workload.tpu.chip
+            share = _matmul_rate(_local(self._devices), self.job.execution.dtype) / chip.flops
             chip = dataclasses.replace(
                 chip, flops=chip.flops * share, hbm_bandwidth=chip.hbm_bandwidth * share
             )
@@ -161,9 +167,10 @@ class AutoConfig:
                 f"this would not fit on a real {tpu.name}: by the cost model, the step needs "
                 f"{byte_size(memory.peak)} on each device, which has {byte_size(tpu.hbm_bytes)}."
             )
-            warn(" ".join([needs, *advice(self._given, self._spec, self._chosen, None)]))
+            warn(" ".join([needs, *advice(self._given, self._model_config, self._chosen, None)]))
 
     def _choose_smaller(self, needed: float | None) -> bool:
+        """Whether a candidate is left that should fit, given the bytes that this one `needed`."""
         if needed is None:
             return False
         failed = self._chosen
@@ -177,7 +184,7 @@ class AutoConfig:
 
     def _choose(self, candidate: Candidate[TrainSettings]) -> None:
         self._chosen = candidate
-        self.job = make_job(candidate.settings, self._spec, self._devices, self._target)
+        self.job = make_job(candidate.settings, self._model_config, self._devices, self._target)
 
 
 def slice_of(target: Target, devices: Sequence[jax.Device]) -> Slice:
@@ -197,7 +204,7 @@ def _local(devices: Sequence[jax.Device]) -> list[jax.Device]:
 
 
 def _matmul_rate(devices: Sequence[jax.Device], dtype: str) -> float:
-    """Operations a second for each device. Simulated ones share the cores."""
+    """FLOP/s of each device. Simulated ones share the cores."""
     on_cpu = devices[0].platform == "cpu"
     size = 768 if on_cpu else 4096
     x = jnp.ones((size, size), dtype, device=devices[0])
@@ -206,4 +213,5 @@ def _matmul_rate(devices: Sequence[jax.Device], dtype: str) -> float:
         started = time.perf_counter()
         (x @ x).block_until_ready()
         seconds.append(time.perf_counter() - started)
-    return 2 * size**3 / min(seconds) / (len(devices) if on_cpu else 1)
+    rate = 2 * size**3 / min(seconds)
+    return rate / len(devices) if on_cpu else rate

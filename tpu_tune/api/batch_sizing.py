@@ -1,4 +1,4 @@
-"""Fills in a command's --seq-len, --batch-size and length from the data, the model and the memory."""
+"""Fills in a command's --seq-len, --batch-size and epochs from the data, the model and the memory."""
 
 import dataclasses
 import math
@@ -18,7 +18,7 @@ from tpu_tune.train import defaults
 Settings = TypeVar("Settings", bound=JobSettings)
 
 
-def sized(
+def with_batch_shape(
     given: Settings, model_config: ModelConfig, tpu: Slice, corpus: Corpus, held_out: Corpus | None
 ) -> Settings:
     """`given` with its row length and batch size. Where both are given, nothing is chosen."""
@@ -34,16 +34,15 @@ def sized(
         chosen = sizing.with_least_padding(corpus, sizes, given.packing)._asdict()
     else:
         size = sizing.for_many_steps(corpus, sizes, given.packing, given.epochs or 1)
-        chosen = size._asdict() | sizing.enough_steps(
-            corpus, size, given.packing, given.pack_len, given.epochs
-        )
+        chosen = size._asdict()
+        chosen |= sizing.enough_steps(corpus, size, given.packing, given.pack_len, given.epochs)
     chosen = {name: value for name, value in chosen.items() if not getattr(given, name)}
     say(f"Chosen from the data: {' '.join(as_flags(chosen))}.{_reason(chosen)}")
     return dataclasses.replace(given, **chosen)
 
 
 def row_lengths(given: BatchSettings, model_config: ModelConfig, corpora: Sequence[Corpus]) -> list[int]:
-    """Those to choose from, longest first. Only a --seq-len that was given may leave examples out."""
+    """The lengths to choose from, longest first. Only an explicit --seq-len may leave examples out."""
     if given.seq_len:
         return [given.seq_len]
     if given.fim_rate:  # Its texts have been cut for this length.
@@ -52,11 +51,9 @@ def row_lengths(given: BatchSettings, model_config: ModelConfig, corpora: Sequen
         sizing.require_room(corpora, usual, limit, "Raise --seq-len")
         return [usual]
     limit = f"the model has {model_config.max_positions:,} positions"
-    fix = (
-        "Shorten them, or go past the positions with a longer --seq-len"
-        if model_config.rope
-        else "Shorten them"
-    )
+    fix = "Shorten them"
+    if model_config.rope:
+        fix += ", or go past the positions with a longer --seq-len"
     sizing.require_room(corpora, model_config.max_positions, limit, fix)
     return sizing.row_lengths(corpora, model_config.max_positions)
 
@@ -64,7 +61,7 @@ def row_lengths(given: BatchSettings, model_config: ModelConfig, corpora: Sequen
 def _within_memory(
     given: JobSettings, model_config: ModelConfig, tpu: Slice, corpora: Sequence[Corpus], wanted: int
 ) -> int:
-    """`wanted`, or else the shortest row that holds every example."""
+    """`wanted` if such rows fit in memory, or else the shortest length that holds every example."""
 
     def best(seq_len: int) -> Candidate[Any]:
         return ranked(dataclasses.replace(given, seq_len=seq_len), model_config, tpu)[0]

@@ -1,4 +1,4 @@
-"""Reads a command's data for its model."""
+"""Reads and tokenizes a command's data for its model."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -20,10 +20,10 @@ Settings = TypeVar("Settings", TrainSettings, PlanSettings)
 def read_corpus(
     names: Sequence[str], settings: BatchSettings, stored: StoredModel, weights: Sequence[float] | None = None
 ) -> Corpus:
-    """`stored` has the chat settings already. If it is a run, its columns are the usual ones."""
-    shaped = open_sources(names, settings, stored.run_settings)
-    check_settings(shaped, settings)
-    return _tokenized(shaped, settings, stored, weights)
+    """`stored` has the chat settings already. If it is a run, its columns are the defaults."""
+    sources = open_sources(names, settings, stored.run_settings)
+    check_settings(sources, settings)
+    return _tokenized(sources, settings, stored, weights)
 
 
 def training_data(settings: Settings, stored: StoredModel) -> tuple[Settings, Corpus, Corpus | None]:
@@ -31,30 +31,32 @@ def training_data(settings: Settings, stored: StoredModel) -> tuple[Settings, Co
 
     Their examples are whole, and not yet fitted to a row's length.
     """
-    shaped = open_sources(settings.data or (), settings, stored.run_settings, without=settings.eval_data)
-    check_settings(shaped, settings)
-    s = dataclasses.replace(settings, **columns_used(shaped))
-    held_shaped = open_sources(s.eval_data, s) if s.eval_data else []  # Its mistakes show early.
-    corpus = _tokenized(shaped, s, stored, s.data_weights)
+    sources = open_sources(settings.data or (), settings, stored.run_settings, without=settings.eval_data)
+    check_settings(sources, settings)
+    s = dataclasses.replace(settings, **columns_used(sources))
+    eval_sources = open_sources(s.eval_data, s) if s.eval_data else []  # Its mistakes show early.
+    corpus = _tokenized(sources, s, stored, s.data_weights)
     if s.eval_split:
         kept, held_out = corpus.split(s.eval_split, s.seed)
         return s, kept, held_out
-    return s, corpus, _tokenized(held_shaped, s, stored) if held_shaped else None
+    if eval_sources:
+        return s, corpus, _tokenized(eval_sources, s, stored)
+    return s, corpus, None
 
 
 def _tokenized(
-    shaped: Sequence[FormattedSource],
+    sources: Sequence[FormattedSource],
     settings: BatchSettings,
     stored: StoredModel,
     weights: Sequence[float] | None = None,
 ) -> Corpus:
     settings = dataclasses.replace(settings, seq_len=defaults.seq_len(settings.seq_len, stored.model_config))
     start_id = stored.source.generation_config.get("bos_token_id")
-    return Corpus.tokenized(shaped, settings, stored.model_config.vocab, stored.tokenizer, weights, start_id)
+    return Corpus.tokenized(sources, settings, stored.model_config.vocab, stored.tokenizer, weights, start_id)
 
 
 def announced_steps(settings: TrainSettings, batches: Batches) -> int:
-    """The run's length, which is announced with the data."""
+    """The number of steps. Prints it with a summary of the data."""
     steps = defaults.steps(settings.steps, settings.epochs, batches.per_epoch)
     rows, seq_len = batches.shape
     examples = sum(map(len, batches.sources))

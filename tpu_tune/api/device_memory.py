@@ -10,7 +10,7 @@ import jax
 from tpu_tune.sharding import hosts
 
 WORTH_COLLECTING = 2**25
-"""Bytes on the devices. A collection takes up to half a second, which is wasted on fewer."""
+"""Bytes on the devices. With fewer, a garbage collection is not worth its half a second."""
 
 _HOLDERS: "weakref.WeakKeyDictionary[Any, Callable[[Any], None]]" = weakref.WeakKeyDictionary()
 

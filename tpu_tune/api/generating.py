@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from tpu_tune.api.inference import arrange
+from tpu_tune.api.inference import inference_setup
 from tpu_tune.checkpoints.stored import StoredModel, open_from_settings
 from tpu_tune.config.commands import GenerateSettings
 from tpu_tune.config.parsing import parse
@@ -27,7 +27,7 @@ def generate(**settings: Any) -> list[dict[str, Any]]:
     # The prompts have been through the prompt template already.
     untemplated = dataclasses.replace(stored.prompting, prompt_template=None)
     stored = dataclasses.replace(stored, prompting=untemplated)
-    execution, layout = arrange(given, stored, rows=None)
+    execution, layout = inference_setup(given, stored, rows=None)
     with hosts.together():
         generation = Generation(
             stored.model_config, execution, layout.arrays, stored.tokenizer(), prompts, sampling

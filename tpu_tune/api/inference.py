@@ -40,9 +40,8 @@ def load(model: Any, **settings: Any) -> Decoder:
     `checkpoint`, `device` and `simulate`.
     """
     with in_memory.as_preset(model) as name:
-        needs_tokenizer = (
-            in_memory.is_keras_hub_model(model) and getattr(model, "preprocessor", None) is not None
-        )
+        has_preprocessor = getattr(model, "preprocessor", None) is not None
+        needs_tokenizer = in_memory.is_keras_hub_model(model) and has_preprocessor
         given = parse(LoadSettings, {"model": name, **settings})
         return _load(given, open_from_settings(given), needs_tokenizer)
 
@@ -53,15 +52,14 @@ def evaluate(model: Any, data: Any, **settings: Any) -> dict[str, Any]:
     Takes the settings of `tpu-tune eval` as keywords.
     """
     with in_memory.as_preset(model) as name:
-        return _evaluate(
-            parse(EvalSettings, python_objects.with_names({"model": name, "data": data, **settings}))
-        )
+        named = python_objects.with_names({"model": name, "data": data, **settings})
+        return _evaluate(parse(EvalSettings, named))
 
 
 def _evaluate(given: EvalSettings) -> dict[str, Any]:
     require_data(given.data)
     stored = open_from_settings(given).with_chats(given)
-    execution, layout = arrange(given, stored, given.batch_size)
+    execution, layout = inference_setup(given, stored, given.batch_size)
     defaults.check_seq_len(given.seq_len, stored.model_config)
     with hosts.together():
         corpus = read_corpus(given.data, given, stored)
@@ -74,8 +72,10 @@ def _evaluate(given: EvalSettings) -> dict[str, Any]:
         batches = corpus.batches(seq_len, rows, given.packing, pack_len=given.pack_len)
         say(f"Evaluating {sum(map(len, corpus.sources)):,} examples in {batches.per_epoch:,} batches.")
         params = stored.load(stored.model_config, layout.arrays)
-    hosts.require_same({"their data": hosts.count() > 1 and corpus.fingerprint()})
-    objective, on_devices = OBJECTIVES[DEFAULT_OBJECTIVE](), eval_batches(batches, execution.mesh)
+    if hosts.count() > 1:
+        hosts.require_same({"their data": corpus.fingerprint()})
+    objective = OBJECTIVES[DEFAULT_OBJECTIVE]()
+    on_devices = eval_batches(batches, execution.mesh)
     try:
         result = evaluate_batches(objective, stored.model_config, execution, params, on_devices)
     except jax.errors.JaxRuntimeError as error:
@@ -89,7 +89,7 @@ def _evaluate(given: EvalSettings) -> dict[str, Any]:
 
 
 def _load(settings: LoadSettings, stored: StoredModel, needs_tokenizer: bool) -> Decoder:
-    execution, layout = arrange(settings, stored, rows=None)
+    execution, layout = inference_setup(settings, stored, rows=None)
     if needs_tokenizer:
         stored.tokenizer().encode("a")  # A missing or damaged one is reported before the weights are fetched.
     with hosts.together():
@@ -97,14 +97,16 @@ def _load(settings: LoadSettings, stored: StoredModel, needs_tokenizer: bool) ->
     return Decoder(stored.model_config, execution, params, stored.tokenizer)
 
 
-def arrange(settings: LoadSettings, stored: StoredModel, rows: int | None) -> tuple[Execution, Layout]:
+def inference_setup(
+    settings: LoadSettings, stored: StoredModel, rows: int | None
+) -> tuple[Execution, Layout]:
+    """Finds and frees the devices, and lays the model out on them for batches of `rows`, if known."""
     rules = read_rules(settings.layout)
     devices = find_devices(settings.device, settings.simulate, settings)
     target = find_target(devices, settings.simulate)
     free_devices()
-    mesh = make_mesh(
-        settings.mesh or defaults.inference_mesh(len(devices), rows, rules, stored.model_config), devices
-    )
+    shape = settings.mesh or defaults.inference_mesh(len(devices), rows, rules, stored.model_config)
+    mesh = make_mesh(shape, devices)
     dtype = defaults.dtype(settings.dtype, target.platform)
     layout = lay_out(stored.model_config, rules, mesh, dtype, training=False)
     say(f"Devices: {target}, mesh {mesh_text(layout.mesh_shape)}, {dtype}.")

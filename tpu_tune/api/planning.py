@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from tpu_tune.api.batch_sizing import sized
+from tpu_tune.api.batch_sizing import with_batch_shape
 from tpu_tune.api.data_loading import training_data
 from tpu_tune.checkpoints.sources import in_memory
 from tpu_tune.checkpoints.stored import StoredModel, open_model
@@ -137,7 +137,7 @@ def _fitted_to_data(
         notes.append(f"The tokenizer is not at hand, so the data counts as {_BYTES_PER_TOKEN} bytes a token.")
         return given, _steps_by_bytes(usual.settings)
     _, corpus, held_out = training_data(given, stored)
-    s = sized(given, model_config, usual.workload.tpu, corpus, held_out)
+    s = with_batch_shape(given, model_config, usual.workload.tpu, corpus, held_out)
     assert s.seq_len and s.batch_size
     batches = corpus.fitted(s.seq_len).batches(s.seq_len, s.batch_size, s.packing, s.seed, s.pack_len)
     notes.append(f"The data has {batches.tokens:,} tokens, and fills its rows to {batches.fill:.0%}.")

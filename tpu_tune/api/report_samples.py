@@ -1,4 +1,4 @@
-"""What a run's model writes for some of its own examples, before the tuning and after."""
+"""A report's sample completions: what the model writes for some of the run's examples, before and after."""
 
 import dataclasses
 import itertools
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tpu_tune.api.data_loading import training_data
-from tpu_tune.api.inference import arrange
+from tpu_tune.api.inference import inference_setup
 from tpu_tune.checkpoints.runs.checkpoints import saved_steps
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.stored import StoredModel, open_model, open_run
@@ -27,59 +27,70 @@ from tpu_tune.storage.folders import remembered
 _USUAL_COUNT = 3
 _NEW_TOKENS = 48
 _OPENING_TOKENS = 24
-"""Of an example that is trained whole, and so has no prompt."""
+"""These serve as the prompt of an example that is trained whole, and so has none."""
 _MOST_WEIGHTS_ON_CPU = 1.5e9
 
 
 def samples_of(folder: RunFolder, given: ReportSettings) -> tuple[list[Sample], str]:
     """The samples, and a sentence on how they were made."""
-    (settings, record), tuned = folder.read(), open_run(folder)
-    size = sum(
-        np.prod(w.shape) * (tuned.model_config.layers if w.stacked else 1)
-        for w in weights(tuned.model_config).values()
-    )
+    tuned = open_run(folder)
+    config = tuned.model_config
+    size = sum(np.prod(w.shape) * (config.layers if w.stacked else 1) for w in weights(config).values())
     if not given.samples and size > _MOST_WEIGHTS_ON_CPU and find_devices(given.device)[0].platform == "cpu":
         raise UserError("The model is large for a CPU. Give --samples 3 to run it anyway, or --device tpu.")
     count = given.samples or _USUAL_COUNT
-
-    def generate() -> str:
-        _, corpus, held_out = training_data(settings, tuned.with_chats(settings))
-        assert settings.seq_len
-        corpus, held_out = corpus.fitted(settings.seq_len), held_out and held_out.fitted(settings.seq_len)
-        is_same = corpus.fingerprint() == record.data_sha256
-        if not is_same or (held_out and record.eval_sha256 not in (None, held_out.fingerprint())):
-            raise UserError(
-                "The run's data has changed since it was trained, or a fix in tpu-tune now tokenizes it "
-                "differently. Restore it, or give --samples 0."
-            )
-        cut = _prompts_and_answers(held_out or corpus, count)
-        say(f"Completing {len(cut)} example(s) with the starting model, and then with the tuned one.")
-        prompts = [prompt for prompt, _ in cut]
-        before, after = (_completions(model, prompts, given) for model in (_start(tuned, folder), tuned))
-        rows = [
-            [
-                tuned.decode(prompt),
-                *(tuned.decode(ids, prompt) for ids in (_until_the_end(answer[:_NEW_TOKENS], tuned), *new)),
-            ]
-            for (prompt, answer), *new in zip(cut, before, after, strict=True)
-        ]
-        return json.dumps([rows, "held-out" if held_out else "training"])
-
-    state = tuned.start_digest() or str(folder), tuned.step, dataclasses.asdict(record)
-    rows, kind = json.loads(remembered(["samples", *state, count], generate))
+    _, record = folder.read()
+    key = ["samples", tuned.start_digest() or str(folder), tuned.step, dataclasses.asdict(record), count]
+    rows, kind = json.loads(remembered(key, lambda: json.dumps(_generate(folder, tuned, given, count))))
     note = (
         f"Up to {_NEW_TOKENS} greedy tokens for {kind} examples, at the start and after step {tuned.step:,}."
     )
     return [Sample(*row) for row in rows], note
 
 
-def _start(tuned: StoredModel, folder: RunFolder) -> StoredModel:
+def _generate(
+    folder: RunFolder, tuned: StoredModel, given: ReportSettings, count: int
+) -> tuple[list[list[str]], str]:
+    """Each sample's prompt, answer and two completions, and which data they are from."""
+    corpus, held_out = _run_data(folder, tuned)
+    examples = _prompts_and_answers(held_out or corpus, count)
+    say(f"Completing {len(examples)} example(s) with the starting model, and then with the tuned one.")
+    prompts = [prompt for prompt, _ in examples]
+    before = _completions(_starting_model(tuned, folder), prompts, given)
+    after = _completions(tuned, prompts, given)
+    rows = []
+    for (prompt, answer), *completions in zip(examples, before, after, strict=True):
+        expected = _until_stop(answer[:_NEW_TOKENS], tuned)
+        rows.append([tuned.decode(prompt), *(tuned.decode(ids, prompt) for ids in (expected, *completions))])
+    return rows, "held-out" if held_out else "training"
+
+
+def _run_data(folder: RunFolder, tuned: StoredModel) -> tuple[Corpus, Corpus | None]:
+    """The training and held-out data, which must give the tokens that the run had."""
+    settings, record = folder.read()
+    assert settings.seq_len
+    _, corpus, held_out = training_data(settings, tuned.with_chats(settings))
+    corpus = corpus.fitted(settings.seq_len)
+    is_same = corpus.fingerprint() == record.data_sha256
+    if held_out:
+        held_out = held_out.fitted(settings.seq_len)
+        is_same &= record.eval_sha256 in (None, held_out.fingerprint())
+    if not is_same:
+        raise UserError(
+            "The run's data has changed since it was trained, or a fix in tpu-tune now tokenizes it "
+            "differently. Restore it, or give --samples 0."
+        )
+    return corpus, held_out
+
+
+def _starting_model(tuned: StoredModel, folder: RunFolder) -> StoredModel:
     """The model that the run started from, as the run prompts and stores it."""
     settings, record = folder.read()
     start = StoredModel(tuned.source, tuned.source.model_config)
     if record.start_sha256:
         found = (m for m in _possible_starts(tuned, settings) if m.start_digest() == record.start_sha256)
-        if (same := next(found, None)) is None:
+        same = next(found, None)
+        if same is None:
             raise UserError(f"{settings.model} no longer holds the weights that the run started from.")
         start = same
     model_config = dataclasses.replace(
@@ -102,7 +113,7 @@ def _possible_starts(tuned: StoredModel, settings: TrainSettings) -> Iterator[St
 
 
 def _prompts_and_answers(corpus: Corpus, count: int) -> list[tuple[list[int], list[int]]]:
-    """Of examples that are spread over the data, each cut before its last answer, as `generate` does."""
+    """The ids of examples from all over the data, each cut before its last answer, as `generate` does."""
     ends, found = np.cumsum([len(source) for source in corpus.sources]), []
     for number in np.unique(np.linspace(0, ends[-1] - 1, count).astype(int)):
         which = int(np.searchsorted(ends, number, side="right"))
@@ -110,23 +121,23 @@ def _prompts_and_answers(corpus: Corpus, count: int) -> list[tuple[list[int], li
         ids, labels = source[number - ends[which] + len(source)]
         is_trained = labels[1:] != NO_LOSS
         answer_starts = 2 + np.flatnonzero(is_trained[1:] & ~is_trained[:-1])
-        first = int(answer_starts[-1]) if len(answer_starts) else max(1, min(_OPENING_TOKENS, len(ids) // 2))
+        opening = max(1, min(_OPENING_TOKENS, len(ids) // 2))
+        first = int(answer_starts[-1]) if len(answer_starts) else opening
         last = first + int(np.argmax(np.append(labels[first:], NO_LOSS) == NO_LOSS))
         found.append((ids[:first].tolist(), ids[first:last].tolist()))
     return found
 
 
 def _completions(model: StoredModel, prompts: list[list[int]], given: ReportSettings) -> list[list[int]]:
-    execution, layout = arrange(LoadSettings(model=model.source.name, device=given.device), model, rows=None)
-    params, sampling = (
-        model.load(model.model_config, layout.arrays),
-        SamplingSettings(max_new_tokens=_NEW_TOKENS),
-    )
+    settings = LoadSettings(model=model.source.name, device=given.device)
+    execution, layout = inference_setup(settings, model, rows=None)
+    params = model.load(model.model_config, layout.arrays)
+    sampling = SamplingSettings(max_new_tokens=_NEW_TOKENS)
     return decoding.complete(model.model_config, execution, params, prompts, _stop_ids(model), sampling)
 
 
-def _until_the_end(answer: list[int], model: StoredModel) -> list[int]:
-    """As a completion would have it."""
+def _until_stop(answer: list[int], model: StoredModel) -> list[int]:
+    """Cuts an answer before its stop token, as a completion is cut."""
     return list(itertools.takewhile(lambda token: token not in _stop_ids(model), answer))
 
 

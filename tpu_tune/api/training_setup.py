@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from tpu_tune.api.auto_config import AutoConfig, slice_of
-from tpu_tune.api.batch_sizing import sized
+from tpu_tune.api.batch_sizing import with_batch_shape
 from tpu_tune.api.data_loading import announced_steps, training_data
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.stored import open_model
@@ -113,7 +113,7 @@ class TrainingSetup:
         defaults.check_seq_len(given.seq_len, model_config)
         ranked(given, model_config, tpu)  # Refuses settings that cannot work, before the long work.
         given, corpus, held_out = training_data(given, self.stored)
-        given = sized(given, model_config, tpu, corpus, held_out)
+        given = with_batch_shape(given, model_config, tpu, corpus, held_out)
         assert given.seq_len
         self.corpus = corpus.fitted(given.seq_len)
         self.held_out = held_out.fitted(given.seq_len) if held_out else None

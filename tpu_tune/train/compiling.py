@@ -15,8 +15,8 @@ def with_accepted_options(
 ) -> tuple[Program, str | None]:
     """The program, and a sentence for the user if it had to do without some of `options`.
 
-    They only tune speed. An error that names none of them may still come from one, so all but the first are
-    then left out, and that one next. The first should be the one that matters most.
+    The options only tune speed. If an error names some, those are dropped. An error that names none may still
+    come from one, so all but the first are dropped, and then the first, which should matter most.
     """
     kept, reasons = dict(options), []
     while True:
@@ -40,5 +40,5 @@ def with_accepted_options(
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """A kernel that lacks vector memory gives the same code, but no setting of the user's would help."""
+    """Of HBM. A kernel that lacks VMEM gives the same status, but no setting of the user's would help."""
     return "RESOURCE_EXHAUSTED" in str(error) and "vmem" not in str(error)[:200].lower()

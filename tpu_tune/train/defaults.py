@@ -24,49 +24,59 @@ _MOST_TOKENS_A_STEP = 2**27
 
 
 def with_method(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
-    return _with_quantizing(_with_routing(_with_lora(settings, model_config), model_config), model_config)
+    """Checks and fills in the settings of LoRA, of the experts' routers and of QLoRA."""
+    settings = _with_lora(settings, model_config)
+    settings = _with_routing(settings, model_config)
+    return _with_quantization(settings, model_config)
 
 
-def _with_quantizing(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
+def _with_quantization(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
     given = getattr(settings, "quantize", None)
     if settings.method == "full":
         if given not in (None, "none"):
-            raise UserError("--quantize is for a frozen base under LoRA. Drop it, or --method full.")
+            raise UserError("--quantize is for a frozen base under LoRA (QLoRA). Drop it, or --method full.")
         return settings
     changed: dict[str, Any] = {"quantize": given or model_config.quantize}
     if changed["quantize"] not in (None, "none") and getattr(settings, "recompute", None) == "none":
         raise UserError(
-            "--recompute none would keep every block's widened kernels, which undoes --quantize. Drop it."
+            "--recompute none would keep every layer's dequantized kernels, which undoes --quantize. Drop it."
         )
     return dataclasses.replace(settings, **changed)
 
 
 def _with_routing(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
-    names = ("balance_weight", "router_z_weight", "router_bias_rate")
-    given = {name: value for name in names if (value := getattr(settings, name)) is not None}
-    if not model_config.experts:
-        if idle := [
-            *given,
-            *(name for name in ("exchange", "exchange_chunks") if getattr(settings, name, None)),
-        ]:
-            raise UserError(f"{flag(idle[0])} has no effect on a model without experts. Drop it.")
-        if (getattr(settings, "mesh", None) or {}).get("expert", 1) > 1:
-            raise UserError(
-                "This model has no experts for the mesh axis expert to split. Use fsdp or batch instead."
-            )
+    experts = model_config.experts
+    if not experts:
+        _require_no_expert_settings(settings)
         return settings
-    rate = given.get("router_bias_rate", model_config.experts.bias_rate)
-    if model_config.experts.bias_rate and not rate:
+    bias_rate = experts.bias_rate if settings.router_bias_rate is None else settings.router_bias_rate
+    if experts.bias_rate and not bias_rate:
         raise UserError(
             "This run's routers have a bias, which --router-bias-rate 0 would lose. Drop that setting."
         )
-    balance = 0.0 if rate and not model_config.experts.bias_rate else model_config.experts.balance_weight
-    usual: dict[str, Any] = dict(zip(names, (balance, model_config.experts.z_weight, rate), strict=True))
-    return dataclasses.replace(settings, **(usual | given))
+    adds_bias = bias_rate and not experts.bias_rate  # It takes the place of the balance loss.
+    usual: dict[str, Any] = {
+        "balance_weight": 0.0 if adds_bias else experts.balance_weight,
+        "router_z_weight": experts.z_weight,
+        "router_bias_rate": bias_rate,
+    }
+    left_open = {name: value for name, value in usual.items() if getattr(settings, name) is None}
+    return dataclasses.replace(settings, **left_open)
+
+
+def _require_no_expert_settings(settings: MethodSettings) -> None:
+    for name in ("balance_weight", "router_z_weight", "router_bias_rate", "exchange", "exchange_chunks"):
+        if getattr(settings, name, None) is not None:
+            raise UserError(f"{flag(name)} has no effect on a model without experts. Drop it.")
+    mesh = getattr(settings, "mesh", None) or {}
+    if mesh.get("expert", 1) > 1:
+        raise UserError(
+            "This model has no experts for the mesh axis expert to split. Use fsdp or batch instead."
+        )
 
 
 def _with_lora(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
-    """Adapters that the model has already are trained on, so their settings hold."""
+    """If the model has adapters already, training continues them, so their settings hold."""
     given: dict[str, Any] = {
         "lora_rank": settings.lora_rank,
         "lora_alpha": settings.lora_alpha,
@@ -77,11 +87,9 @@ def _with_lora(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
         if given:
             raise UserError(f"{flag(next(iter(given)))} has no effect with --method full. Drop one of them.")
         return settings
-    if (
-        not model_config.gated
-        and "ffw_gating_2" in (targets := given.get("lora_targets", ()))
-        and targets != LORA_TARGETS
-    ):
+    targets = given.get("lora_targets", ())
+    names_gate = "ffw_gating_2" in targets and targets != LORA_TARGETS
+    if names_gate and not model_config.gated:
         raise UserError("The LoRA target 'ffw_gating_2' matches no kernel: this model has no gate. Drop it.")
     if model_config.lora:
         held = {f"lora_{name}": value for name, value in dataclasses.asdict(model_config.lora).items()}
@@ -115,15 +123,19 @@ def check_seq_len(given: int | None, model_config: ModelConfig) -> None:
 
 
 def seq_len(given: int | None, model_config: ModelConfig) -> int:
-    """Where no data has a say in it."""
+    """The sequence length where there is no data to choose it from."""
     return given or min(USUAL_SEQ_LEN, model_config.max_positions)
 
 
 def inference_mesh(devices: int, rows: int | None, rules: Rules, model_config: ModelConfig) -> MeshShape:
     """Splits the weights over all devices: by `expert` and `fsdp` as the rows allow, then by `model`."""
-    named, shards = rules.named_axes, math.gcd(devices, rows or devices)
-    expert = math.gcd(shards, model_config.experts.count) if model_config.experts and "expert" in named else 1
-    fsdp = shards // expert if "fsdp" in named or "model" not in named else 1
+    named = rules.named_axes
+    most_row_shards = math.gcd(devices, rows or devices)
+    expert = fsdp = 1
+    if model_config.experts and "expert" in named:
+        expert = math.gcd(most_row_shards, model_config.experts.count)
+    if "fsdp" in named or "model" not in named:
+        fsdp = most_row_shards // expert
     return {"batch": 1, "expert": expert, "fsdp": fsdp, "model": devices // (expert * fsdp)}
 
 
@@ -141,7 +153,7 @@ def batch_size(given: int | None, shape: MeshShape, microbatch_size: int | None 
 
 
 def batch_sizes(settings: JobSettings, devices: int) -> list[int]:
-    """The usual one, and then the smaller ones that still give every device a row."""
+    """Those to choose from: the usual one, and then its halves that still give every device a row."""
     s = settings
     if s.batch_size:
         return [s.batch_size]
@@ -156,7 +168,7 @@ def batch_sizes(settings: JobSettings, devices: int) -> list[int]:
 
 
 def eval_batch_size(given: int | None, shape: MeshShape, seq_len: int) -> int:
-    """Evaluation has no microbatches, so it takes fewer of longer rows."""
+    """Evaluation has no microbatches, so a batch of long rows has fewer of them."""
     if given or seq_len <= USUAL_SEQ_LEN:
         return batch_size(given, shape)
     unit = row_shards(shape)

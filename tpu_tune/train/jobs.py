@@ -37,7 +37,7 @@ def make_job(
 
 
 def job_without_devices(settings: JobSettings, model_config: ModelConfig, tpu: Slice) -> Job:
-    """One that can be lowered for `tpu` on any machine, but not compiled."""
+    """A job that can be lowered for `tpu` on any machine, but not compiled."""
     assert settings.mesh
     target = Target.of_slice(tpu)
     return _job(settings, model_config, absent_mesh(settings.mesh, target), target)
@@ -47,36 +47,32 @@ def _job(
     settings: JobSettings, model_config: ModelConfig, mesh: keras.distribution.DeviceMesh, target: Target
 ) -> Job:
     s = settings
-    assert s.mesh and s.dtype and s.recompute and s.seq_len and s.batch_size and s.microbatch_size
+    assert s.dtype and s.seq_len and s.batch_size and s.microbatch_size
     model_config = tuned_config(model_config, s)
+    return Job(
+        model_config=model_config,
+        execution=_execution(s, mesh.backend_mesh, target),
+        layout=lay_out(model_config, read_rules(s.layout), mesh, s.dtype, training=True),
+        objective=OBJECTIVES[DEFAULT_OBJECTIVE](),
+        optimizer=AdamW(s.weight_decay, s.max_grad_norm, s.moments),
+        seq_len=s.seq_len,
+        batch_size=s.batch_size,
+        microbatch_size=s.microbatch_size,
+    )
+
+
+def _execution(s: JobSettings, mesh: jax.sharding.Mesh, target: Target) -> Execution:
+    assert s.dtype and s.recompute
     if s.exchange == "two_level":
-        count_expert_slices(
-            mesh.backend_mesh, target
-        )  # Refuses a mesh that has none, before any weight is read.
-    chip, quantization = chip_of(target.device_kind), None
+        count_expert_slices(mesh, target)  # Refuses an unsuitable mesh before any weight is read.
+    quantization = None
     if s.matmul:
-        quantization = MatmulQuantization(
-            s.matmul, s.matmul_tile or MATMUL_TILES[s.matmul], bool(chip and chip.gain(s.matmul) > 1)
-        )
+        chip = chip_of(target.device_kind)
+        is_faster = chip is not None and chip.gain(s.matmul) > 1
+        quantization = MatmulQuantization(s.matmul, s.matmul_tile or MATMUL_TILES[s.matmul], is_faster)
     pipeline = None
     if s.virtual_stages and s.pipeline_microbatches:
-        pipeline = Pipeline(s.mesh["stage"], s.virtual_stages, s.pipeline_microbatches)
-    return Job(
-        model_config,
-        Execution(
-            mesh.backend_mesh,
-            target,
-            s.dtype,
-            s.recompute,
-            quantization,
-            s.exchange,
-            s.exchange_chunks or 1,
-            pipeline,
-        ),
-        lay_out(model_config, read_rules(s.layout), mesh, s.dtype, training=True),
-        OBJECTIVES[DEFAULT_OBJECTIVE](),
-        AdamW(s.weight_decay, s.max_grad_norm, s.moments),
-        s.seq_len,
-        s.batch_size,
-        s.microbatch_size,
+        pipeline = Pipeline(mesh.shape["stage"], s.virtual_stages, s.pipeline_microbatches)
+    return Execution(
+        mesh, target, s.dtype, s.recompute, quantization, s.exchange, s.exchange_chunks or 1, pipeline
     )
