@@ -1,8 +1,9 @@
-"""What `data inspect` shows."""
+"""`data inspect`: the counts, lengths and packing of a corpus, and samples that show its loss mask."""
 
 import dataclasses
 import html
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,7 @@ Decode = Callable[[list[int], list[int]], str]
 """The text that ids add to those before them."""
 
 _SHOWN = 600
-"""Characters of one trained or untrained stretch."""
+"""The most characters that a sample shows of one trained or masked span."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,7 +41,7 @@ class Inspection:
     unpacked_fill: float
     sources: list[dict[str, Any]]
     histogram: dict[int, int]
-    """The count of examples up to each length, and over the one before."""
+    """For each power of two, the examples with at most that many tokens, and more than half as many."""
     samples: list[dict[str, Any]]
     notes: list[str]
 
@@ -53,7 +54,7 @@ class Inspection:
             + "".join(f"⟦{p['text']}⟧" if p["trained"] else p["text"] for p in sample["parts"])
             for sample in self.samples
         )
-        legend = ["Trained tokens are ⟦marked⟧."] * bool(self.samples)
+        legend = ["Trained tokens are ⟦marked⟧."] if self.samples else []
         return "\n\n".join([*map(str, self._tables()), *legend, *map(printable, samples)])
 
     def _repr_html_(self) -> str:
@@ -71,13 +72,13 @@ class Inspection:
         counts = ("examples", "skipped", "tokens", "target_tokens")
         yield Table(
             "Data",
-            ("Source", "Shape", "Examples", "Skipped", "Tokens", "Trained", "Share"),
+            ("Source", "Format", "Examples", "Skipped", "Tokens", "Trained", "Share"),
             [
                 [s["name"], s["shape"], *(f"{s[c]:,}" for c in counts), f"{s['share']:.0%}"]
                 for s in self.sources
             ],
             [
-                "Shape: how its rows are read. Skipped: the examples that are left out of training.",
+                "Format: how its rows are read. Skipped: the examples that are left out of training.",
                 "Trained: the tokens that count in the loss. Share: of all the tokens in an epoch.",
                 *self.notes,
             ],
@@ -86,7 +87,7 @@ class Inspection:
         yield Table(
             "Lengths, in tokens",
             ("Up to", "Examples", ""),
-            [[f"{top:,}", f"{n:,}", "█" * -(-40 * n // most)] for top, n in self.histogram.items()],
+            [[f"{top:,}", f"{n:,}", "█" * math.ceil(40 * n / most)] for top, n in self.histogram.items()],
             [
                 f"At --seq-len {self.seq_len}, {self.rows:,} rows are {self.fill:.1%} full. Without packing "
                 f"they would be {self.unpacked_fill:.1%} full.",
@@ -96,6 +97,7 @@ class Inspection:
 
 
 def inspect(whole: Corpus, settings: InspectSettings, max_positions: int, decode: Decode) -> Inspection:
+    """Describes `whole`, a corpus whose examples are not yet fitted to a row."""
     sizes = sizing.step_sizes(sizing.row_lengths([whole], max_positions), [sizing.USUAL_ROWS])
     suggested = sizing.for_many_steps(whole, sizes, settings.packing, epochs=1).seq_len
     seq_len = settings.seq_len or suggested
@@ -133,6 +135,7 @@ def inspect(whole: Corpus, settings: InspectSettings, max_positions: int, decode
 
 
 def _sample(source: Examples, index: int, decode: Decode) -> dict[str, Any]:
+    """An example as spans of text that are trained or masked in turn."""
     ids, labels = (array.tolist() for array in source[index])
     parts, start = [], 0
     for trained, run in itertools.groupby([False, *(label != NO_LOSS for label in labels[1:])]):

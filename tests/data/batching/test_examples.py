@@ -85,7 +85,7 @@ def test_the_fingerprint_that_runs_store():
 def test_the_cache_is_keyed_by_content_tokenizer_and_settings(tmp_path, llama, gemma, monkeypatch):
     calls, real = [], TextEncoder.encode_all
     monkeypatch.setattr(TextEncoder, "encode_all", lambda *a: calls.append(1) or real(*a))
-    monkeypatch.setattr("tpu_tune.data.sources.source._WORTH_REMEMBERING", 0)
+    monkeypatch.setattr("tpu_tune.data.sources.source._MIN_BYTES_TO_CACHE_DIGEST", 0)
 
     def is_tokenized(path, model=llama, column="a"):
         calls.clear()

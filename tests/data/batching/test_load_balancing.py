@@ -32,13 +32,13 @@ def test_a_long_row_does_not_overflow():
     assert attention_work([np.array([2**17], np.int32)], [None] * 32) == [32 * 2**16 * (2**17 + 1)]
 
 
-def test_a_deal_by_hand():
+def test_an_assignment_by_hand():
     # The 1 goes beside the 20, because the other device is full by then.
     assert balance_rows([20, 5, 4, 3, 2, 1], 6, 2) == [0, 4, 5, 1, 2, 3]
     assert balance_rows([9, 8, 1, 2, 10, 20, 30, 40], 4, 2) == [0, 2, 1, 3, 7, 4, 6, 5]
 
 
-def test_rows_stay_put_where_the_greedy_pass_is_no_gain():
+def test_rows_stay_put_where_the_greedy_assignment_is_no_gain():
     assert balance_rows([5, 4, 3, 7, 5, 0], 6, 2) == list(range(6))  # 12 and 12. Greedy gives 11 and 13.
     assert balance_rows([1, 2, 3, 4], 4, 4) == balance_rows([1, 2, 3, 4], 4, 1) == list(range(4))
 
@@ -60,7 +60,7 @@ def test_against_every_assignment(seed, devices):
     assert free <= equal <= best
 
 
-def test_a_host_reads_only_the_rows_that_are_dealt_to_it(monkeypatch):
+def test_a_host_reads_only_the_rows_that_are_assigned_to_it(monkeypatch):
     batches = data.corpus(models.random_examples(6)).batches(32, 8, packing=False)
     plain, order, own = batches.batch(0), [3, 7, 0, 5, 1, 2, 6, 4], [0, 1, 2]
     assert [row.sum() for row in batches.lengths(0)] == np.count_nonzero(plain.segments, axis=1).tolist()

@@ -25,7 +25,7 @@ TRAITS = {
     "end": ["one", "two markers", "differs at last", "the next header", "none", "also after the chat"],
     "system": ["a turn", "a default turn", "in the first question", "in the last question", "refused"],
     "tools": ["first", "required", "at the last question"],
-    "thoughts": [
+    "reasoning": [
         "as written",
         "empty in each answer",
         "empty in the last answer",
@@ -42,7 +42,7 @@ NOISE = ["", "", "", " é", "\n", "\n\n", " 漢 ", "</s>", "<turn>user\n", "<end
 MARKERS = ["<think>", "</think>", "<part>", "<user>"]
 
 
-def template_with(header, end, system, tools, thoughts, has_prompt, trims, alternates):
+def template_with(header, end, system, tools, reasoning, has_prompt, trims, alternates):
     def when(condition, text):
         return text if condition else ""
 
@@ -63,7 +63,7 @@ def template_with(header, end, system, tools, thoughts, has_prompt, trims, alter
         "opened by the prompt": "plain",
         "closed by the prompt": "text",
         "dropped": "plain",
-    }[thoughts]
+    }[reasoning]
     prompt_end = {"opened by the prompt": "<think>\n", "closed by the prompt": "<think></think>"}
     parts = [
         "{{ bos_token }}{% set n = namespace(asked=0, turns=0) %}",
@@ -95,7 +95,7 @@ def template_with(header, end, system, tools, thoughts, has_prompt, trims, alter
         when(end == "also after the chat", "{{ '</s>' if not add_generation_prompt }}"),
         when(
             has_prompt,
-            f"{{{{ {header.format(repr('assistant'))} ~ {prompt_end.get(thoughts, '')!r} "
+            f"{{{{ {header.format(repr('assistant'))} ~ {prompt_end.get(reasoning, '')!r} "
             "if add_generation_prompt }}",
         ),
     ]
@@ -104,11 +104,11 @@ def template_with(header, end, system, tools, thoughts, has_prompt, trims, alter
 
 def random_chat(dice):
     numbers = itertools.count()
-    has_system, has_tools, has_thoughts = (dice.random() < 0.35 for _ in range(3))
+    has_system, has_tools, has_reasoning = (dice.random() < 0.35 for _ in range(3))
 
     def said(role):
         content = f"{dice.choice(NOISE)}{role.upper()}{next(numbers)}_{dice.choice(NOISE)}"
-        if role == "assistant" and has_thoughts and dice.random() < 0.7:
+        if role == "assistant" and has_reasoning and dice.random() < 0.7:
             content = f"<think>THOUGHT{next(numbers)}_</think>{content}"
         return {"role": role, "content": content}
 
@@ -133,8 +133,8 @@ def stated_refusal(traits, chat):
         return "No system role"
     if traits["system"] == "in the last question" and {"system", "tool"} <= roles:
         return "leave out this chat's system messages"  # From the prompt after a tool's result.
-    if traits["thoughts"] == "closed by the prompt" and traits["has_prompt"] and "THOUGHT" in str(chat):
-        return "empty thought where this chat has one"
+    if traits["reasoning"] == "closed by the prompt" and traits["has_prompt"] and "THOUGHT" in str(chat):
+        return "empty reasoning block where this chat has reasoning"
     return None
 
 
@@ -179,7 +179,7 @@ def check(loaded, traits, chat):
     for ids, span in spans:
         assert [at for at in span if ids[at] in stops] == [span[-1]]
 
-    # Each thought is opened once and closed once, with its tags as tokens.
+    # Each reasoning block is opened once and closed once, with its tags as tokens.
     opens, closes = loaded[1].convert_tokens_to_ids(["<think>", "</think>"])
     for ids, _ in examples:
         tags = [token for token in ids if token in (opens, closes)]

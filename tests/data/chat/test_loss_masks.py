@@ -11,7 +11,7 @@ from tpu_tune import UserError
 from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.data.chat import templates
 from tpu_tune.data.chat.rendering import CHAT_LIMIT
-from tpu_tune.data.chat.sandbox import Sandbox
+from tpu_tune.data.chat.sandbox import TemplateSandbox
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 STYLES = {
@@ -85,7 +85,7 @@ def test_a_forged_turn_is_reported_and_prompts_are_guarded_alike(llama):
     assert "1 chat(s) that spell a special token" in source.notes[0]
 
 
-def test_each_thought_is_trained_though_the_template_drops_earlier_ones(tmp_path):
+def test_all_reasoning_is_trained_though_the_template_drops_it_from_earlier_turns(tmp_path):
     tokenizer = with_template(tmp_path, styles.QWEN_3)
     chat = [m | {"reasoning_content": "hm"} if m["role"] == "assistant" else m for m in styles.WITH_TOOLS]
     corpus = data.corpus([{"messages": chat}], tokenizer)
@@ -104,7 +104,7 @@ def test_each_thought_is_trained_though_the_template_drops_earlier_ones(tmp_path
 
 
 @pytest.mark.parametrize(("opened", "closing"), [("<think>\n", "</think>\n\n"), ("<think></think>", "")])
-def test_each_answer_follows_the_thought_that_only_prompts_have(tmp_path, opened, closing):
+def test_each_answer_follows_the_reasoning_tag_that_only_prompts_have(tmp_path, opened, closing):
     history = "{% for m in messages %}<turn>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     asking = f"{{{{ {'<turn>assistant: ' + opened!r} if add_generation_prompt }}}}"
     tokenizer = with_template(tmp_path, history + asking)
@@ -150,7 +150,7 @@ def test_the_shipped_templates_that_print_tools(llama, name):
         (
             styles.QWEN_3.replace("enable_thinking is false", "true"),
             {"messages": turns("Why?", "<think>hm</think>So.")},
-            "empty thought where this chat has one",
+            "empty reasoning block where this chat has reasoning",
         ),
         (models.GEMMA_STYLE, {}, "refuses this chat: No system role"),
         ("{{ messages.__class__.__base__.__subclasses__() }}", {}, "unsafe"),
@@ -163,10 +163,10 @@ def test_a_template_that_would_lose_something_says_so(tmp_path, template, row, m
         data.corpus([{"messages": styles.MANY_TURNS} | row], with_template(tmp_path, template))
 
 
-def test_thoughts_that_a_template_has_no_place_for_are_reported(llama):
+def test_reasoning_that_a_template_has_no_place_for_is_reported(llama):
     chat = [turns("Why?")[0], {"role": "assistant", "content": "So.", "reasoning_content": "hm"}]
     (source,) = data.corpus([{"messages": chat}], data.tokenizer_in(llama)).sources
-    assert "1 chat(s) with thoughts that the template leaves out" in source.notes[0]
+    assert "1 chat(s) with reasoning that the template leaves out" in source.notes[0]
 
 
 @pytest.mark.parametrize("place", ["content", "tools"])
@@ -175,13 +175,13 @@ def test_a_chat_past_the_limit_is_a_bad_row_before_it_is_rendered(tmp_path, monk
     huge = {"messages": turns("hi", text)}
     if place == "tools":
         huge = {"messages": turns("hi", "yo"), "tools": [{"description": text}]}
-    rendered, render = [], Sandbox.render
+    rendered, render = [], TemplateSandbox.render
 
     def spy(*args, **kwargs):
         rendered.append(render(*args, **kwargs))
         return rendered[-1]
 
-    monkeypatch.setattr(Sandbox, "render", spy)
+    monkeypatch.setattr(TemplateSandbox, "render", spy)
     rows = [{"messages": turns("hi", "yo")}, huge]
     with pytest.raises(UserError, match="line 2: The chat is over the limit of 6,000,000 characters"):
         data.corpus(rows, tokenizer)

@@ -6,7 +6,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from tests.support import data, models, styles
 from tests.support.data import turns
 from tpu_tune.data.chat import sandbox
-from tpu_tune.data.chat.sandbox import Overrun, Sandbox
+from tpu_tune.data.chat.sandbox import TemplateLimitError, TemplateSandbox
 
 FOR_EVER = "{% for a in range(90000) %}{% for b in range(90000) %}{% endfor %}{% endfor %}"
 
@@ -31,8 +31,8 @@ def impatient(monkeypatch):
     ids=["loops", "a loop's condition", "recursion"],
 )
 def test_an_endless_template_is_stopped_in_any_thread(impatient, template):
-    with ThreadPoolExecutor(1) as pool, pytest.raises(Overrun, match="seconds for one chat"):
-        pool.submit(Sandbox(template).render, turns("hi"), None).result()
+    with ThreadPoolExecutor(1) as pool, pytest.raises(TemplateLimitError, match="seconds for one chat"):
+        pool.submit(TemplateSandbox(template).render, turns("hi"), None).result()
 
 
 @pytest.mark.parametrize(
@@ -61,14 +61,14 @@ def test_an_endless_template_is_stopped_in_any_thread(impatient, template):
     ],
 )
 def test_a_template_that_builds_a_huge_value_is_stopped(template):
-    with pytest.raises(Overrun, match="over the limit of 8,388,608 characters"):
-        Sandbox(template).render(turns("hi"), None)
+    with pytest.raises(TemplateLimitError, match="over the limit of 8,388,608 characters"):
+        TemplateSandbox(template).render(turns("hi"), None)
 
 
 def test_skipping_bad_rows_does_not_skip_a_template_that_only_loops_on_real_chats(impatient, llama):
     template = f"{{% if messages[0].content == 'Go' %}}{FOR_EVER}{{% endif %}}{models.CHATML_STYLE}"
     tokenizer = data.tokenizer_in(llama, chat_template=template)
-    with pytest.raises(Overrun):
+    with pytest.raises(TemplateLimitError):
         data.corpus([{"messages": turns("Go", "No")}], tokenizer, skip_bad_rows=True)
 
 
@@ -85,4 +85,4 @@ BUSY = """{% set n = namespace(all=[]) %}{% macro show(a, b=(1, 2)) %}{{ a ~ b }
 def test_the_text_is_that_of_transformers(template):
     chat = [*styles.WITH_TOOLS[:-1], styles.WITH_TOOLS[-1] | {"reasoning_content": "hm"}]
     (expected,), _ = render_jinja_template([chat], styles.TOOLS, chat_template=template, bos_token="<s>")
-    assert Sandbox(template).render(chat, styles.TOOLS, bos_token="<s>") == expected
+    assert TemplateSandbox(template).render(chat, styles.TOOLS, bos_token="<s>") == expected

@@ -32,7 +32,7 @@ def test_planted_near_duplicates(clean):
 
 
 def test_a_copy_is_found_among_rows_that_share_boilerplate(clean, monkeypatch):
-    monkeypatch.setattr(duplicates, "_CROWD", 8)  # So that few rows fill the index.
+    monkeypatch.setattr(duplicates, "_MAX_BUCKET", 8)  # So that few rows fill the index.
     dice, licence = random.Random(0), " ".join(f"law{n}" for n in range(70))
     texts = [f"{licence} {' '.join(str(dice.random()) for _ in range(30))}" for _ in range(200)]
     events = clean([*texts, *(f"{text} more" for text in texts[-50:])])[1]

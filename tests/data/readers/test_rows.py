@@ -17,16 +17,15 @@ from tpu_tune.data.sources.source import open_data, read_options
 
 def read(path, content, **settings):
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return list(open_data(str(path)).rows(read_options(ReadSettings(**settings))))
+    given = ReadSettings(**settings)
+    return list(open_data(str(path), settings=given).rows(read_options(given)))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
 def test_csv_cells_are_text(tmp_path, encoding, delimiter):
     text = 'Prompt |response\r\nNA|007\r\n\r\n"two\r\nlines"|null\r\né|\r\n'.replace("|", delimiter)
-    rows = read(
-        tmp_path / "a.csv", text.encode(encoding), encoding="cp1252" if encoding == "cp1252" else None
-    )
+    rows = read(tmp_path / "a.csv", text.encode(encoding), encoding=None if "utf-8" in encoding else encoding)
     assert [(row.line, row.text("prompt"), row.text("response")) for row in rows] == [
         (2, "NA", "007"),
         (4, "two\nlines", "null"),
@@ -95,7 +94,10 @@ BAD = [
     ("a.tsv", b'a\ttext\n1\t"x\n2\ty\n3\tz"\n', "line 2: a double quote there joins lines 2 to 4"),
     ("a.tsv", b'text\tb\tc\n"x\t1\t2\n\n5 ft 2"\t3\t4\n', "line 2: a double quote there joins lines 2 to 4"),
     ("a.txt", b'{"text": "a"}\n{"text": \n', "line 2: bad JSON"),
-    ("a.txt", "Frage\tAntwort\nWo?\tHier.\n".encode("utf-16"), "whose columns are: Frage, Antwort"),
+    *(
+        (name, '{"text": "a"}\n'.encode("utf-16"), "this is not UTF-8.*--encoding utf-16 ")
+        for name in ("a.jsonl", "a.json", "a.csv", "a.txt", "a.py")
+    ),
     ("a.csv", b"question,answer\na,b\nAnswer,Question\nc,d\n", "line 3: .*names in another order"),
 ]
 
@@ -105,6 +107,43 @@ def test_bad_files_are_named_by_line(tmp_path, llama, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         data.corpus(tmp_path / name, data.tokenizer_in(llama))
+
+
+@pytest.mark.parametrize("encoding", [None, "utf-8", "UTF8"])
+@pytest.mark.parametrize(("name", "content"), [("a.txt", "thé"), ("a.json", '[{"text": "thé"}]')])
+def test_a_byte_order_mark_is_not_text(tmp_path, name, content, encoding):
+    (row,) = read(tmp_path / name, content.encode("utf-8-sig"), encoding=encoding)
+    assert row.text("text") == "thé"
+
+
+def test_excels_unicode_text_is_a_table_whatever_its_columns(tmp_path):
+    (row,) = read(tmp_path / "a.txt", "Frage\tAntwort\r\nWo?\tHier.\r\n".encode("utf-16"), encoding="utf-16")
+    assert row.cells == {"Frage": "Wo?", "Antwort": "Hier."}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "message"),
+    [
+        ("utf-16", "a.csv: this is not utf-16 text, and --encoding applies to every file"),
+        ("klingon", "no text encoding 'klingon'"),
+        ("base64", "no text encoding 'base64'"),
+    ],
+)
+def test_a_wrong_encoding_is_named(tmp_path, encoding, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path / "a.csv", "text\nab\n", encoding=encoding)
+
+
+def test_an_encoding_gives_the_tokens_of_utf8_and_leaves_python_data_alone(tmp_path, llama):
+    (tmp_path / "a.csv").write_text("text\nthé\n", encoding="utf-16")
+    mixed = data.corpus([tmp_path / "a.csv", ["thé"]], data.tokenizer_in(llama), encoding="utf-16")
+    plain = data.corpus(["thé"], data.tokenizer_in(llama))
+    assert [source.fingerprint() for source in mixed.sources] == [plain.fingerprint()] * 2
+
+
+def test_a_json_array_keeps_the_spelling_of_its_numbers(tmp_path):
+    rows = read(tmp_path / "a.json", '[{"text": 1e5}, {"text": 0.0000001, "score": NaN}]')
+    assert [row.text("text") for row in rows] == ["1e5", "0.0000001"]
 
 
 def test_a_row_over_the_size_limit(tmp_path):
@@ -153,7 +192,7 @@ PAIRS = [{"prompt": "é, a", "response": "b"}, {"prompt": "c", "response": "d"}]
     [
         ("a.txt", "\n".join(map(json.dumps, PAIRS))),
         ("a.TXT", json.dumps(PAIRS, indent=2)),
-        ("a.txt", "prompt\tresponse\r\né, a\tb\r\nc\td\r\n".encode("utf-16")),
+        ("a.txt", "prompt\tresponse\r\né, a\tb\r\nc\td\r\n".encode("utf-8-sig")),
         ("a.txt", "Our questions\n\nprompt\tresponse\né, a\tb\nc\td\n"),
         ("a.txt", 'prompt,response\n"é, a",b\nc,d\n'),
         ("a.csv.txt", "sep=|\nprompt|response\né, a|b\nc|d\n"),
@@ -210,9 +249,6 @@ def test_prompts_come_from_lines_a_column_or_a_template(tmp_path):
 
 
 def test_what_is_written_stays_as_it_is(tmp_path):
-    assert (
-        read(tmp_path / "a.csv", "text\nit\u2019s thé", encoding="cp1252")[0].text("text") == "it\u2019s thé"
-    )
     assert read(tmp_path / "a.jsonl", '{"text": 1.50}')[0].text("text") == "1.50"
     assert [row.text("text") for row in read(tmp_path / "a.tsv", 'text\n"Hi"\n"Hi," I said\n')] == [
         '"Hi"',

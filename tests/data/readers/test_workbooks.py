@@ -89,7 +89,7 @@ def test_numbers_and_dates_are_what_their_cells_show(value, code, text):
 
 @pytest.mark.parametrize("code", ["# ?/?", "000-0000", "[>9]0;0.0", "#,##0,", "##0.0E+0"])
 def test_another_format_is_not_guessed(code):
-    with pytest.raises(cell_formats.UnknownFormat):
+    with pytest.raises(cell_formats.UnknownCellFormat):
         cell_formats.shown(1.5, code)
 
 

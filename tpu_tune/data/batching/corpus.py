@@ -1,4 +1,4 @@
-"""The way into `data/`: from the settings that name sources to their examples and batches."""
+"""The tokenized examples of all the sources of a command. This is what training and evaluation take."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from tpu_tune.console.display import warn
 from tpu_tune.data.batching.batches import Batches
 from tpu_tune.data.batching.examples import Examples
 from tpu_tune.data.sources.formatted import FormattedSource
-from tpu_tune.data.tokenization.caching import prepare
-from tpu_tune.data.tokenization.fim import Infilling
+from tpu_tune.data.tokenization.caching import tokenize_source
+from tpu_tune.data.tokenization.fim import FimConfig
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
 from tpu_tune.storage.folders import key_of
 
@@ -18,6 +18,7 @@ from tpu_tune.storage.folders import key_of
 class Corpus:
     sources: Sequence[Examples]
     weights: Sequence[float] | None = None
+    """Each source's share of the tokens. Without them, each is read once an epoch."""
 
     @classmethod
     def tokenized(
@@ -29,14 +30,17 @@ class Corpus:
         weights: Sequence[float] | None = None,
         start_id: int | None = None,
     ) -> "Corpus":
-        s, sources = settings, []
-        assert s.seq_len
-        spm_rate = 0.5 if s.fim_spm_rate is None else s.fim_spm_rate
-        infilling = Infilling(s.fim_rate, spm_rate, s.seq_len, getattr(s, "seed", 0)) if s.fim_rate else None
+        """Tokenizes each source, or finds it in the cache."""
+        assert settings.seq_len
+        fim = None
+        if settings.fim_rate:
+            spm_rate = 0.5 if settings.fim_spm_rate is None else settings.fim_spm_rate
+            fim = FimConfig(settings.fim_rate, spm_rate, settings.seq_len, getattr(settings, "seed", 0))
+        sources = []
         for one in formatted:
             one.announce()
-            own = infilling if one.format.kind == "text" else None
-            store = prepare(one.source, one.format, one.settings, vocab, tokenizer, own)
+            own_fim = fim if one.format.kind == "text" else None
+            store = tokenize_source(one.source, one.format, one.settings, vocab, tokenizer, own_fim)
             sources.append(Examples.all_of(one.source, one.format, store, start_id))
         return cls(sources, weights)
 
@@ -52,6 +56,7 @@ class Corpus:
 
     @property
     def answer_opening(self) -> str | None:
+        """What the chat template put before every answer, such as an empty reasoning block."""
         openings = {source.store.about["opening"] for source in self.sources if source.format.is_chat}
         return openings.pop() if len(openings) == 1 else None
 
@@ -61,6 +66,7 @@ class Corpus:
 
     @property
     def longest(self) -> int:
+        """The tokens of the longest example."""
         return max(int(source.lengths.max(initial=0)) for source in self.sources)
 
     @property
@@ -69,16 +75,17 @@ class Corpus:
         return max(source.longest_indivisible for source in self.sources)
 
     def too_long(self, seq_len: int) -> list[str]:
-        """For each source that would lose any in rows of `seq_len`, which examples those are."""
+        """Describes, for each source, the examples that rows of `seq_len` would leave out."""
         lost = [(source, source.too_long(seq_len)) for source in self.sources]
         return [f"{source.described(long)} of {source.name}" for source, long in lost if long.any()]
 
     def split(self, share: float, seed: int) -> tuple["Corpus", "Corpus"]:
+        """The corpus to train on, and the `share` that is held out."""
         kept, held = zip(*(source.split(share, seed) for source in self.sources), strict=True)
         return Corpus(kept, self.weights), Corpus(held)
 
     def fitted(self, seq_len: int) -> "Corpus":
-        """Also warns of all that was skipped or passed over."""
+        """The corpus with every example fitted to `seq_len`. Warns of everything that was left out."""
         sources = [source.fitted(seq_len) for source in self.sources]
         for source in sources:
             for note in source.notes:
@@ -93,14 +100,15 @@ class Corpus:
     def steps_per_epoch(
         self, seq_len: int, batch_size: int, packing: bool, pack_len: int | None = None
     ) -> int:
-        """Once it is fitted to `seq_len`."""
+        """The steps that an epoch would have at these sizes. It warns of nothing."""
         fitted = Corpus([source.fitted(seq_len) for source in self.sources], self.weights)
         return fitted.batches(seq_len, batch_size, packing, pack_len=pack_len).per_epoch
 
     def rows_digest(self) -> str:
-        """Names the rows as they were read, however they are tokenized."""
+        """A run's `rows_sha256`: the digest of the rows as they were read, before tokenization."""
         return key_of([source.store.rows_digest for source in self.sources])
 
     def fingerprint(self) -> str:
+        """A run's `data_sha256`: the digest of the tokens and labels."""
         each = [source.fingerprint() for source in self.sources]
         return each[0] if len(each) == 1 else key_of(each)

@@ -1,4 +1,4 @@
-"""A choice of a store's examples: split for evaluation, and fitted to a row's length. It holds no tokens."""
+"""A view of one source's tokenized examples, which can be split for evaluation and cut to a row's length."""
 
 import dataclasses
 import hashlib
@@ -7,38 +7,42 @@ from dataclasses import dataclass
 import numpy as np
 
 from tpu_tune.data.formats.dataset_format import DatasetFormat
-from tpu_tune.data.sources.notes import Notes, places
+from tpu_tune.data.sources.notes import RowNotes, places
 from tpu_tune.data.sources.source import DataSource
-from tpu_tune.data.tokenization.store import Store
+from tpu_tune.data.tokenization.store import TokenStore
 from tpu_tune.errors import UserError
 from tpu_tune.storage.folders import remembered
 
 
 @dataclass(frozen=True)
 class Examples:
+    """Spans of a `TokenStore`. The arrays have the shape (examples,), and hold no tokens."""
+
     name: str
     source: DataSource
     format: DatasetFormat
-    store: Store
+    store: TokenStore
     numbers: np.ndarray
     """Which of the store's examples each is, or is a piece of."""
     starts: np.ndarray
+    """Where each begins in the store's arrays."""
     lengths: np.ndarray
     targets: np.ndarray
+    """How many tokens of each count in the loss."""
     start_id: int | None
-    """Where a text has this token in front, so has each of its pieces."""
+    """If a text begins with this token, so does each of its pieces."""
     skipped: int = 0
     notes: tuple[str, ...] = ()
 
     @classmethod
     def all_of(
-        cls, source: DataSource, data_format: DatasetFormat, store: Store, start_id: int | None
+        cls, source: DataSource, data_format: DatasetFormat, store: TokenStore, start_id: int | None
     ) -> "Examples":
-        """`start_id` is the config's. It serves for token ids, which no tokenizer has seen."""
+        """Every example of `store`. `start_id` is from the model's config, for pre-tokenized rows."""
         if data_format.kind != "input_ids":
             start_id = store.start[0] if store.start else None
-        notes = Notes(source, store.about["notes"])
-        with store.passing_through():
+        notes = RowNotes(source, store.about["notes"])
+        with store.releasing_pages():
             ends, targets = store.index["end"].copy(), store.index["targets"].copy()
         lengths = np.diff(ends, prepend=0)
         arrays = np.arange(len(ends)), ends - lengths, lengths, targets
@@ -48,9 +52,9 @@ class Examples:
         return len(self.lengths)
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """Ids and unshifted labels."""
+        """Ids and unshifted labels, both int32 (length,)."""
         span = slice(self.starts[index], self.starts[index] + self.lengths[index])
-        if self._lacks_start(index):  # It takes the place of a token that is no target here.
+        if self._lacks_start(index):  # The start token replaces the overlap, which is not a target.
             ids = self.store.ids[span].copy()
             ids[0] = self.start_id
             return ids, ids
@@ -65,37 +69,45 @@ class Examples:
         return self.starts[index] > first and self.store.ids[first] == self.start_id
 
     def place(self, index: int) -> str:
+        """The file and line that an example came from."""
         entry = self.store.index[self.numbers[index]]
         return self.source.files[entry["file"]].place(entry["line"])
 
     def split(self, share: float, seed: int) -> tuple["Examples", "Examples"]:
-        """The examples to train on, and those held out. Whole examples move, or the end of a lone text."""
-        # The examples that one chat gives share its turns, so they stay together.
+        """The examples to train on, and those held out: whole examples, or the end of a lone text."""
+        if len(self) == 1 and self.format.kind == "text":
+            examples, is_held_out = self._head_and_tail(share), np.array([False, True])
+        else:
+            examples, is_held_out = self, self._sample(share, seed)
+        held_out = examples._only(is_held_out)
+        held_out = dataclasses.replace(held_out, name=f"{self.name} (held out)", skipped=0, notes=())
+        return examples._only(~is_held_out), held_out
+
+    def _head_and_tail(self, share: float) -> "Examples":
+        """A lone text as two examples, the second with `share` of its tokens."""
+        total = self.lengths[0]
+        tail = min(max(2, round(share * total)), total)
+        lengths = np.array([total - tail, tail])
+        starts = np.array([0, lengths[0]])
+        return dataclasses.replace(
+            self, numbers=np.zeros(2, int), starts=starts, lengths=lengths, targets=(lengths - 1).clip(0)
+        )
+
+    def _sample(self, share: float, seed: int) -> np.ndarray:
+        """A mask of a random `share` of the examples. Those of one chat share turns, and so stay together."""
         origins = self.store.index["row"][self.numbers] if self.format.is_chat else self.numbers
         distinct = np.unique(origins)
         count = max(1, round(share * len(distinct)))
-        if len(self) == 1 and self.format.kind == "text":
-            tail = max(2, round(share * self.lengths[0]))
-            lengths = np.array([max(self.lengths[0] - tail, 0), min(tail, self.lengths[0])])
-            starts = np.array([0, lengths[0]])
-            both = dataclasses.replace(
-                self, numbers=np.zeros(2, int), starts=starts, lengths=lengths, targets=(lengths - 1).clip(0)
-            )
-            held = np.array([False, True])
-        elif count >= len(distinct):
+        if count >= len(distinct):
             raise UserError(
                 f"--eval-split {share} leaves none of {self.name} to train on. Lower it, or add data."
             )
-        else:
-            chosen = np.random.default_rng(seed).permutation(len(distinct))[:count]
-            both, held = self, np.isin(origins, distinct[chosen])
-        return both._only(~held), dataclasses.replace(
-            both._only(held), name=f"{self.name} (held out)", skipped=0, notes=()
-        )
+        chosen = np.random.default_rng(seed).permutation(len(distinct))[:count]
+        return np.isin(origins, distinct[chosen])
 
     @property
     def can_split(self) -> np.ndarray:
-        """Pieces of a chat, or of labelled ids, would lose the prompt that their answer depends on."""
+        """Which examples may be cut into pieces. A chat or a labelled row would lose its prompt."""
         is_plain = not self.format.is_chat and "labels" not in self.format.columns[1:]
         return (self.targets == self.lengths - 1) & is_plain
 
@@ -108,7 +120,7 @@ class Examples:
         return (self.lengths > seq_len) & ~self.can_split & (self.targets > 0)
 
     def fitted(self, seq_len: int) -> "Examples":
-        """Splits long text. Skips, with a note, long chats and examples with nothing to train."""
+        """Cuts long texts to `seq_len`. Skips, with a note, long chats and examples without targets."""
         empty, long = self.targets == 0, self.too_long(seq_len)
         notes = list(self.notes)
         if long.any():
@@ -127,18 +139,18 @@ class Examples:
         return kept._in_pieces(seq_len) if kept.lengths.max() > seq_len else kept
 
     def described(self, chosen: np.ndarray) -> str:
-        """How many are chosen, and where the first are."""
+        """For a message: how many examples the mask `chosen` selects, and where the first ones are."""
         first, count = self.store.index[self.numbers[chosen][:3]], int(chosen.sum())
         where = places(self.source, zip(first["file"], first["line"], strict=True), count)
         return f"{count:,} of {len(self):,} examples ({where})"
 
     def fingerprint(self) -> str:
-        """Names the tokens themselves, wherever their file lies and whatever tokenized them."""
+        """The SHA-256 of the ids and labels. Runs store it in `data_sha256`, so it must not change."""
 
         def from_tokens() -> str:
             digest = hashlib.sha256()
             for first in range(0, len(self), 4096):
-                with self.store.passing_through():
+                with self.store.releasing_pages():
                     for index in range(first, min(first + 4096, len(self))):
                         ids, labels = self[index]
                         digest.update(len(ids).to_bytes(8, "little") + ids.tobytes() + labels.tobytes())
@@ -154,7 +166,7 @@ class Examples:
         return dataclasses.replace(self, **arrays)
 
     def _in_pieces(self, seq_len: int) -> "Examples":
-        """Pieces overlap by one token, because a piece's first token is never a target."""
+        """Cuts the examples to `seq_len`. Pieces overlap by one token, as a first token is no target."""
         counts = (self.lengths - 2) // (seq_len - 1) + 1
         whole = self._only(np.repeat(np.arange(len(self)), counts))
         before = (np.arange(len(whole)) - np.repeat(np.cumsum(counts) - counts, counts)) * (seq_len - 1)

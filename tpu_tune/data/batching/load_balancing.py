@@ -1,6 +1,6 @@
-"""Deals a batch's rows to devices so that their attention work is even.
+"""Load balancing: assigns a batch's rows to devices so that their attention work is even.
 
-It takes lengths alone and counts in integers, so every host comes to the same deal.
+It uses only the examples' lengths and integer arithmetic, so every host comes to the same assignment.
 """
 
 import heapq
@@ -11,41 +11,44 @@ import numpy as np
 
 
 def attention_work(rows: Sequence[np.ndarray], windows: Sequence[int | None]) -> list[int]:
-    """The pairs of a query and a key in each row, given its examples' lengths and each block's window.
+    """The query-key pairs of each row, given its examples' lengths and each layer's sliding window.
 
-    Time is taken to be linear in these. All else costs the same for every row.
+    Attention's time is taken to be linear in these. Everything else costs the same for every row.
     """
-    blocks = Counter(windows)
-    return [sum(count * _pairs(lengths, window) for window, count in blocks.items()) for lengths in rows]
+    layers = Counter(windows)
+    return [sum(count * _pairs(lengths, window) for window, count in layers.items()) for lengths in rows]
 
 
 def balance_rows(work: Sequence[int], microbatch_size: int, devices: int) -> list[int]:
-    """The row for each place of the batch. A pass keeps its rows."""
+    """The row for each place of the batch. A row stays in its microbatch."""
     return [
         first + row
         for first in range(0, len(work), microbatch_size)
-        for row in _deal_pass(work[first : first + microbatch_size], devices)
+        for row in _balance_microbatch(work[first : first + microbatch_size], devices)
     ]
 
 
 def _pairs(lengths: np.ndarray, window: int | None) -> int:
     lengths = lengths.astype(np.int64)
-    seen = np.minimum(lengths, window) if window else lengths  # By an example's last token.
-    return int(np.sum(seen * (seen + 1) // 2 + (lengths - seen) * seen))
+    keys = np.minimum(lengths, window) if window else lengths  # That an example's last token attends to.
+    return int(np.sum(keys * (keys + 1) // 2 + (lengths - keys) * keys))
 
 
-def _deal_pass(work: Sequence[int], devices: int) -> list[int]:
-    """Heaviest first, each to the least busy device with room. Rows stay put unless that is a gain."""
-    each, rows = len(work) // devices, range(len(work))
-    hands: list[list[int]] = [[] for _ in range(devices)]
-    with_room = [(0, device) for device in range(devices)]
+def _balance_microbatch(work: Sequence[int], devices: int) -> list[int]:
+    """Greedy: the heaviest row first, to the least busy device with room. Without a gain, no row moves."""
+    per_device = len(work) // devices
+    rows = list(range(len(work)))
+    assigned: list[list[int]] = [[] for _ in range(devices)]
+    with_room = [(0, device) for device in range(devices)]  # A heap, by load.
     for row in sorted(rows, key=lambda row: -work[row]):
         load, device = heapq.heappop(with_room)
-        hands[device].append(row)
-        if len(hands[device]) < each:
+        assigned[device].append(row)
+        if len(assigned[device]) < per_device:
             heapq.heappush(with_room, (load + work[row], device))
 
-    def busiest(order: list[int]) -> int:
-        return max(sum(work[row] for row in order[first : first + each]) for first in rows[::each])
+    def highest_load(order: list[int]) -> int:
+        starts = range(0, len(order), per_device)
+        return max(sum(work[row] for row in order[start : start + per_device]) for start in starts)
 
-    return min(list(rows), [row for hand in hands for row in hand], key=busiest)
+    balanced = [row for device_rows in assigned for row in device_rows]
+    return balanced if highest_load(balanced) < highest_load(rows) else rows

@@ -1,4 +1,4 @@
-"""Puts examples into rows."""
+"""Sequence packing: puts several examples into each row, so that little of it is padding."""
 
 import bisect
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Rows(NamedTuple):
+class PackedRows(NamedTuple):
     """Row r holds `examples[bounds[r] : bounds[r + 1]]`."""
 
     examples: np.ndarray
@@ -20,37 +20,45 @@ class Rows(NamedTuple):
         return self.examples[self.bounds[number] : self.bounds[number + 1]]
 
 
-def one_each(order: np.ndarray) -> Rows:
-    return Rows(order, np.arange(len(order) + 1))
+def unpacked_rows(order: np.ndarray) -> PackedRows:
+    """A row for each example."""
+    return PackedRows(order, np.arange(len(order) + 1))
 
 
-def pack(lengths: np.ndarray, seq_len: int, order: np.ndarray) -> Rows:
-    """Longest first, each into the fullest row with room. `order` breaks ties.
+def pack(lengths: np.ndarray, seq_len: int, order: np.ndarray) -> PackedRows:
+    """Best-fit decreasing: the longest example first, into the fullest row with room. `order` breaks ties.
 
-    A row that takes an example stays the fullest for the next of that length, so these go in many at a time.
+    A row that takes an example stays the best fit for the next of that length, so those are placed in bulk.
     """
     spare = (seq_len - lengths[order]).astype(np.min_scalar_type(seq_len))  # Small types get a radix sort.
     order = order[np.argsort(spare, kind="stable")]
+    spares, counts = np.unique(spare, return_counts=True)
     row_of = np.empty(len(order), np.int32)
     rows_by_room: dict[int, list[int]] = {}
     rooms: list[int] = []  # The sorted keys of rows_by_room.
     placed = opened = 0
-    for unused, left in zip(*(array.tolist() for array in np.unique(spare, return_counts=True)), strict=True):
+    for unused, left in zip(spares.tolist(), counts.tolist(), strict=True):
         length = seq_len - unused
         while left:
-            at = bisect.bisect_left(rooms, length)
-            room = rooms[at] if at < len(rooms) else seq_len
-            each = min(room // length, left)
-            if at == len(rooms):
-                rows = list(range(opened, opened := opened + left // each))
+            best = bisect.bisect_left(rooms, length)
+            needs_new_rows = best == len(rooms)
+            room = seq_len if needs_new_rows else rooms[best]
+            per_row = min(room // length, left)
+            if needs_new_rows:
+                rows = list(range(opened, opened + left // per_row))
+                opened += len(rows)
             else:
                 stack = rows_by_room[room]
-                rows = [stack.pop() for _ in range(min(len(stack), left // each))]
+                rows = [stack.pop() for _ in range(min(len(stack), left // per_row))]
                 if not stack:
-                    del rows_by_room[room], rooms[at]
-            row_of[placed : placed + len(rows) * each] = np.repeat(rows, each)
-            placed, left, room = placed + len(rows) * each, left - len(rows) * each, room - each * length
+                    del rows_by_room[room], rooms[best]
+
+            count = len(rows) * per_row
+            row_of[placed : placed + count] = np.repeat(rows, per_row)
+            placed += count
+            left -= count
+            room -= per_row * length
             if room not in rows_by_room:
                 bisect.insort(rooms, room)
             rows_by_room.setdefault(room, []).extend(rows)
-    return Rows(order[np.argsort(row_of, kind="stable")], np.cumsum(np.r_[0, np.bincount(row_of)]))
+    return PackedRows(order[np.argsort(row_of, kind="stable")], np.cumsum(np.r_[0, np.bincount(row_of)]))

@@ -1,4 +1,4 @@
-"""Chooses a run's row length, batch size and epochs from its data."""
+"""Chooses a run's sequence length, batch size and epochs from its data. docs/batches.md has the rules."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ USUAL_ROWS = 8
 MANY_STEPS = 100
 """Steps get smaller until a run has this many. That costs little, since the rows stay full."""
 ENOUGH_STEPS = 30
-"""Fewer learn too little. They are worth emptier rows, and then more epochs."""
+"""A run learns too little in fewer steps. To reach this many, rows are packed less, then epochs added."""
 
 
 class StepSize(NamedTuple):
@@ -22,19 +22,19 @@ class StepSize(NamedTuple):
     batch_size: int
 
 
-def row_lengths(corpora: Sequence[Corpus], positions: int) -> list[int]:
-    """Longest first. The first holds every chat, and the others hold every text whole as well."""
+def row_lengths(corpora: Sequence[Corpus], max_positions: int) -> list[int]:
+    """Candidates for `seq_len`, longest first. The first holds every chat, and the others every text too."""
     longest_chat = max(corpus.longest_indivisible for corpus in corpora)
     longest = max(corpus.longest for corpus in corpora)
     power_of_two = 1 << (longest_chat - 1).bit_length()
-    lengths = [min(max(USUAL_SEQ_LEN, power_of_two), positions)]
+    lengths = [min(max(USUAL_SEQ_LEN, power_of_two), max_positions)]
     while lengths[-1] // 2 >= max(longest, SHORTEST_SEQ_LEN):
         lengths.append(lengths[-1] // 2)
     return lengths
 
 
 def require_room(corpora: Sequence[Corpus], seq_len: int, limit: str, other_fix: str) -> None:
-    """Refuses data that would lose examples in rows of `seq_len`. `limit` says why rows are no longer."""
+    """Refuses data that would lose examples in rows of `seq_len`. `limit` says why rows cannot be longer."""
     lost = [examples for corpus in corpora for examples in corpus.too_long(seq_len)]
     if lost:
         longest = max(corpus.longest_indivisible for corpus in corpora)
@@ -45,14 +45,14 @@ def require_room(corpora: Sequence[Corpus], seq_len: int, limit: str, other_fix:
 
 
 def step_sizes(lengths: Sequence[int], batch_sizes: Sequence[int]) -> list[StepSize]:
-    """Largest first. Rows get shorter, and then fewer."""
+    """Candidate sizes, largest first: rows get shorter, and then fewer."""
     shorter = [StepSize(length, batch_sizes[0]) for length in lengths]
     fewer = [StepSize(lengths[-1], rows) for rows in batch_sizes[1:]]
     return shorter + fewer
 
 
 def for_many_steps(corpus: Corpus, sizes: Sequence[StepSize], packing: bool, epochs: float) -> StepSize:
-    """The largest that gives many steps, or else the smallest."""
+    """The largest of `sizes` that gives the run `MANY_STEPS`, or else the smallest."""
     for size in sizes:
         if corpus.steps_per_epoch(*size, packing) * epochs >= MANY_STEPS:
             return size
@@ -60,7 +60,7 @@ def for_many_steps(corpus: Corpus, sizes: Sequence[StepSize], packing: bool, epo
 
 
 def with_least_padding(corpus: Corpus, sizes: Sequence[StepSize], packing: bool) -> StepSize:
-    """The largest, or the smallest in which one step holds all the data."""
+    """The smallest of `sizes` in which one step holds all the data, or else the largest."""
     chosen = sizes[0]
     for size in sizes[1:]:
         if corpus.steps_per_epoch(*size, packing) > 1:
@@ -72,15 +72,15 @@ def with_least_padding(corpus: Corpus, sizes: Sequence[StepSize], packing: bool)
 def enough_steps(
     corpus: Corpus, size: StepSize, packing: bool, pack_len: int | None, epochs: float | None
 ) -> dict[str, Any]:
-    """The `pack_len` and `epochs`, of those that are open, that small data needs for enough steps."""
+    """Values for whichever of `pack_len` and `epochs` are unset, so that small data gets `ENOUGH_STEPS`."""
     chosen: dict[str, Any] = {}
     per_epoch = corpus.steps_per_epoch(*size, packing, pack_len)
-    filled = size.seq_len
-    while packing and not pack_len and per_epoch * (epochs or 1) < ENOUGH_STEPS and filled > 1:
-        filled = filled * 3 // 4
-        steps = corpus.steps_per_epoch(*size, packing, filled)
+    capacity = size.seq_len
+    while packing and not pack_len and per_epoch * (epochs or 1) < ENOUGH_STEPS and capacity > 1:
+        capacity = capacity * 3 // 4
+        steps = corpus.steps_per_epoch(*size, packing, capacity)
         if steps > per_epoch:
-            per_epoch, chosen["pack_len"] = steps, filled
+            per_epoch, chosen["pack_len"] = steps, capacity
     if not epochs and per_epoch < ENOUGH_STEPS:
         chosen["epochs"] = math.ceil(ENOUGH_STEPS / per_epoch)
     return chosen

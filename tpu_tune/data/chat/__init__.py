@@ -1,1 +1,1 @@
-"""Chats and chat templates: rendering a chat, and finding its answers in the text."""
+"""Chat templates and loss masks: rendering a chat, and finding the assistant's answers in the text."""

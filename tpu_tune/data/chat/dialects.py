@@ -1,4 +1,4 @@
-"""Gemini's, Bedrock's and Anthropic's spellings of a chat, in the OpenAI form that chat templates take."""
+"""Converts Gemini's, Bedrock's and Anthropic's messages and tools to OpenAI's, which chat templates take."""
 
 import json
 from typing import Any
@@ -8,28 +8,28 @@ from tpu_tune.data.readers.rows import Row, listed
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _CALLS = ("functionCall", "function_call", "toolUse", "tool_use")
 _RESULTS = ("functionResponse", "function_response", "toolResult", "tool_result")
-_THOUGHTS = ("thinking", "reasoningContent")
+_REASONING = ("thinking", "reasoningContent")
 
 
 def from_parts(row: Row, fields: dict[str, Any]) -> list[dict[str, Any]]:
-    """The messages in one whose content is a list of parts. Each result of a tool becomes one of its own."""
-    results, texts, thoughts, calls = [], [], [], []
+    """Converts a message whose content is a list of parts. Each tool result becomes its own message."""
+    results, texts, reasoning, calls = [], [], [], []
     for part in fields["content"]:
         kind, body = _kind_and_body(part)
         if kind in _CALLS:
             calls.append(_call(body))
         elif kind in _RESULTS:
             results.append(_result(row, body))
-        elif kind in _THOUGHTS:
-            thoughts.append(_thought(row, body))
+        elif kind in _REASONING:
+            reasoning.append(_reasoning_text(row, body))
         elif body.get("thought"):
-            thoughts.append(text_of(row, part))
+            reasoning.append(text_of(row, part))
         else:
             texts.append(text_of(row, part))
-    if results and not (texts or thoughts or calls):
+    if results and not (texts or reasoning or calls):
         return results
     message = fields | {"content": "".join(texts)}
-    for key, value in (("reasoning_content", "".join(thoughts)), ("tool_calls", calls)):
+    for key, value in (("reasoning_content", "".join(reasoning)), ("tool_calls", calls)):
         if value and key in fields:
             raise row.error(f"a message has '{key}', and the same among its parts. Keep one.")
         if value:
@@ -38,7 +38,7 @@ def from_parts(row: Row, fields: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def text_of(row: Row, content: Any, what: str = "a part's text") -> str:
-    """Of a text, a part, a list of parts, or an object that holds such a list."""
+    """The text of a string, a part, a list of parts, or an object with `parts`."""
     if isinstance(content, list):
         return "".join(text_of(row, part) for part in content)
     if not isinstance(content, dict):
@@ -52,6 +52,7 @@ def text_of(row: Row, content: Any, what: str = "a part's text") -> str:
 
 
 def tools_of(tools: list[dict[str, Any]]) -> list[Any]:
+    """Tool definitions in OpenAI's schema."""
     found = []
     for tool in tools:
         declared = tool.get("functionDeclarations") or tool.get("function_declarations")
@@ -59,7 +60,7 @@ def tools_of(tools: list[dict[str, Any]]) -> list[Any]:
             found += [{"type": "function", "function": function} for function in declared]
         elif isinstance(tool.get("toolSpec"), dict):
             function = dict(tool["toolSpec"])
-            function["parameters"] = _inside(function.pop("inputSchema", {}), "json")
+            function["parameters"] = _unwrapped(function.pop("inputSchema", {}), "json")
             found.append({"type": "function", "function": function})
         else:
             found.append(tool)
@@ -72,13 +73,14 @@ def _kind_and_body(part: Any) -> tuple[str, dict[str, Any]]:
         return "text", {"text": part}
     if "type" in part:
         return str(part["type"]), part
-    for kind in (*_CALLS, *_RESULTS, *_THOUGHTS):
+    for kind in (*_CALLS, *_RESULTS, *_REASONING):
         if isinstance(part.get(kind), dict):
             return kind, part[kind]
     others = [key for key, value in part.items() if value and key not in ("text", "thought")]
     holds_more = any(isinstance(part[key], dict) for key in others)
     is_text = not others or ("text" in part and not holds_more)
-    return "text" if is_text else listed(others), part
+    kind = "text" if is_text else listed(others)
+    return kind, part
 
 
 def _call(body: dict[str, Any]) -> dict[str, Any]:
@@ -101,10 +103,11 @@ def _result(row: Row, body: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _thought(row: Row, body: dict[str, Any]) -> str:
-    thought = _inside(_inside(body, "reasoningText"), "text")
-    return row.as_text(_inside(thought, "thinking"), "a thought")
+def _reasoning_text(row: Row, body: dict[str, Any]) -> str:
+    reasoning = _unwrapped(_unwrapped(body, "reasoningText"), "text")
+    return row.as_text(_unwrapped(reasoning, "thinking"), "the reasoning")
 
 
-def _inside(value: Any, key: str) -> Any:
+def _unwrapped(value: Any, key: str) -> Any:
+    """`value[key]` if there is such a key, and otherwise `value`."""
     return value.get(key, value) if isinstance(value, dict) else value

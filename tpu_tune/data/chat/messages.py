@@ -1,18 +1,18 @@
-"""Reads a row of any chat shape into the messages that chat templates take."""
+"""Reads a row of any chat format into the OpenAI-style messages that chat templates take."""
 
 import json
 from typing import Any, NamedTuple
 
 from tpu_tune.data.chat import dialects
 from tpu_tune.data.formats.dataset_format import ALPACA_EXTRAS, SYSTEMS, TOOLS, DatasetFormat, holds_chat
-from tpu_tune.data.formats.prompt_template import filled
+from tpu_tune.data.formats.prompt_template import fill_template
 from tpu_tune.data.formats.unsupported_rows import check_media
-from tpu_tune.data.readers.rows import TOO_DEEP, Row, is_too_deep, plain_name
+from tpu_tune.data.readers.rows import TOO_DEEP, Row, is_too_deep, normalized_name
 
 Message = dict[str, Any]
 
 MESSAGE_LIMIT = 1000
-"""Finding the answers takes time in the square of this."""
+"""The most messages in a chat. Finding the answers takes time quadratic in their number."""
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -20,7 +20,7 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
-_SPELLINGS = {
+_FIELD_ALIASES = {
     "from": "role",
     "value": "content",
     "parts": "content",
@@ -34,45 +34,44 @@ class Chat(NamedTuple):
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     untrained: frozenset[int] = frozenset()
-    """The answers that are context only, by their index."""
+    """The indices of the messages that are only context: answers among them are masked out of the loss."""
 
 
 def read_chat(row: Row, data_format: DatasetFormat) -> Chat:
-    extras = {
-        plain_name(name): cell for name, cell in row.cells.items() if cell and name not in data_format.columns
-    }
-    for column in data_format.columns:
-        extras.pop(plain_name(column), None)
+    """The row's system message, history and turns, and its tools."""
+    main_columns = set(map(normalized_name, data_format.columns))
+    filled = {normalized_name(name): cell for name, cell in row.cells.items() if cell}
+    extras = {name: cell for name, cell in filled.items() if name not in main_columns}
     system = _system(row, extras)
     messages = [{"role": "system", "content": system}] if system else []
     if "history" in extras:
         messages += _history(row)
+
     prompt, answers = _turns(row, data_format)
-    if messages[:1] == (prompt + answers)[:1] and "history" not in extras:
+    turns = prompt + answers
+    if messages[:1] == turns[:1] and "history" not in extras:
         messages = []  # The chat repeats its system column.
-    elif system and any(message["role"] == "system" for message in (prompt + answers)[:1]):
+    elif system and turns and turns[0]["role"] == "system":
         raise row.error("the chat has another system message than its column has. Remove one.")
-    context = len(messages) + len(prompt)
-    messages += prompt + answers
+    untrained = set(range(len(messages), len(messages) + len(prompt)))
+    messages += turns
+
     if len(messages) > MESSAGE_LIMIT:
         raise row.error(f"the chat is over the limit of {MESSAGE_LIMIT:,} messages. Split it.")
     check_media(row, data_format, (message["content"] for message in messages))
-    weights = [message.pop("weight", 1) for message in messages]
-    untrained = {i for i, weight in enumerate(weights) if not weight or context - len(prompt) <= i < context}
+    for index, message in enumerate(messages):
+        if not message.pop("weight", 1):
+            untrained.add(index)
     return Chat(messages, _tools(row, extras), frozenset(untrained))
 
 
-def read_prompt(row: Row, data_format: DatasetFormat) -> str:
+def _prompt_text(row: Row, data_format: DatasetFormat) -> str:
     if data_format.prompt_template:
-        return filled(
-            data_format.prompt_template, {name: row.text(name) for name in data_format.columns[:-1]}
-        )
-    more = [
-        row.text(name)
-        for name in ALPACA_EXTRAS
-        if data_format.kind == "Alpaca" and row.optional(name) is not None
-    ]
-    return "\n\n".join([row.text(data_format.columns[0]), *filter(str.strip, more)])
+        cells = {name: row.text(name) for name in data_format.columns[:-1]}
+        return fill_template(data_format.prompt_template, cells)
+    extra_columns = ALPACA_EXTRAS if data_format.kind == "Alpaca" else ()
+    extras = [row.text(name) for name in extra_columns if row.optional(name) is not None]
+    return "\n\n".join([row.text(data_format.columns[0]), *filter(str.strip, extras)])
 
 
 def _system(row: Row, extras: dict[str, Any]) -> str | None:
@@ -90,21 +89,21 @@ def _tools(row: Row, extras: dict[str, Any]) -> list[dict[str, Any]] | None:
 
 
 def _turns(row: Row, data_format: DatasetFormat) -> tuple[list[Message], list[Message]]:
-    """The messages of the prompt, and those that follow it."""
+    """The messages of the prompt column, which are never trained, and those that follow them."""
     if data_format.kind in ("messages", "ShareGPT"):
         return [], _messages(row, data_format.columns[0])
-    prompt, response = data_format.columns[0], data_format.columns[-1]
-    is_chat = {name: holds_chat(row.cell(name)) for name in (prompt, response)}
-    asked = (
-        _messages(row, prompt)
-        if is_chat[prompt]
-        else [{"role": "user", "content": read_prompt(row, data_format)}]
-    )
-    if not is_chat[response]:
-        return asked, [{"role": "assistant", "content": row.text(response)}]
-    answers = _messages(row, response)
-    # Preference data often has the whole chat, prompt included, as its response.
-    return [] if all(message in answers for message in asked) else asked, answers
+    prompt_column, response_column = data_format.columns[0], data_format.columns[-1]
+    prompt_cell, response_cell = row.cell(prompt_column), row.cell(response_column)
+    if holds_chat(prompt_cell):
+        prompt = _messages(row, prompt_column)
+    else:
+        prompt = [{"role": "user", "content": _prompt_text(row, data_format)}]
+    if not holds_chat(response_cell):
+        return prompt, [{"role": "assistant", "content": row.text(response_column)}]
+    answers = _messages(row, response_column)
+    if all(message in answers for message in prompt):  # Preference data often repeats the prompt there.
+        return [], answers
+    return prompt, answers
 
 
 def _history(row: Row) -> list[Message]:
@@ -119,20 +118,25 @@ def _history(row: Row) -> list[Message]:
 
 
 def _messages(row: Row, column: str) -> list[Message]:
-    cell, messages = _parsed(row, row.cell(column), f"'{column}'"), []
+    cell = _parsed(row, row.cell(column), f"'{column}'")
+    messages = []
     for given in _objects(row, [cell] if isinstance(cell, dict) else cell, f"'{column}'"):
-        fields = {
-            _SPELLINGS.get(plain_name(k), plain_name(k)): v for k, v in given.items() if v not in (None, [])
-        }
-        has_parts = isinstance(fields.get("content"), list)
-        messages += [
-            _message(row, one) for one in (dialects.from_parts(row, fields) if has_parts else [fields])
-        ]
+        fields = {_field_name(key): value for key, value in given.items() if value not in (None, [])}
+        if isinstance(fields.get("content"), list):
+            messages += [_message(row, one) for one in dialects.from_parts(row, fields)]
+        else:
+            messages.append(_message(row, fields))
     return messages
 
 
+def _field_name(key: str) -> str:
+    name = normalized_name(key)
+    return _FIELD_ALIASES.get(name, name)
+
+
 def _message(row: Row, fields: dict[str, Any]) -> Message:
-    speaker = plain_name(row.as_text(fields.pop("role", None), "a message's role"))
+    """Takes the known keys out of `fields`, and refuses any that are left."""
+    speaker = normalized_name(row.as_text(fields.pop("role", None), "a message's role"))
     if speaker not in _ROLES:
         raise row.error(f"the role '{speaker}' is not one of: system, user, assistant, tool.")
     message: Message = {"role": _ROLES[speaker]}
@@ -141,11 +145,12 @@ def _message(row: Row, fields: dict[str, Any]) -> Message:
     if calls:
         calls = _parsed(row, calls, "a tool call")
         calls = _objects(row, [calls] if isinstance(calls, dict) else calls, "'tool_calls'")
-        message["tool_calls"] = [_call(row, call) for call in calls]
-    message["content"] = dialects.text_of(
-        row, fields.pop("content", "" if calls else None), "a message's content"
-    )
-    message |= {key: text for key in _TEXT_KEYS if (text := row.as_text(fields.pop(key, ""), f"'{key}'"))}
+        message["tool_calls"] = [_tool_call(row, call) for call in calls]
+    content = fields.pop("content", "" if calls else None)
+    message["content"] = dialects.text_of(row, content, "a message's content")
+    for key in _TEXT_KEYS:
+        if text := row.as_text(fields.pop(key, ""), f"'{key}'"):
+            message[key] = text
     if fields.get("weight") in (0, 1):
         message["weight"] = fields.pop("weight")
     if fields:
@@ -155,7 +160,7 @@ def _message(row: Row, fields: dict[str, Any]) -> Message:
     return message
 
 
-def _call(row: Row, call: dict[str, Any]) -> dict[str, Any]:
+def _tool_call(row: Row, call: dict[str, Any]) -> dict[str, Any]:
     """OpenAI gives arguments as JSON text, and templates expect an object, as servers pass it."""
     function = call.get("function", call)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -176,7 +181,7 @@ def _objects(row: Row, value: Any, what: str) -> list[dict[str, Any]]:
 
 
 def _parsed(row: Row, value: Any, what: str) -> Any:
-    """Tables, and some data sets, hold JSON as text."""
+    """`value`, decoded if it is JSON text, as it is in tables and some datasets."""
     if not isinstance(value, str):
         return value
     try:

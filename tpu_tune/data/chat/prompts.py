@@ -1,4 +1,4 @@
-"""The prompts of `generate`, built as the run's were."""
+"""Reads the prompts of `generate` from files and Python values, as training would read their rows."""
 
 import contextlib
 import dataclasses
@@ -17,13 +17,13 @@ from tpu_tune.data.formats.dataset_format import (
     require_no_context,
 )
 from tpu_tune.data.formats.prompt_template import template_fields, templated_prompt
-from tpu_tune.data.readers.data_file import File
-from tpu_tune.data.readers.rows import BadRow, Reading, Row, listed, own_spelling
+from tpu_tune.data.readers.data_file import DataFile
+from tpu_tune.data.readers.rows import BadRow, ReadOptions, Row, find_name, listed
 from tpu_tune.data.sources.source import open_data
 from tpu_tune.errors import UserError
 
-_STAND_IN = "(no answer yet)"
-"""The column, and the text, that make a prompt's row one that training could read."""
+_DUMMY_RESPONSE = "(no answer yet)"
+"""The name and the text of a column that is added to a prompt's row, so that it reads as a chat."""
 
 
 class Prompt(NamedTuple):
@@ -32,30 +32,32 @@ class Prompt(NamedTuple):
     place: str
     """Its name in messages."""
     expected: str | None = None
+    """The reference answer, if its row has one."""
 
 
 @dataclass(frozen=True)
 class PromptColumns:
-    """Where rows have their prompts and answers."""
+    """Which columns hold the prompts and the reference answers."""
 
     prompt: str | None = None
     template: str | None = None
     usual_prompt: str | None = None
-    """The run's own, which holds for rows that have it."""
+    """The prompt column of the run, which applies to rows that have it."""
     response: str | None = None
 
     def are_in(self, names: Collection[str]) -> bool:
+        """Whether `names` are the header of a table of prompts."""
         if self.prompt:
-            return bool(own_spelling(self.prompt, names))
+            return bool(find_name(self.prompt, names))
         return bool(self._prompt_format(names)) or is_header(ColumnSettings(), names)
 
     def format_of(self, row: Row) -> DatasetFormat:
-        """A chat, or else a prompt with the stand-in for its response."""
+        """A chat format, or else a prompt format with the dummy response."""
         chat = _chat_format(row)
         if self.prompt:
-            if chat and own_spelling(self.prompt, chat.columns):
+            if chat and find_name(self.prompt, chat.columns):
                 return chat
-            return DatasetFormat("prompt and response", (self.prompt, _STAND_IN))
+            return DatasetFormat("prompt and response", (self.prompt, _DUMMY_RESPONSE))
         own = self._prompt_format(row.cells)
         if own and (not chat or self.template or own.columns[0] == self.usual_prompt):
             is_guessed = not self.template and own.columns[0] != self.usual_prompt
@@ -72,25 +74,29 @@ class PromptColumns:
     def _prompt_format(self, names: Collection[str]) -> DatasetFormat | None:
         if self.template:
             fields = template_fields(self.template)
-            has_all = all(own_spelling(field, names) for field in fields)
+            has_all = all(find_name(field, names) for field in fields)
             return (
-                DatasetFormat("prompt and response", (*fields, _STAND_IN), self.template) if has_all else None
+                DatasetFormat("prompt and response", (*fields, _DUMMY_RESPONSE), self.template)
+                if has_all
+                else None
             )
         for name in filter(None, (self.usual_prompt, "instruction", *PROMPTS)):
-            if own_spelling(name, names):
-                is_alpaca = name == "instruction" != self.usual_prompt
-                return DatasetFormat("Alpaca" if is_alpaca else "prompt and response", (name, _STAND_IN))
+            if find_name(name, names):
+                is_alpaca = name == "instruction" and name != self.usual_prompt
+                return DatasetFormat(
+                    "Alpaca" if is_alpaca else "prompt and response", (name, _DUMMY_RESPONSE)
+                )
         return None
 
 
 def from_file(name: str, columns: PromptColumns, encoding: str | None = None) -> list[Prompt]:
-    """Lone questions have been through the prompt template."""
+    """A prompt for each row, or for each line of a text file. The prompt template is already applied."""
     named = ReadSettings(encoding=encoding, prompt_column=columns.prompt)
     source = open_data(name, settings=named)
     if columns.response and source.is_documents:
         raise UserError(f"{name} has no columns, so no --response-column. Drop it, or give rows.")
     prompts: list[Prompt] = []
-    for row in source.rows(Reading(encoding, is_header=columns.are_in, block=2**28)):
+    for row in source.rows(ReadOptions(encoding, is_header=columns.are_in, part_size=2**28)):
         if isinstance(row, BadRow):
             raise row
         if source.is_documents and not columns.prompt:
@@ -108,10 +114,10 @@ def from_file(name: str, columns: PromptColumns, encoding: str | None = None) ->
 
 
 def is_chat(value: Any, template: str | None) -> bool:
-    """Whether a list is one chat's messages, and not many prompts. Those could have a field named `role`."""
+    """Whether a list is one chat's messages, and not many prompts, which could have a field named `role`."""
     if not isinstance(value, list | tuple) or not value or not all(isinstance(m, Mapping) for m in value):
         return False
-    is_filling = template and all(own_spelling(field, value[0]) for field in template_fields(template))
+    is_filling = template and all(find_name(field, value[0]) for field in template_fields(template))
     return not is_filling and all("role" in message for message in value)
 
 
@@ -121,7 +127,7 @@ def from_python(value: Any, place: str, template: str | None) -> Prompt:
         value = {"messages": list(value)}
     if not isinstance(value, Mapping):
         return Prompt(value, place)
-    row = _Given(File("", place, "", 0, ""), 1, {str(key): cell for key, cell in value.items()})
+    row = _InlineRow(DataFile("", place, "", 0, ""), 1, {str(key): cell for key, cell in value.items()})
     columns = PromptColumns(template=template)
     if template and not _chat_format(row):
         templated_prompt(value, template)  # It names the keys that are missing.
@@ -134,8 +140,8 @@ def from_python(value: Any, place: str, template: str | None) -> Prompt:
     return Prompt(asked, place)
 
 
-class _Given(Row):
-    """A row that is in no file."""
+class _InlineRow(Row):
+    """A row that was given in Python, and so has no line to name in errors."""
 
     def error(self, problem: str) -> Any:
         return UserError(f"{self.file.label}: {problem}")
@@ -150,7 +156,7 @@ def _from_row(row: Row, columns: PromptColumns) -> Prompt:
     asked, answer = _asked_and_answered(row, data_format)
     if columns.response and holds_chat(row.cell(columns.response)):
         answer = read_chat(row, DatasetFormat("messages", (columns.response,))).messages[-1]
-    elif columns.response and not (answer and own_spelling(columns.response, data_format.columns)):
+    elif columns.response and not (answer and find_name(columns.response, data_format.columns)):
         answer = {"role": "assistant", "content": row.text(columns.response)}
     # A tool call is written as the template has it, so no text could be held against the completion.
     if not answer or answer["role"] != "assistant" or "tool_calls" in answer:
@@ -159,9 +165,11 @@ def _from_row(row: Row, columns: PromptColumns) -> Prompt:
 
 
 def _asked_and_answered(row: Row, data_format: DatasetFormat) -> tuple[str | Chat, Message | None]:
-    """The row as training reads it, apart from a chat's final answer. A lone question is just its text."""
-    if _STAND_IN in data_format.columns:
-        chat = read_chat(dataclasses.replace(row, cells={**row.cells, _STAND_IN: _STAND_IN}), data_format)
+    """The row's prompt, and its final answer if it has one. A lone question is returned as its text."""
+    if _DUMMY_RESPONSE in data_format.columns:
+        chat = read_chat(
+            dataclasses.replace(row, cells={**row.cells, _DUMMY_RESPONSE: _DUMMY_RESPONSE}), data_format
+        )
         messages = chat.messages[:-1]
         if len(messages) == 1 and not chat.tools and not holds_chat(row.cell(data_format.columns[0])):
             return messages[0]["content"], None
@@ -175,7 +183,7 @@ def _asked_and_answered(row: Row, data_format: DatasetFormat) -> tuple[str | Cha
 
 
 def _chat_format(row: Row) -> DatasetFormat | None:
-    """If the row is a whole chat: as training recognizes one, or in the only column that holds messages."""
+    """The format of a row that is a whole chat: a standard one, or that of its only column of messages."""
     with contextlib.suppress(UserError):
         data_format = detect_format(row, ColumnSettings())
         if data_format.kind in ("messages", "ShareGPT"):

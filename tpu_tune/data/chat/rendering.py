@@ -1,4 +1,4 @@
-"""Renders chats with a template, and keeps their text from spelling the template's own tokens."""
+"""Renders chats with a template, and escapes the special tokens that their messages spell."""
 
 import functools
 import itertools
@@ -8,40 +8,52 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tpu_tune.data.chat.messages import Chat, Message
-from tpu_tune.data.chat.sandbox import Overrun, Sandbox
-from tpu_tune.data.chat.template_style import GUARD, THOUGHT, Style, any_of, sample_tools
+from tpu_tune.data.chat.sandbox import TemplateLimitError, TemplateSandbox
+from tpu_tune.data.chat.template_style import ESCAPE, REASONING_TAG, TemplateStyle, any_of, sample_tools
 from tpu_tune.errors import UserError
 
 CHAT_LIMIT = 6_000_000
-"""Characters in a chat: six for each of a million positions. Tokenizing takes 200 bytes for each."""
+"""The most characters in a chat: enough for a million tokens. Tokenizing takes 200 bytes for each."""
 
 
-class Renderer:
-    """`added` says of each added token whether it is special. `ends` are the model's end tokens."""
+class ChatRenderer:
+    """One chat template.
+
+    `variables` are passed to it, such as `bos_token`. `added_tokens` maps each of the tokenizer's added
+    tokens to whether it is special.
+    """
 
     def __init__(
-        self, template: str, names: Mapping[str, Any], added: Mapping[str, bool], ends: Sequence[str]
+        self,
+        template: str,
+        variables: Mapping[str, Any],
+        added_tokens: Mapping[str, bool],
+        end_tokens: Sequence[str],
     ) -> None:
-        self.template, self._names, self._ends = template, names, ends
-        self._added = {token: special for token, special in added.items() if token.strip()}
-        self._added |= dict.fromkeys(ends, True)
+        self.template, self._variables, self._end_tokens = template, variables, end_tokens
+        self._added_tokens = {token: special for token, special in added_tokens.items() if token.strip()}
+        self._added_tokens |= dict.fromkeys(end_tokens, True)
         self._style = functools.cache(self._find_style)
 
-    def render(self, messages: Sequence[Message], tools: Any = None, open_answer: bool = False) -> str:
-        return self._render(messages, tools or self._no_tools, open_answer)
+    def render(
+        self, messages: Sequence[Message], tools: Any = None, add_generation_prompt: bool = False
+    ) -> str:
+        return self._render(messages, tools or self._no_tools, add_generation_prompt)
 
-    def style(self, chat: Chat) -> Style:
+    def style(self, chat: Chat) -> TemplateStyle:
         """How the template writes answers in chats that begin like this one."""
         return self._style(chat.messages[0]["role"] == "system", bool(chat.tools))
 
     @functools.cached_property
-    def styles(self) -> list[Style]:
-        """The simplest first. Some templates demand a system message or tools, and some refuse them."""
+    def styles(self) -> list[TemplateStyle]:
+        """The style with and without a system message and tools, simplest first, where the template allows
+        it.
+        """
         styles, refusals = [], []
         for has_tools, has_system in itertools.product((False, True), repeat=2):
             try:
                 styles.append(self._style(has_system, has_tools))
-            except Overrun:
+            except TemplateLimitError:
                 raise
             except UserError as refusal:
                 refusals.append(refusal)
@@ -55,24 +67,27 @@ class Renderer:
 
     @property
     def turn_ends(self) -> list[str]:
+        """The tokens with which the template ends an answer."""
         return list(dict.fromkeys(style.turn_end for style in self.styles if style.turn_end))
 
-    def guarded(self, chat: Chat) -> Chat:
-        """`chat` with a GUARD inside each special token that its text spells."""
+    def escaped(self, chat: Chat) -> Chat:
+        """`chat` with an ESCAPE inside each special token that its text spells, so that it is plain text."""
         if _length(chat) > CHAT_LIMIT:
             raise UserError(f"The chat is over the limit of {CHAT_LIMIT:,} characters. Split it.")
-        anywhere, in_answers = self._forgeries
-        messages = [_guard(m, in_answers if m["role"] == "assistant" else anywhere) for m in chat.messages]
-        return Chat(messages, chat.tools and _guard(chat.tools, anywhere), chat.untrained)
+        anywhere, in_answers = self._tokens_to_escape
+        messages = [_escape(m, in_answers if m["role"] == "assistant" else anywhere) for m in chat.messages]
+        return Chat(messages, chat.tools and _escape(chat.tools, anywhere), chat.untrained)
 
     @functools.cached_property
-    def _sandbox(self) -> Sandbox:
-        return Sandbox(self.template)
+    def _sandbox(self) -> TemplateSandbox:
+        return TemplateSandbox(self.template)
 
-    def _render(self, messages: Sequence[Message], tools: Any, open_answer: bool) -> str:
+    def _render(self, messages: Sequence[Message], tools: Any, add_generation_prompt: bool) -> str:
         try:
-            return self._sandbox.render(messages, tools, add_generation_prompt=open_answer, **self._names)
-        except Overrun:
+            return self._sandbox.render(
+                messages, tools, add_generation_prompt=add_generation_prompt, **self._variables
+            )
+        except TemplateLimitError:
             raise
         except Exception as error:  # A template can do whatever raises in Python.
             raise UserError(
@@ -82,36 +97,39 @@ class Renderer:
 
     @functools.cached_property
     def _no_tools(self) -> list[Any] | None:
-        """None, as in transformers, unless the template loops over its tools without looking."""
+        """The `tools` of a chat without any: None as in transformers, or [] if the template needs a list."""
         choices: list[list[Any] | None] = [None, []]
         for tools in choices:
             try:
-                self._render([{"role": "user", "content": "Hello"}], tools, open_answer=True)
-            except Overrun:
+                self._render([{"role": "user", "content": "Hello"}], tools, add_generation_prompt=True)
+            except TemplateLimitError:
                 raise
             except UserError:
                 continue
             return tools
         return None
 
-    def _find_style(self, has_system: bool, has_tools: bool) -> Style:
+    def _find_style(self, has_system: bool, has_tools: bool) -> TemplateStyle:
         system = [{"role": "system", "content": "Help."}] if has_system else []
         tools = sample_tools("look_up") if has_tools else None
 
-        def render(messages: list[Message], open_answer: bool) -> str:
-            return self.render(system + messages, tools, open_answer)
+        def render(messages: list[Message], add_generation_prompt: bool) -> str:
+            return self.render(system + messages, tools, add_generation_prompt)
 
-        return Style.probed(render, self._added, self._ends)
+        return TemplateStyle.probed(render, self._added_tokens, self._end_tokens)
 
     @functools.cached_property
-    def _forgeries(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
-        """An answer may mark its thought, and use what its template speaks of but marks no turn with."""
-        ends = {*self._ends, *self.turn_ends}
-        structure = {token for token in self._added if token in self.styles[0].sample} | ends
-        special = structure | {token for token, is_special in self._added.items() if is_special}
-        asked_for = {token for token in special - structure if token in self.template}
-        thought_tags = {token for token in special - ends if THOUGHT.search(token)}
-        return any_of(special), any_of(special - asked_for - thought_tags)
+    def _tokens_to_escape(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
+        """Patterns for the tokens to escape in other messages, and in answers.
+
+        An answer may use reasoning tags, and tokens that the template mentions but does not mark turns with.
+        """
+        end_tokens = {*self._end_tokens, *self.turn_ends}
+        structure = {token for token in self._added_tokens if token in self.styles[0].sample} | end_tokens
+        special = structure | {token for token, is_special in self._added_tokens.items() if is_special}
+        in_template = {token for token in special - structure if token in self.template}
+        reasoning_tags = {token for token in special - end_tokens if REASONING_TAG.search(token)}
+        return any_of(special), any_of(special - in_template - reasoning_tags)
 
 
 def _length(chat: Chat) -> int:
@@ -119,13 +137,15 @@ def _length(chat: Chat) -> int:
     return sum(len(v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)) for v in values)
 
 
-def _guard(value: Any, tokens: re.Pattern[str]) -> Any:
+def _escape(value: Any, tokens: re.Pattern[str]) -> Any:
     if isinstance(value, str):
-        if GUARD in value:
+        if ESCAPE in value:
             raise UserError(
                 "A message holds U+FDD0, which Unicode does not allow in exchanged text. Remove it."
             )
-        return tokens.sub(lambda found: found[0][0] + GUARD + found[0][1:], value)
+        return tokens.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], value)
     if isinstance(value, dict):
-        return {_guard(key, tokens): _guard(inner, tokens) for key, inner in value.items()}
-    return [_guard(inner, tokens) for inner in value] if isinstance(value, list) else value
+        return {_escape(key, tokens): _escape(inner, tokens) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_escape(inner, tokens) for inner in value]
+    return value

@@ -1,4 +1,4 @@
-"""Learns what a template writes around an answer, by rendering a few short chats."""
+"""Learns what a chat template writes around an answer, by rendering a few short probe chats."""
 
 import difflib
 import itertools
@@ -9,41 +9,45 @@ from typing import Any
 
 from tpu_tune.data.chat.messages import Message
 
-GUARD = "\ufdd0"
-"""Unicode keeps this character for internal use. It splits the special tokens that a message spells."""
-PROBE = f"Probe{GUARD}7"
+ESCAPE = "\ufdd0"
+"""A Unicode noncharacter. Put inside a special token's text, it makes that tokenize as plain text."""
+PROBE = f"Probe{ESCAPE}7"
 PROBE_ANSWER = {"role": "assistant", "content": PROBE}
-THOUGHT = re.compile("think|thought|reasoning", re.IGNORECASE)
-"""Is in the name of a tag that opens or closes a thought."""
+REASONING_TAG = re.compile("think|thought|reasoning", re.IGNORECASE)
+"""Matches the name of a tag that opens or closes a reasoning block, such as <think>."""
 
-_FIRST, _SECOND = f"Probe{GUARD}1", f"Probe{GUARD}2"
-_OPEN_THOUGHT = re.compile(rf"([<\[][\w:]*(?:{THOUGHT.pattern})\w*[>\]])\s*\Z", re.IGNORECASE)
-_CLOSED_THOUGHT = re.compile(
-    rf"([<\[]/[\w:]*(?:{THOUGHT.pattern})\w*[>\]]|>thought\s*<[^<>]+>)\s*\Z", re.IGNORECASE
+_FIRST, _SECOND = f"Probe{ESCAPE}1", f"Probe{ESCAPE}2"
+_OPENS_REASONING = re.compile(rf"([<\[][\w:]*(?:{REASONING_TAG.pattern})\w*[>\]])\s*\Z", re.IGNORECASE)
+_CLOSES_REASONING = re.compile(
+    rf"([<\[]/[\w:]*(?:{REASONING_TAG.pattern})\w*[>\]]|>thought\s*<[^<>]+>)\s*\Z", re.IGNORECASE
 )
 _PIECES = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|\w+|.", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Style:
+class TemplateStyle:
     turn_end: str | None
     """The marker token with which the template ends an answer."""
     stop: str
     """The token that ends an answer for which the template writes none."""
     stops: re.Pattern[str]
+    """Matches every token that stops generation."""
     lead: str
-    """What it writes before a plain last answer, after all that it also writes in a prompt."""
+    """What the template writes before a last answer, beyond what it shares with the generation prompt."""
     opening: str
-    """What stands between a prompt and a plain answer, such as an empty thought. It is not trained."""
-    empty_thoughts: tuple[str, str] | None
-    """An empty thought before the last answer, and what stands in its place before an earlier one."""
+    """Untrained text between the generation prompt and an answer, such as an empty reasoning block."""
+    empty_reasoning: tuple[str, str] | None
+    """The empty reasoning block before a last answer, and what replaces it before an earlier one."""
     sample: str
-    """A chat with all the markers of turns."""
+    """A rendered chat that has every turn marker."""
 
     @classmethod
     def probed(
         cls, render: Callable[[list[Message], bool], str], markers: Collection[str], ends: Sequence[str]
-    ) -> "Style":
+    ) -> "TemplateStyle":
+        """`render` takes messages and `add_generation_prompt`. `markers` are the tokenizer's added tokens,
+        and `ends` the model's end tokens.
+        """
         first, second = ({"role": "user", "content": text} for text in (_FIRST, _SECOND))
         sample = render([first, PROBE_ANSWER, second], False)
         prompt = render([first], True).rpartition(_FIRST)[2]
@@ -51,25 +55,26 @@ class Style:
         before_earlier, after_earlier = _around_answer(sample)
 
         lead = _lead(prompt, before)
-        opening = lead if before.startswith(prompt) else continued(prompt, lead, PROBE_ANSWER)
+        opening = lead if before.startswith(prompt) else adapted_to_prompt(prompt, lead, PROBE_ANSWER)
         opening = opening if opening.strip() else ""  # A space belongs to the answer's first token.
-        empty_thoughts = _empty_thoughts(prompt + opening, before_earlier)
+        empty_reasoning = _empty_reasoning(prompt + opening, before_earlier)
 
         turn_end = _turn_end(after, after_earlier.partition(_SECOND)[0], before, any_of(markers), ends)
         stop = turn_end or ends[0]
-        return cls(turn_end, stop, any_of({*ends, stop}), lead, opening, empty_thoughts, sample)
+        return cls(turn_end, stop, any_of({*ends, stop}), lead, opening, empty_reasoning, sample)
 
 
-def closes_thought(prompt: str) -> bool:
-    return bool(_CLOSED_THOUGHT.search(prompt[-100:]))
+def closes_reasoning(prompt: str) -> bool:
+    """Whether `prompt` ends with the closing tag of a reasoning block."""
+    return bool(_CLOSES_REASONING.search(prompt[-100:]))
 
 
-def continued(prompt: str, written: str, answer: Message) -> str:
-    """Fits what the template wrote for `answer` to a prompt that it did not write it after.
+def adapted_to_prompt(prompt: str, written: str, answer: Message) -> str:
+    """Adapts what the template wrote for `answer`, so that it can follow the generation prompt.
 
-    If the prompt opens a thought, the answer closes it, after its own thought if it has one.
+    If the prompt opens a reasoning block, the answer closes that, after its own reasoning if it has any.
     """
-    found = _OPEN_THOUGHT.search(prompt[-100:])
+    found = _OPENS_REASONING.search(prompt[-100:])
     if not found:
         return written
     tag = found[1]
@@ -77,8 +82,9 @@ def continued(prompt: str, written: str, answer: Message) -> str:
     if closing in written:
         return written.lstrip().removeprefix(tag).lstrip("\n")
     in_text = answer["content"].rpartition(closing)[0].lstrip().removeprefix(tag)
-    thought = answer.get("reasoning_content", in_text).strip()
-    return (f"{thought}\n" if thought else "") + f"{closing}\n\n" + written.lstrip("\n")
+    reasoning = answer.get("reasoning_content", in_text).strip()
+    block = f"{reasoning}\n{closing}" if reasoning else closing
+    return block + "\n\n" + written.lstrip("\n")
 
 
 def sample_tools(name: str) -> list[dict[str, Any]]:
@@ -88,6 +94,7 @@ def sample_tools(name: str) -> list[dict[str, Any]]:
 
 
 def any_of(tokens: Collection[str]) -> re.Pattern[str]:
+    """A pattern that matches any of `tokens`, the longest first."""
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
 
 
@@ -109,13 +116,15 @@ def _lead(prompt: str, before: str) -> str:
     return "".join(b[shared_end:])
 
 
-def _empty_thoughts(before_last: str, before_earlier: str) -> tuple[str, str] | None:
-    """The ends in which the two differ, if those are no more than a thought's tags."""
+def _empty_reasoning(before_last: str, before_earlier: str) -> tuple[str, str] | None:
+    """The endings in which the two texts differ, if those hold only reasoning tags and white space."""
     last, earlier = _PIECES.findall(before_last), _PIECES.findall(before_earlier)
     shared = len(_shared_start(last, earlier))
     different = [piece for piece in last[shared:] + earlier[shared:] if piece.strip()]
-    has_words = any(len(piece) == 1 or piece.isalnum() for piece in different if not THOUGHT.search(piece))
-    if has_words or (different and not THOUGHT.search("".join(different))):
+    has_words = any(
+        len(piece) == 1 or piece.isalnum() for piece in different if not REASONING_TAG.search(piece)
+    )
+    if has_words or (different and not REASONING_TAG.search("".join(different))):
         return None
     return "".join(last[shared:]), "".join(earlier[shared:])
 
@@ -128,7 +137,7 @@ def _shared_start(one: list[str], other: list[str]) -> list[str]:
 def _turn_end(
     after_last: str, after_earlier: str, after_question: str, markers: re.Pattern[str], ends: Sequence[str]
 ) -> str | None:
-    """Picks one of the markers after an answer. Some close only a part of it, and some the whole chat."""
+    """The marker that ends an answer. Others after it may close only a part of it, or the whole chat."""
     found = markers.findall(after_last)
     candidates = _shared_start(found, markers.findall(after_earlier)) or found
     for preferred in (ends, markers.findall(after_question)[:1]):

@@ -13,7 +13,7 @@ from tpu_tune.storage.files import read_text, user_path
 FILE = "chat_template.jinja"
 TURN_ENDS = ("<end_of_turn>", "<|eot_id|>", "<|im_end|>")
 PLAIN_MARKERS = ("llama2", "mistral")
-"""These work with a vocabulary that spells their markers in several tokens."""
+"""The shipped templates whose turn markers need not be single tokens."""
 CLOCK = "strftime_now"
 
 _FOLDER = Path(__file__).parent / "chat_templates"
@@ -26,15 +26,15 @@ class Prompting:
     chat: bool | None = None
     """Whether prompts are chat messages. None leaves that to whether there is a template."""
     chat_template: str | None = None
-    """In place of the source's."""
+    """Replaces the model's own template."""
     system: str | None = None
-    """For chats that have no system message."""
+    """The system message for chats that have none."""
     prompt_template: str | None = None
     """Makes a prompt from columns. A chat template cannot hold this one."""
     template_date: str | None = None
-    """What a template takes for today."""
+    """The date that the template prints in place of today's."""
     answer_opening: str | None = None
-    """What the template put before every trained answer, such as an empty thought. Prompts end with it."""
+    """What the template put before every trained answer, such as empty reasoning. Prompts end with it."""
 
 
 def file_of(name: str) -> str:
@@ -43,11 +43,12 @@ def file_of(name: str) -> str:
 
 
 def shipped(name: str) -> str:
+    """The text of a template that ships with tpu-tune."""
     return (_FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 def named(name: str) -> str:
-    """What --chat-template names."""
+    """The text of the shipped template or the file that --chat-template names."""
     names = sorted(file.stem for file in _FOLDER.iterdir())
     if name in names:
         return shipped(name)
@@ -70,6 +71,7 @@ def joined(named: Mapping[str, str]) -> str | None:
 
 
 def with_system_and_date(template: str, prompting: Prompting) -> str:
+    """`template`, with the run's date pinned and its system message as the default."""
     if prompting.template_date:
         day = datetime.date.fromisoformat(prompting.template_date)
         call = rf"""{CLOCK}\(\s*(["'])([^"']*)\1\s*\)"""
@@ -90,6 +92,7 @@ def with_system_and_date(template: str, prompting: Prompting) -> str:
 
 
 def with_opening(template: str, opening: str | None) -> str:
+    """`template`, with `opening` after its generation prompt unless the caller sets `enable_thinking`."""
     if not opening:
         return template
     condition = "add_generation_prompt and enable_thinking is undefined"
@@ -97,7 +100,7 @@ def with_opening(template: str, opening: str | None) -> str:
 
 
 def _inner(template: str) -> str:
-    """Jinja drops a template's last line end, which it would keep if more followed."""
+    """`template` without its last line end, which Jinja drops only at the very end of a template."""
     return template.removesuffix("\n").removesuffix("\r")
 
 

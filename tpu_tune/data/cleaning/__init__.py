@@ -1,1 +1,1 @@
-"""`data clean`: the stages that remove or redact rows. Nothing here imports JAX."""
+"""`data clean`: filtering, deduplication, decontamination and the redaction of secrets."""

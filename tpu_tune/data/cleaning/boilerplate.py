@@ -1,4 +1,4 @@
-"""Finds the wording that many rows share, such as an instruction or a licence header."""
+"""Finds boilerplate: wording that many rows share, such as an instruction or a licence header."""
 
 import hashlib
 import math
@@ -8,18 +8,18 @@ from typing import IO
 import numpy as np
 
 _MANY_ROWS, _FEWEST_ROWS = 10, 3
-_LONG_STRETCH, _LARGE_SHARE = 12, 0.2
-"""With fewer shingles in a row, and a smaller share of their text, common wording is only a stock phrase."""
+_LONG_SPAN, _LARGE_SHARE = 12, 0.2
+"""Common wording is boilerplate if it spans this many shingles, or this share of its text."""
 
 
 def many_rows(total: int) -> int:
-    """How many of `total` different rows make wording boilerplate. Two are only a text and its copy."""
+    """How many of `total` distinct rows must share wording for it to be boilerplate."""
     half = math.ceil(total / 2)
     return max(_FEWEST_ROWS, min(_MANY_ROWS, half))
 
 
-class Census:
-    """Counts the different rows that have each shingle. `add` them all first. They wait in `scratch`."""
+class ShingleCounts:
+    """Counts the distinct rows that have each shingle. `add` every row first; `scratch` holds them."""
 
     def __init__(self, scratch: IO[bytes]) -> None:
         self._scratch = scratch
@@ -37,12 +37,12 @@ class Census:
     def boilerplate_of(self, text: np.ndarray) -> np.ndarray:
         """Those of a text's shingles, given in their order, that are boilerplate."""
         is_common = self.rows_with(text) >= many_rows(self._rows)
-        stretch = np.cumsum(~is_common)  # Common shingles in a row get the same number.
-        length = np.bincount(stretch, weights=is_common)[stretch]
-        return text[is_common & (length >= min(_LONG_STRETCH, _LARGE_SHARE * len(text)))]
+        span = np.cumsum(~is_common)  # Common shingles in a row get the same number.
+        length = np.bincount(span, weights=is_common)[span]
+        return text[is_common & (length >= min(_LONG_SPAN, _LARGE_SHARE * len(text)))]
 
     def rows_with(self, shingles: np.ndarray) -> np.ndarray:
-        """The count for each. One that is far from boilerplate gets 0."""
+        """The number of rows with each of `shingles`, or 0 for one that is far too rare to be boilerplate."""
         frequent, counts = self._table
         if not len(frequent):
             return np.zeros(len(shingles), np.int64)
@@ -51,12 +51,16 @@ class Census:
 
     @cached_property
     def _table(self) -> tuple[np.ndarray, np.ndarray]:
+        """The frequent shingles, sorted, and their counts."""
         self._seen.clear()
         self._scratch.flush()
-        every = np.memmap(self._scratch, np.uint64, "r+")
-        every.sort()
-        fewest_kept = many_rows(self._rows) // 2
-        later = every[fewest_kept - 1 :]
-        frequent = np.unique(np.asarray(later[later == every[: len(later)]]))
-        counts = np.searchsorted(every, frequent, "right") - np.searchsorted(every, frequent, "left")
+        all_shingles = np.memmap(self._scratch, np.uint64, "r+")
+        all_shingles.sort()
+        min_count = many_rows(self._rows) // 2
+        # In a sorted array, a value occurs n times if it equals the one n - 1 places before it.
+        later = all_shingles[min_count - 1 :]
+        frequent = np.unique(np.asarray(later[later == all_shingles[: len(later)]]))
+        counts = np.searchsorted(all_shingles, frequent, "right") - np.searchsorted(
+            all_shingles, frequent, "left"
+        )
         return frequent, counts

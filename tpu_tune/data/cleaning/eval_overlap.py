@@ -1,4 +1,4 @@
-"""Finds the rows that give away evaluation data. Boilerplate that both have gives away nothing."""
+"""Decontamination: finds the rows that overlap with evaluation data, apart from shared boilerplate."""
 
 import collections
 import hashlib
@@ -9,25 +9,26 @@ from typing import NamedTuple
 import numpy as np
 
 from tpu_tune.data.cleaning.boilerplate import many_rows
-from tpu_tune.data.cleaning.documents import Document, words
-from tpu_tune.data.cleaning.shingles import hashed, shingles
+from tpu_tune.data.cleaning.documents import Document
+from tpu_tune.data.cleaning.shingles import shingles, word_hashes, words
 
-_RUN = 8
+_NGRAM = 8
 _FEW_EVAL_ROWS = 5
-"""A run in more eval prompts than this is their boilerplate."""
+"""An n-gram that is in more eval prompts than this is boilerplate."""
 
 
-class _Sought(NamedTuple):
-    """The runs of the eval prompts, sorted into their own and their boilerplate."""
+class _EvalNgrams(NamedTuple):
+    """The n-grams of the eval prompts, divided into distinctive ones and boilerplate."""
 
     owners: dict[int, list[str]]
-    """For each run, the eval prompts that have it."""
+    """For each distinctive n-gram, the eval prompts that have it."""
     sizes: dict[str, int]
+    """For each eval prompt, the number of its distinctive n-grams."""
     boilerplate: set[int]
 
 
-class Overlap:
-    """Finds rows with an eval row's prompt, or that share over half of the shorter one's runs of 8 words.
+class EvalOverlap:
+    """Finds rows that have an eval row's prompt, or share over half of the shorter one's 8-grams of words.
 
     It has to `survey` every row first.
     """
@@ -39,10 +40,12 @@ class Overlap:
             if prompt := _prompt_of(document):
                 self._places.setdefault(prompt, {}).setdefault(document.system, document.place)
         self._systems = {prompt: set(map(hash, places)) for prompt, places in self._places.items()}
-        self._runs = {
-            prompt: _runs_of(prompt.split()) for prompt in self._places if len(prompt.split()) >= _RUN
+        self._ngrams = {
+            prompt: _ngrams_of(prompt.split()) for prompt in self._places if len(prompt.split()) >= _NGRAM
         }
-        self._in_eval = collections.Counter(run for runs in self._runs.values() for run in set(runs))
+        self._in_eval = collections.Counter(
+            ngram for ngrams in self._ngrams.values() for ngram in set(ngrams)
+        )
         self._in_data = collections.Counter[int]()
         self._surveyed: set[bytes] = set()
         self._rows = 0
@@ -55,16 +58,18 @@ class Overlap:
         digest = hashlib.sha256(prompt.encode()).digest()
         if digest not in self._surveyed:  # Many answers to one prompt do not make it boilerplate.
             self._surveyed.add(digest)
-            self._in_data.update(self._in_eval.keys() & _runs_of(document.words))
+            self._in_data.update(self._in_eval.keys() & _ngrams_of(document.words))
 
     def __call__(self, document: Document) -> str | None:
         if place := self._with_same_prompt(document):
             return f"the same words as {place}"
-        sought = self._sought
-        runs = set(_runs_of(document.words)) - sought.boilerplate
-        hits = collections.Counter(prompt for run in sorted(runs) for prompt in sought.owners.get(run, ()))
+        eval_ngrams = self._eval_ngrams
+        ngrams = set(_ngrams_of(document.words)) - eval_ngrams.boilerplate
+        hits = collections.Counter(
+            prompt for ngram in sorted(ngrams) for prompt in eval_ngrams.owners.get(ngram, ())
+        )
         for prompt, count in hits.most_common():
-            most = min(sought.sizes[prompt], len(runs))
+            most = min(eval_ngrams.sizes[prompt], len(ngrams))
             if count > most / 2:
                 return f"shares {count} of {most} runs of words with {self._first_place(prompt)}"
         return None
@@ -80,40 +85,40 @@ class Overlap:
         return self._first_place(prompt)
 
     def _is_stock(self, prompt: str) -> bool:
-        """Such as "Sum it up", where each row's subject is in its system message."""
+        """Whether it is a stock prompt such as "Sum it up", whose subject is in each row's system message."""
         return len(self._systems[prompt]) > many_rows(self._rows)
 
     def _first_place(self, prompt: str) -> str:
         return next(iter(self._places[prompt].values()))
 
     @cached_property
-    def _sought(self) -> _Sought:
-        sought = _Sought(collections.defaultdict(list), {}, set())
-        for prompt, runs in self._runs.items():
-            own = set() if self._is_stock(prompt) else self._own(runs)
-            for run in own:
-                sought.owners[run].append(prompt)
-            sought.sizes[prompt] = len(own)
-            sought.boilerplate.update(runs)
-        sought.boilerplate.difference_update(sought.owners)
-        return sought
+    def _eval_ngrams(self) -> _EvalNgrams:
+        eval_ngrams = _EvalNgrams(collections.defaultdict(list), {}, set())
+        for prompt, ngrams in self._ngrams.items():
+            distinctive = set() if self._is_stock(prompt) else self._distinctive(ngrams)
+            for ngram in distinctive:
+                eval_ngrams.owners[ngram].append(prompt)
+            eval_ngrams.sizes[prompt] = len(distinctive)
+            eval_ngrams.boilerplate.update(ngrams)
+        eval_ngrams.boilerplate.difference_update(eval_ngrams.owners)
+        return eval_ngrams
 
-    def _own(self, runs: list[int]) -> set[int]:
-        """Those of an eval prompt's runs that hold no word of boilerplate."""
-        in_eval = np.array([self._in_eval[run] for run in runs])
-        in_data = np.array([self._in_data[run] for run in runs])
-        is_own = ~_overlapping(in_eval > _FEW_EVAL_ROWS)
-        if is_own.any():
+    def _distinctive(self, ngrams: list[int]) -> set[int]:
+        """Those of an eval prompt's n-grams that hold no word of boilerplate."""
+        in_eval = np.array([self._in_eval[ngram] for ngram in ngrams])
+        in_data = np.array([self._in_data[ngram] for ngram in ngrams])
+        is_distinctive = ~_overlapping(in_eval > _FEW_EVAL_ROWS)
+        if is_distinctive.any():
             in_other_rows = in_data + in_eval - 1
             is_common = in_other_rows >= many_rows(len(self._surveyed))
             # A prompt that many rows have whole has leaked many times. Boilerplate is commoner than the rest.
-            is_own &= ~_overlapping(is_common & (in_data > 2 * in_data[is_own].min()))
-        return {run for run, own in zip(runs, is_own, strict=True) if own}
+            is_distinctive &= ~_overlapping(is_common & (in_data > 2 * in_data[is_distinctive].min()))
+        return {ngram for ngram, distinctive in zip(ngrams, is_distinctive, strict=True) if distinctive}
 
 
 def _overlapping(is_marked: np.ndarray) -> np.ndarray:
-    """Which runs of a text share a word with a marked one."""
-    reach = _RUN - 1
+    """Which n-grams of a text share a word with a marked one."""
+    reach = _NGRAM - 1
     return np.convolve(is_marked, np.ones(2 * reach + 1))[reach:-reach] > 0
 
 
@@ -121,5 +126,5 @@ def _prompt_of(document: Document) -> str:
     return " ".join(words(document.prompt))
 
 
-def _runs_of(text: list[str]) -> list[int]:
-    return shingles(hashed(text), _RUN).tolist()
+def _ngrams_of(text: list[str]) -> list[int]:
+    return shingles(word_hashes(text), _NGRAM).tolist()

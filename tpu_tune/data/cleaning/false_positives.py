@@ -1,6 +1,6 @@
-"""Tells addresses and secrets from the code and the numbers that have their form.
+"""Tells real addresses and secrets from the code and version numbers that look like them.
 
-A leak is worse than a false hit, so a match stays only where something shows that it is another thing.
+A leak is worse than a false positive, so a match is kept only where its context shows it to be harmless.
 """
 
 import functools
@@ -10,12 +10,12 @@ import re
 from publicsuffixlist import PublicSuffixList
 
 _REACH = 60
-"""Characters on each side of a match that say what it is."""
+"""How many characters on each side of a match are its context."""
 
 _MAIL_ENDINGS = {"com", "edu", "gov", "org"}
 _PRIVATE_ENDINGS = {"corp", "example", "internal", "invalid", "lan", "local", "localdomain", "test"}
 _ATTRIBUTES = {"bias", "data", "dot", "grad", "kernel", "matrix", "shape", "value", "weight", "weights"}
-"""Of arrays and layers. Those that are top-level domains too each belong to one company."""
+"""Attributes of arrays and layers. Any that is also a top-level domain belongs to a single company."""
 _ARRAY = re.compile(
     r"([a-z]|(in|out)puts?|out|feat(ure)?s?|hidden|states?|emb(ed(ding)?)?s?|logits|scores|probs|attn"
     r"|query|queries|keys?|values?|weights?|vec(tor)?s?|mat(rix)?)\d?",
@@ -69,8 +69,8 @@ _HIGHEST_SECTION = 20
 """Sections seldom count further, and only 1 address in 20,000 has four numbers this low."""
 
 
-class Surroundings:
-    """A text, and the column that it is in. Each method judges a match, whose group `secret` would go."""
+class MatchContext:
+    """A text and its column's name. Each method says whether to redact the group `secret` of a match."""
 
     def __init__(self, text: str, column: str) -> None:
         self._text, self._column = text, column
@@ -155,7 +155,7 @@ class Surroundings:
 
 
 def _around(found: re.Match[str]) -> tuple[str, str]:
-    """What is near on its line, before and after."""
+    """The text before and after a match, on its line."""
     start, end = found.span("secret")
     before, after = found.string[max(0, start - _REACH) : start], found.string[end : end + _REACH]
     return before.rpartition("\n")[2], after.partition("\n")[0]

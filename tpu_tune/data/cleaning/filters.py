@@ -11,8 +11,9 @@ from pathlib import Path
 
 import pygments.lexers
 
-from tpu_tune.data.cleaning.documents import Document, words
-from tpu_tune.data.readers.rows import Row, listed, plain_name
+from tpu_tune.data.cleaning.documents import Document
+from tpu_tune.data.cleaning.shingles import words
+from tpu_tune.data.readers.rows import Row, listed, normalized_name
 from tpu_tune.data.readers.text_files import language
 from tpu_tune.errors import UserError, suggest
 from tpu_tune.storage.files import read_text
@@ -29,7 +30,7 @@ LICENSE_COLUMNS = (
 
 
 def find_column(row: Row, given: str | None, usual: Sequence[str], flag: str | None) -> str | None:
-    """With the `flag` that would name it, the column has to be there."""
+    """The column `given`, or else the first `usual` one. If `flag` is set, it is an error to have none."""
     found = next(filter(row.column, [given] if given else usual), None)
     if flag and not found:
         raise UserError(
@@ -39,7 +40,7 @@ def find_column(row: Row, given: str | None, usual: Sequence[str], flag: str | N
 
 
 def file_patterns(languages: Sequence[str]) -> list[str]:
-    """Languages share extensions, so a file passes if any wanted one claims it."""
+    """The globs of the files in `languages`. Languages share extensions, and any match will do."""
     lexers = pygments.lexers.get_all_lexers()
     known = {alias.lower(): patterns for name, aliases, patterns, _ in lexers for alias in (*aliases, name)}
     for name in languages:
@@ -49,14 +50,12 @@ def file_patterns(languages: Sequence[str]) -> list[str]:
 
 
 def unwanted_language(path: str, wanted: Sequence[str] | None) -> str | None:
+    """`wanted` are file patterns. Without them, any language that Pygments knows will do."""
+    if wanted is None:
+        return None if language(path) else "no language has its extension"
     name = Path(path.lower().removesuffix(".gz")).name
-    if wanted is not None:
-        return (
-            None
-            if any(fnmatch.fnmatchcase(name, pattern) for pattern in wanted)
-            else "not one of the chosen languages"
-        )
-    return None if language(path) else "no language has its extension"
+    is_wanted = any(fnmatch.fnmatchcase(name, pattern) for pattern in wanted)
+    return None if is_wanted else "not one of the chosen languages"
 
 
 def poor_code(path: str, text: str) -> str | None:
@@ -73,14 +72,17 @@ def poor_code(path: str, text: str) -> str | None:
 
 
 def unwanted_license(cell: object, allowed: Sequence[str]) -> str | None:
-    """A row under several needs all of them allowed."""
+    """A row under several licences needs all of them allowed."""
     names = cell if isinstance(cell, list) else re.split("[,;]", str(cell or "").strip("[]"))
-    names = [name for given in names if (name := plain_name(str(given)).strip("'\""))]
-    others = [name for name in names if name not in map(plain_name, allowed)]
-    return f"under {listed(others)}" if others else None if names else "no licence"
+    names = [normalized_name(str(name)).strip("'\"") for name in names]
+    names = [name for name in names if name]
+    others = [name for name in names if name not in map(normalized_name, allowed)]
+    if not names:
+        return "no licence"
+    return f"under {listed(others)}" if others else None
 
 
-class Keywords:
+class KeywordFilter:
     """Counts whole words and phrases, whatever their letter case and the punctuation between."""
 
     def __init__(self, path: Path, threshold: int) -> None:

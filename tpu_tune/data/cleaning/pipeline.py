@@ -1,4 +1,4 @@
-"""Takes each row through the stages, once a first pass has found the rows' boilerplate."""
+"""Takes each row through the cleaning stages, after a first pass that finds boilerplate."""
 
 import collections
 import dataclasses
@@ -12,26 +12,29 @@ from tpu_tune.console.display import byte_size, say, warn
 from tpu_tune.console.progress_bar import ProgressBar
 from tpu_tune.console.tables import ShownAsTable, Table
 from tpu_tune.data.cleaning import filters
-from tpu_tune.data.cleaning.boilerplate import Census
+from tpu_tune.data.cleaning.boilerplate import ShingleCounts
 from tpu_tune.data.cleaning.documents import Document, format_beside_context
 from tpu_tune.data.cleaning.duplicates import ExactDuplicates, NearDuplicates
-from tpu_tune.data.cleaning.eval_overlap import Overlap
+from tpu_tune.data.cleaning.eval_overlap import EvalOverlap
 from tpu_tune.data.cleaning.redaction import redacted
-from tpu_tune.data.readers.data_file import ROW_LIMIT, File
+from tpu_tune.data.readers.data_file import ROW_LIMIT, DataFile
 from tpu_tune.data.readers.rows import BadRow
 from tpu_tune.data.readers.text_files import language
 from tpu_tune.data.sources.formatted import FormattedSource, open_sources
-from tpu_tune.data.sources.notes import Notes
+from tpu_tune.data.sources.notes import RowNotes
 from tpu_tune.data.sources.python_objects import as_json
 from tpu_tune.data.sources.source import read_options
 from tpu_tune.errors import UserError
 from tpu_tune.storage.files import user_path
 
 Stage = Callable[[Document], str | None]
+"""Gives the reason to remove a row, or None to keep it."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class CleaningReport(ShownAsTable):
+    """What `data clean` did."""
+
     output: str
     details: str
     """The file that lists each removed or redacted row, with the reason."""
@@ -46,69 +49,81 @@ class CleaningReport(ShownAsTable):
         return dataclasses.asdict(self)
 
     def table(self) -> Table:
-        redacted = ", ".join(f"{count:,} {kind}" for kind, count in self.redacted.items())
+        notes = [f"{self.details} has each row and its reason."]
+        if self.redacted:
+            counts = ", ".join(f"{count:,} {kind}" for kind, count in self.redacted.items())
+            notes.insert(0, f"Redacted: {counts}.")
         return Table(
             f"Kept {self.kept:,} of {self.read:,} rows in {self.output}",
             ("Stage", "Removed", "Reason for the first"),
             [(stage, f"{n:,}", self.first_reasons.get(stage, "")) for stage, n in self.removed.items()],
-            [*[f"Redacted: {redacted}."] * bool(redacted), f"{self.details} has each row and its reason."],
+            notes,
         )
 
 
 class CleaningPipeline:
-    """`scratch` opens a new file, for what would not fit in memory."""
+    """One run of `data clean`. `scratch` opens a temporary file, for what would not fit in memory."""
 
     def __init__(self, settings: CleanSettings, scratch: Callable[[], IO[bytes]]) -> None:
         s = self._settings = settings
         self._inputs = open_sources(s.data, s, without=s.eval_data, detect=format_beside_context)
         columns = ReadSettings(encoding=s.encoding, skip_bad_rows=s.skip_bad_rows, text_column=s.eval_column)
-        usual = None if s.eval_column else s
+        input_columns = None if s.eval_column else s
         held_out = (
-            open_sources(s.eval_data, columns, usual, detect=format_beside_context) if s.eval_data else []
+            open_sources(s.eval_data, columns, input_columns, detect=format_beside_context)
+            if s.eval_data
+            else []
         )
-        if ids := [one.source.name for one in (*self._inputs, *held_out) if one.format.kind == "input_ids"]:
-            raise UserError(f"{ids[0]} holds token ids. Clean the text that they were made from.")
+        for one in (*self._inputs, *held_out):
+            if one.format.kind == "input_ids":
+                raise UserError(
+                    f"{one.source.name} holds token ids. Clean the text that they were made from."
+                )
         self.read = self.kept = 0
         self.removed: dict[str, int] = {}
         self.redactions: collections.Counter[str] = collections.Counter()
         self.events: list[dict[str, Any]] = []
-        self._own_stages = [self._for_columns(one) for one in self._inputs]
+        self._filters = [self._row_filters(one) for one in self._inputs]
         self._stages: dict[str, Stage] = {}
         if s.keywords:
-            self._stages["keywords"] = filters.Keywords(user_path(s.keywords), s.keyword_threshold or 1)
+            self._stages["keywords"] = filters.KeywordFilter(user_path(s.keywords), s.keyword_threshold or 1)
         if held_out:
-            self._stages["eval overlap"] = Overlap(d for one in held_out for d in self._documents(one, False))
+            eval_rows = (document for one in held_out for document in self._documents(one, is_input=False))
+            self._stages["eval overlap"] = EvalOverlap(eval_rows)
         self._stages["exact duplicates"] = ExactDuplicates()
         if s.near_duplicates:
-            self._stages["near duplicates"] = NearDuplicates(scratch(), Census(scratch()))
+            self._stages["near duplicates"] = NearDuplicates(scratch(), ShingleCounts(scratch()))
 
     def write(self, output: IO[str]) -> None:
-        self._survey()
-        for one, own in zip(self._inputs, self._own_stages, strict=True):
-            stages = own | self._stages
+        """Writes the rows that pass every stage as JSON Lines."""
+        self._first_pass()
+        for one, row_filters in zip(self._inputs, self._filters, strict=True):
+            stages = row_filters | self._stages
             self.removed = dict.fromkeys(stages, 0) | self.removed
-            for document in self._documents(one, True):
+            for document in self._documents(one, is_input=True):
                 self.read += 1
-                verdicts = ((name, stage(document)) for name, stage in stages.items())
-                if found := next((verdict for verdict in verdicts if verdict[1]), None):
-                    self._remove(document.row.file, document.row.line, found[0], str(found[1]))
+                for name, stage in stages.items():
+                    if reason := stage(document):
+                        self._remove(document.row.file, document.row.line, name, reason)
+                        break
                 else:
                     output.write(self._line(document))
                     self.kept += 1
 
-    def _survey(self) -> None:
-        """Shows every row to the stages that compare rows. The second pass tells what is wrong with any."""
-        stages = [stage for stage in self._stages.values() if isinstance(stage, NearDuplicates | Overlap)]
+    def _first_pass(self) -> None:
+        """Shows every row to the stages that compare rows. Bad rows are reported by the second pass."""
+        stages = [stage for stage in self._stages.values() if isinstance(stage, NearDuplicates | EvalOverlap)]
         if not stages:
             return
         for one in self._inputs:
             say(f"Looking for boilerplate in {one.source.name}.")
-            for document in self._read(one, Notes(one.source)):
+            for document in self._read(one, RowNotes(one.source)):
                 if isinstance(document, Document):
                     for stage in stages:
                         stage.survey(document)
 
     def _line(self, document: Document) -> str:
+        """The redacted row as a line of JSON."""
         row, counts = document.row, collections.Counter[str]()
         try:
             cells = redacted(row.cells, counts) if self._settings.redact else row.cells
@@ -122,30 +137,30 @@ class CleaningPipeline:
             )
         return line + "\n"
 
-    def _for_columns(self, one: FormattedSource) -> dict[str, Stage]:
+    def _row_filters(self, one: FormattedSource) -> dict[str, Stage]:
+        """The stages that depend on a source's columns."""
         s, row = self._settings, one.first_row
         stages: dict[str, Stage] = {"empty": lambda d: None if d.text.strip() else "no text"}
-        if s.licenses:
+        if allowed := s.licenses:
             licence = str(
                 filters.find_column(row, s.license_column, filters.LICENSE_COLUMNS, "--license-column")
             )
-            stages["licence"] = lambda d: filters.unwanted_license(d.row.optional(licence), s.licenses or ())
-        needed = "--path-column" if s.code or s.languages or s.path_column else None
-        path = (
-            ""
-            if s.code is False
-            else filters.find_column(row, s.path_column, filters.PATH_COLUMNS, needed) or ""
-        )
+            stages["licence"] = lambda d: filters.unwanted_license(d.row.optional(licence), allowed)
+        if s.code is False:
+            return stages
+        required_flag = "--path-column" if s.code or s.languages or s.path_column else None
+        path = filters.find_column(row, s.path_column, filters.PATH_COLUMNS, required_flag) or ""
         # Web text has paths too, of the archives that it came from.
-        if path and (needed or one.source.is_documents or language(str(row.cell(path)))):
+        if path and (required_flag or one.source.is_documents or language(str(row.cell(path)))):
             wanted = filters.file_patterns(s.languages) if s.languages else None
             stages["language"] = lambda d: filters.unwanted_language(str(d.row.optional(path)), wanted)
             stages["code quality"] = lambda d: filters.poor_code(str(d.row.optional(path)), d.text)
         return stages
 
     def _documents(self, one: FormattedSource, is_input: bool) -> Iterator[Document]:
+        """The good rows of a source. The bad ones of an input count as removed."""
         say(f"Reading {one.source.name} as {one.format}.")
-        notes = Notes(one.source)
+        notes = RowNotes(one.source)
         for document in self._read(one, notes):
             if isinstance(document, Document):
                 yield document
@@ -155,12 +170,12 @@ class CleaningPipeline:
         for note in notes:
             warn(f"{one.source.name}: {note}")
 
-    def _read(self, one: FormattedSource, notes: Notes) -> Iterator[Document | BadRow]:
-        """A bad row ends it, unless those are to be skipped."""
+    def _read(self, one: FormattedSource, notes: RowNotes) -> Iterator[Document | BadRow]:
+        """Raises the error of a bad row, or yields it under --skip-bad-rows."""
         source, size = one.source, one.source.size
-        reading = dataclasses.replace(read_options(one.settings), block=ROW_LIMIT // 2, note=notes.add)
-        with ProgressBar(size) as meter:
-            for number, row in enumerate(source.rows(reading)):
+        options = dataclasses.replace(read_options(one.settings), part_size=ROW_LIMIT // 2, note=notes.add)
+        with ProgressBar(size) as bar:
+            for number, row in enumerate(source.rows(options)):
                 try:
                     if isinstance(row, BadRow):
                         raise row
@@ -171,13 +186,13 @@ class CleaningPipeline:
                 else:
                     yield document
                 if number % 256 == 0:
-                    meter.show(
+                    bar.show(
                         source.position, f"{source.name}: {byte_size(source.position)} of {byte_size(size)}"
                     )
 
-    def _remove(self, file: File, line: int, stage: str, reason: str) -> None:
+    def _remove(self, file: DataFile, line: int, stage: str, reason: str) -> None:
         self.removed[stage] = self.removed.get(stage, 0) + 1
         self._record(file, line, stage, reason)
 
-    def _record(self, file: File, line: int, stage: str, reason: str) -> None:
+    def _record(self, file: DataFile, line: int, stage: str, reason: str) -> None:
         self.events.append({"file": file.label, "line": line, "stage": stage, "reason": reason})

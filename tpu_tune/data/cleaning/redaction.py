@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tpu_tune.data.cleaning.false_positives import Surroundings
+from tpu_tune.data.cleaning.false_positives import MatchContext
 
 _QUOTED = r"""["']?\s{0,4}(?:=|:|:=|=>)\s{0,4}["'](?P<secret>[^"'\s<{$+,][^"'\s]{%d,256})["']"""
 _BARE = r"""(?: ?= ?|: )(?P<secret>[^\s"'<{$=()\[\],;\\][^\s"'()\[\],;\\]{%d,256}+)(?![(\[])"""
@@ -26,55 +26,55 @@ _KNOWN_KEYS = (
 _KEY_HINTS, _PASSWORD_HINTS = ("key", "secret", "token"), ("passw", "passphrase")
 
 
-class _Rule(NamedTuple):
+class _RedactionRule(NamedTuple):
     kind: str
     hints: tuple[str, ...]
-    """Lower-case text, without one of which the pattern cannot match."""
+    """The pattern is tried only if the text, in lower case, has one of these."""
     pattern: str
-    is_real: Callable[[Surroundings, re.Match[str]], bool] = lambda surroundings, found: True
+    is_real: Callable[[MatchContext, re.Match[str]], bool] = lambda context, found: True
 
 
 _RULES = (
-    _Rule(
+    _RedactionRule(
         "KEY",
         ("private key",),
         r"(?P<secret>-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----(?:[^-]|-(?!----)){0,16384}+"
         r"-----END [A-Z ]{0,40}-----)",
-        Surroundings.holds_a_key,
+        MatchContext.holds_a_key,
     ),
-    _Rule(
+    _RedactionRule(
         "KEY",
         ("akia", "asia", "aiza", "_", "sk-", "glpat-", "xox", "eyj"),
         rf"(?<![\w-])(?P<secret>{'|'.join(_KNOWN_KEYS)})(?![\w-])",
     ),
-    _Rule("KEY", _KEY_HINTS, _KEY_NAME + _QUOTED % 7, Surroundings.is_quoted_secret),
-    _Rule("KEY", _KEY_HINTS, _KEY_NAME + _BARE % 11, Surroundings.is_bare_secret),
-    _Rule("PASSWORD", _PASSWORD_HINTS, _PASSWORD_NAME + _QUOTED % 2, Surroundings.is_quoted_secret),
-    _Rule("PASSWORD", _PASSWORD_HINTS, _PASSWORD_NAME + _BARE % 3, Surroundings.is_bare_secret),
-    _Rule(
+    _RedactionRule("KEY", _KEY_HINTS, _KEY_NAME + _QUOTED % 7, MatchContext.is_quoted_secret),
+    _RedactionRule("KEY", _KEY_HINTS, _KEY_NAME + _BARE % 11, MatchContext.is_bare_secret),
+    _RedactionRule("PASSWORD", _PASSWORD_HINTS, _PASSWORD_NAME + _QUOTED % 2, MatchContext.is_quoted_secret),
+    _RedactionRule("PASSWORD", _PASSWORD_HINTS, _PASSWORD_NAME + _BARE % 3, MatchContext.is_bare_secret),
+    _RedactionRule(
         "PASSWORD",
         ("://",),
         r"://[^\s:/@]{1,64}:(?P<secret>[^\s/@<{$][^\s/@]{0,128})@",
-        Surroundings.is_quoted_secret,
+        MatchContext.is_quoted_secret,
     ),
-    _Rule(
+    _RedactionRule(
         "EMAIL",
         ("@",),
         r"(?:(?<![\w.+\\-])|(?<=\\[nrt]))(?!git@)(?P<secret>\w[\w.+-]{0,63}@"
         r"(?:[A-Za-z0-9-]{1,63}\.){1,8}[A-Za-z]{2,24})(?![\w(-])",
-        Surroundings.is_email,
+        MatchContext.is_email,
     ),
-    _Rule(
+    _RedactionRule(
         "IP_ADDRESS",
         (".",),
         r"(?<![\w.-])(?<![=><~]=)(?P<secret>(?:\d{1,3}\.){3}\d{1,3})(?!\.?\w)",
-        Surroundings.is_ipv4,
+        MatchContext.is_ipv4,
     ),
-    _Rule(
+    _RedactionRule(
         "IP_ADDRESS",
         (":",),
         r"(?<![\w:])(?P<secret>[0-9a-fA-F]{4}(?::[0-9a-fA-F]{0,4}){2,7})(?![\w:])",
-        Surroundings.is_ipv6,
+        MatchContext.is_ipv6,
     ),
 )
 
@@ -82,23 +82,24 @@ _RULES = (
 def redacted(value: Any, counts: collections.Counter[str], column: str = "") -> Any:
     """`value` with every text in it redacted. Adds to `counts` for each kind."""
     if isinstance(value, dict):
-        return {key: _under(key, inner, counts) for key, inner in value.items()}
+        return {key: _redacted_field(key, inner, counts) for key, inner in value.items()}
     if isinstance(value, list):
         return [redacted(inner, counts, column) for inner in value]
     if not isinstance(value, str):
         return value
-    lower, surroundings = value.lower(), Surroundings(value, column)
+    lower, context = value.lower(), MatchContext(value, column)
     for rule in _RULES:
         if any(hint in lower for hint in rule.hints):
             matches = re.finditer(rule.pattern, value, re.ASCII)
-            spans = [found.span("secret") for found in matches if rule.is_real(surroundings, found)]
+            spans = [found.span("secret") for found in matches if rule.is_real(context, found)]
             edges = [0, *itertools.chain(*spans), len(value)]
             value = f"<{rule.kind}>".join(value[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
             counts.update([rule.kind] * len(spans))
     return value
 
 
-def _under(name: str, value: Any, counts: collections.Counter[str]) -> Any:
+def _redacted_field(name: str, value: Any, counts: collections.Counter[str]) -> Any:
+    """A text under a key such as `password` is a secret as a whole."""
     for kind, pattern in (("KEY", _KEY_NAME), ("PASSWORD", _PASSWORD_NAME)):
         if isinstance(value, str) and value and re.search(f"{pattern}$", name):
             counts[kind] += 1

@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
-from tpu_tune.data.cleaning.boilerplate import Census
-from tpu_tune.data.cleaning.documents import Document, chunks
-from tpu_tune.data.cleaning.shingles import hashed, shingles
+from tpu_tune.data.cleaning.boilerplate import ShingleCounts
+from tpu_tune.data.cleaning.documents import Document
+from tpu_tune.data.cleaning.shingles import chunks, shingles, word_hashes
 
 JACCARD = 0.7
 _SHINGLE = 5
@@ -16,20 +16,20 @@ _SHORTEST_QUESTION = 3
 
 
 @dataclass
-class Wording:
-    """A row's hashed words. A chat's prompt comes first, and a text has none."""
+class HashedDocument:
+    """A row's words as uint32 hashes. The first `prompt_length` are a chat's prompt; a text has none."""
 
     words: np.ndarray
     prompt_length: int
     system: int
 
     @classmethod
-    def of(cls, document: Document) -> "Wording":
-        system = int(hashed([document.system])[0])
+    def of(cls, document: Document) -> "HashedDocument":
+        system = int(word_hashes([document.system])[0])
         if document.answers is None:
-            return cls(hashed(chunks(document.text)), 0, system)
+            return cls(word_hashes(chunks(document.text)), 0, system)
         prompt = chunks(document.prompt)
-        return cls(hashed(prompt + chunks(document.answers)), len(prompt), system)
+        return cls(word_hashes(prompt + chunks(document.answers)), len(prompt), system)
 
     @cached_property
     def shingles(self) -> np.ndarray:
@@ -48,23 +48,25 @@ class Wording:
         return self.words[self.prompt_length :]
 
 
-def similarity_of_copies(one: Wording, other: Wording, census: Census) -> float | None:
+def near_duplicate_similarity(
+    one: HashedDocument, other: HashedDocument, shingle_counts: ShingleCounts
+) -> float | None:
     """Their Jaccard similarity, if they are near duplicates."""
     if one.system != other.system:
         return None
     shared = one.distinct & other.distinct
     differing = len(one.distinct) + len(other.distinct) - 2 * len(shared)
-    whole = len(shared) / (len(shared) + differing)
-    if whole < JACCARD or _are_other_chats(one, other):
+    jaccard = len(shared) / (len(shared) + differing)
+    if jaccard < JACCARD or _are_other_chats(one, other):
         return None
-    own = len(shared.difference(census.boilerplate_of(one.shingles).tolist()))
-    if own and own / (own + differing) >= JACCARD:
-        return own / (own + differing)
-    return whole if _are_edits_of_one_text(one, other, census) else None
+    distinctive = len(shared.difference(shingle_counts.boilerplate_of(one.shingles).tolist()))
+    if distinctive and distinctive / (distinctive + differing) >= JACCARD:
+        return distinctive / (distinctive + differing)
+    return jaccard if _are_edits_of_one_text(one, other, shingle_counts) else None
 
 
-def _are_other_chats(one: Wording, other: Wording) -> bool:
-    """Even two rows may share a long passage, and ask or answer something else about it."""
+def _are_other_chats(one: HashedDocument, other: HashedDocument) -> bool:
+    """Whether two chats differ in their question or their answer, however long a passage they share."""
     if not (one.prompt_length or other.prompt_length):
         return False
     if _jaccard(one.answers, other.answers) < JACCARD:
@@ -74,7 +76,7 @@ def _are_other_chats(one: Wording, other: Wording) -> bool:
 
 
 def _jaccard(one: np.ndarray, other: np.ndarray) -> float:
-    """Of their sets of words."""
+    """The Jaccard similarity of two sets of words."""
     ours, theirs = set(one.tolist()), set(other.tolist())
     return len(ours & theirs) / len(ours | theirs) if ours or theirs else 1.0
 
@@ -91,25 +93,28 @@ def _shared_start(one: np.ndarray, other: np.ndarray) -> int:
     return int(np.argmax(np.append(one[:length] != other[:length], True)))
 
 
-def _are_edits_of_one_text(one: Wording, other: Wording, census: Census) -> bool:
+def _are_edits_of_one_text(one: HashedDocument, other: HashedDocument, shingle_counts: ShingleCounts) -> bool:
     """Tells many copies of a text from many rows that fill in a template: both are mostly boilerplate.
 
     Wherever two copies differ, one of them has the usual wording. A template's gap has no usual wording.
     """
-    ours, theirs = _differences(one, other, census), _differences(other, one, census)
+    ours, theirs = _differences(one, other, shingle_counts), _differences(other, one, shingle_counts)
     return all(ours.get(place) or theirs.get(place) for place in ours | theirs)
 
 
-def _differences(one: Wording, other: Wording, census: Census) -> dict[int | None, bool]:
-    """For each stretch that only `one` has, whether most rows with the words around it have it too.
+def _differences(
+    one: HashedDocument, other: HashedDocument, shingle_counts: ShingleCounts
+) -> dict[int | None, bool]:
+    """For each span that only `one` has, whether most rows with the words around it have it too.
 
-    A stretch is known by the shared shingle before it.
+    The key of a span is the shared shingle before it.
     """
-    sequence, rows = one.shingles.tolist(), census.rows_with(one.shingles).tolist()
+    sequence, rows = one.shingles.tolist(), shingle_counts.rows_with(one.shingles).tolist()
     is_usual, end = {}, 0
-    for is_shared, stretch in itertools.groupby(sequence, other.distinct.__contains__):
-        start, end = end, end + len(list(stretch))
+    for is_shared, span in itertools.groupby(sequence, other.distinct.__contains__):
+        start, end = end, end + len(list(span))
         if not is_shared:
             around = rows[max(start - 1, 0) : start] + rows[end : end + 1]
-            is_usual[sequence[start - 1] if start else None] = min(rows[start:end]) > max(around) / 2
+            shingle_before = sequence[start - 1] if start else None
+            is_usual[shingle_before] = min(rows[start:end]) > max(around) / 2
     return is_usual

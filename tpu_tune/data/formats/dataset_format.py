@@ -1,4 +1,4 @@
-"""Recognizes what a source's rows are: text, a prompt and its response, a chat, or token ids."""
+"""Detects a source's dataset format from its first row: text, prompt and response, chat or token ids."""
 
 import dataclasses
 import re
@@ -8,10 +8,11 @@ from typing import Literal
 
 from tpu_tune.config.settings import ColumnSettings
 from tpu_tune.data.formats.prompt_template import template_fields
-from tpu_tune.data.readers.rows import Row, listed, own_spelling, plain_name
+from tpu_tune.data.readers.rows import Row, find_name, listed, normalized_name
 from tpu_tune.errors import UserError
 
 NO_LOSS = -100
+"""The label of a token that is masked out of the loss: `ignore_index` in PyTorch and transformers."""
 
 _TEXTS = ("text", "content", "code")
 PROMPTS = ("prompt", "prompts", "question", "query", "problem", "input", "inputs", "user")
@@ -37,20 +38,24 @@ _ROLE_IN_JSON = re.compile(r'"(?:role|from)":\s*"(?:system|user|human|assistant|
 
 @dataclass(frozen=True)
 class DatasetFormat:
+    """Which columns of a row are trained on, and as what."""
+
     kind: Literal["text", "prompt and response", "Alpaca", "messages", "ShareGPT", "input_ids"]
     columns: tuple[str, ...]
-    """With a prompt, the response's comes last."""
+    """The columns that are read. If there are a prompt and a response, the response comes last."""
     prompt_template: str | None = None
     is_named: bool = False
     """Whether the user named the column that is trained."""
 
     @property
     def is_chat(self) -> bool:
+        """Whether rows go through the chat template. A prompt and its response are a chat of one turn."""
         return self.kind not in ("text", "input_ids")
 
     def unused(self, row: Row) -> list[str]:
-        used = {*map(plain_name, self.columns), *self._optional, ""}
-        return [name for name in row.cells if plain_name(name) not in used]
+        """The columns of `row` that training ignores."""
+        used = {*map(normalized_name, self.columns), *self._optional, ""}
+        return [name for name in row.cells if normalized_name(name) not in used]
 
     def also_used(self, row: Row) -> list[str]:
         """The optional columns of a chat that `row` has."""
@@ -59,75 +64,83 @@ class DatasetFormat:
 
     @property
     def _optional(self) -> tuple[str, ...]:
-        if not self.is_chat:
-            return ("path",) if self.kind == "text" else ("labels", "attention_mask")
-        return (*SYSTEMS, *TOOLS, "history", *ALPACA_EXTRAS * (self.kind == "Alpaca"))
+        """The columns that are used if a row has them."""
+        if self.kind == "text":
+            return ("path",)
+        if self.kind == "input_ids":
+            return ("labels", "attention_mask")
+        extras = ALPACA_EXTRAS if self.kind == "Alpaca" else ()
+        return (*SYSTEMS, *TOOLS, "history", *extras)
 
     def __str__(self) -> str:
         return f"{self.kind} ({', '.join(self.columns)})"
 
 
 def holds_chat(cell: object) -> bool:
-    """Whether it is a list of messages, or a lone one. A table holds either as JSON text."""
+    """Whether `cell` is a message or a list of messages, either of which may be JSON text."""
     if isinstance(cell, str):
         return bool(_JSON_START.match(cell) and _ROLE_IN_JSON.search(cell))
     if isinstance(cell, dict):
-        return any(own_spelling(key, cell) for key in ("role", "from"))
+        return any(find_name(key, cell) for key in ("role", "from"))
     return isinstance(cell, list) and bool(cell) and isinstance(cell[0], dict)
 
 
 def named_columns(settings: ColumnSettings) -> list[str]:
     """The columns that the settings ask for."""
-    s = settings
-    fields = template_fields(s.prompt_template) if s.prompt_template else []
-    return [*fields, *filter(None, (s.text_column, s.prompt_column, s.response_column))]
+    fields = template_fields(settings.prompt_template) if settings.prompt_template else []
+    return [*fields, *filter(None, (settings.text_column, settings.prompt_column, settings.response_column))]
 
 
 def has_columns(names: Collection[str], settings: ColumnSettings) -> bool:
-    return all(own_spelling(column, names) for column in named_columns(settings))
+    """Whether `names` include every column that the settings name."""
+    return all(find_name(column, names) for column in named_columns(settings))
 
 
 def is_header(settings: ColumnSettings, names: Collection[str]) -> bool:
-    return has_columns(names, settings) if named_columns(settings) else bool(_usual_formats(names))
+    """Whether `names` have the columns that the settings name, or else those of a standard format."""
+    return has_columns(names, settings) if named_columns(settings) else bool(_standard_formats(names))
 
 
 def detect_format(row: Row, settings: ColumnSettings) -> DatasetFormat:
-    """The shape that the column settings name, or else the only one that `row` has."""
+    """The format that the column settings name, or else the only standard one that `row` fits."""
     if not named_columns(settings):
-        return _usual_format(row)
+        return _standard_format(row)
     is_named = bool(settings.text_column or settings.response_column)
     return dataclasses.replace(_named_format(row, settings), is_named=is_named)
 
 
 def _named_format(row: Row, settings: ColumnSettings) -> DatasetFormat:
-    s, named = settings, named_columns(settings)
+    named = named_columns(settings)
     cells = [row.cell(column) for column in named]
     if len(named) == 1 and _is_whole_chat(cells[0]):
         return DatasetFormat("messages", (named[0],))
-    if s.response_column and named == [s.response_column] and row.column("instruction"):
-        return DatasetFormat("Alpaca", ("instruction", *filter(row.column, ALPACA_EXTRAS), s.response_column))
-    if s.text_column:
-        return DatasetFormat("text", (s.text_column,))
-    others = [name for name in row.cells if not own_spelling(name, named)]
-    if s.prompt_template:
-        prompts = template_fields(s.prompt_template)
+    if settings.response_column and named == [settings.response_column] and row.column("instruction"):
+        return DatasetFormat(
+            "Alpaca", ("instruction", *filter(row.column, ALPACA_EXTRAS), settings.response_column)
+        )
+    if settings.text_column:
+        return DatasetFormat("text", (settings.text_column,))
+    others = [name for name in row.cells if not find_name(name, named)]
+    if settings.prompt_template:
+        prompts = template_fields(settings.prompt_template)
     else:
-        usual = PROMPTS if any(own_spelling(name, others) for name in PROMPTS) else _CHATS
-        prompts = [s.prompt_column or _the_one(row, others, usual, "--prompt-column")]
-        if not s.prompt_column:
+        standard = PROMPTS if any(find_name(name, others) for name in PROMPTS) else _CHATS
+        prompts = [settings.prompt_column or _only_match(row, others, standard, "--prompt-column")]
+        if not settings.prompt_column:
             require_no_context(row, prompts[0])
-    response = s.response_column or _the_one(row, others, _RESPONSES, "--response-column")
-    return DatasetFormat("prompt and response", (*prompts, response), s.prompt_template)
+    response = settings.response_column or _only_match(row, others, _RESPONSES, "--response-column")
+    return DatasetFormat("prompt and response", (*prompts, response), settings.prompt_template)
 
 
 def _is_whole_chat(cell: object) -> bool:
+    """Whether `cell` holds more than one message."""
     if isinstance(cell, str):
         return holds_chat(cell) and len(_ROLE_IN_JSON.findall(cell)) > 1
     return holds_chat(cell) and isinstance(cell, list) and len(cell) > 1
 
 
-def _usual_format(row: Row) -> DatasetFormat:
-    found = _usual_formats(row.cells)
+def _standard_format(row: Row) -> DatasetFormat:
+    found = _standard_formats(row.cells)
     if len(found) != 1:
         raise UserError(
             f"Cannot tell what to train on in {row.file.label}, whose columns are: {listed(row.cells)}. "
@@ -136,13 +149,13 @@ def _usual_format(row: Row) -> DatasetFormat:
     if found[0].kind == "prompt and response":
         require_no_context(row, found[0].columns[0])
     turns = row.cell(found[0].columns[0]) if found[0].kind == "messages" else None
-    if isinstance(turns, list) and turns and isinstance(turns[0], dict) and own_spelling("from", turns[0]):
+    if isinstance(turns, list) and turns and isinstance(turns[0], dict) and find_name("from", turns[0]):
         return DatasetFormat("ShareGPT", found[0].columns)
     return found[0]
 
 
 def require_no_context(row: Row, prompt: str) -> None:
-    """Answers that are trained without the text that they come from teach a model to make things up."""
+    """Refuses a context column that would go unused: answers without their source teach hallucination."""
     if context := next(filter(row.column, CONTEXTS), None):
         raise UserError(
             f"{row.file.label} has '{context}' beside '{prompt}', and its answers may depend on that. Give "
@@ -151,9 +164,11 @@ def require_no_context(row: Row, prompt: str) -> None:
         )
 
 
-def _usual_formats(names: Collection[str]) -> list[DatasetFormat]:
-    def among(usual: tuple[str, ...]) -> list[str]:
-        return [name for name in usual if own_spelling(name, names)]
+def _standard_formats(names: Collection[str]) -> list[DatasetFormat]:
+    """Every format that columns with these names could have."""
+
+    def among(standard: tuple[str, ...]) -> list[str]:
+        return [name for name in standard if find_name(name, names)]
 
     if ids := among(("input_ids",)):
         return [DatasetFormat("input_ids", (*ids, *among(("labels",))))]
@@ -168,8 +183,9 @@ def _usual_formats(names: Collection[str]) -> list[DatasetFormat]:
     ]  # Gemini's chats.
 
 
-def _the_one(row: Row, names: Collection[str], usual: tuple[str, ...], flag: str) -> str:
-    found = [name for name in usual if own_spelling(name, names)]
+def _only_match(row: Row, names: Collection[str], standard: tuple[str, ...], flag: str) -> str:
+    """The one of the `standard` names that is among `names`. Otherwise `flag` has to say which."""
+    found = [name for name in standard if find_name(name, names)]
     if len(found) != 1:
         raise UserError(f"{row.file.label} has the columns {listed(row.cells)}. Add {flag} to name one.")
     return found[0]

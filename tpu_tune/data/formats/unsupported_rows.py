@@ -1,4 +1,4 @@
-"""Refuses rows that can be read, but that supervised training on their text would get wrong."""
+"""Refuses rows that SFT on their text would get wrong: preference pairs, bad answers, and media."""
 
 import functools
 import re
@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from tpu_tune.data.formats.dataset_format import DatasetFormat
-from tpu_tune.data.readers.rows import Row, listed, plain_name
+from tpu_tune.data.readers.rows import Row, listed, normalized_name
 
 _AN_ANSWER = r"([ _-](response|answer|completion|output)s?)?"
-_BETTER = re.compile(rf"(?!.*(non|dis)[ _-]?preferred)(.*[ _-])?(chosen|preferred){_AN_ANSWER}")
-_WORSE = re.compile(rf"(.*[ _-])?(rejected|(non|dis)[ _-]?preferred){_AN_ANSWER}")
+_CHOSEN = re.compile(rf"(?!.*(non|dis)[ _-]?preferred)(.*[ _-])?(chosen|preferred){_AN_ANSWER}")
+_REJECTED = re.compile(rf"(.*[ _-])?(rejected|(non|dis)[ _-]?preferred){_AN_ANSWER}")
 _MEDIA = re.compile(
     r"(image|img|picture|photo|audio|video)s?([ _-]?(\d+|urls?|paths?|files?|bytes|base64))?"
     r"|pixel_values.*|input_features"
@@ -20,35 +20,41 @@ _VERDICT = re.compile(
     r"kto_tag|thumbs?([ _-]?up)?|desirable|accepted|is[ _-]?(desirable|good|correct|accepted)"
 )
 _OPINION = re.compile(r"rating|feedback|vote|verdict|good|correct")
-"""Here 0 may be a score, or the number of the right choice."""
+"""Unlike in a verdict, 0 in these columns may be a score, or the number of the right choice."""
 _LABEL = re.compile("label")
 _FALSE = re.compile(r"false|undesirable|rejected|(thumbs?[ _-]?)down|👎")
 _PERHAPS_FALSE = re.compile(r"0(\.0)?|-1(\.0)?|no|bad|down|dislike|negative|wrong|incorrect")
-"""These may also be the names of classes."""
+"""Values that may mark a bad answer, or be the name of a class."""
 
 
 def check_answer(row: Row, data_format: DatasetFormat) -> None:
-    """An answer is trained only if nothing in its row speaks against it."""
+    """Refuses a preference pair, and an answer that another column marks as bad, as in KTO data."""
     if not data_format.is_chat:
         return
-    better, worse = _columns(row, data_format, _BETTER), _columns(row, data_format, _WORSE)
-    if better and worse and not data_format.is_named:
+    chosen, rejected = (
+        _filled_columns(row, data_format, _CHOSEN),
+        _filled_columns(row, data_format, _REJECTED),
+    )
+    if chosen and rejected and not data_format.is_named:
         raise row.error(
-            f"the row compares answers ({listed(better + worse)}), and only supervised training is offered. "
-            "Name the answer to train with --response-column, and its prompt with --prompt-column."
+            f"the row compares answers ({listed(chosen + rejected)}), and only supervised training is "
+            "offered. Name the answer to train with --response-column, and its prompt with --prompt-column."
         )
-    verdicts, opinions = _columns(row, data_format, _VERDICT), _columns(row, data_format, _OPINION)
-    is_kto = list(map(plain_name, data_format.columns)) == ["prompt", "completion"]
+    verdicts, opinions = (
+        _filled_columns(row, data_format, _VERDICT),
+        _filled_columns(row, data_format, _OPINION),
+    )
+    is_kto = list(map(normalized_name, data_format.columns)) == ["prompt", "completion"]
     if is_kto:
-        verdicts += _columns(row, data_format, _LABEL)
+        verdicts += _filled_columns(row, data_format, _LABEL)
     elif not data_format.is_named:
-        opinions += _columns(row, data_format, _LABEL)
+        opinions += _filled_columns(row, data_format, _LABEL)
     for name in verdicts + opinions:
-        value = plain_name(str(row.cells[name]))
+        value = normalized_name(str(row.cells[name]))
         is_perhaps_false = bool(_PERHAPS_FALSE.fullmatch(value))
         is_false = bool(_FALSE.fullmatch(value)) or (is_perhaps_false and name in verdicts)
         if is_false or (is_perhaps_false and not data_format.is_named):
-            is_doubtful = not is_false or (plain_name(name) == "label" and not is_kto)
+            is_doubtful = not is_false or (normalized_name(name) == "label" and not is_kto)
             other = " If it means something else, name the answers with --response-column."
             raise row.error(
                 f"'{name}' is {value}, which marks a bad answer, and training would teach it. Keep only the "
@@ -57,13 +63,16 @@ def check_answer(row: Row, data_format: DatasetFormat) -> None:
 
 
 def check_media(row: Row, data_format: DatasetFormat, texts: Iterable[str] = ()) -> None:
-    """Beside columns that the user named, a picture is needed only if one of `texts` has a place for it."""
-    media = _columns(row, data_format, _MEDIA)
+    """Refuses a row with images, audio or video.
+
+    If the user named the trained column, that is only done where one of `texts` has a tag such as <image>.
+    """
+    media = _filled_columns(row, data_format, _MEDIA)
     if not media:
         return
-    has_place = any(map(_PLACEHOLDER.search, texts))
-    if has_place or not data_format.is_named:
-        can_be_named = data_format.is_chat and not has_place
+    has_placeholder = any(map(_PLACEHOLDER.search, texts))
+    if has_placeholder or not data_format.is_named:
+        can_be_named = data_format.is_chat and not has_placeholder
         other = " If the answers do not depend on it, name them with --response-column."
         raise row.error(
             f"'{media[0]}' holds images, audio or video, and only text can be trained. Use rows without "
@@ -71,16 +80,16 @@ def check_media(row: Row, data_format: DatasetFormat, texts: Iterable[str] = ())
         )
 
 
-def _columns(row: Row, data_format: DatasetFormat, pattern: re.Pattern[str]) -> list[str]:
-    """Those that `pattern` names, that are not trained, and that hold something in this row."""
+def _filled_columns(row: Row, data_format: DatasetFormat, pattern: re.Pattern[str]) -> list[str]:
+    """The unused columns whose names match `pattern`, and that are not empty in this row."""
     names = _matching(tuple(row.cells), data_format.columns, pattern)
     return [name for name in names if not _is_empty(row.cells[name])]
 
 
 @functools.lru_cache(maxsize=256)
 def _matching(names: tuple[str, ...], used: tuple[str, ...], pattern: re.Pattern[str]) -> list[str]:
-    others = [name for name in names if plain_name(name) not in map(plain_name, used)]
-    return [name for name in others if pattern.fullmatch(plain_name(name))]
+    others = [name for name in names if normalized_name(name) not in map(normalized_name, used)]
+    return [name for name in others if pattern.fullmatch(normalized_name(name))]
 
 
 def _is_empty(cell: Any) -> bool:

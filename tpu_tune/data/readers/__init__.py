@@ -1,1 +1,1 @@
-"""Files, folders, buckets and catalogs, as streams of rows."""
+"""File formats: streams the rows of JSON, CSV, Parquet, Excel and text files."""

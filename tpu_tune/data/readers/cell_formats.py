@@ -20,14 +20,15 @@ _DAY_ZERO = datetime.datetime(1899, 12, 30)
 _ROUNDING = decimal.Context(prec=400, rounding=decimal.ROUND_HALF_UP)
 
 
-class UnknownFormat(Exception):
-    """Such as a fraction, a telephone number, or one with conditions."""
+class UnknownCellFormat(Exception):
+    """A format that is not implemented, such as a fraction, a telephone number, or one with conditions."""
 
 
 def shown(value: Value, code: str) -> str:
+    """The text of `value` under the number format `code`, such as '#,##0.00' or 'd-mmm-yy'."""
     if isinstance(value, int | float):
         return _number(value, code)
-    return _moment(value, code)
+    return _date_or_time(value, code)
 
 
 @functools.lru_cache(maxsize=256)
@@ -43,7 +44,7 @@ def _sections(code: str) -> list[list[str]]:
 
 
 def _literal(token: str) -> str:
-    """Padding and colours show no text."""
+    """The text of a token that stands for no digit. Padding and colours have none."""
     if token[0] in "_*" or re.fullmatch(r"\[[a-z]{3,}\d*\]", token, re.IGNORECASE):
         return ""
     if token[0] == '"':
@@ -53,7 +54,7 @@ def _literal(token: str) -> str:
     if token.startswith("[$"):  # A currency's sign, and its country.
         return token[2:-1].partition("-")[0]
     if len(token) > 1 or (token.isascii() and token.isalnum()) or token in "#?":
-        raise UnknownFormat
+        raise UnknownCellFormat
     return token
 
 
@@ -63,12 +64,14 @@ def _number(value: float, code: str) -> str:
         tokens, sign = sections[1], ""
     elif value == 0 and len(sections) > 2:
         tokens, sign = sections[2], ""
+    elif value < 0:
+        tokens, sign = sections[0], "-"
     else:
-        tokens, sign = sections[0], "-" if value < 0 else ""
+        tokens, sign = sections[0], ""
     number = decimal.Decimal(f"{abs(value):.15g}")  # A spreadsheet shows 15 digits at most.
     number = number.scaleb(2 * tokens.count("%"))
     if sum(1 for token in tokens if _DIGITS.fullmatch(token)) > 1:
-        raise UnknownFormat
+        raise UnknownCellFormat
     return sign + "".join(_piece_of_number(token, number) for token in tokens).strip()
 
 
@@ -82,7 +85,7 @@ def _piece_of_number(token: str, number: decimal.Decimal) -> str:
     if not letter:
         return _fixed(number, whole, fraction)
     if whole != "0" or plus != "+":
-        raise UnknownFormat
+        raise UnknownCellFormat
     rounded = decimal.Context(prec=len(fraction) + 1, rounding=decimal.ROUND_HALF_UP).plus(number)
     power = rounded.adjusted() if rounded else 0
     return f"{_fixed(rounded.scaleb(-power), whole, fraction)}{letter}{power:+0{len(exponent) + 1}}"
@@ -97,16 +100,17 @@ def _fixed(number: decimal.Decimal, whole: str, fraction: str) -> str:
     return f"{before}.{after}" if fraction else before
 
 
-def _moment(value: datetime.date | datetime.time | datetime.timedelta, code: str) -> str:
+def _date_or_time(value: datetime.date | datetime.time | datetime.timedelta, code: str) -> str:
     moment = _as_datetime(value)
     if _BY_COUNTRY.match(code) or code.lower() == "general":
         return str(moment.date() if code == "mm-dd-yy" else value).removesuffix(" 00:00:00")
     tokens = _sections(code)[0]
     if _OTHER_LANGUAGE.search(code) and any(token.lower().startswith(("mmm", "ddd")) for token in tokens):
-        raise UnknownFormat
-    fields = _fields(moment, has_half_days="am/pm" in code.lower())
+        raise UnknownCellFormat
+    fields = _fields(moment, is_12_hour="am/pm" in code.lower())
     names = [token.lower() for token in tokens]
     places = [number for number, name in enumerate(names) if name in fields]
+    # `m` is the month, except after hours or before seconds.
     for before, here, after in zip([None, *places], places, [*places[1:], None], strict=False):
         follows_hours = before is not None and "h" in names[before]
         precedes_seconds = after is not None and "s" in names[after]
@@ -117,7 +121,7 @@ def _moment(value: datetime.date | datetime.time | datetime.timedelta, code: str
 
 
 def _as_datetime(value: datetime.date | datetime.time | datetime.timedelta) -> datetime.datetime:
-    """To the nearest second."""
+    """`value` as a datetime, rounded to the second."""
     if isinstance(value, datetime.timedelta):
         moment = _DAY_ZERO + value
     elif isinstance(value, datetime.time):
@@ -129,8 +133,9 @@ def _as_datetime(value: datetime.date | datetime.time | datetime.timedelta) -> d
     return (moment + datetime.timedelta(seconds=0.5)).replace(microsecond=0)
 
 
-def _fields(moment: datetime.datetime, has_half_days: bool) -> dict[str, str]:
-    hour = (moment.hour - 1) % 12 + 1 if has_half_days else moment.hour
+def _fields(moment: datetime.datetime, is_12_hour: bool) -> dict[str, str]:
+    """The text for each token of a date format."""
+    hour = (moment.hour - 1) % 12 + 1 if is_12_hour else moment.hour
     hours = (moment - _DAY_ZERO) // datetime.timedelta(hours=1)
     month, day = _MONTHS[moment.month - 1], _DAYS[moment.weekday()]
     fields = {"yy": f"{moment:%y}", "yyyy": str(moment.year), "am/pm": "AM" if moment.hour < 12 else "PM"}

@@ -1,4 +1,4 @@
-"""One data file, here or in a bucket, as a stream of bytes or of text."""
+"""One data file, on disk or in a bucket, as a stream of bytes or of text."""
 
 import codecs
 import contextlib
@@ -16,25 +16,19 @@ from tpu_tune.errors import UserError
 from tpu_tune.storage import buckets
 
 ROW_LIMIT = 2**24
-"""Characters in a row. It bounds the memory that a file can take."""
+"""The most characters in a row. It bounds the memory that reading a file takes."""
 TOO_LONG = f"the row is over the limit of {ROW_LIMIT:,} characters. Split it, or save long text as .txt."
 
 JSON = (".jsonl", ".ndjson", ".json")
 WORKBOOKS = (".xlsx", ".xlsm")
 TABLES = (*JSON, *WORKBOOKS, ".csv", ".tsv", ".parquet")
 
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",  # It starts like UTF-16's.
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_BAD_BYTE = re.compile("[\udc80-\udcff]")
+"""What `errors="surrogateescape"` makes of a byte that cannot be decoded."""
 
 
 @dataclass(frozen=True, slots=True)
-class File:
+class DataFile:
     url: str
     label: str
     """Its name in messages."""
@@ -44,9 +38,9 @@ class File:
     version: str
     """Changes whenever the content does."""
     format: str = ""
-    """The suffix that its content calls for, if its name has another."""
+    """The suffix of its real format, for a .txt file that holds rows."""
     sheet: str = ""
-    """Which part of a workbook is meant."""
+    """For a workbook, the sheet to read."""
 
     @property
     def suffix(self) -> str:
@@ -57,10 +51,13 @@ class File:
         return f"{self.relative}, sheet '{self.sheet}'" if self.sheet else self.relative
 
     def place(self, line: int) -> str:
-        return f"{self.label}, {'row' if self.suffix in ('.parquet', *WORKBOOKS) else 'line'} {line}"
+        """How messages name one of its lines or rows."""
+        unit = "row" if self.suffix in (".parquet", *WORKBOOKS) else "line"
+        return f"{self.label}, {unit} {line}"
 
     @contextlib.contextmanager
     def raw(self) -> Iterator[IO[bytes]]:
+        """Opens its bytes. A failure to read or decompress them becomes a `UserError`."""
         try:
             if buckets.is_bucket(self.url):
                 with buckets.explained(self.url):
@@ -82,59 +79,46 @@ class File:
         return digest.hexdigest()
 
 
-def unpacked(raw: IO[bytes]) -> Any:
-    return gzip.GzipFile(fileobj=raw) if _peek(raw, 2) == b"\x1f\x8b" else raw
+def decompressed(raw: IO[bytes]) -> Any:
+    is_gzip = raw.read(2) == b"\x1f\x8b"
+    raw.seek(0)
+    return gzip.GzipFile(fileobj=raw) if is_gzip else raw
 
 
 @contextlib.contextmanager
-def decoded(file: File, stream: IO[bytes], encoding: str | None) -> Iterator[IO[str]]:
-    """A byte-order mark outranks `encoding`, and so does plain UTF-8.
+def decoded(file: DataFile, stream: IO[bytes], encoding: str | None) -> Iterator[io.TextIOWrapper]:
+    """The text of `stream`, with \\n for each line end. `encoding` is UTF-8 by default.
 
-    Line ends become \\n; bad bytes are left for `unreadable`."""
-    start = _peek(stream, 4)
-    name = next((name for mark, name in _MARKS.items() if start.startswith(mark)), encoding or "utf-8")
-    if name == encoding and b"\0" not in start and _is_utf8(stream):
-        name = "utf-8"
+    Bytes that cannot be decoded are left for `find_bad_bytes`, so that an error can name their line.
+    """
     try:
-        text = io.TextIOWrapper(stream, name, errors="surrogateescape")
+        codec = codecs.lookup(encoding or "utf-8").name
+        text = io.TextIOWrapper(stream, "utf-8-sig" if codec == "utf-8" else codec, errors="surrogateescape")
     except LookupError:
-        raise UserError(f"There is no text encoding '{name}'. Try --encoding cp1252.") from None
+        raise UserError(f"There is no text encoding '{encoding}'. Try --encoding cp1252.") from None
     try:
         yield text
-    except UnicodeError as error:
-        raise UserError(f"{file.label} is not {name} text: {error}. Save it as UTF-8.") from None
+    except UnicodeError:
+        raise UserError(f"{file.label}: {wrong_encoding(encoding)}") from None
 
 
-def unreadable(text: str, encoding: str | None) -> tuple[int, str] | None:
-    """How many lines into `text` its bytes were not text, and what to do about it."""
-    if (at := text.find("\0")) >= 0:
+def find_bad_bytes(text: str, encoding: str | None) -> tuple[int, str] | None:
+    """If `text` has NULs or undecoded bytes: the number of lines before them, and the error's message."""
+    if not text.isascii() and (found := _BAD_BYTE.search(text)):
+        return text.count("\n", 0, found.start()), wrong_encoding(encoding)
+    if "\0" in text:
         problem = "it holds NUL bytes. Remove them, or for UTF-16 add --encoding utf-16-le."
-    elif not text.isascii() and (found := _UNDECODED.search(text)):
-        at = found.start()
-        problem = (
-            f"this is not {encoding or 'UTF-8'} text. Save the file as UTF-8, or name its encoding, such as "
-            "--encoding cp1252 for Excel on a Western Windows."
+        return text.count("\n", 0, text.index("\0")), problem
+    return None
+
+
+def wrong_encoding(encoding: str | None) -> str:
+    if encoding:
+        return (
+            f"this is not {encoding} text, and --encoding applies to every file. Name the right one, or save "
+            "the files as UTF-8 and drop it."
         )
-    else:
-        return None
-    return text.count("\n", 0, at), problem
-
-
-def _is_utf8(stream: IO[bytes]) -> bool:
-    """Judges by the first block that is not ASCII. Text in another encoding hardly ever passes."""
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    try:
-        while block := stream.read(2**20):
-            if not decoder.decode(block).isascii():
-                return True
-        return False
-    except UnicodeDecodeError:
-        return False
-    finally:
-        stream.seek(0)
-
-
-def _peek(stream: IO[bytes], count: int) -> bytes:
-    start = stream.read(count)
-    stream.seek(0)
-    return start
+    return (
+        "this is not UTF-8 text. Save the file as UTF-8, or name its encoding: --encoding cp1252 for "
+        "Excel's CSV on a Western Windows, or --encoding utf-16 for its Unicode Text and for PowerShell."
+    )

@@ -8,34 +8,35 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from tpu_tune.data.readers import headers
-from tpu_tune.data.readers.data_file import ROW_LIMIT, TOO_LONG, File, unreadable
-from tpu_tune.data.readers.rows import BadRow, Reading, Row
+from tpu_tune.data.readers.data_file import ROW_LIMIT, TOO_LONG, DataFile, find_bad_bytes
+from tpu_tune.data.readers.rows import BadRow, ReadOptions, Row
 from tpu_tune.errors import UserError
 
 _SAMPLE_LINES = 5000
 
 
-def read_csv(file: File, text: IO[str], reading: Reading) -> Iterator[Row | BadRow]:
+def read_csv(file: DataFile, text: IO[str], options: ReadOptions) -> Iterator[Row | BadRow]:
     """Every cell stays text. The header decides between commas, semicolons and tabs."""
     csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
     lines = _lines(file, text)
     top = list(itertools.islice(lines, headers.TITLE_LINES))
     if not any(map(str.strip, top)):
         top += itertools.islice(filter(str.strip, lines), 1)
-    above, delimiter = _find_header(file, top, reading)
+    above, delimiter = _find_header(file, top, options)
     titles = [_cells(line, delimiter) for line in top[:above]]
     header = None
     for line, cells in _records(file, itertools.chain(top[above:], lines), above + 1, delimiter):
-        if found := unreadable("".join(cells), reading.encoding):
+        if bad_bytes := find_bad_bytes("".join(cells), options.encoding):
+            lines_before, problem = bad_bytes
             if header is None:
-                raise UserError(f"{file.place(line)}: {found[1]}")
-            yield BadRow(file, line + found[0], found[1])
+                raise UserError(f"{file.place(line)}: {problem}")
+            yield BadRow(file, line + lines_before, problem)
         elif headers.is_blank(cells):
             pass
         elif header is None:
-            header = headers.Header(file, line, cells, titles)
-        elif header.takes(line, cells):
-            reading.note(file, line, "repeated header line(s) passed over")
+            header = headers.TableHeader(file, line, cells, titles)
+        elif header.is_repeated_by(line, cells):
+            options.note(file, line, "repeated header line(s) passed over")
         elif len(cells) != len(header.names) or (cells[-1].strip() and not header.names[-1].strip()):
             yield BadRow(
                 file,
@@ -47,7 +48,9 @@ def read_csv(file: File, text: IO[str], reading: Reading) -> Iterator[Row | BadR
             yield Row(file, line, dict(zip(header.names, cells, strict=True)))
 
 
-def _records(file: File, lines: Iterator[str], first: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _records(
+    file: DataFile, lines: Iterator[str], first: int, delimiter: str
+) -> Iterator[tuple[int, list[str]]]:
     """The cells of the header and of each row, with the line on which they start."""
     is_tsv = delimiter == "\t"
     sample = list(itertools.islice(lines, _SAMPLE_LINES if is_tsv else 1))
@@ -77,9 +80,10 @@ def _records(file: File, lines: Iterator[str], first: int, delimiter: str) -> It
 
 
 def _has_bare_quotes(lines: list[str]) -> bool:
-    """Spreadsheets quote a TSV's cells, and programs often do not.
+    """Whether a TSV's quotes are plain text, as programs write them, and not a spreadsheet's quoting.
 
-    Text after a closing quote shows that, and so does a quote that stays open over whole rows."""
+    The signs are text after a closing quote, or a quote that stays open over whole rows.
+    """
     try:
         collections.deque(csv.reader(lines, delimiter="\t", strict=True), maxlen=0)
     except csv.Error as error:
@@ -89,29 +93,37 @@ def _has_bare_quotes(lines: list[str]) -> bool:
 
 
 def _joins_rows(cells: list[str]) -> bool:
-    """Whether a row's first and last lines are each as wide as all of it, and not by indented text."""
+    """Whether a row of several lines is really several rows, which a stray pair of quotes has joined.
+
+    Then its first and last lines each have all the tabs of a row, and those are not indentation.
+    """
     first, *others = "\t".join(cells).split("\n")
     tabs = len(cells) - 1
     are_whole = first.count("\t") == others[-1].count("\t") == tabs > 0
     return are_whole and any(line.count("\t") == tabs and not line.startswith("\t") for line in others)
 
 
-def _lines(file: File, text: IO[str]) -> Iterator[str]:
+def _lines(file: DataFile, text: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: text.readline(ROW_LIMIT + 1), ""), start=1):
         if len(line) > ROW_LIMIT:
             raise UserError(f"{file.place(number)}: {TOO_LONG}")
-        yield line.removeprefix("\ufeff")  # Joined files keep their byte-order marks.
+        yield line.removeprefix("\ufeff")  # Concatenated files keep their byte-order marks.
 
 
-def _find_header(file: File, top: list[str], reading: Reading) -> tuple[int, str]:
-    """How many lines stand above the header, and its delimiter."""
+def _find_header(file: DataFile, top: list[str], options: ReadOptions) -> tuple[int, str]:
+    """The number of lines above the header, and the header's delimiter."""
     declared = re.fullmatch(r"sep=(.)\n", top[0]) if top else None  # Excel's way to name the delimiter.
-    choices = declared[1] if declared else "\t" if file.suffix == ".tsv" else ",;\t"
+    if declared:
+        choices = declared[1]
+    elif file.suffix == ".tsv":
+        choices = "\t"
+    else:
+        choices = ",;\t"
     delimiters = [max(choices, key=line.count) for line in top]
     cells = list(map(_cells, top, delimiters))
     if declared:
         cells[0] = []
-    above = headers.find(file, cells, reading)
+    above = headers.find(file, cells, options)
     return above, delimiters[above] if top else choices[0]
 
 
@@ -119,7 +131,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
 
 
-def read_parquet(file: File, stream: IO[bytes]) -> Iterator[Row]:
+def read_parquet(file: DataFile, stream: IO[bytes]) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
@@ -131,7 +143,7 @@ def read_parquet(file: File, stream: IO[bytes]) -> Iterator[Row]:
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all the others in its column, as nulls."""
+    """Drops null fields. Arrow gives each object all the keys that occur in its column, filled with nulls."""
     if isinstance(value, dict):
         return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
     if isinstance(value, list) and value and isinstance(value[0], dict | list):

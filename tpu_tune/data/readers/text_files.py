@@ -1,4 +1,4 @@
-"""Text and source files as documents, and long text in parts that tokenize as the whole would."""
+"""Reads a text or source file as one document, in parts that tokenize as the whole would."""
 
 import functools
 import re
@@ -6,24 +6,29 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import IO
 
-from tpu_tune.data.readers.data_file import File, unreadable
-from tpu_tune.data.readers.rows import BadRow, Reading, Row
+from tpu_tune.data.readers.data_file import DataFile, find_bad_bytes
+from tpu_tune.data.readers.rows import BadRow, ReadOptions, Row
 
-# No token spans the gap between two words, or a lone line end. Text with neither is cut anywhere.
-_GAPS = (re.compile(r"(?<=\w) (?=[^\W\d])"), re.compile(r"(?<=\S\n)(?=\w)"))
+# Where to cut: no token spans the space between two words, or a lone line end.
+_CUT_POINTS = (re.compile(r"(?<=\w) (?=[^\W\d])"), re.compile(r"(?<=\S\n)(?=\w)"))
 
 
-def read(file: File, text: IO[str], reading: Reading) -> Iterator[Row | BadRow]:
-    line, first = 1, True
-    for part, last in parts(iter(lambda: text.read(reading.block), ""), reading.block):
-        if first and line == 1 and "\0" in part and file.suffix not in (".txt", ".md"):
-            reading.note(file, 1, "binary file(s) passed over")
+def read(file: DataFile, text: IO[str], options: ReadOptions) -> Iterator[Row | BadRow]:
+    """A row with `text` and `path` for each part of the file."""
+    line, is_first = 1, True
+    chunks = iter(lambda: text.read(options.part_size), "")
+    for part, is_last in parts(chunks, options.part_size):
+        if is_first and line == 1 and "\0" in part and file.suffix not in (".txt", ".md"):
+            options.note(file, 1, "binary or UTF-16 file(s) passed over")
             return
-        if found := unreadable(part, reading.encoding):
-            yield BadRow(file, line + found[0], found[1])
+        bad_bytes = find_bad_bytes(part, options.encoding)
+        if bad_bytes:
+            lines_before, problem = bad_bytes
+            yield BadRow(file, line + lines_before, problem)
         else:
-            yield Row(file, line, {"text": part, "path": file.relative}, first, last)
-        line, first = line + part.count("\n"), bool(found)
+            yield Row(file, line, {"text": part, "path": file.relative}, is_first, is_last)
+        line += part.count("\n")
+        is_first = bool(bad_bytes)  # What follows a skipped part is a new document.
 
 
 def parts(chunks: Iterable[str], size: int) -> Iterator[tuple[str, bool]]:
@@ -32,9 +37,9 @@ def parts(chunks: Iterable[str], size: int) -> Iterator[tuple[str, bool]]:
     for chunk in chunks:
         text, start = text[start:] + chunk, 0
         while len(text) - start > size:
-            end = start + size
-            gaps = (gap.search(text, end - size // 8, end) for gap in _GAPS)
-            end = next((found.start() for found in gaps if found), end)
+            limit = start + size
+            cuts = (pattern.search(text, limit - size // 8, limit) for pattern in _CUT_POINTS)
+            end = next((cut.start() for cut in cuts if cut), limit)
             yield text[start:end], False
             start = end
     yield text[start:], True

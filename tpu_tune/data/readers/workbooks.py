@@ -12,14 +12,14 @@ from typing import IO, Any
 from tpu_tune.compat import private_apis
 from tpu_tune.console.display import byte_size
 from tpu_tune.data.readers import cell_formats, headers
-from tpu_tune.data.readers.data_file import File
-from tpu_tune.data.readers.rows import Reading, Row, Unusable
+from tpu_tune.data.readers.data_file import DataFile
+from tpu_tune.data.readers.rows import ReadOptions, Row, UnusableCell
 from tpu_tune.errors import UserError
 
 SIZE_LIMIT = 2**28
 """Bytes, once unpacked. A workbook's texts are all held in memory."""
 _ROW_LIMIT = 2**20
-"""Excel's own."""
+"""Excel's own limit on the rows of a sheet."""
 
 _FORMULA = re.compile(rb"<(\w+:)?f[ >/]")
 _MERGED = re.compile(rb"""<(?:\w+:)?mergeCell ref=["']([A-Z]{1,3})(\d+):[A-Z]+(\d+)""")
@@ -28,7 +28,7 @@ _ESCAPED = re.compile(r"_x(00[01][0-9A-F])_")
 _NOT_CALCULATED = re.compile(rb"""fullCalcOnLoad=["'](1|true)""")
 
 
-def sheets(file: File) -> tuple[list[File], list[str]]:
+def sheets(file: DataFile) -> tuple[list[DataFile], list[str]]:
     """Each visible sheet as a file of its own, and the names of the hidden ones."""
     with file.raw() as stream, _opened(file, stream) as reader:
         states = reader.sheet_states()
@@ -38,20 +38,20 @@ def sheets(file: File) -> tuple[list[File], list[str]]:
     return found, hidden
 
 
-def read(file: File, stream: IO[bytes], reading: Reading) -> Iterator[Row]:
+def read(file: DataFile, stream: IO[bytes], options: ReadOptions) -> Iterator[Row]:
     from openpyxl.utils import get_column_letter
 
-    lines = _lines(file, stream)
+    lines = _row_texts(file, stream)
     top = list(itertools.islice(lines, headers.TITLE_LINES))
-    above = headers.find(file, top, reading)
+    above = headers.find(file, top, options)
     header = None
     for number, cells in enumerate(itertools.chain(top[above:], lines), start=above + 1):
         if headers.is_blank(cells):
             continue
         if header is None:
-            header = headers.Header(file, number, cells, top[:above])
-        elif header.takes(number, cells):
-            reading.note(file, number, "repeated header line(s) passed over")
+            header = headers.TableHeader(file, number, cells, top[:above])
+        elif header.is_repeated_by(number, cells):
+            options.note(file, number, "repeated header line(s) passed over")
         else:
             named = {}
             for column, (name, cell) in enumerate(itertools.zip_longest(header.names, cells, fillvalue="")):
@@ -63,7 +63,7 @@ def read(file: File, stream: IO[bytes], reading: Reading) -> Iterator[Row]:
 
 
 @contextlib.contextmanager
-def _opened(file: File, stream: IO[bytes], with_formulas: bool = False) -> Iterator[Any]:
+def _opened(file: DataFile, stream: IO[bytes], with_formulas: bool = False) -> Iterator[Any]:
     try:
         size = sum(member.file_size for member in zipfile.ZipFile(stream).infolist())
         if size > SIZE_LIMIT:  # zipfile gives no more of a member than it declares.
@@ -81,27 +81,31 @@ def _opened(file: File, stream: IO[bytes], with_formulas: bool = False) -> Itera
         ) from None
 
 
-def _lines(file: File, stream: IO[bytes]) -> Iterator[list[str]]:
-    """Each row's texts, to the last that is not blank. Rows that were merged each have the merged text."""
+def _row_texts(file: DataFile, stream: IO[bytes]) -> Iterator[list[str]]:
+    """The texts of each row's cells, up to its last that is not blank. A merged cell repeats in each row."""
     with contextlib.ExitStack() as stack:
         reader = stack.enter_context(_opened(file, stream))
-        rows = _rows(reader, file)
+        rows = _sheet_rows(reader, file)
         has_formulas, merged = _formulas_and_merges(reader, file.sheet)
         is_calculated = not _NOT_CALCULATED.search(reader.workbook_xml())
-        if has_formulas:
-            pairs = zip(rows, _rows(stack.enter_context(_opened(file, stream, True)), file), strict=True)
+        if has_formulas:  # openpyxl gives either results or formulas, so the sheet is read twice.
+            pairs = zip(
+                rows, _sheet_rows(stack.enter_context(_opened(file, stream, True)), file), strict=True
+            )
         else:
             pairs = zip(*itertools.tee(rows), strict=True)
-        carried: dict[int, tuple[int, str]] = {}
-        for number, (cells, written) in enumerate(pairs, start=1):
+        open_merges: dict[int, tuple[int, str]] = {}  # By column: the merge's last row, and its text.
+        for number, (cells, formulas) in enumerate(pairs, start=1):
             texts = {
-                cell.column: _text(cell, source.data_type == "f", is_calculated)
-                for cell, source in zip(cells, written, strict=True)
+                cell.column: _cell_text(cell, source.data_type == "f", is_calculated)
+                for cell, source in zip(cells, formulas, strict=True)
                 if source.value is not None
             }
-            carried = {column: (last, text) for column, (last, text) in carried.items() if last >= number}
-            carried |= {column: (last, texts.get(column, "")) for column, last in merged.get(number, ())}
-            texts |= {column: text for column, (_, text) in carried.items()}
+            open_merges = {
+                column: (last, text) for column, (last, text) in open_merges.items() if last >= number
+            }
+            open_merges |= {column: (last, texts.get(column, "")) for column, last in merged.get(number, ())}
+            texts |= {column: text for column, (_, text) in open_merges.items()}
             width = max((column for column, text in texts.items() if text.strip()), default=0)
             yield [texts.get(column, "") for column in range(1, width + 1)]
 
@@ -118,14 +122,14 @@ def _formulas_and_merges(reader: Any, name: str) -> tuple[bool, dict[int, list[t
     return bool(_FORMULA.search(xml)), merged
 
 
-def _rows(reader: Any, file: File) -> Iterator[Any]:
+def _sheet_rows(reader: Any, file: DataFile) -> Iterator[Any]:
     with warnings.catch_warnings(action="ignore"):  # They are about styles and what saving would lose.
         sheet = reader.load()[file.sheet]
     sheet.reset_dimensions()  # Some programs declare too few rows, and some all that there could be.
     return _up_to_the_limit(sheet.iter_rows(), file)
 
 
-def _up_to_the_limit(rows: Iterator[Any], file: File) -> Iterator[Any]:
+def _up_to_the_limit(rows: Iterator[Any], file: DataFile) -> Iterator[Any]:
     for number in itertools.count(1):
         with warnings.catch_warnings(action="ignore"):
             row = next(rows, None)
@@ -136,15 +140,16 @@ def _up_to_the_limit(rows: Iterator[Any], file: File) -> Iterator[Any]:
         yield row
 
 
-def _text(cell: Any, is_formula: bool, is_calculated: bool) -> str:
+def _cell_text(cell: Any, is_formula: bool, is_calculated: bool) -> str:
+    """The text that a spreadsheet program shows, or an `UnusableCell`."""
     value = cell.value
     # Programs that do not calculate leave no result, or a 0 and a request to calculate.
     has_no_result = cell.data_type == "n" and (value is None or (value == 0 and not is_calculated))
     if is_formula and has_no_result:
         problem = "has a formula with no stored result. Open the file in a spreadsheet program, and save it."
-        return Unusable("=", f"cell {cell.coordinate} {problem}")
+        return UnusableCell("=", f"cell {cell.coordinate} {problem}")
     if cell.data_type == "e":
-        return Unusable(str(value), f"cell {cell.coordinate} shows the error {value}. Correct it.")
+        return UnusableCell(str(value), f"cell {cell.coordinate} shows the error {value}. Correct it.")
     if value is None:
         return ""
     if isinstance(value, str):
@@ -154,6 +159,6 @@ def _text(cell: Any, is_formula: bool, is_calculated: bool) -> str:
     code = cell.number_format.replace(")_(", ");_(")  # openpyxl's accounting format lacks semicolons.
     try:
         return cell_formats.shown(value, code)
-    except cell_formats.UnknownFormat:
+    except cell_formats.UnknownCellFormat:
         problem = f"has the format {code}, which cannot be shown here. Save the sheet as CSV."
-        return Unusable(str(value), f"cell {cell.coordinate} {problem}")
+        return UnusableCell(str(value), f"cell {cell.coordinate} {problem}")

@@ -1,4 +1,4 @@
-"""The process of `catalogs`: `KIND NAME CONFIG SPLIT OUTPUT`. Its stdout is the reason for a failure."""
+"""The subprocess of `catalogs`. It takes `KIND NAME CONFIG SPLIT OUTPUT`, and prints why it failed."""
 
 import contextlib
 import sys

@@ -1,6 +1,6 @@
-"""`tfds:NAME[:SPLIT]` and `hf:NAME[[:CONFIG]:SPLIT]`.
+"""Fetches a TFDS or Hugging Face dataset: `tfds:NAME[:SPLIT]` and `hf:NAME[[:CONFIG]:SPLIT]`.
 
-Another process writes the split to the cache as JSON Lines, so TensorFlow never enters this one.
+A subprocess writes the split to the cache as JSON Lines, so this process never imports TensorFlow.
 """
 
 import importlib.util
@@ -20,14 +20,16 @@ _NEEDS = {
     "tfds": {"tensorflow_datasets": "tfds", "importlib_resources": "tfds", "tensorflow": "tensorflow"},
     "hf": {"datasets": "datasets"},
 }
-"""Modules, and their extras. TensorFlow has its own, since a second build would overwrite the first."""
+"""The modules that each catalog needs, and the extras that install them."""
 
 
 def is_named(name: str) -> bool:
+    """Whether `name` names a dataset in a catalog, and not a path or an address."""
     return name.startswith(("tfds:", "hf:")) and "://" not in name
 
 
 def fetch(name: str) -> Path:
+    """The cached JSON Lines file of a split, which is downloaded the first time."""
     kind, dataset, config, split = _parse(name)
     is_folder = kind == "hf" and Path(dataset).is_dir()
     state = [(file.url, file.version) for file in find_files(dataset)[0]] if is_folder else None
@@ -62,10 +64,15 @@ def _check_libraries(name: str, kind: str) -> None:
 
 
 def _parse(name: str) -> tuple[str, str, str, str]:
-    """Colons also stand in a slice, `train[:10%]`, and before TFDS's versions, `imdb_reviews:1.0.0`."""
+    """The catalog, dataset, config and split.
+
+    The colons of a slice, `train[:10%]`, and of a version, `imdb_reviews:1.0.0`, separate nothing.
+    """
     kind, dataset, *rest = re.split(r":(?![^\[]*\])(?![\d*]+\.[\d*]+\.)", name)
     if not dataset or not all(rest) or len(rest) > (2 if kind == "hf" else 1):
         raise UserError(
             f"Write {name} as tfds:NAME:SPLIT or hf:NAME:CONFIG:SPLIT. The split may be left out."
         )
-    return kind, dataset, rest[0] if len(rest) == 2 else "", rest[-1] if rest else "train"
+    config = rest[0] if len(rest) == 2 else ""
+    split = rest[-1] if rest else "train"
+    return kind, dataset, config, split

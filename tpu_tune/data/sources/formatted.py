@@ -17,7 +17,7 @@ COLUMN_SETTINGS = tuple(ColumnSettings.__dataclass_fields__)
 
 @dataclass(frozen=True)
 class FormattedSource:
-    """A source whose first row has been looked at."""
+    """A source, and the dataset format that its first row has."""
 
     source: DataSource
     format: DatasetFormat
@@ -26,42 +26,45 @@ class FormattedSource:
     first_row: Row
 
     def announce(self) -> None:
-        count, unused = len(self.source.files), self.format.unused(self.first_row)
-        message = f"Reading {self.source.name}{f' from {count:,} files' * (count > 1)} as {self.format}."
-        if also := self.format.also_used(self.first_row):
-            message += f" Also used: {listed(also)}."
-        if unused:
+        """Says how the source is read, and which of its columns are ignored."""
+        count = len(self.source.files)
+        origin = f" from {count:,} files" if count > 1 else ""
+        message = f"Reading {self.source.name}{origin} as {self.format}."
+        if also_used := self.format.also_used(self.first_row):
+            message += f" Also used: {listed(also_used)}."
+        if unused := self.format.unused(self.first_row):
             message += f" Not used: {listed(unused)}."
-        if unused and self.format.kind == "text" and not self.settings.text_column:
-            message += " To train on answers instead, name --prompt-column and --response-column."
-            message = f"Warning: {message}"
+            if self.format.kind == "text" and not self.settings.text_column:
+                message += " To train on answers instead, name --prompt-column and --response-column."
+                message = f"Warning: {message}"
         say(message)
 
 
 def open_sources(
     names: Sequence[str],
     settings: ReadSettings,
-    usual: ColumnSettings | None = None,
+    run_columns: ColumnSettings | None = None,
     without: Sequence[str] | None = None,
     detect: Callable[[Row, ColumnSettings], DatasetFormat] = detect_format,
 ) -> list[FormattedSource]:
-    """`usual` are a run's column settings, which hold for a source that has its columns.
+    """Opens each of `names`, and detects its dataset format.
 
-    In a mix, a source without the named columns is recognized by its own. The files of the sources in
-    `without` are left out of folders and globs.
+    `run_columns` are the column settings of a stored run. Unless `settings` name columns, they apply to each
+    source that has those columns. In a mix, a source without the named columns gets a standard format. The
+    files of the sources in `without` are left out of folders and globs.
     """
     is_named = bool(named_columns(settings))
-    wanted = _with_columns(settings, settings if is_named or not usual else usual)
+    wanted = _with_columns(settings, run_columns) if run_columns and not is_named else settings
     sources = [open_data(name, without, wanted, is_mixed=len(names) > 1) for name in names]
-    fits = [
-        has_columns(s.first_row(read_options(wanted), settings.skip_bad_rows).cells, wanted) for s in sources
-    ]
+    first_rows = (source.first_row(read_options(wanted), settings.skip_bad_rows) for source in sources)
+    fits = [has_columns(row.cells, wanted) for row in first_rows]
+    if is_named and not any(fits):  # Detecting the format then names the column that is missing.
+        fits = [True] * len(sources)
     formatted = []
     for source, fit in zip(sources, fits, strict=True):
-        own = wanted if fit or (is_named and not any(fits)) else _with_columns(settings, ColumnSettings())
+        own = wanted if fit else _with_columns(settings, ColumnSettings())
         row = source.first_row(read_options(own), settings.skip_bad_rows)
-        data_format = detect(row, own)
-        formatted.append(FormattedSource(source, data_format, own, row))
+        formatted.append(FormattedSource(source, detect(row, own), own, row))
     return formatted
 
 
@@ -70,6 +73,7 @@ def _with_columns(settings: ReadSettings, columns: ColumnSettings) -> ReadSettin
 
 
 def columns_used(formatted: Sequence[FormattedSource]) -> dict[str, Any]:
+    """The column settings that were applied, for the run to record."""
     used = next((s.settings for s in formatted if named_columns(s.settings)), ColumnSettings())
     return {name: getattr(used, name) for name in COLUMN_SETTINGS}
 

@@ -1,4 +1,4 @@
-"""What lies in a folder and is not its content: earlier runs, and what its .gitignore files exclude."""
+"""Finds the files of a folder that are not data: earlier runs, and what its .gitignore files exclude."""
 
 import functools
 import re
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pathspec
 
-from tpu_tune.data.readers.data_file import File
+from tpu_tune.data.readers.data_file import DataFile
 from tpu_tune.errors import UserError
 from tpu_tune.storage.places import Place
 
@@ -17,12 +17,12 @@ _END = "\0"
 bring back the secrets in it, which git does not."""
 
 
-class _Rule(NamedTuple):
+class _IgnoreRule(NamedTuple):
     pattern: pathspec.Pattern
     is_for_folders: bool
 
 
-def of_runs(files: Sequence[File]) -> set[File]:
+def in_run_folders(files: Sequence[DataFile]) -> set[DataFile]:
     """The files in the run folders among `files`. A run is known by its config.yaml."""
     runs = []
     for file in files:
@@ -33,14 +33,14 @@ def of_runs(files: Sequence[File]) -> set[File]:
     return {file for file in files if file.relative.startswith(tuple(runs))}
 
 
-def by_git(files: Sequence[File]) -> set[File]:
-    """Those that git would ignore if their source's folder were a repository."""
+def ignored_by_git(files: Sequence[DataFile]) -> set[DataFile]:
+    """The files that git would ignore if their source's folder were a repository."""
     root = files[0].url.removesuffix(files[0].relative)
 
     @functools.cache
-    def rules_in(folder: PurePosixPath) -> list[_Rule]:
+    def rules_in(folder: PurePosixPath) -> list[_IgnoreRule]:
         lines = _read(f"{root}{folder / '.gitignore'}").splitlines()
-        return list(filter(None, map(_rule, lines)))
+        return list(filter(None, map(_parse_rule, lines)))
 
     @functools.cache
     def is_ignored(path: PurePosixPath, is_folder: bool) -> bool:
@@ -56,8 +56,8 @@ def by_git(files: Sequence[File]) -> set[File]:
     return {file for file in files if is_ignored(PurePosixPath(file.relative), False)}
 
 
-def _rule(line: str) -> _Rule | None:
-    """None for a blank line, a comment, or a broken pattern, which git also passes over."""
+def _parse_rule(line: str) -> _IgnoreRule | None:
+    """One line of a .gitignore. None for a blank line, a comment or a broken pattern, as in git."""
     line = re.sub(r"(?<!\\) +$", "", line)
     if not line.strip("!/") or line.startswith("#") or line.endswith("\\"):
         return None
@@ -66,7 +66,7 @@ def _rule(line: str) -> _Rule | None:
         (pattern,) = pathspec.GitIgnoreSpec.from_lines([text + _END]).patterns
     except (ValueError, re.error):
         return None
-    return _Rule(pattern, line.endswith("/"))
+    return _IgnoreRule(pattern, line.endswith("/"))
 
 
 def _read(name: str) -> str:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
-from tpu_tune.data.readers.data_file import File
+from tpu_tune.data.readers.data_file import DataFile
 from tpu_tune.errors import UserError
 from tpu_tune.storage import buckets
 from tpu_tune.storage.files import require_file, user_path
@@ -15,8 +15,8 @@ _WILDCARD = re.compile(r"[*?\[]")
 _NOT_DATA = ("__pycache__", "node_modules", "__MACOSX")
 
 
-def find_files(name: str) -> tuple[list[File], list[str]]:
-    """The files in order of their paths, and the hidden or linked things that a folder has beside them."""
+def find_files(name: str) -> tuple[list[DataFile], list[str]]:
+    """The files that `name` matches, sorted by path, and the hidden files and links that it skips."""
     passed_over: list[str] = []
     if buckets.is_bucket(name):
         with buckets.explained(name):
@@ -25,7 +25,7 @@ def find_files(name: str) -> tuple[list[File], list[str]]:
         raise UserError(f"Data cannot be read from {name.partition(':')[0]}:// addresses. Download it first.")
     else:
         try:
-            files = list(_here(user_path(name), passed_over))
+            files = list(_on_disk(user_path(name), passed_over))
         except OSError as error:
             raise UserError(
                 f"Cannot read {error.filename}: {error.strerror}. Check its permissions."
@@ -39,14 +39,18 @@ def is_glob(name: str) -> bool:
     return bool(_WILDCARD.search(name)) and (buckets.is_bucket(name) or not user_path(name).exists())
 
 
-def local_file(path: Path, relative: str, label: str | None = None) -> File:
-    s = path.stat()
-    return File(
-        str(path), label or str(path), relative, s.st_size, f"{s.st_ino}-{s.st_mtime_ns}-{s.st_ctime_ns}"
+def local_file(path: Path, relative: str, label: str | None = None) -> DataFile:
+    stat = path.stat()
+    return DataFile(
+        str(path),
+        label or str(path),
+        relative,
+        stat.st_size,
+        f"{stat.st_ino}-{stat.st_mtime_ns}-{stat.st_ctime_ns}",
     )
 
 
-def _here(path: Path, passed_over: list[str]) -> Iterator[File]:
+def _on_disk(path: Path, passed_over: list[str]) -> Iterator[DataFile]:
     if path.is_dir():
         yield from _in_folder(path, path, passed_over)
     elif not path.exists() and _WILDCARD.search(str(path)):
@@ -64,7 +68,7 @@ def _here(path: Path, passed_over: list[str]) -> Iterator[File]:
         yield local_file(path, path.name)
 
 
-def _in_folder(root: Path, folder: Path, passed_over: list[str]) -> Iterator[File]:
+def _in_folder(root: Path, folder: Path, passed_over: list[str]) -> Iterator[DataFile]:
     with os.scandir(folder) as entries:
         for entry in entries:
             path = Path(entry.path)
@@ -76,7 +80,7 @@ def _in_folder(root: Path, folder: Path, passed_over: list[str]) -> Iterator[Fil
                 yield local_file(path, path.relative_to(root).as_posix())
 
 
-def _in_bucket(name: str, passed_over: list[str]) -> Iterator[File]:
+def _in_bucket(name: str, passed_over: list[str]) -> Iterator[DataFile]:
     filesystem, path = buckets.filesystem(), name.removeprefix(buckets.PREFIX).rstrip("/")
     if wildcard := _WILDCARD.search(path):
         root, found = path[: wildcard.start()].rpartition("/")[0], filesystem.glob(path, detail=True)
@@ -91,7 +95,7 @@ def _in_bucket(name: str, passed_over: list[str]) -> Iterator[File]:
         if key != path and any(map(_is_hidden, relative.split("/"))):
             passed_over.append(relative)
         else:
-            yield File(url, url, relative, int(about["size"]), str(about["generation"]))
+            yield DataFile(url, url, relative, int(about["size"]), str(about["generation"]))
 
 
 def _is_hidden(name: str) -> bool:

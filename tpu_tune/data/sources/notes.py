@@ -1,9 +1,9 @@
-"""Counts what happened to rows on their way, so that it can be told once, and again from the cache."""
+"""Counts the rows that were skipped or changed, so that each kind is reported once, also from the cache."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from tpu_tune.data.readers.data_file import File
+from tpu_tune.data.readers.data_file import DataFile
 from tpu_tune.data.readers.rows import BadRow
 from tpu_tune.data.sources.source import DataSource
 
@@ -11,20 +11,21 @@ _BAD = "bad row(s) skipped"
 _SHOWN = 3
 
 
-class Notes:
-    """`kept` is plain data: for each kind of note its count, and the first places with any detail."""
+class RowNotes:
+    """`kept` is JSON data: for each kind of note, its count, its first places and any detail."""
 
     def __init__(self, source: DataSource, kept: dict[str, Any] | None = None) -> None:
         self._source, self.kept = source, kept or {}
-        self.numbers = {file.url: number for number, file in enumerate(source.files)}
+        self.file_numbers = {file.url: number for number, file in enumerate(source.files)}
 
-    def add(self, file: File, line: int, what: str, detail: str = "") -> None:
+    def add(self, file: DataFile, line: int, what: str, detail: str = "") -> None:
         note = self.kept.setdefault(what, {"count": 0, "places": [], "detail": detail})
         note["count"] += 1
         if len(note["places"]) < _SHOWN:
-            note["places"].append([self.numbers[file.url], line])
+            note["places"].append([self.file_numbers[file.url], line])
 
     def bad(self, row: BadRow, skip: bool) -> None:
+        """Counts a bad row if it is to be skipped, and otherwise raises its error."""
         if not skip:
             raise BadRow(row.file, row.line, f"{row.problem} --skip-bad-rows leaves such rows out.") from None
         self.add(row.file, row.line, _BAD, f" The first: {row.problem}")
@@ -42,4 +43,6 @@ class Notes:
 def places(source: DataSource, first: Iterable[Any], count: int) -> str:
     """Names the first few of `count` rows, each given as a file's number and a line."""
     named = [source.files[file].place(line).removeprefix(f"{source.name}, ") for file, line in first][:_SHOWN]
-    return "; ".join(named + ["..."] * (count > len(named)))
+    if count > len(named):
+        named.append("...")
+    return "; ".join(named)

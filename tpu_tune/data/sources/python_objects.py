@@ -1,10 +1,9 @@
-"""Data that is given in Python. It is written to the cache as JSON Lines, and then read like any file."""
+"""Lists, DataFrames and datasets as data. Each is cached as JSON Lines, and then read like any file."""
 
 import datetime
 import decimal
 import hashlib
 import json
-import math
 import os
 import re
 import uuid
@@ -23,30 +22,29 @@ from tpu_tune.storage.folders import cache_folder, whole_or_nothing
 
 FILE = "rows.jsonl"
 
-_LIKE_A_NAME = re.compile(r"(gs://|tfds:|hf:)\S+|\S+(\.(jsonl?|[ct]sv|parquet|txt|gz)|/)")
+_LIKE_A_PATH = re.compile(r"(gs://|tfds:|hf:)\S+|\S+(\.(jsonl?|[ct]sv|parquet|txt|gz)|/)")
 
 
 def with_names(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """`settings`, with a name in place of each object under `data` and `eval_data`."""
+    """`settings`, with the path of a cached file in place of each object under `data` and `eval_data`."""
     named = dict(settings)
     for key in setting_names(TrainSettings, reads="data"):
         value = settings.get(key)
         if value is not None and not isinstance(value, Sources):
             is_several = isinstance(value, list | tuple) and value and all(map(_is_source, value))
-            named[key] = Sources(map(_name, value if is_several else [value]))
+            named[key] = Sources(map(_path_of, value if is_several else [value]))
     return named
 
 
 def label(name: str) -> str | None:
-    """What to call `name` in messages, if it is an object's."""
+    """What messages call the file `name`, if it is the cached copy of an object."""
     path = Path(name)
-    return (
-        "the data given in Python" if path.parent.parent == cache_folder("rows") and path.is_file() else None
-    )
+    is_cached_object = path.parent.parent == cache_folder("rows") and path.is_file()
+    return "the data given in Python" if is_cached_object else None
 
 
 def write_rows(rows: Iterable[Any], path: Path) -> str:
-    """Gives the file's digest."""
+    """Writes `rows` as JSON Lines, and returns the file's SHA-256."""
     digest = hashlib.sha256()
     with path.open("wb") as file:
         for number, row in enumerate(rows, start=1):
@@ -61,6 +59,7 @@ def write_rows(rows: Iterable[Any], path: Path) -> str:
 
 
 def as_json(value: Any) -> Any:
+    """The `default` of `json.dumps`, for bytes, dates, decimals and arrays."""
     if isinstance(value, bytes):
         return value.decode()
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta | decimal.Decimal):
@@ -71,49 +70,52 @@ def as_json(value: Any) -> Any:
 
 
 def _cells(row: Any) -> Mapping[str, Any]:
-    if (
-        isinstance(row, list | tuple)
-        and row
-        and all(isinstance(m, Mapping) and m.keys() & {"role", "from"} for m in row)
-    ):
-        return {"messages": row}
-    if isinstance(row, list | tuple) and len(row) == 2 and all(isinstance(text, str) for text in row):
-        return {"prompt": row[0], "response": row[1]}
-    return row if isinstance(row, Mapping) else {"text": row}
+    """The columns of one item: a dict, a list of messages, a (prompt, response) pair or a text."""
+    if isinstance(row, Mapping):
+        return row
+    if isinstance(row, list | tuple) and row:
+        if all(isinstance(message, Mapping) and message.keys() & {"role", "from"} for message in row):
+            return {"messages": row}
+        if len(row) == 2 and all(isinstance(text, str) for text in row):
+            return {"prompt": row[0], "response": row[1]}
+    return {"text": row}
 
 
 def _is_source(item: Any) -> bool:
-    """Tells the items of a list of sources from those of a list of texts or rows."""
+    """Whether an item of a list is a whole source, and not one text or row."""
     if isinstance(item, str):
-        return bool(_LIKE_A_NAME.fullmatch(item)) or (len(item) < 256 and os.path.exists(item))  # noqa: PTH110
+        return bool(_LIKE_A_PATH.fullmatch(item)) or (len(item) < 256 and os.path.exists(item))  # noqa: PTH110
     is_row = isinstance(item, Mapping | bytes) or "text" not in _cells(item)
     return isinstance(item, os.PathLike | Iterable) and not is_row
 
 
-def _name(value: Any) -> str:
+def _path_of(value: Any) -> str:
+    """A path stays as it is. An object is written to a folder of the cache that is named by its digest."""
     if isinstance(value, str | os.PathLike):
         return os.fspath(value)
-    with whole_or_nothing(folder := cache_folder("rows") / uuid.uuid4().hex, is_private=True) as scratch:
+    draft = cache_folder("rows") / uuid.uuid4().hex
+    with whole_or_nothing(draft, is_private=True) as scratch:
         digest = write_rows(_rows(value), scratch / FILE)
-    (final := folder.with_name(digest)).mkdir(0o700, exist_ok=True)
-    (folder / FILE).replace(final / FILE)
-    folder.rmdir()
+    final = draft.with_name(digest)
+    final.mkdir(0o700, exist_ok=True)
+    (draft / FILE).replace(final / FILE)
+    draft.rmdir()
     return str(final / FILE)
 
 
 def _rows(value: Any) -> Iterable[Any]:
     if isinstance(value, Mapping):
         return _from_columns(value)
-    if hasattr(value, "as_numpy_iterator"):
+    if hasattr(value, "as_numpy_iterator"):  # tf.data
         return _from_tensorflow(value)
     if hasattr(value, "itertuples"):  # pandas
         names, cells = list(map(str, value.columns)), value.astype(object).where(value.notna(), None)
         return (dict(zip(names, row, strict=True)) for row in cells.itertuples(index=False, name=None))
     if hasattr(value, "iter_rows"):  # Polars
         return map(_from_arrow, value.iter_rows(named=True))
-    if hasattr(value, "to_batches"):
+    if hasattr(value, "to_batches"):  # Arrow
         return (_from_arrow(row) for batch in value.to_batches() for row in batch.to_pylist())
-    if hasattr(value, "features"):
+    if hasattr(value, "features"):  # datasets
         return from_datasets(value)
     if isinstance(value, Iterable) and not isinstance(value, bytes | set):
         return value
@@ -129,7 +131,7 @@ def from_datasets(dataset: Any) -> Iterator[dict[str, Any]]:
 
 
 def with_class_names(rows: Iterable[dict[str, Any]], features: Any) -> Iterator[dict[str, Any]]:
-    """Both TFDS and datasets store a class as a number, and -1 for none."""
+    """Replaces class numbers by their names. Both TFDS and datasets store -1 for no class."""
     names = {key: feature.names for key, feature in features.items() if getattr(feature, "names", None)}
     for row in rows:
         yield row | {key: names[key][row[key]] if row[key] not in (None, -1) else None for key in names}
@@ -142,10 +144,8 @@ def _from_arrow(row: dict[str, Any]) -> dict[str, Any]:
 def _from_columns(columns: Mapping[Any, Any]) -> Iterator[dict[str, Any]]:
     if any(hasattr(column, "features") for column in columns.values()):
         raise UserError(f"The data has the splits {', '.join(columns)}. Give one, such as data['train'].")
-    lengths = {
-        len(c) if hasattr(c, "__len__") and not isinstance(c, str) else math.nan for c in columns.values()
-    }
-    if len(lengths) != 1 or math.nan in lengths:
+    are_columns = all(hasattr(c, "__len__") and not isinstance(c, str) for c in columns.values())
+    if not are_columns or len(set(map(len, columns.values()))) != 1:
         raise UserError(
             "A dict of data must hold columns of one length. To mix sources, list them and give data_weights."
         )

@@ -1,5 +1,6 @@
-"""What `--data` names, as a stream of rows."""
+"""Opens one name in `--data` as a `DataSource`: its files, and a stream of their rows."""
 
+import dataclasses
 import functools
 import hashlib
 import json
@@ -11,8 +12,8 @@ from tpu_tune.config.settings import ColumnSettings, ReadSettings
 from tpu_tune.console.display import say, warn
 from tpu_tune.data.formats.dataset_format import is_header
 from tpu_tune.data.readers import file_formats
-from tpu_tune.data.readers.data_file import WORKBOOKS, File
-from tpu_tune.data.readers.rows import BadRow, Reading, Row, listed
+from tpu_tune.data.readers.data_file import WORKBOOKS, DataFile, wrong_encoding
+from tpu_tune.data.readers.rows import BadRow, ReadOptions, Row, listed
 from tpu_tune.data.sources import catalogs, python_objects, selection, splits
 from tpu_tune.data.sources.listing import find_files, is_glob, local_file
 from tpu_tune.errors import UserError
@@ -20,16 +21,18 @@ from tpu_tune.storage import buckets
 from tpu_tune.storage.files import user_path
 from tpu_tune.storage.folders import remembered
 
-_WORTH_REMEMBERING = 2**24
+_MIN_BYTES_TO_CACHE_DIGEST = 2**24
 
 
 @dataclass
 class DataSource:
     name: str
-    files: Sequence[File]
+    files: Sequence[DataFile]
     is_documents: bool
     """Whether each file is one text, and not a table of rows."""
-    _behind: int = 0
+    is_cached_json: bool = False
+    """Whether tpu-tune wrote its file, from a catalog or a Python object. --encoding is not for that."""
+    _bytes_before: int = 0
     _stream: IO[bytes] | None = None
 
     @property
@@ -38,28 +41,36 @@ class DataSource:
 
     @property
     def position(self) -> int:
-        """The bytes that `rows` has read."""
-        return self._behind + (self._stream.tell() if self._stream and not self._stream.closed else 0)
+        """The bytes that `rows` has read so far."""
+        if self._stream and not self._stream.closed:
+            return self._bytes_before + self._stream.tell()
+        return self._bytes_before
 
-    def rows(self, reading: Reading) -> Iterator[Row | BadRow]:
-        self._behind = 0
+    def rows(self, options: ReadOptions) -> Iterator[Row | BadRow]:
+        if self.is_cached_json:
+            options = dataclasses.replace(options, encoding=None)
+        self._bytes_before = 0
         for file in self.files:
             with file.raw() as self._stream:
-                yield from file_formats.read(file, self._stream, reading, self.is_documents)
-            self._behind += file.size
+                yield from file_formats.read(file, self._stream, options, self.is_documents)
+            self._bytes_before += file.size
 
-    def first_row(self, reading: Reading, skip_bad_rows: bool = False) -> Row:
+    def first_row(self, options: ReadOptions, skip_bad_rows: bool = False) -> Row:
         bad = None
-        for row in self.rows(reading):
+        for row in self.rows(options):
             if isinstance(row, Row):
                 return row
             bad = bad or row
             if not skip_bad_rows:
                 break
+        if self.is_documents and not bad:  # Every file was taken for binary.
+            raise UserError(f"{self.name}: {wrong_encoding(options.encoding)}")
         raise bad or UserError(f"{self.name} has no rows. Add examples to it, or check the path.")
 
     def digest(self) -> str:
-        """Names the content, wherever it lies. Large files are read for that once, until they change."""
+        """The SHA-256 of the files' content, wherever they lie. For large files it is cached until they
+        change.
+        """
 
         def from_content() -> str:
             each = [
@@ -68,14 +79,14 @@ class DataSource:
             ]
             return hashlib.sha256(json.dumps([self.is_documents, each]).encode()).hexdigest()
 
-        if self.size < _WORTH_REMEMBERING and len(self.files) < 100:
+        if self.size < _MIN_BYTES_TO_CACHE_DIGEST and len(self.files) < 100:
             return from_content()
         files = [(file.url, file.title, file.suffix, file.size, file.version) for file in self.files]
         return remembered([self.is_documents, files], from_content)
 
 
-def read_options(settings: ReadSettings) -> Reading:
-    return Reading(settings.encoding, functools.partial(is_header, settings))
+def read_options(settings: ReadSettings) -> ReadOptions:
+    return ReadOptions(settings.encoding, functools.partial(is_header, settings))
 
 
 def full_name(name: str) -> str:
@@ -85,7 +96,7 @@ def full_name(name: str) -> str:
 
 
 def require_data(names: Sequence[str] | None) -> None:
-    """Finds a wrong path without fetching or reading anything."""
+    """Refuses a wrong path early, without fetching or reading anything."""
     for name in names or ():
         if not (catalogs.is_named(name) or "://" in name or user_path(name).exists()):
             find_files(name)
@@ -97,33 +108,42 @@ def open_data(
     settings: ReadSettings | None = None,
     is_mixed: bool = False,
 ) -> DataSource:
-    """`without` names the sources that are held out from this one. `settings` help to tell rows from text.
+    """Finds the files of the source `name`, and reports those that it leaves out.
 
-    `is_mixed` says that other sources are trained beside it."""
+    `without` names the held-out sources, whose files are excluded. The columns in `settings` help to tell
+    tables from prose. `is_mixed` says that other sources are trained beside this one.
+    """
     if is_mixed and name in (without or ()):
         raise _held_out_whole(name)
     if catalogs.is_named(name):
         path = catalogs.fetch(name)
-        return DataSource(name, [local_file(path, path.name, name)], False)
+        return DataSource(name, [local_file(path, path.name, name)], is_documents=False, is_cached_json=True)
     if label := python_objects.label(name):
-        return DataSource(label, [local_file(user_path(name), python_objects.FILE, label)], False)
+        return DataSource(
+            label,
+            [local_file(user_path(name), python_objects.FILE, label)],
+            is_documents=False,
+            is_cached_json=True,
+        )
     return _open_files(name, without or (), settings or ReadSettings(), is_mixed)
 
 
 def _open_files(name: str, without: Sequence[str], settings: ReadSettings, is_mixed: bool) -> DataSource:
-    named = Reading(settings.encoding, functools.partial(is_header, settings))
-    usual = Reading(settings.encoding, functools.partial(is_header, ColumnSettings()))
-    either = Reading(settings.encoding, lambda names: named.is_header(names) or usual.is_header(names))
+    named = ReadOptions(settings.encoding, functools.partial(is_header, settings))
+    standard = ReadOptions(settings.encoding, functools.partial(is_header, ColumnSettings()))
+    either = ReadOptions(settings.encoding, lambda names: named.is_header(names) or standard.is_header(names))
     found, hidden = find_files(name)
     if _is_one_file(name, found):
-        choice = selection.choose_named(found[0], either)
+        selected = selection.select_file(found[0], either)
     else:
-        choice = selection.choose(name, found, either, is_glob(name))
-    chosen = {file.url for file in choice.files}
+        selected = selection.select_files(name, found, either, is_glob(name))
+    chosen = {file.url for file in selected.files}
     passed_over = [file.relative for file in found if file.url not in chosen]
 
-    files = _in_sheets(_not_held_out(name, choice.files, without, is_mixed), (named, usual), passed_over)
-    if not choice.is_documents or splits.can_have_splits(files):
+    files = _expand_workbooks(
+        _not_held_out(name, selected.files, without, is_mixed), (named, standard), passed_over
+    )
+    if not selected.is_documents or splits.can_have_splits(files):
         kept = splits.of_one_split(name, files, is_for_training=bool(without))
         passed_over += [file.title for file in set(files) - set(kept)]
         files = kept
@@ -132,27 +152,33 @@ def _open_files(name: str, without: Sequence[str], settings: ReadSettings, is_mi
         say(f"{listed(renamed)}: read as rows. To train on it as one text, end its name in .md.")
     if passed_over or hidden:
         warn(f"{name}: passed over {listed(sorted(passed_over) + sorted(hidden))}.")
-    return DataSource(name, files, choice.is_documents)
+    return DataSource(name, files, selected.is_documents)
 
 
-def _in_sheets(files: list[File], readings: Sequence[Reading], passed_over: list[str]) -> list[File]:
-    """`files`, with its sheets in place of each workbook."""
+def _expand_workbooks(
+    files: list[DataFile], option_sets: Sequence[ReadOptions], passed_over: list[str]
+) -> list[DataFile]:
+    """`files`, with its sheets in place of each workbook. Adds the sheets left out to `passed_over`."""
     parts = []
     for file in files:
-        sheets, others = selection.choose_sheets(file, readings) if file.suffix in WORKBOOKS else ([file], [])
+        sheets, others = (
+            selection.select_sheets(file, option_sets) if file.suffix in WORKBOOKS else ([file], [])
+        )
         parts += sheets
         passed_over += [f"the sheet '{sheet}'" for sheet in others]
     return parts
 
 
-def _is_one_file(name: str, found: list[File]) -> bool:
+def _is_one_file(name: str, found: list[DataFile]) -> bool:
     """Whether `name` is a file's own path."""
     is_bucket = buckets.is_bucket(name)
     return found[0].url == (name if is_bucket else str(user_path(name)))
 
 
-def _not_held_out(name: str, files: list[File], held_out: Sequence[str], is_mixed: bool) -> list[File]:
-    """A run's only source may be held out whole: the run is then scored on its training data."""
+def _not_held_out(
+    name: str, files: list[DataFile], held_out: Sequence[str], is_mixed: bool
+) -> list[DataFile]:
+    """`files`, except the held-out ones. A run's only source may be held out whole, and then stays."""
     theirs = [file for other in held_out if not catalogs.is_named(other) for file in find_files(other)[0]]
     kept = splits.without_copies(files, theirs)
     if not kept and is_mixed:

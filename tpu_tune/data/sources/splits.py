@@ -1,9 +1,9 @@
-"""Keeps the files that are meant for evaluation apart from those for training."""
+"""Keeps the train split apart from the test and validation splits, by the names and contents of files."""
 
 import re
 from collections.abc import Sequence
 
-from tpu_tune.data.readers.data_file import TABLES, File
+from tpu_tune.data.readers.data_file import TABLES, DataFile
 from tpu_tune.data.readers.rows import listed
 from tpu_tune.errors import UserError
 
@@ -20,8 +20,8 @@ _Path = tuple[tuple[str, ...], ...]
 """The words of each folder's name, of the file's, and of the sheet's."""
 
 
-def without_copies(files: list[File], held_out: Sequence[File]) -> list[File]:
-    """`files`, less those with the content of one that is held out, under whatever path."""
+def without_copies(files: list[DataFile], held_out: Sequence[DataFile]) -> list[DataFile]:
+    """`files`, except those with the same content as a held-out file."""
     urls = {file.url for file in held_out}
     others = [file for file in files if file.url not in urls]
     sizes = {file.size for file in others} & {file.size for file in held_out}
@@ -29,14 +29,17 @@ def without_copies(files: list[File], held_out: Sequence[File]) -> list[File]:
     return [file for file in others if file.size not in sizes or file.digest() not in digests]
 
 
-def can_have_splits(texts: list[File]) -> bool:
-    """A corpus may have train.txt and test.txt. The tests in a folder of code are no split."""
+def can_have_splits(texts: list[DataFile]) -> bool:
+    """Whether `texts` are a corpus such as train.txt and test.txt. The tests of a code base are no split."""
     plain = [file for file in texts if file.suffix == ".txt"]
     return 2 * len(plain) > len(texts) and "training" in _splits(plain).values()
 
 
-def of_one_split(name: str, files: list[File], is_for_training: bool) -> list[File]:
-    """Files and sheets whose names put them into different splits are never read together."""
+def of_one_split(name: str, files: list[DataFile], is_for_training: bool) -> list[DataFile]:
+    """The files to read, which all belong to one split.
+
+    For training, that is the train split. Otherwise a mix of splits is refused.
+    """
     splits = _splits(files)
     held = [file for file in files if splits[file] == "held out"]
     rest = [file for file in files if splits[file] != "held out"]
@@ -56,8 +59,11 @@ def of_one_split(name: str, files: list[File], is_for_training: bool) -> list[Fi
     )
 
 
-def _splits(files: list[File]) -> dict[File, str | None]:
-    """A word names a split if it is a whole name, or all that tells two names apart: qa_train and qa_test."""
+def _splits(files: list[DataFile]) -> dict[DataFile, str | None]:
+    """ "training", "held out" or None for each file.
+
+    A word names a split if it is a whole name, or all that tells two names apart, as in qa_train and qa_test.
+    """
     paths = {file: _words(file) for file in files}
     starts = {path[:end] for path in paths.values() for end in range(1, len(path) + 1)}
 
@@ -79,8 +85,8 @@ def _splits(files: list[File]) -> dict[File, str | None]:
     return {file: split_of(path) for file, path in paths.items()}
 
 
-def _words(file: File) -> _Path:
-    """Without suffixes, numbers and hashes."""
+def _words(file: DataFile) -> _Path:
+    """The words of a file's path, without suffixes, shard numbers and hashes."""
     names = [*_SUFFIXES.sub("", file.relative.lower()).split("/"), file.sheet.lower()]
     found = (_WORD.findall(_SHARD.sub(" ", name)) for name in names)
     return tuple(tuple(re.sub("[ _-]", "", w) for w in words if w not in _FILLERS) for words in found)

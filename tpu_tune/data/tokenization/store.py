@@ -1,4 +1,4 @@
-"""A source's tokens in the cache: flat arrays that are memory-mapped, and a note of how they were made."""
+"""A source's tokens in the cache: flat, memory-mapped arrays, and its metadata in about.json."""
 
 import array
 import contextlib
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tpu_tune.data.formats.dataset_format import NO_LOSS
-from tpu_tune.data.tokenization.encoders import Encoded
+from tpu_tune.data.tokenization.encoders import TokenizedExample
 from tpu_tune.storage import manifests
 from tpu_tune.storage.files import read_json, write_json
 from tpu_tune.storage.folders import key_of
@@ -19,51 +19,55 @@ _INDEX = np.dtype([(name, "=i8") for name in ("end", "targets", "row", "file", "
 _ARRAYS = {"ids": "i", "labels": "i", "index": "q"}
 
 
-class Writer:
+class TokenWriter:
+    """Appends examples to the files of a `TokenStore`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._held = {name: array.array(kind) for name, kind in _ARRAYS.items()}
-        self._open: list[int] = []  # The index entry of the last example, which may go on.
+        self._buffers = {name: array.array(kind) for name, kind in _ARRAYS.items()}
+        self._last_entry: list[int] = []  # Not yet in the index, since its example may be continued.
         self.tokens = 0
 
-    def add(self, encoded: Encoded, row: int, file: int, line: int) -> None:
-        ids, labels, is_continued = encoded
+    def add(self, example: TokenizedExample, row: int, file: int, line: int) -> None:
+        ids, labels, is_continued = example
         self.tokens += len(ids)
-        self._held["ids"].fromlist(ids)
-        if is_continued and self._open:
-            self._open[:2] = self.tokens, self._open[1] + len(ids)
+        self._buffers["ids"].fromlist(ids)
+        if is_continued and self._last_entry:
+            _, targets, *origin = self._last_entry
+            self._last_entry = [self.tokens, targets + len(ids), *origin]
             return
-        targets = max(len(ids) - 1, 0)
+        targets = max(len(ids) - 1, 0)  # The first token is never predicted.
         if labels:
-            self._held["labels"].fromlist(labels)
-            targets -= labels.count(NO_LOSS) - (labels[0] == NO_LOSS)
-        self._held["index"].fromlist(self._open)
-        self._open = [self.tokens, targets, row, file, line]
+            self._buffers["labels"].fromlist(labels)
+            targets -= labels[1:].count(NO_LOSS)
+        self._buffers["index"].fromlist(self._last_entry)
+        self._last_entry = [self.tokens, targets, row, file, line]
 
     def flush(self) -> None:
-        for name, held in self._held.items():
+        for name, buffer in self._buffers.items():
             with (self._folder / name).open("ab") as file:
-                held.tofile(file)
-            del held[:]
+                buffer.tofile(file)
+            del buffer[:]
 
     def finish(self, about: dict[str, Any]) -> None:
-        self._held["index"].fromlist(self._open)
+        self._buffers["index"].fromlist(self._last_entry)
         self.flush()
         write_json(self._folder / "about.json", about)
 
 
-class Store:
-    """`index` has each example's `end` in the arrays, and its count of `targets`.
+class TokenStore:
+    """`ids` and `labels` are int32 (tokens,), with the examples end to end.
 
-    It also has the number of the `row` that gave the example, and that row's `file` and `line`.
+    `index` has a record for each example: its `end` in those arrays, its count of `targets`, and the number,
+    `file` and `line` of the `row` that it came from.
     """
 
     def __init__(self, folder: Path) -> None:
         self.key = key_of(manifests.digests_of(folder))
-        """Names the content, so that nothing remembered of it outlives a rebuild that gives other tokens."""
+        """A digest of the files, under which results that derive from these tokens are cached."""
         self.about = read_json(folder / "about.json")
         self.rows_digest: str = self.about["rows_digest"]
-        """Names the rows that the tokens were made from, however they were tokenized."""
+        """The digest of the rows that the tokens were made from."""
         self.start: list[int] = self.about["start"]
         """The ids that the tokenizer puts in front of a text. Chats and token ids have none."""
         self._maps: list[mmap.mmap] = []
@@ -80,8 +84,8 @@ class Store:
         return np.frombuffer(self._maps[-1], dtype)
 
     @contextlib.contextmanager
-    def passing_through(self) -> Iterator[None]:
-        """What is read inside does not stay in this process's memory."""
+    def releasing_pages(self) -> Iterator[None]:
+        """The pages that are read inside this block do not stay in the process's memory."""
         yield
         for mapped in self._maps:
             mapped.madvise(mmap.MADV_DONTNEED)

@@ -1,4 +1,4 @@
-"""A model's tokenizer and chat template. It loads when first used, which cached data never does."""
+"""A model's tokenizer and chat template. It is loaded on first use, so cached data never waits for it."""
 
 import bisect
 import functools
@@ -15,8 +15,8 @@ from typing import Any
 from tpu_tune.data.chat import answers, templates
 from tpu_tune.data.chat.messages import Chat
 from tpu_tune.data.chat.omissions import check_prompt
-from tpu_tune.data.chat.rendering import Renderer
-from tpu_tune.data.chat.template_style import GUARD
+from tpu_tune.data.chat.rendering import ChatRenderer
+from tpu_tune.data.chat.template_style import ESCAPE
 from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.data.formats.prompt_template import templated_prompt
 from tpu_tune.data.readers.rows import listed
@@ -34,27 +34,30 @@ FILES = (
 
 
 def import_transformers() -> Any:
-    """Slow, and not needed for data that is already token ids."""
+    """Imports it late: that is slow, and pre-tokenized data does not need it."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Its notice that torch is absent.
     return importlib.import_module("transformers")
 
 
 class Tokenizer:
     def __init__(self, folder: Path, end_ids: Sequence[int], vocab: int, prompting: Prompting) -> None:
-        self._folder, self._model_ends, self._vocab, self.prompting = folder, list(end_ids), vocab, prompting
+        """`end_ids` and `vocab` are from the model's config, which the tokenizer may disagree with."""
+        self._folder, self._model_ends, self._vocab = folder, list(end_ids), vocab
+        self.prompting = prompting
         self._splits = functools.cache(self._splits_before_a_word)
 
-    def identity(self, for_chats: bool) -> list[Any]:
-        """All that decides the tokens of text, or of chats."""
+    def cache_key(self, for_chats: bool) -> list[Any]:
+        """Everything that decides the tokens of text, or of chats."""
         files = {name: path.read_bytes() for name in FILES if (path := self._folder / name).is_file()}
         digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
         versions = [importlib.metadata.version(name) for name in ("tokenizers", "transformers")]
-        p = self.prompting
-        tells_time = any(
-            templates.CLOCK.encode() in t for t in (*files.values(), (p.chat_template or "").encode())
-        )
-        chats = [p.chat_template, p.system, tells_time and p.template_date] if for_chats else []
-        return [digests, versions, self._model_ends, self._vocab, *chats]
+        key = [digests, versions, self._model_ends, self._vocab]
+        if not for_chats:
+            return key
+        prompting = self.prompting
+        texts = [*files.values(), (prompting.chat_template or "").encode()]
+        prints_date = any(templates.CLOCK.encode() in text for text in texts)
+        return [*key, prompting.chat_template, prompting.system, prints_date and prompting.template_date]
 
     @functools.cached_property
     def _inner(self) -> Any:
@@ -76,6 +79,7 @@ class Tokenizer:
 
     @functools.cached_property
     def backend(self) -> Any:
+        """The `tokenizers.Tokenizer`."""
         return self._inner.backend_tokenizer
 
     @property
@@ -93,7 +97,7 @@ class Tokenizer:
     @functools.cached_property
     def start(self) -> list[int]:
         """The token that a text starts with, if the model uses any."""
-        return [self._inner.bos_token_id] * self.adds_start
+        return [self._inner.bos_token_id] if self.adds_start else []
 
     @functools.cached_property
     def end(self) -> int:
@@ -116,40 +120,43 @@ class Tokenizer:
         return joined
 
     @functools.cached_property
-    def renderer(self) -> Renderer:
-        """Prompts have the `answer_opening` after what it renders."""
+    def renderer(self) -> ChatRenderer:
+        """The run's chat template, without the `answer_opening` that follows its prompts."""
         own = self._own_template
         template = self.prompting.chat_template or own or templates.shipped("plain")
-        if template is not own and template in map(templates.shipped, ("plain", "bare", "chatml")):
-            template = "{{ bos_token }}" * self.adds_start + template
-        renderer = Renderer(
+        lacks_start = template is not own and template in map(templates.shipped, ("plain", "bare", "chatml"))
+        if lacks_start and self.adds_start:
+            template = "{{ bos_token }}" + template
+        renderer = ChatRenderer(
             templates.with_system_and_date(template, self.prompting),
             self._inner.special_tokens_map,
             {token.content: token.special for token in self.backend.get_added_tokens_decoder().values()},
             [token for i in (self.end, *self._model_ends) if (token := self.backend.id_to_token(i))],
         )
         system = Chat([{"role": "system", "content": self.prompting.system}])
-        if self.prompting.system and renderer.guarded(system) != system:
+        if self.prompting.system and renderer.escaped(system) != system:
             raise UserError("--system spells one of the model's special tokens. Give the message alone.")
         return renderer
 
     @property
     def template(self) -> str:
-        """For other tools: it writes prompts as `encode_prompt` does."""
+        """The chat template to export. It writes prompts as `encode_prompt` does."""
         return templates.with_opening(self.renderer.template, self.prompting.answer_opening)
 
     @property
     def named_templates(self) -> dict[str, str]:
         """`template` as the default, and the model's other templates unless the run replaced them."""
-        p = self.prompting
+        prompting = self.prompting
         named = {}
-        if not p.chat_template:
+        if not prompting.chat_template:
             for name, own in self._own_named.items():
                 if not re.fullmatch(r"[\w-]+", name):
                     raise UserError(
                         f"The chat template {name!r} needs a name that a file can have. Rename it."
                     )
-                named[name] = templates.with_opening(templates.with_system_and_date(own, p), p.answer_opening)
+                named[name] = templates.with_opening(
+                    templates.with_system_and_date(own, prompting), prompting.answer_opening
+                )
         return named | {"default": self.template}
 
     @property
@@ -162,48 +169,60 @@ class Tokenizer:
         turn_ends = map(self.backend.token_to_id, self.renderer.turn_ends)
         return list(dict.fromkeys([self.end, *self._model_ends, *turn_ends]))
 
-    def literal(self) -> "Tokenizer":
-        """A copy that reads the text of a special token as plain text."""
+    def with_special_tokens_as_text(self) -> "Tokenizer":
+        """A copy that tokenizes a special token's spelling as plain text."""
         copy = Tokenizer(self._folder, self._model_ends, self._vocab, self.prompting)
         copy.backend.encode_special_tokens = True
         return copy
 
     def encode_prompt(self, text: Any, chat: bool | None = None) -> list[int]:
+        """The ids of a prompt. It is a user's message if `chat`, whose default follows the run and model."""
         text = templated_prompt(text, self.prompting.prompt_template)
         if not isinstance(text, str):
             raise UserError(f"A prompt must be text, not {type(text).__name__}.")
         if re.search("[\ud800-\udfff]", text):
             raise UserError("A prompt holds bytes that are not UTF-8. Set the terminal or the file to UTF-8.")
-        p = self.prompting
-        chat = p.chat if chat is None else chat
-        if bool(p.chat_template or p.system or self._inner.chat_template) if chat is None else chat:
+        if chat is None:
+            chat = self._prompts_are_chats
+        if chat:
             return self.encode_chat_prompt(Chat([{"role": "user", "content": text}]))
-        if not (ids := self.started(self.encode(text))):
+        ids = self.with_start(self.encode(text))
+        if not ids:
             raise UserError("A prompt is empty, and this model has no start token. Give it some text.")
         return ids
 
+    @property
+    def _prompts_are_chats(self) -> bool:
+        prompting = self.prompting
+        if prompting.chat is not None:
+            return prompting.chat
+        return bool(prompting.chat_template or prompting.system or self._inner.chat_template)
+
     def encode_chat_prompt(self, chat: Chat) -> list[int]:
         """The ids that training puts before an answer to `chat`, which ends with a user or tool turn."""
-        guarded = self.renderer.guarded(chat)
+        escaped = self.renderer.escaped(chat)
         check_prompt(self.renderer, chat)
-        prompt = answers.prompt(self.renderer, guarded)
+        prompt = answers.prompt(self.renderer, escaped)
         prompt.text += self.prompting.answer_opening or ""
         return self.encode_rendered(prompt)[0]
 
-    def encode_rendered(self, rendered: answers.Rendered) -> tuple[list[int], list[tuple[int, int]]]:
-        """Ids and their characters. Before each answer they are the ids of its prompt alone."""
+    def encode_rendered(self, rendered: answers.RenderedChat) -> tuple[list[int], list[tuple[int, int]]]:
+        """Ids, and the span of characters of each. The ids before an answer are those of its prompt alone."""
         text = rendered.text
-        ids, offsets = self.with_offsets(text, [])
+        ids, offsets = self._encode_with_offsets(text, [])
         token_ends = [end for _, end in offsets]
         cuts = []
         for answer in rendered.answers:
             first = bisect.bisect_right(token_ends, answer.start)
             if offsets[first][0] < answer.start or self.splits_space_before(text, answer.start):
                 cuts.append(answer.start)
-        return self.with_offsets(text, cuts) if cuts else (ids, offsets)
+        return self._encode_with_offsets(text, cuts) if cuts else (ids, offsets)
 
     def splits_space_before(self, text: str, start: int) -> bool:
-        """GPT-2's rule makes one token of two line ends that end a prompt, and two if a word follows."""
+        """Whether the white space before `start` tokenizes differently once a word follows it.
+
+        GPT-2's rule makes one token of two line ends at the end of a prompt, and two before a word.
+        """
         space = text[max(start - 2, 0) : start]
         return len(space) == 2 and space.isspace() and self._splits(space)
 
@@ -217,34 +236,40 @@ class Tokenizer:
         return whole[len(before) :] if whole.startswith(before) else self._inner.decode(list(ids))
 
     def encode(self, text: str, is_continued: bool = False) -> list[int]:
-        lead, count = self.lead if is_continued else ("", 0)
-        return self.known(self.backend.encode(lead + text, add_special_tokens=False).ids[count:])
+        """Without a start token. `is_continued` says that `text` is not the beginning of its document."""
+        prefix, count = self.continuation if is_continued else ("", 0)
+        return self.checked_ids(self.backend.encode(prefix + text, add_special_tokens=False).ids[count:])
 
-    def started(self, ids: list[int]) -> list[int]:
+    def with_start(self, ids: list[int]) -> list[int]:
+        """`ids` with exactly one start token in front, if the model uses any."""
         return ids if ids[:1] == self.start else self.start + ids
 
     @functools.cached_property
-    def lead(self) -> tuple[str, int]:
-        """SentencePiece puts a space before every text. To go on with one without that, encode this
-        text in front of it and drop this many tokens."""
+    def continuation(self) -> tuple[str, int]:
+        """A prefix to encode before a continued text, and how many tokens to drop afterwards.
+
+        This avoids the space that SentencePiece puts before every text.
+        """
         adds_space = self.encode("a") + self.encode("\nb") != self.encode("a\nb")
         return ("\n", len(self.encode("\n"))) if adds_space else ("", 0)
 
-    def with_offsets(self, text: str, cuts: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
-        """Ids and their characters. No token spans a cut or a GUARD."""
+    def _encode_with_offsets(self, text: str, cuts: Sequence[int]) -> tuple[list[int], list[tuple[int, int]]]:
+        """Ids, and the span of characters of each. No token spans a cut or an ESCAPE."""
         ids, offsets = [], []
-        guards = [found.start() for found in re.finditer(GUARD, text)]
-        for start, end in itertools.pairwise(sorted({0, *cuts, *guards, len(text)})):
-            lead, count = self.lead if start else ("", 0)
-            start += text[start] == GUARD
-            piece = self.backend.encode(lead + text[start:end], add_special_tokens=False)
+        escapes = [found.start() for found in re.finditer(ESCAPE, text)]
+        for start, end in itertools.pairwise(sorted({0, *cuts, *escapes, len(text)})):
+            prefix, count = self.continuation if start else ("", 0)
+            if text[start] == ESCAPE:
+                start += 1
+            piece = self.backend.encode(prefix + text[start:end], add_special_tokens=False)
             ids += piece.ids[count:]
-            shift = start - len(lead)
+            shift = start - len(prefix)
             # Some tokenizers give a token of spaces no width.
             offsets += [(shift + min(a, b - 1), shift + b) for a, b in piece.offsets[count:]]
-        return self.known(ids), offsets
+        return self.checked_ids(ids), offsets
 
-    def known(self, ids: list[int]) -> list[int]:
+    def checked_ids(self, ids: list[int]) -> list[int]:
+        """`ids`, unless one is beyond the model's vocabulary."""
         if self._has_extra_tokens and ids and max(ids) >= self._vocab:
             token = self.backend.id_to_token(max(ids))
             raise UserError(
