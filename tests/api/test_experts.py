@@ -55,7 +55,7 @@ def test_logits_and_decoding_match_the_reference(mixtral):
 @pytest.mark.parametrize(
     ("method", "mesh", "rows"), [slow("lora", "expert=4", 8), ("full", "expert=2,fsdp=2", 4)]
 )
-def test_moving_experts_and_smaller_passes_change_nothing_and_a_run_resumes_across_them(
+def test_moving_experts_and_smaller_microbatches_change_nothing_and_a_run_resumes_across_them(
     run_of, mixtral, id_rows, tmp_path, monkeypatch, capsys, moves_are_free, method, mesh, rows
 ):
     def interrupt(self, metrics):

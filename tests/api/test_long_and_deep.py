@@ -59,7 +59,7 @@ def test_every_mesh_matches_one_device(ten_steps, method, mesh):
 
 
 @pytest.mark.slow
-def test_windows_and_experts_survive_a_split_sequence_and_four_passes(ten_steps):
+def test_windows_and_experts_survive_a_split_sequence_and_four_microbatches(ten_steps):
     run = ten_steps("mixtral", "full", "expert=2,seq=4", microbatch_size=2)
     assert_same_run(run, ten_steps("mixtral", "full"), ("loss", "balance_loss", "router_z_loss"))
 

@@ -78,7 +78,7 @@ def test_a_quantized_base(tmp_path, id_rows, capsys, monkeypatch, config, kind, 
         ("mixtral", {"matmul": "int8", "quantize": "int8", "mesh": "expert=2", "simulate": 2}, 0.03),
     ],
 )
-def test_8_bit_matmuls_train_like_wide_ones(request, id_rows, tmp_path, capsys, name, settings, worst):
+def test_8_bit_matmuls_train_like_full_precision(request, id_rows, tmp_path, capsys, name, settings, worst):
     model, common = (
         request.getfixturevalue(name),
         {"steps": 8, "method": settings.get("method", "lora"), "learning_rate": 3e-3},
@@ -133,7 +133,7 @@ def test_the_average_takes_no_device_memory(llama, id_rows, tmp_path, monkeypatc
     ("name", "settings"),
     [("llama", {}), ("mixtral", {"method": "full", "mesh": "expert=2", "simulate": 2})],
 )
-def test_the_multi_token_loss_falls_and_exports_leave_its_block_out(
+def test_the_multi_token_loss_falls_and_exports_leave_its_layer_out(
     request, id_rows, tmp_path, name, settings
 ):
     model = request.getfixturevalue(name)

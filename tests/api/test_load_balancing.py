@@ -1,4 +1,4 @@
-"""A run deals its rows to devices, and learns the same."""
+"""A run balances its rows over the devices, and learns the same."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from tpu_tune.train.step import Job
 
 @pytest.fixture
 def train(tmp_path_factory, monkeypatch, id_rows):
-    """Gives a run, and its segments as (passes of all steps, devices, rows, tokens)."""
+    """Gives a run, and its segments as (microbatches of all steps, devices, rows, tokens)."""
     put = Job.put
 
     def train(window):
@@ -37,24 +37,24 @@ def assert_no_assignment_is_better(work):
 
 
 @pytest.mark.slow
-def test_dealing_evens_the_work_and_changes_neither_losses_nor_gradients(train, monkeypatch):
-    dealt_run, dealt = train(None)
+def test_load_balancing_evens_the_work_and_changes_neither_losses_nor_gradients(train, monkeypatch):
+    balanced_run, balanced = train(None)
     monkeypatch.setattr(batch_source, "balance_rows", lambda *_: [])
     plain_run, plain = train(None)
-    assert_no_assignment_is_better(pairs(dealt))
-    assert pairs(dealt).sum(axis=2).max(axis=1).sum() < pairs(plain).sum(axis=2).max(axis=1).sum()
+    assert_no_assignment_is_better(pairs(balanced))
+    assert pairs(balanced).sum(axis=2).max(axis=1).sum() < pairs(plain).sum(axis=2).max(axis=1).sum()
     for name in ("loss", "balance_loss", "grad_norm"):
-        ours, expected = ([line[name] for line in run.metrics] for run in (dealt_run, plain_run))
+        ours, expected = ([line[name] for line in run.metrics] for run in (balanced_run, plain_run))
         np.testing.assert_allclose(ours, expected, rtol=1e-5)
 
 
 @pytest.mark.slow
-def test_a_model_with_a_window_is_dealt_by_the_pairs_inside_it(train):
+def test_a_model_with_a_window_is_balanced_by_the_pairs_inside_it(train):
     assert_no_assignment_is_better(pairs(train(3)[1], window=3))
 
 
 @pytest.mark.slow
 def test_a_pipeline_keeps_its_rows_where_they_are(llama, id_rows, tmp_path, monkeypatch):
-    monkeypatch.setattr(batch_source, "balance_rows", lambda *_: pytest.fail("the rows were dealt"))
+    monkeypatch.setattr(batch_source, "balance_rows", lambda *_: pytest.fail("the rows were balanced"))
     run = runs.train(llama, id_rows, tmp_path, mesh="batch=2,stage=2", simulate=4, steps=1)
     assert len(run.metrics) == 1
