@@ -10,7 +10,7 @@ import time
 
 from benchmarks import stock
 from benchmarks.cases import FULL, QV, case
-from tpu_tune.families.known import known_config
+from tpu_tune.families import known_config
 from tpu_tune.planning import compiler
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
@@ -31,7 +31,7 @@ LINES = {
 def lower(trainer, method, length, layers, devices):
     """The lowered step, and what was chosen for it."""
     whole = known_config("gemma_7b_en")
-    model_config = dataclasses.replace(whole, layers=layers)
+    model_config = dataclasses.replace(whole, layers=whole.layers[:layers])
     if trainer == "keras-hub":
         rank, dtype = (4, "bfloat16") if method == "lora" else (None, "mixed_bfloat16")
         return stock.lower_gemma(

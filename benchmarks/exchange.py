@@ -16,10 +16,11 @@ from jax.sharding import PartitionSpec
 
 from benchmarks.cases import QV, case
 from benchmarks.experts import granite_batches
-from tpu_tune.families.known import known_config
+from tpu_tune.families import known_config
 from tpu_tune.model import forward
 from tpu_tune.moe import exchange, layer, ragged
 from tpu_tune.moe.device_groups import count_expert_slices
+from tpu_tune.ops.sequence_layout import SequenceLayout
 from tpu_tune.planning import compiler
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
@@ -62,8 +63,8 @@ def payload(given):
         return routed
 
     layer.plan, batch = recording, batches.batch(0)
-    run = jax.jit(lambda *arrays: forward.hidden_states(model._spec, model._how, *arrays))
-    jax.block_until_ready(run(model._params(), batch.tokens, batch.positions, batch.segments))
+    run = jax.jit(lambda *arrays: forward.hidden_states(model._model_config, model._execution, *arrays))
+    jax.block_until_ready(run(model._params(), batch.tokens, SequenceLayout(batch.positions, batch.segments)))
     jax.effects_barrier()
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

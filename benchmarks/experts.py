@@ -17,6 +17,7 @@ from tpu_tune.data.batching.corpus import Corpus
 from tpu_tune.data.sources.formatted import open_sources
 from tpu_tune.model import forward
 from tpu_tune.moe import placement
+from tpu_tune.ops.sequence_layout import SequenceLayout
 from tpu_tune.sharding.devices import find_devices
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -52,7 +53,7 @@ def granite_batches(gsm8k):
     model = tpu_tune.load(GRANITE)
     settings = BatchSettings(seq_len=512)
     corpus = Corpus.tokenized(
-        open_sources([str(gsm8k)], settings), settings, model._spec.vocab, model._tokenizer
+        open_sources([str(gsm8k)], settings), settings, model._model_config.vocab, model._tokenizer
     )
     return model, corpus.fitted(512).batches(512, 4, packing=True)
 
@@ -60,9 +61,12 @@ def granite_batches(gsm8k):
 def routing(gsm8k, planned_from=4, tried_on=3, devices=8):
     """Granite's own routing over GSM8K."""
     model, batches = granite_batches(gsm8k)
-    run = jax.jit(functools.partial(forward.hidden_states, model._spec, model._how))
+    run = jax.jit(functools.partial(forward.hidden_states, model._model_config, model._execution))
     chosen = (batches.batch(index) for index in range(planned_from + tried_on))
-    loads = [np.asarray(run(model._params(), b.tokens, b.positions, b.segments)[1].load) for b in chosen]
+    loads = [
+        np.asarray(run(model._params(), b.tokens, SequenceLayout(b.positions, b.segments))[1].load)
+        for b in chosen
+    ]
     placed = np.stack(
         [placement.place(load, [0] * devices) for load in np.mean(loads[:planned_from], axis=0)]
     )

@@ -12,10 +12,11 @@ import optax
 from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.layer import ExpertWeights, MoeWeights, mixture
 from tpu_tune.ops import quantized, splash
-from tpu_tune.ops.attention import attend, causal
+from tpu_tune.ops.attention import attend
 from tpu_tune.ops.grouped import Grouping, Groups, grouped_matmul
 from tpu_tune.ops.loss import cross_entropy
 from tpu_tune.ops.matmul import MatmulQuantization, matmul
+from tpu_tune.ops.sequence_layout import causal
 from tpu_tune.ops.tuning import MATMUL_TILES, has_kernels, has_ragged_exchange
 from tpu_tune.sharding.hardware import chip_of
 from tpu_tune.sharding.mesh import make_mesh

@@ -8,7 +8,7 @@ from pathlib import Path
 import tpu_tune
 from benchmarks.cases import FULL, case
 from tpu_tune.config.settings import REQUIRED_AXIS
-from tpu_tune.families.known import known_config
+from tpu_tune.families import known_config
 from tpu_tune.model.pipeline import Pipeline
 from tpu_tune.planning.hlo import parse_module
 from tpu_tune.planning.pricing import price
@@ -56,7 +56,9 @@ def stages():
             known_config(model),
             Pipeline(4, first["virtual_stages"], first["pipeline_microbatches"]),
         )
-        local = [model_config.local_blocks[block] for block in pipeline.order(model_config.layers)]
+        local = [
+            bool(model_config.attentions[layer].window) for layer in pipeline.order(len(model_config.layers))
+        ]
         shares = [statistics.mean(local[s * len(local) // 4 :][: len(local) // 4]) for s in range(4)]
         work = [(p.compute + p.kernels) for p in (price(hlo, parse_slice("v5e-8"), s) for s in shares)]
         print(

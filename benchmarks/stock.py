@@ -44,15 +44,16 @@ def lower_gemma(model_config, devices, *, rows, seq_len, lora_rank, dtype, layou
 
 def _build(model_config, lora_rank, dtype):
     keras.config.set_dtype_policy(dtype)
+    layer = model_config.layers[0]
     with keras.StatelessScope(initialize_variables=False):
         backbone = keras_hub.models.GemmaBackbone(
             vocabulary_size=model_config.vocab,
-            num_layers=model_config.layers,
-            num_query_heads=model_config.heads,
-            num_key_value_heads=model_config.kv_heads,
+            num_layers=len(model_config.layers),
+            num_query_heads=layer.mixer.heads,
+            num_key_value_heads=layer.mixer.kv_heads,
             hidden_dim=model_config.hidden,
-            intermediate_dim=2 * model_config.ffw,
-            head_dim=model_config.head_dim,
+            intermediate_dim=2 * layer.mlp.width,
+            head_dim=layer.mixer.head_dim,
         )
         if lora_rank:
             backbone.enable_lora(lora_rank)

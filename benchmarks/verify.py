@@ -21,7 +21,7 @@ from tpu_tune.api.auto_config import slice_of
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.data.batching.batches import Batch
-from tpu_tune.families.known import known_config
+from tpu_tune.families import known_config
 from tpu_tune.planning import compiler
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
@@ -37,7 +37,6 @@ JOBS = {
     "gemma": ("gemma_7b_en", None, QV),
     "experts": ("Qwen/Qwen3-30B-A3B", 4, QV),
 }
-TINY = {"vocab": 256, "hidden": 32, "head_dim": 4, "ffw": 32, "layers": 2}
 
 
 def check_kernels(devices, target):
@@ -60,18 +59,25 @@ def random_arrays(likes):
     return dict(zip(likes, made, strict=True))
 
 
+def tiny(model_config):
+    layer = model_config.layers[0]
+    mixer, mlp = dataclasses.replace(layer.mixer, head_dim=4), dataclasses.replace(layer.mlp, width=32)
+    layers = (dataclasses.replace(layer, mixer=mixer, mlp=mlp),) * 2
+    return dataclasses.replace(model_config, vocab=256, hidden=32, layers=layers)
+
+
 def time_steps(name, devices, target):
     (model, layers, more), tpu = JOBS[name], slice_of(target, devices)
     model_config = known_config(model)
-    model_config = dataclasses.replace(
-        model_config, **(TINY if target.simulated else {"layers": layers or model_config.layers})
-    )
+    model_config = dataclasses.replace(model_config, layers=model_config.layers[:layers])
+    if target.simulated:
+        model_config = tiny(model_config)
     more = more | ({"mesh": {"expert": len(devices)}} if model_config.experts else {})
     given = parse(
         JobSettings, {"model": model, "seq_len": 32 if target.simulated else 2048, "batch_size": 8} | more
     )
     chosen = ranked(given, model_config, tpu)[0]
-    print(f"\n{model}, {model_config.layers} blocks, {given.method}: {chosen.flags}")
+    print(f"\n{model}, {len(model_config.layers)} layers, {given.method}: {chosen.flags}")
     if not chosen.is_safe:
         print(f"Left out, since the plan needs {chosen.memory.peak / GIB:.1f} GiB a device.")
         return True

@@ -17,7 +17,6 @@ TOP_DOWN = [
     "objectives",
     "generation",
     "checkpoints",
-    "presets",
     "families",
     "model",
     "moe",

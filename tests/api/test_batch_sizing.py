@@ -13,7 +13,7 @@ from tpu_tune.api.batch_sizing import with_batch_shape
 from tpu_tune.cli.main import app
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings, TrainSettings
-from tpu_tune.families.known import known_config
+from tpu_tune.families import known_config
 from tpu_tune.sharding.hardware import parse_slice
 
 SPEC = dataclasses.replace(known_config("gemma_2b_en"), max_positions=2**17)

@@ -47,7 +47,12 @@ def test_logits_and_decoding_match_the_reference(mixtral):
     bank = runs.weights(model)["decoder_block/experts/ffw_linear/kernel"]
     assert bank.addressable_shards[0].data.shape == (2, 2, 8, 48)
     (new,) = decoding.complete(
-        model._spec, model._how, model._params(), [IDS[0].tolist()], [-1], SamplingSettings(max_new_tokens=6)
+        model._model_config,
+        model._execution,
+        model._params(),
+        [IDS[0].tolist()],
+        [-1],
+        SamplingSettings(max_new_tokens=6),
     )
     assert new == reference.greedy(*reference.read_model(mixtral), IDS[0].tolist(), 6)
 
@@ -180,7 +185,7 @@ def test_mistakes(llama, gemma, mixtral, id_rows, tmp_path):
     with pytest.raises(UserError, match="no effect on a model without experts"):
         runs.train(llama, id_rows, tmp_path / "run", balance_weight=0.1)
     for model, top_k, message in (
-        (llama, 2, "has biases"),
+        (llama, 2, "have biases"),
         (mixtral, 2, "already"),
         (gemma, 5, "from 1 to 4"),
     ):

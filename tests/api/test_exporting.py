@@ -124,7 +124,7 @@ def test_an_edit_to_the_base_changes_nothing_in_a_run(llama, id_rows, tmp_path, 
     assert "config.json and tokenizer.json by now" in capsys.readouterr().err
     assert contents(run.export(tmp_path / "named", model=base)) == before
     reopened = open_model(str(run.path))
-    assert reopened.model_config.rope.theta == models.LLAMA["rope_theta"]
+    assert reopened.model_config.attentions[0].rope.theta == models.LLAMA["rope_theta"]
     assert reopened.tokenizer().encode_prompt("a") == prompt
     adapter = run.export(tmp_path / "peft", format="peft")
     named = json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]

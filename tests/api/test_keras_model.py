@@ -5,8 +5,7 @@ import pytest
 
 import tpu_tune
 from tests.support import models, reference, runs
-from tpu_tune.families import recognize
-from tpu_tune.model.block import rotations
+from tpu_tune.model.layers.rope import Rope
 
 IDS = np.random.default_rng(0).integers(0, models.VOCAB, (2, 20))
 
@@ -62,7 +61,7 @@ def test_a_packed_example_does_not_see_its_neighbours(llama):
 
 
 def test_rotary_positions_are_never_bfloat16(llama):
-    ((cos, _),) = rotations(recognize(models.LLAMA, "m")[1], jnp.array([[4097, 4098]]))
+    cos, _ = Rope(500.0).rotation(jnp.array([[4097, 4098]]), 8)
     np.testing.assert_allclose(cos[0, 0, :, 0], np.cos([4097, 4098]), atol=1e-5)
     # Attention depends on distances alone, and bfloat16 would round all these positions to a few values.
     model = tpu_tune.load(llama, dtype="bfloat16", simulate=1)

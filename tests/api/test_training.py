@@ -169,7 +169,7 @@ def test_a_chat_model_learns_its_answer_and_stops(gemma, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"lora_targets": "query,q_proj"}, "'q_proj' matches no kernel"),
+        ({"lora_targets": "query,qproj"}, "'qproj' matches no kernel.*q_proj"),
         ({"method": "full", "lora_rank": 4}, "--lora-rank has no effect"),
         ({"mesh": "fsdp=8", "simulate": 8, "batch_size": 4}, "multiple of 8"),
         ({"microbatch_size": 3}, "must divide --batch-size 8"),

@@ -110,6 +110,6 @@ def test_a_model_in_memory_stays_with_its_run(id_rows, tmp_path):
 
 def test_a_model_that_kerashub_cannot_hold(llama, id_rows, tmp_path):
     run = runs.train(llama, id_rows, tmp_path / "run", steps=1)
-    with pytest.raises(UserError, match=r"would differ in head_dim, attention_bias.*--format hf"):
+    with pytest.raises(UserError, match=r"would differ in mixer.head_dim, mixer.qkv_bias.*--format hf"):
         run.export(tmp_path / "out", format="keras-hub")
     assert not (tmp_path / "out").exists()

@@ -1,8 +1,12 @@
+import dataclasses
+
 import pytest
 
 from tests.support.models import GEMMA, LLAMA
 from tpu_tune import UserError
-from tpu_tune.families import recognize
+from tpu_tune.families import MODEL_TYPES, describe, recognize
+from tpu_tune.families.common.hf import with_rope_theta
+from tpu_tune.model.layers.rope import Rope, RopeScaling
 
 
 @pytest.mark.parametrize(
@@ -39,7 +43,7 @@ def test_fields_that_are_off_or_only_describe_are_accepted():
         "transformers_version": "4.42",
         "use_cache": True,
     }
-    assert recognize(LLAMA | extra, "model")[1].rope.theta == 500
+    assert recognize(LLAMA | extra, "model")[1].layers[0].mixer.rope == Rope(500)
 
 
 def test_both_spellings_of_rope_agree():
@@ -48,7 +52,7 @@ def test_both_spellings_of_rope_agree():
         "rope_parameters": scaling | {"rope_theta": 500}
     }
     model_config = recognize(newer, "model")[1]
-    assert (model_config.rope.theta, model_config.rope.scaling.factor) == (500, 2)
+    assert model_config.layers[0].mixer.rope == Rope(500, RopeScaling(2))
     assert model_config == recognize(LLAMA | {"rope_scaling": scaling}, "model")[1]
 
 
@@ -70,12 +74,44 @@ def test_both_spellings_of_gemma_3_agree():
     }
     model_config = recognize(sizes | older, "model")[1]
     assert model_config == recognize(sizes | newer, "model")[1]
-    assert (model_config.local, model_config.local_rope.theta, model_config.local_rope.scaling) == (
-        (True, True, False, True),
-        70,
-        None,
-    )
+    local, full = (8, Rope(70)), (None, Rope(900, RopeScaling(8)))
+    assert [(layer.mixer.window, layer.mixer.rope) for layer in model_config.layers] == [
+        local,
+        local,
+        full,
+        local,
+    ]
+    assert with_rope_theta(sizes | newer, model_config) == sizes | newer
+
+
+def test_a_single_rotation_is_repeated_in_the_older_spelling():
+    scaling = {"rope_type": "linear", "factor": 2.0}
+    config = LLAMA | {"rope_parameters": scaling | {"rope_theta": 70.0}}
+    repeated = with_rope_theta(config, recognize(config, "model")[1])
+    assert repeated == config | {"rope_theta": 70.0, "rope_scaling": scaling}
 
 
 def test_dropout_is_reported():
     assert recognize(LLAMA | {"attention_dropout": 0.1}, "model")[2] == ["attention_dropout = 0.1"]
+
+
+SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 7}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+QWEN_WINDOWS = SIZES | {"use_sliding_window": True, "max_window_layers": 3}
+OWN_FIELDS = {
+    "gemma3": {"text_config": SIZES},
+    "gpt_bigcode": {"vocab_size": 50, "n_embd": 32, "n_head": 4, "n_layer": 7},
+    "qwen2": QWEN_WINDOWS,
+    "qwen3": QWEN_WINDOWS,
+    "qwen3_moe": SIZES | {"decoder_sparse_step": 2, "mlp_only_layers": [3]},
+}
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_every_model_type_writes_what_it_read_and_can_repeat_layers(model_type):
+    config = {"model_type": model_type} | OWN_FIELDS.get(model_type, SIZES)
+    family, model, _ = recognize(config, "model")
+    assert recognize(describe(model, [model_type])[1], "model")[1] == model
+
+    deeper = dataclasses.replace(model, layers=model.layers[:5] + model.layers[2:])
+    assert recognize(family.with_layers(config, deeper), "model")[1] == deeper

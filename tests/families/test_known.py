@@ -1,9 +1,7 @@
-import math
-
 import pytest
 
-from tpu_tune.families.known import known_config
-from tpu_tune.model.config import weights
+from tpu_tune.families import hf_id, known_config
+from tpu_tune.model.weight_table import parameter_count
 
 
 @pytest.mark.parametrize(
@@ -27,11 +25,18 @@ from tpu_tune.model.config import weights
     ],
 )
 def test_built_in_sizes_give_the_published_parameter_count(name, parameters):
-    model_config = known_config(name)
-    assert (
-        sum(
-            math.prod(w.shape) * (model_config.layers if w.stacked else 1)
-            for w in weights(model_config).values()
-        )
-        == parameters
-    )
+    assert parameter_count(known_config(name)) == parameters
+
+
+@pytest.mark.parametrize(
+    ("handle", "expected"),
+    [
+        ("keras/gemma/keras/gemma_1.1_instruct_2b_en/4", "google/gemma-1.1-2b-it"),
+        ("keras/gemma3/keras/gemma3_1b", "google/gemma-3-1b-pt"),
+        ("keras/qwen/keras/qwen2.5_instruct_0.5b_en/1", "Qwen/Qwen2.5-0.5B-Instruct"),
+        ("keras/gemma3/keras/gemma3_4b_text/1", None),
+        ("someone/gemma/keras/gemma_2b_en/1", None),
+    ],
+)
+def test_official_presets_have_their_hugging_face_id(handle, expected):
+    assert hf_id(f"kaggle://{handle}") == expected

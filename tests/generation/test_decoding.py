@@ -12,7 +12,9 @@ PROMPTS = [[5, 9, 200], list(range(10, 50)), [7] * 12]
 
 def complete(model, prompts, stop_ids=(-1,), **sampling):
     settings = SamplingSettings(max_new_tokens=12, **sampling)
-    return decoding.complete(model._spec, model._how, runs.weights(model), prompts, stop_ids, settings)
+    return decoding.complete(
+        model._model_config, model._execution, runs.weights(model), prompts, stop_ids, settings
+    )
 
 
 @pytest.mark.parametrize(
@@ -33,7 +35,8 @@ def test_cached_equals_uncached(tmp_path, config, mesh):
 @pytest.mark.parametrize("mesh", ["fsdp=8", "model=8"])
 def test_even_one_prompts_cache_is_sharded(llama, mesh):
     model = tpu_tune.load(llama, mesh=mesh)
-    keys, _ = jax.jit(lambda: decoding.empty_cache(model._spec, model._how, 1, 512))()
+    (cache,) = jax.jit(lambda: decoding.empty_cache(model._model_config, model._execution, 1, 512))()
+    keys = cache["keys"]
     assert keys.addressable_shards[0].data.size == keys.size // 8
 
 

@@ -119,7 +119,7 @@ def test_refusals_come_before_the_weights(chatty, no_weights, tmp_path, row, set
 
 def test_a_cache_that_cannot_fit_is_refused_before_the_weights(no_weights, tmp_path):
     model = models.write_model(tmp_path / "long", models.LLAMA | {"max_position_embeddings": 2**40})
-    with pytest.raises(UserError, match=r"needs [\d.]+ GiB on each device for its key-value cache"):
+    with pytest.raises(UserError, match=r"needs [\d.]+ GiB on each device for its KV cache"):
         generate(model=model, prompt="Hi", max_new_tokens=2**39, simulate=1)
 
 

@@ -15,6 +15,7 @@ from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.objectives import OBJECTIVES
 from tpu_tune.objectives.base import Objective
+from tpu_tune.ops.sequence_layout import SequenceLayout
 from tpu_tune.train.evaluation import evaluate_batches
 from tpu_tune.train.step import train_step
 
@@ -37,7 +38,8 @@ class RewardWeighted(Objective):
         }
 
     def model_inputs(self, batch):
-        return batch["inputs"]
+        tokens, *layout = batch["inputs"]
+        return tokens, SequenceLayout(*layout)
 
     def normalizers(self, model, batch):
         is_answer = batch["answer"] >= 0

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.targets import CPU, SIMULATED_V5E
 from tpu_tune.ops import attention, cudnn, splash
+from tpu_tune.ops.sequence_layout import SequenceLayout
 from tpu_tune.sharding.mesh import make_mesh
 from tpu_tune.sharding.target import Target
 
@@ -31,6 +32,18 @@ def plain(query, key, value, segments, window, cap=None):
     return jax.nn.softmax(cap * jnp.tanh(scores / cap) if cap else scores, where=mask) @ value
 
 
+def layout_of(segments):
+    return SequenceLayout(np.indices(segments.shape)[1], segments)
+
+
+def on_mesh(mesh):
+    def run(*arrays, segments, window, cap):
+        layout = layout_of(segments)
+        return attention.attention(*arrays, layout=layout, mesh=mesh, target=CPU, windows=[window], cap=cap)
+
+    return run
+
+
 def assert_matches_plain(function, arrays, segments, window, cap=None):
     def with_gradients(f):
         @jax.jit
@@ -48,7 +61,7 @@ def assert_matches_plain(function, arrays, segments, window, cap=None):
 def test_few_kv_heads_on_eight_devices(heads, kv_heads):
     mesh = make_mesh({"model": 8}, jax.devices()).backend_mesh
     assert_matches_plain(
-        functools.partial(attention.attention, mesh=mesh, target=CPU),
+        on_mesh(mesh),
         *inputs(2, heads, kv_heads, 20, 8),
         None,
     )
@@ -57,9 +70,7 @@ def test_few_kv_heads_on_eight_devices(heads, kv_heads):
 @pytest.mark.parametrize("window", [None, 40])
 def test_long_rows(window):
     mesh = make_mesh({"fsdp": 2}, jax.devices()[:2]).backend_mesh
-    assert_matches_plain(
-        functools.partial(attention.attention, mesh=mesh, target=CPU), *inputs(2, 4, 2, 300, 8), window
-    )
+    assert_matches_plain(on_mesh(mesh), *inputs(2, 4, 2, 300, 8), window)
 
 
 @pytest.mark.parametrize(("window", "cap"), [(None, None), (40, 1.5)])
@@ -73,7 +84,11 @@ def test_what_cudnn_is_asked_for_is_the_same_attention(monkeypatch):
     monkeypatch.setattr(cudnn, "_SKIPS_MASK_GRADIENT", (0,))
     real = jax.nn.dot_product_attention
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *a, implementation, **k: real(*a, **k))
-    assert_matches_plain(lambda *a, cap, **k: attention._cudnn(*a, **k), *inputs(2, 4, 2, 21, 8), 7)
+    assert_matches_plain(
+        lambda *a, segments, window, cap: attention._cudnn(*a, layout_of(segments), window),
+        *inputs(2, 4, 2, 21, 8),
+        7,
+    )
 
 
 def test_cudnn_is_asked_for_no_gradient_of_its_mask(monkeypatch):
@@ -81,7 +96,7 @@ def test_cudnn_is_asked_for_no_gradient_of_its_mask(monkeypatch):
     monkeypatch.setattr(f"{JAX_CUDNN}.check_cudnn_version", lambda: 91300)
     monkeypatch.setattr(f"{JAX_CUDNN}.check_compute_capability", lambda _: True)
     arrays, segments = inputs(2, 4, 2, 22, 8)
-    gradient = jax.grad(lambda *a: attention._cudnn(*a, segments, None).sum(), (0, 1, 2))
+    gradient = jax.grad(lambda *a: attention._cudnn(*a, layout_of(segments), None).sum(), (0, 1, 2))
     program = jax.make_jaxpr(gradient)(*(array.astype(jnp.bfloat16) for array in arrays))
     (backward,) = (step for step in program.eqns if "attention_bwd" in step.primitive.name)
     assert [result.aval.shape for result in backward.outvars] == [(2, 22, n, 8) for n in (4, 2, 2)]

@@ -123,7 +123,12 @@ def test_cached_decoding_and_the_loss_follow_transformers(tmp_path, case):
     theirs, ours = saved.loaded(saved.save(tmp_path, case)), tpu_tune.load(tmp_path, simulate=2)
     prompts = [IDS[0, :9].tolist(), IDS[1, :14].tolist()]
     new = decoding.complete(
-        ours._spec, ours._how, ours._params(), prompts, [-1], SamplingSettings(max_new_tokens=12)
+        ours._model_config,
+        ours._execution,
+        ours._params(),
+        prompts,
+        [-1],
+        SamplingSettings(max_new_tokens=12),
     )
     for prompt, tokens in zip(prompts, new, strict=True):
         assert saved.logits(theirs, [prompt + tokens])[0, len(prompt) - 1 : -1].argmax(-1).tolist() == tokens

@@ -11,8 +11,8 @@ from tpu_tune import UserError
 from tpu_tune.config.commands import PlanSettings
 from tpu_tune.config.mesh_shape import every_axis
 from tpu_tune.config.parsing import parse
-from tpu_tune.families.known import known_config
-from tpu_tune.planning.cost import routing
+from tpu_tune.families import known_config
+from tpu_tune.planning import choices
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
 from tpu_tune.sharding.hardware import Slice, parse_slice, stand_in
@@ -37,7 +37,7 @@ def test_chunks_are_chosen_where_they_hide_traffic():
 
 @pytest.mark.parametrize("tpu", [Slice(stand_in("cpu", 2**30), 8), Slice(stand_in("gpu", 2**30), 8)])
 def test_without_a_tpu_there_is_one_choice(tpu):
-    assert routing.exchanges(tpu, every_axis({"expert": 8}), 8, None, None) == [("gather", 1)]
+    assert choices.exchanges(tpu, every_axis({"expert": 8}), 8, None, None) == [("gather", 1)]
 
 
 def test_two_levels_are_chosen_across_slices_and_refused_within_one():

@@ -4,7 +4,6 @@ This needs no libtpu. A change that adds work to a TPU's step, or loses one of i
 """
 
 import collections
-import dataclasses
 from typing import NamedTuple
 
 import pytest
@@ -13,8 +12,7 @@ from benchmarks.cases import FULL, QV, case
 from tests.support import models
 from tests.support.cases import slow
 from tests.support.lowered import work_of
-from tpu_tune.families import recognize
-from tpu_tune.families.known import known_config
+from tpu_tune.families import known_config, recognize
 from tpu_tune.moe.experts import Experts
 from tpu_tune.planning.search import ranked
 from tpu_tune.sharding.hardware import parse_slice
@@ -199,7 +197,7 @@ def test_mixtral_in_full_on_two_pods():
 )
 def test_every_generation_lowers_a_step_with_all_its_kernels(tpu, slices, exchange):
     config = models.MIXTRAL | {"hidden_size": 256, "head_dim": 128, "intermediate_size": 256}
-    model_config = dataclasses.replace(recognize(config, "mixtral")[1], experts=Experts(8, 4))
+    model_config = recognize(config, "mixtral")[1].with_experts(Experts(8, 4))
     devices = parse_slice(tpu, slices).all_devices
     execution = {"slices": slices, "exchange": exchange, "exchange_chunks": 1}
     chosen, work = lowered(

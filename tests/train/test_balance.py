@@ -9,7 +9,8 @@ from tpu_tune.api.auto_config import AutoConfig
 from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings
-from tpu_tune.model.config import EMBEDDINGS, ROUTER
+from tpu_tune.model.layers.moe import ROUTER
+from tpu_tune.model.weight_table import EMBEDDINGS
 
 ROWS = models.random_examples(8)
 BEFORE = np.array([[40, 0, 3, 9, 21, 1, 6, 0], [2, 2, 30, 5, 0, 11, 10, 20]], np.int32)

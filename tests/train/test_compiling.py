@@ -5,8 +5,7 @@ import pytest
 
 from benchmarks.cases import case
 from tests.support import models
-from tpu_tune.families import recognize
-from tpu_tune.families.known import known_config
+from tpu_tune.families import known_config, recognize
 from tpu_tune.ops.tuning import compiler_options
 from tpu_tune.planning.search import ranked
 from tpu_tune.sharding.hardware import parse_slice

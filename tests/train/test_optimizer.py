@@ -1,9 +1,12 @@
+import functools
+
 import jax
 import numpy as np
 import optax
 import pytest
 
 from tpu_tune.checkpoints.runs.state import TrainState
+from tpu_tune.model.weight import Role, Weight
 from tpu_tune.train.optimizer import AdamW, learning_rates
 
 
@@ -22,12 +25,13 @@ def test_schedules_by_hand(schedule, after_warmup):
 
 
 def test_adamw_by_hand_with_clipping_and_no_decay_on_norms_or_biases():
-    paths = ("a/kernel", "a/bias", "norm/scale")
+    roles = {"a/kernel": Role.PROJECTION, "a/bias": Role.BIAS, "norm/scale": Role.SCALE}
+    paths, decays = tuple(roles), {path: Weight.of(path, role).decays for path, role in roles.items()}
     zeros = dict.fromkeys(paths, np.float32(0))
     state = TrainState(np.int32(0), dict.fromkeys(paths, np.float32(2)), zeros, zeros)
     weights, mu, nu = np.full(3, 2.0), 0, 0
     for step, gradient in enumerate(np.array([[3, 4, 0], [0.1, -0.2, 0.3]], "f"), start=1):
-        state = jax.jit(AdamW(0.5, 1.0, "float32").update)(
+        state = jax.jit(functools.partial(AdamW(0.5, 1.0, "float32").update, decays=decays))(
             state, dict(zip(paths, gradient, strict=True)), 0.1
         )
         clipped = gradient / max(1, np.linalg.norm(gradient))
@@ -47,7 +51,9 @@ def test_bfloat16_moments_keep_learning():
     def losses(moments):
         def step(state, x):
             loss, gradients = jax.value_and_grad(loss_of)(state.weights, x)
-            return AdamW(0.01, 1.0, moments).update(state, gradients, 1e-3), loss
+            return AdamW(0.01, 1.0, moments).update(
+                state, gradients, 1e-3, dict.fromkeys(gradients, True)
+            ), loss
 
         zeros = {"kernel": jax.numpy.zeros((32, 16), moments)}
         state = TrainState(np.int32(0), {"kernel": np.zeros((32, 16), "f")}, zeros, zeros)

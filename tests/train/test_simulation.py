@@ -54,13 +54,15 @@ def settings_for(**settings):
 def one_step(job, stored):
     """The loss, the gradients, and the program's text. No adapter starts at zero, which would hide half."""
     weights, random = (
-        stored.load(job.model_config, job.trained, order=job.block_order),
+        stored.load(job.model_config, job.trained, order=job.execution.stack_order),
         np.random.default_rng(1),
     )
     for path in sorted(path for path in weights if "lora" in path):
-        values = random.normal(0, 0.05, weights[path].shape).astype("f")[job.block_order]
+        values = random.normal(0, 0.05, weights[path].shape).astype("f")[
+            job.execution.stack_order(len(weights[path]))
+        ]
         weights[path] = jax.device_put(values, weights[path].sharding)
-    frozen = stored.load(job.model_config, job.frozen, order=job.block_order)
+    frozen = stored.load(job.model_config, job.frozen, order=job.execution.stack_order)
     for path, like in job.slots.items():
         frozen[path] = jax.device_put(np.indices(like.shape, "int32")[1], like.sharding)
     step = job.compile()

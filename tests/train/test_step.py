@@ -8,8 +8,9 @@ from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.data.batching.batches import Batch
-from tpu_tune.model.config import BLOCK, MTP, MTP_JOIN
+from tpu_tune.model.weight_table import MTP_JOIN
 
+MTP = "decoder_block_mtp/"
 ROWS = models.random_examples(8)
 
 
@@ -108,7 +109,7 @@ def test_the_multi_token_loss_matches_the_reference(llama):
     block = dict(tensors)
     for entry in stored.source.storage:
         if entry.parts[0].stacked:
-            block[entry.names(0)[0]] = entry.tensors([own[entry.parts[0].path.replace(BLOCK, MTP)]])[0]
+            block[entry.names(0)[0]] = entry.tensors([own[MTP + entry.parts[0].name]])[0]
     losses = []
     for row in ROWS:
         hidden = reference.logits(config, tensors | {"lm_head.weight": np.eye(48)}, row["input_ids"])[:-2]

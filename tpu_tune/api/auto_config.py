@@ -63,9 +63,8 @@ class AutoConfig:
 
     def announce(self) -> None:
         job, target = self.job, self._target
-        kernel, reason = choose_kernel(
-            target, job.execution.dtype, job.model_config.head_dim, job.model_config.attention_cap
-        )
+        attention = job.model_config.attentions[0]
+        kernel, reason = choose_kernel(target, job.execution.dtype, attention.head_dim, attention.soft_cap)
         trained = sum(math.prod(weight.shape) for weight in job.trained.values())
         say(f"Training {trained:,} parameters on {target} in {job.execution.dtype}.")
         say(job.layout.summary())

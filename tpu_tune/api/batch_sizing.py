@@ -52,7 +52,7 @@ def row_lengths(given: BatchSettings, model_config: ModelConfig, corpora: Sequen
         return [usual]
     limit = f"the model has {model_config.max_positions:,} positions"
     fix = "Shorten them"
-    if model_config.rope:
+    if not model_config.learned_positions:
         fix += ", or go past the positions with a longer --seq-len"
     sizing.require_room(corpora, model_config.max_positions, limit, fix)
     return sizing.row_lengths(corpora, model_config.max_positions)

@@ -16,7 +16,7 @@ from tpu_tune.config.commands import ExportSettings
 from tpu_tune.config.parsing import PathLike, parse
 from tpu_tune.console.display import say
 from tpu_tune.errors import UserError
-from tpu_tune.presets.twins import twin
+from tpu_tune.families import hf_id
 from tpu_tune.sharding import hosts
 from tpu_tune.storage.folders import cache_folder, whole_or_nothing
 from tpu_tune.storage.places import Place
@@ -127,7 +127,7 @@ def _hub_id(stored: StoredModel) -> tuple[str | None, str | None]:
     """The pretrained model's name and revision on the Hugging Face Hub, for transformers."""
     source = stored.source
     if not isinstance(source, HfSource):
-        return twin(source.name), None
+        return hf_id(source.name), None
     if source.location.revision:
         return source.name, source.location.revision
     *_, repository, snapshots, commit = ("", "", *source.location.folder.parts)

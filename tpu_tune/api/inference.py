@@ -19,7 +19,7 @@ from tpu_tune.data.batching.sizing import step_sizes, with_least_padding
 from tpu_tune.data.sources import python_objects
 from tpu_tune.data.sources.source import require_data
 from tpu_tune.errors import UserError
-from tpu_tune.model.forward import Execution
+from tpu_tune.model.execution import Execution
 from tpu_tune.model.variables import lay_out
 from tpu_tune.objectives import DEFAULT_OBJECTIVE, OBJECTIVES
 from tpu_tune.sharding import hosts

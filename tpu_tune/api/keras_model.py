@@ -13,11 +13,12 @@ from tpu_tune.data.chat.prompts import from_python, is_chat
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
 from tpu_tune.generation.engine import Generation
 from tpu_tune.model import forward
-from tpu_tune.model.block import Params
-from tpu_tune.model.config import ModelConfig, quantized_paths, weights
-from tpu_tune.model.forward import Execution
-from tpu_tune.model.variables import trained_paths
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.execution import Execution
+from tpu_tune.model.weight import Params
+from tpu_tune.model.weight_table import quantized_paths, trained_paths, weights
 from tpu_tune.ops.quantized import SCALES
+from tpu_tune.ops.sequence_layout import SequenceLayout
 
 
 class Part(keras.layers.Layer):
@@ -50,7 +51,7 @@ class Decoder(keras.Model):
         tokenizer: Callable[[], Tokenizer],
     ) -> None:
         super().__init__(name="decoder")
-        self._spec, self._how, self._tokenizer = model_config, execution, tokenizer
+        self._model_config, self._execution, self._tokenizer = model_config, execution, tokenizer
         self._shardings = {path: array.sharding for path, array in params.items()}
         trained = trained_paths(model_config)
         # Keras has no 4-bit variables, so quantized kernels are held beside its own.
@@ -73,10 +74,12 @@ class Decoder(keras.Model):
             raise ValueError(f"Give token_ids, and optionally positions and segment_ids, not {list(given)}.")
         tokens = jnp.asarray(given["token_ids"], jnp.int32)
         if "positions" not in given:
-            self._spec.require_positions(tokens.shape[1], "Give shorter rows.")
+            self._model_config.require_positions(tokens.shape[1], "Give shorter rows.")
         positions = given.get("positions", jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape))
         segments = given.get("segment_ids", jnp.zeros_like(tokens)) + 1  # Inside, 0 would mean padding.
-        return _logits(self._spec, self._how, self._params(), tokens, positions, segments)
+        return _logits(
+            self._model_config, self._execution, self._params(), tokens, SequenceLayout(positions, segments)
+        )
 
     def generate(self, prompts: str | Mapping[str, Any] | Sequence[Any], **settings: Any) -> Any:
         """The completion of a prompt, or a list of them for a list.
@@ -93,7 +96,9 @@ class Decoder(keras.Model):
             asked = [from_python(prompts, "The prompt", template)]
         else:
             asked = [from_python(value, f"prompts[{n}]", template) for n, value in enumerate(prompts)]
-        completions = Generation(self._spec, self._how, params, tokenizer, asked, sampling).run(params)
+        completions = Generation(self._model_config, self._execution, params, tokenizer, asked, sampling).run(
+            params
+        )
         return completions[0] if is_single else completions
 
     def _params(self) -> Params:
@@ -104,7 +109,8 @@ class Decoder(keras.Model):
 
 
 @jax.jit(static_argnums=(0, 1))
-def _logits(model_config: ModelConfig, execution: Execution, params: Params, *inputs: jax.Array) -> jax.Array:
-    return forward.logits(
-        model_config, params, forward.hidden_states(model_config, execution, params, *inputs)[0]
-    )
+def _logits(
+    model_config: ModelConfig, execution: Execution, params: Params, tokens: jax.Array, layout: SequenceLayout
+) -> jax.Array:
+    hidden, _ = forward.hidden_states(model_config, execution, params, tokens, layout)
+    return forward.logits(model_config, params, hidden)

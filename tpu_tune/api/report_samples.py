@@ -19,7 +19,7 @@ from tpu_tune.data.batching.corpus import Corpus
 from tpu_tune.data.formats.dataset_format import NO_LOSS
 from tpu_tune.errors import UserError
 from tpu_tune.generation import decoding
-from tpu_tune.model.config import weights
+from tpu_tune.model.weight_table import parameter_count
 from tpu_tune.reporting.run_summary import Sample
 from tpu_tune.sharding.devices import find_devices
 from tpu_tune.storage.folders import remembered
@@ -34,8 +34,7 @@ _MOST_WEIGHTS_ON_CPU = 1.5e9
 def samples_of(folder: RunFolder, given: ReportSettings) -> tuple[list[Sample], str]:
     """The samples, and a sentence on how they were made."""
     tuned = open_run(folder)
-    config = tuned.model_config
-    size = sum(np.prod(w.shape) * (config.layers if w.stacked else 1) for w in weights(config).values())
+    size = parameter_count(tuned.model_config)
     if not given.samples and size > _MOST_WEIGHTS_ON_CPU and find_devices(given.device)[0].platform == "cpu":
         raise UserError("The model is large for a CPU. Give --samples 3 to run it anyway, or --device tpu.")
     count = given.samples or _USUAL_COUNT

@@ -12,9 +12,9 @@ from tpu_tune.api.keras_model import Decoder
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.stored import Source, StoredModel, open_run
 from tpu_tune.config.parsing import PathLike
-from tpu_tune.model.block import Params
-from tpu_tune.model.config import MTP
 from tpu_tune.model.variables import lay_out
+from tpu_tune.model.weight import Params
+from tpu_tune.model.weight_table import weights
 from tpu_tune.train.step import Job
 
 if TYPE_CHECKING:
@@ -50,7 +50,10 @@ class Run:
         execution = dataclasses.replace(self._job.for_inference, pipeline=None)
         if self._job.execution.pipeline:
             layout = lay_out(config, layout.rules, layout.mesh, execution.dtype, training=False)
-        wanted = {path: like for path, like in layout.arrays.items() if not path.startswith(MTP)}
+        multi_token = [
+            path for path, weight in weights(self._job.model_config).items() if weight.is_multi_token
+        ]
+        wanted = {path: like for path, like in layout.arrays.items() if path not in multi_token}
         held = wanted.keys() & self._weights.keys()
         params = {path: jax.device_put(self._weights[path], wanted[path].sharding) for path in sorted(held)}
         params |= stored.load(config, {path: like for path, like in wanted.items() if path not in held})

@@ -18,8 +18,8 @@ from tpu_tune.config.settings import TrainSettings
 from tpu_tune.console.display import say
 from tpu_tune.data.sources import python_objects
 from tpu_tune.errors import UserError
-from tpu_tune.model.block import Params
-from tpu_tune.planning.cost.routing import move_cost
+from tpu_tune.model.weight import Params
+from tpu_tune.planning.cost.timing import move_cost
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import find_devices
 from tpu_tune.train.callbacks.trackers import require_trackers
@@ -80,7 +80,7 @@ def _train(setup: TrainingSetup, deadline: float | None, check_owner: Callable[[
 
     say("Loading the weights.")
     load = functools.partial(
-        setup.stored.load, job.model_config, seed=setup.settings.seed, order=job.block_order
+        setup.stored.load, job.model_config, seed=setup.settings.seed, order=job.execution.stack_order
     )
     with hosts.together():
         frozen = load(job.frozen)

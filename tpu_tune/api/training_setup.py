@@ -19,7 +19,7 @@ from tpu_tune.console.display import warn
 from tpu_tune.data.batching.sizing import require_room
 from tpu_tune.data.sources.source import full_name, require_data
 from tpu_tune.errors import UserError
-from tpu_tune.model.config import lora_targets
+from tpu_tune.model.weight_table import lora_targets
 from tpu_tune.planning.search import ranked
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import find_target
@@ -32,7 +32,7 @@ from tpu_tune.train.resume import find_resume_state
 
 
 def normalized(settings: TrainSettings) -> TrainSettings:
-    """Checks the files, and spells paths and targets in one way, so that a later command compares equal."""
+    """Checks the files, and spells paths in one way, so that a later command compares equal."""
     changed: dict[str, Any] = {"output": Place.of(settings.output).name}
     for name in setting_names(TrainSettings, reads="data"):
         if names := getattr(settings, name):
@@ -47,8 +47,6 @@ def normalized(settings: TrainSettings) -> TrainSettings:
                     changed[name] = str(path.resolve())
     if changed.get("model", settings.model) == changed["output"]:
         raise UserError("--model and --output are the same folder. Choose a new --output.")
-    if settings.lora_targets:
-        changed["lora_targets"] = lora_targets(settings.lora_targets)
     return dataclasses.replace(settings, **changed)
 
 
@@ -63,7 +61,9 @@ class TrainingSetup:
         self.resume = find_resume_state(folder, given)
         may_skip_examples = bool(given.seq_len)
         if self.resume:
-            given, stored = self.resume.continued_settings(given), self.resume.open_model(given)
+            stored = self.resume.open_model(given)
+            targets = given.lora_targets and lora_targets(given.lora_targets, stored.model_config)
+            given = self.resume.continued_settings(dataclasses.replace(given, lora_targets=targets))
         else:
             stored = open_model(given.model, given.checkpoint, given.use_ema)
         self.keeps_source = self.resume.record.source == RunFolder.OWN_SOURCE if self.resume else is_in_memory

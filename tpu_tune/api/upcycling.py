@@ -30,7 +30,7 @@ def grow(model: Any, output: PathLike, **settings: Any) -> Path:
         if quantized := stored.model_config.quantize:
             say(f"The run's adapters are merged into the original weights, not their {quantized} copy.")
         # Merged adapters, tuned weights and Gemma's norms plus 1 would all be rounded in a 16-bit type.
-        is_changed = stored.tuned or stored.adapters or (given.experts and stored.model_config.norm_offset)
+        is_changed = stored.tuned or stored.adapters or (given.experts and stored.model_config.norm.offset)
         dtype = given.dtype or ("float32" if is_changed else stored.source.dtype)
         read = functools.partial(stored.read_merged, dtype=dtype)
         if given.experts:

@@ -3,7 +3,7 @@
 import dataclasses
 import datetime
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,8 +29,11 @@ from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
 from tpu_tune.errors import UserError
 from tpu_tune.model import lora, multi_token
-from tpu_tune.model.config import MTP, ROUTER_BIAS, Lora, ModelConfig, Weight, weights
-from tpu_tune.model.variables import trained_paths
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.layers.moe import ROUTER_BIAS
+from tpu_tune.model.lora import Lora
+from tpu_tune.model.weight import Weight
+from tpu_tune.model.weight_table import trained_paths, weights
 from tpu_tune.ops.quantized import SCALES, Lazy
 from tpu_tune.storage.files import read_json
 from tpu_tune.storage.folders import key_of
@@ -109,29 +112,29 @@ class StoredModel:
 
     def read_merged(self, weight: Weight, dtype: str) -> Iterable[np.ndarray]:
         """As `read_for`, with a kernel's adapters added to it."""
-        table, kernels = weights(self.model_config), self.read_for(weight, dtype)
-        if not (self.model_config.lora and weight.name == "kernel" and f"{weight.layer}/lora_a" in table):
+        adapters, kernels = self.model_config.lora, self.read_for(weight, dtype)
+        if not (adapters and adapters.adapts(weight)):
             return kernels
-        a, b = (self.read(table[f"{weight.layer}/{name}"]) for name in ("lora_a", "lora_b"))
-        scale = self.model_config.lora.scale
+        a, b = map(self.read, weight.adapters(adapters.rank))
+        scale = adapters.scale
         merged = (lora.merged(weight, *parts, scale=scale) for parts in zip(kernels, a, b, strict=True))
-        return rounding.stochastically(merged, dtype, f"{weight.layer}/merged")
+        return rounding.stochastically(merged, dtype, f"{weight.prefix}/{weight.module}/merged")
 
     def load(
         self,
         model_config: ModelConfig,
         targets: Mapping[str, jax.ShapeDtypeStruct],
         seed: int = 0,
-        order: np.ndarray | None = None,
+        order: Callable[[int], np.ndarray] | None = None,
     ) -> dict[str, jax.Array]:
-        """The `targets` of a model of `spec`, on their devices, with the blocks in `order`.
+        """The `targets` of a model of `spec`, on their devices, with each stack in `order(its rows)`.
 
         Stored adapters are merged if `spec` has none. Adapters that are not stored start anew from `seed`.
         """
         table = weights(model_config)
 
         def blocks(weight: Weight) -> Iterable[np.ndarray]:
-            if weight.path.startswith(MTP):
+            if weight.is_multi_token:
                 trained = (
                     (self.adapters or self.tuned)
                     if self.run_settings and self.run_settings.mtp_weight
@@ -143,9 +146,9 @@ class StoredModel:
                     else [multi_token.initial_weight(model_config, weight, seed)]
                 )
             if weight.is_adapter and not self.adapters:
-                return lora.initial_adapter(weight, model_config.layers, seed)
+                return lora.initial_adapter(weight, seed)
             if weight.path == ROUTER_BIAS and ROUTER_BIAS not in weights(self.model_config):
-                return np.zeros((model_config.layers, *weight.shape))
+                return np.zeros(weight.array_shape)
             is_quantized = weight.path + SCALES in targets
             dtype = "float32" if is_quantized else targets[weight.path].dtype.name
             return self.read_for(weight, dtype) if model_config.lora else self.read_merged(weight, dtype)
@@ -156,7 +159,7 @@ class StoredModel:
                 continue  # Scales come with their kernel.
             stored = list(blocks(table[path]))
             if order is not None and table[path].stacked:
-                stored = [stored[block] for block in order]
+                stored = [stored[block] for block in order(len(stored))]
             if path + SCALES not in targets:
                 arrays[path] = place(stored, target)
                 continue
@@ -287,16 +290,18 @@ def _as_trained_with(location: Location, folder: RunFolder, record: RunRecord) -
 
 def tuned_config(model_config: ModelConfig, settings: MethodSettings) -> ModelConfig:
     """`spec` with the adapters and the routing of settings whose defaults have been filled in."""
-    experts = model_config.experts and dataclasses.replace(
-        model_config.experts,
-        balance_weight=settings.balance_weight or 0.0,
-        z_weight=settings.router_z_weight or 0.0,
-        bias_rate=settings.router_bias_rate or 0.0,
-    )
+    if model_config.experts:
+        routing = dataclasses.replace(
+            model_config.experts,
+            balance_weight=settings.balance_weight or 0.0,
+            z_weight=settings.router_z_weight or 0.0,
+            bias_rate=settings.router_bias_rate or 0.0,
+        )
+        model_config = model_config.with_experts(routing)
     model_config = dataclasses.replace(
-        model_config, lora=_lora(settings), experts=experts, mtp_weight=settings.mtp_weight or 0.0
+        model_config, lora=_lora(settings), mtp_weight=settings.mtp_weight or 0.0
     )
-    if model_config.rope:  # A run with longer rows has trained those positions too.
+    if not model_config.learned_positions:  # A run with longer rows has trained those positions too.
         trained_at = getattr(settings, "seq_len", None) or 0
         model_config = dataclasses.replace(
             model_config, max_positions=max(model_config.max_positions, trained_at)

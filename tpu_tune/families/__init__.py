@@ -1,6 +1,11 @@
-"""Model families. Each is its config in both directions and a table of weight names, not another model."""
+"""Model families: one file each, with its Hugging Face form, its KerasHub form and its known sizes.
 
-from collections.abc import Sequence
+A family composes the layers of `model/layers/` and names their tensors. It has no model code of its own.
+"""
+
+import dataclasses
+import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from tpu_tune.errors import UserError
@@ -18,64 +23,138 @@ from tpu_tune.families import (
     qwen3,
     qwen3_moe,
 )
-from tpu_tune.families.config import Config
-from tpu_tune.families.family import Family
+from tpu_tune.families.common.config_reader import ConfigReader
+from tpu_tune.families.common.hf import HfFamily
+from tpu_tune.families.common.preset import KerasHubFamily, serialized
 from tpu_tune.model.config import ModelConfig, differences
 
-# A model that several can hold is written as the first of them.
-FAMILIES = {
-    "gemma": gemma.FAMILY,
-    "llama": llama.FAMILY,
-    "mistral": mistral.FAMILY,
-    "gemma2": gemma2.FAMILY,
-    "gemma3_text": gemma3.TEXT,
-    "gemma3": gemma3.MULTIMODAL,
-    "qwen2": qwen2.FAMILY,
-    "qwen3": qwen3.FAMILY,
-    "granite": granite.FAMILY,
-    "gpt_bigcode": gpt_bigcode.FAMILY,
-    "mixtral": mixtral.FAMILY,
-    "granitemoe": granite_moe.FAMILY,
-    "qwen3_moe": qwen3_moe.FAMILY,
+# A model that several model types can hold is written as the first of them.
+FAMILIES = (
+    gemma.FAMILY,
+    llama.FAMILY,
+    mistral.FAMILY,
+    gemma2.FAMILY,
+    gemma3.FAMILY,
+    qwen2.FAMILY,
+    qwen3.FAMILY,
+    granite.FAMILY,
+    gpt_bigcode.FAMILY,
+    mixtral.FAMILY,
+    granite_moe.FAMILY,
+    qwen3_moe.FAMILY,
+)
+
+MODEL_TYPES = {form.model_type: form for family in FAMILIES for form in family.hf}
+BACKBONES = {
+    form.backbone: form
+    for form in sorted(
+        (form for family in FAMILIES for form in family.keras_hub),
+        key=lambda form: form.backbone.removesuffix("Backbone"),
+    )
 }
+"""In alphabetical order, with Llama before Llama3."""
+TOKENIZER_CLASSES = {name: kind for form in BACKBONES.values() for name, kind in form.tokenizers.items()}
 
 
-def recognize(config: dict[str, Any], model: str) -> tuple[Family, ModelConfig, list[str]]:
-    """The family and spec of a Hugging Face `config.json`, and the dropout that it asks for."""
-    kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
+def recognize(config: dict[str, Any], name: str) -> tuple[HfFamily, ModelConfig, list[str]]:
+    """The form and the model of a Hugging Face `config.json`, and the dropout that it asks for."""
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in MODEL_TYPES:
         raise UserError(
-            f"{model} has the model type {kind!r}. tpu-tune knows: {', '.join(sorted(FAMILIES))}."
+            f"{name} has the model type {model_type!r}. tpu-tune knows: {', '.join(sorted(MODEL_TYPES))}."
         )
-    family, reader = FAMILIES[kind], Config(config, f"config.json of {model}")
-    names = reader.get("architectures") or []
-    if not isinstance(names, list) or not all(
-        n == family.architecture or str(n).endswith("ForCausalLM") for n in names
+    form, reader = MODEL_TYPES[model_type], ConfigReader(config, f"config.json of {name}")
+    classes = reader.get("architectures") or []
+    if not isinstance(classes, list) or not all(
+        each == form.architecture or str(each).endswith("ForCausalLM") for each in classes
     ):
         reader.refuse("architectures", "tpu-tune tunes causal language models only")
-    model_config = family.read_spec(reader)
+    model = form.read_config(reader)
     reader.refuse_unread()
-    return family, model_config, reader.dropouts()
+    return form, model, reader.dropouts()
 
 
 def describe(
-    model_config: ModelConfig, kinds: Sequence[str] = tuple(FAMILIES)
-) -> tuple[Family, dict[str, Any]]:
-    """The first of the model types `kinds` that can hold `spec`, and its `config.json`."""
+    model: ModelConfig, model_types: Sequence[str] = tuple(MODEL_TYPES)
+) -> tuple[HfFamily, dict[str, Any]]:
+    """The first of `model_types` that can hold `model`, and its `config.json`."""
     lost = {}
-    for kind in kinds:
-        family = FAMILIES[kind]
-        config = {
-            "architectures": [family.architecture],
-            "model_type": kind,
-            **family.write_config(model_config),
-        }
+    for model_type in model_types:
+        form = MODEL_TYPES[model_type]
+        config = {"architectures": [form.architecture], "model_type": model_type, **form.write_config(model)}
         try:
-            lost[kind] = differences(model_config, recognize(config, kind)[1])
+            _, read_back, _ = recognize(config, model_type)
         except UserError:
             continue
-        if not lost[kind]:
-            return family, config
-    nearest = min(lost, key=lambda kind: len(lost[kind]), default=None)
+        lost[model_type] = differences(model, read_back)
+        if not lost[model_type]:
+            return form, config
+    nearest = min(lost, key=lambda model_type: len(lost[model_type]), default=None)
     reason = f" The nearest, {nearest}, differs in: {', '.join(lost[nearest])}." if nearest else ""
     raise UserError(f"No model type of transformers can hold this model.{reason}")
+
+
+def recognize_preset(config: dict[str, Any], name: str) -> tuple[KerasHubFamily, ModelConfig, list[str]]:
+    """The form and the model of a preset's `config.json`, and the dropout that it asks for."""
+    backbone, fields = config.get("class_name"), config.get("config")
+    if not isinstance(backbone, str) or backbone not in BACKBONES or not isinstance(fields, dict):
+        raise UserError(
+            f"{name} is a preset of the class {backbone!r}. tpu-tune knows: {', '.join(BACKBONES)}."
+        )
+    form, reader = BACKBONES[backbone], ConfigReader(fields, f"config.json of {name}")
+    reader.allow("name|trainable")
+    if any(word in str(fields.get("dtype")) for word in ("Quantized", "DTypePolicyMap", "_from_")):
+        reader.refuse("dtype", "the preset is quantized. Use one that is not")
+    model = form.read_config(reader)
+    reader.refuse_unread()
+    return form, model, reader.dropouts()
+
+
+def describe_preset(
+    model: ModelConfig, model_type: str, tokenizers: Collection[str]
+) -> tuple[KerasHubFamily, ModelConfig, dict[str, Any]]:
+    """A backbone that can hold `model`, the model as it holds it, and its `config.json`.
+
+    The backbones of `model_type` go first, and then those with a class among `tokenizers`. A backbone that
+    cannot tie its head gets a copy of the embeddings.
+    """
+
+    def distance(form: KerasHubFamily) -> tuple[bool, bool]:
+        return model_type not in form.model_types, set(form.tokenizers).isdisjoint(tokenizers)
+
+    forms, lost = sorted(BACKBONES.values(), key=distance), {}
+    for form in forms:
+        config = serialized(form.backbone, form.write_config(model))
+        _, read_back, _ = recognize_preset(config, form.backbone)
+        wanted = model if read_back.tied_head else dataclasses.replace(model, tied_head=False)
+        lost[form.backbone] = differences(wanted, read_back)
+        if not lost[form.backbone]:
+            return form, read_back, config
+    nearest = forms[0]
+    if model_type in nearest.model_types:
+        reason = f"{nearest.backbone} would differ in {', '.join(lost[nearest.backbone])}"
+    else:
+        reason = f"it has no {model_type}"
+    raise UserError(f"KerasHub cannot hold this model: {reason}. Use --format hf.")
+
+
+def known_config(name: str) -> ModelConfig | None:
+    """The built-in sizes for a preset's name or a Hub id."""
+    for family in FAMILIES:
+        for pattern, model in family.known_sizes.items():
+            if re.fullmatch(pattern, name, re.I):
+                return model
+    return None
+
+
+def official_preset(handle: str) -> str | None:
+    """The preset's name, if Keras itself publishes this Kaggle handle."""
+    found = re.fullmatch(r"kaggle://keras/[^/]+/keras/([^/]+)(/\d+)?", handle, re.I)
+    return found[1] if found else None
+
+
+def hf_id(handle: str) -> str | None:
+    """Hugging Face's id for the model that an official preset holds."""
+    name = official_preset(handle) or ""
+    ids = (series.of(name) for family in FAMILIES for series in family.hf_ids)
+    return next(filter(None, ids), None)

@@ -1,29 +1,40 @@
-"""GraniteMoe: Granite's form, with all of a block's experts in two tensors.
+"""GraniteMoe: Granite's form, with all of a layer's experts in two tensors.
 
 It takes the top logits and then their softmax, which is the same as renormalizing the top of the softmax.
 """
 
 from typing import Any
 
-from tpu_tune.families import granite, llama
-from tpu_tune.families.config import Config, experts_fields
-from tpu_tune.families.family import Family
+from tpu_tune.families import granite
+from tpu_tune.families.common import hf
+from tpu_tune.families.common.config_reader import ConfigReader
+from tpu_tune.families.common.family import Family
+from tpu_tune.families.common.layers import as_experts
 from tpu_tune.model.config import ModelConfig
 
-_MODULES = llama.MODULES | {
-    "decoder_block/router": "model.layers.{}.block_sparse_moe.router.layer",
-    "decoder_block/experts/ffw_gating": "model.layers.{}.block_sparse_moe.input_linear",
-    "decoder_block/experts/ffw_gating_2": "model.layers.{}.block_sparse_moe.input_linear",
-    "decoder_block/experts/ffw_linear": "model.layers.{}.block_sparse_moe.output_linear",
+
+def _read_hf(config: ConfigReader) -> ModelConfig:
+    moe = as_experts(hf.read_mlp(config), hf.read_experts(config, count=8, top_k=2))
+    return granite.read_hf_model(config, moe)
+
+
+def _write_hf(model: ModelConfig) -> dict[str, Any]:
+    return granite.write_hf(model) | hf.write_experts(model) | {"mlp_bias": False}
+
+
+_HF_MODULES = hf.MODULES | {
+    "router": "model.layers.{}.block_sparse_moe.router.layer",
+    "experts/ffw_gating": "model.layers.{}.block_sparse_moe.input_linear",
+    "experts/ffw_gating_2": "model.layers.{}.block_sparse_moe.input_linear",
+    "experts/ffw_linear": "model.layers.{}.block_sparse_moe.output_linear",
 }
+_HF = hf.HfFamily(
+    model_type="granitemoe",
+    architecture="GraniteMoeForCausalLM",
+    read_config=_read_hf,
+    write_config=_write_hf,
+    modules=_HF_MODULES,
+    experts_module="block_sparse_moe.experts",
+)
 
-
-def _read_spec(config: Config) -> ModelConfig:
-    return ModelConfig(**granite.common_fields(config), experts=config.experts(count=8, top_k=2))
-
-
-def _write_config(model_config: ModelConfig) -> dict[str, Any]:
-    return granite.write_config(model_config) | experts_fields(model_config.experts) | {"mlp_bias": False}
-
-
-FAMILY = Family("GraniteMoeForCausalLM", _read_spec, _write_config, _MODULES, "block_sparse_moe.experts")
+FAMILY = Family(hf=(_HF,))

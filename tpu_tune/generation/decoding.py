@@ -1,4 +1,4 @@
-"""Generation with a sharded key-value cache.
+"""Generation with a sharded KV cache.
 
 Prompts are padded on the left, so every row writes the same cache slot. They are read in fixed pieces,
 and lengths and sampling settings are arguments: one program serves all prompts that fit its cache.
@@ -18,19 +18,18 @@ from jax.sharding import NamedSharding
 from tpu_tune.config.settings import SamplingSettings
 from tpu_tune.console.progress_bar import ProgressBar
 from tpu_tune.model import forward
-from tpu_tune.model.block import Context, Params, block, rotations
 from tpu_tune.model.config import ModelConfig
-from tpu_tune.model.forward import Execution
-from tpu_tune.ops.attention import attend, causal
-from tpu_tune.sharding.mesh import ROW_AXES, constrain, fitting_spec
+from tpu_tune.model.execution import Execution
+from tpu_tune.model.layers.cache import CacheArray
+from tpu_tune.model.patterns import layer_kinds
+from tpu_tune.model.weight import Params
+from tpu_tune.sharding.mesh import constrain, fitting_spec
 
-Cache = tuple[jax.Array, jax.Array]
-"""Keys and values, each (layers, rows, kv_heads, slots, head_dim)."""
+Cache = tuple[dict[str, jax.Array], ...]
+"""For each kind of layer, the arrays that its mixer keeps, with a row for each of those layers in front."""
 
 _PIECE = 32
 _FEWEST_SLOTS = 512
-_CACHE_AXES = (None, ROW_AXES, ("model", "fsdp"), ("model", "fsdp"), None)
-"""Axes that the rows or heads cannot use split the slots, so that one prompt's cache is sharded too."""
 
 
 def complete(
@@ -69,21 +68,20 @@ def cache_slots(config: ModelConfig, prompt_lengths: Sequence[int], sampling: Sa
 
 
 def working_bytes(config: ModelConfig, execution: Execution, rows: int, slots: int) -> int:
-    """What each device needs beside the weights: its share of the cache, and of one block's scores."""
-    shape = _cache_shape(config, rows, slots)
-    sharding = NamedSharding(execution.mesh, fitting_spec(execution.mesh, shape, *_CACHE_AXES))
-    layers, *sizes, head_dim = sharding.shard_shape(shape)
-    cache = 2 * layers * head_dim * jnp.dtype(execution.dtype).itemsize
-    scores = 4 * _PIECE * config.heads // config.kv_heads
-    return math.prod(sizes) * (cache + scores)
+    """What each device needs beside the weights: its share of the cache, and one layer's working set."""
+    mesh, cache, working = execution.mesh, 0, 0
+    for kind in layer_kinds(config):
+        shapes = {}
+        for name, array in kind.config.mixer.cache_arrays(rows, slots, execution.dtype).items():
+            sharding = NamedSharding(mesh, fitting_spec(mesh, array.shape, *array.axes))
+            shapes[name] = sharding.shard_shape(array.shape)
+            cache += len(kind.layers) * math.prod(shapes[name]) * jnp.dtype(array.dtype).itemsize
+        working = max(working, kind.config.mixer.decoding_bytes(shapes, _PIECE))
+    return cache + working
 
 
 def _prompt_end(prompt_lengths: Sequence[int]) -> int:
     return -(-max(prompt_lengths) // _PIECE) * _PIECE
-
-
-def _cache_shape(config: ModelConfig, rows: int, slots: int) -> tuple[int, ...]:
-    return config.layers, rows, config.kv_heads, slots, config.head_dim
 
 
 def _complete_batch(
@@ -122,10 +120,14 @@ def _complete_batch(
 
 
 def empty_cache(config: ModelConfig, execution: Execution, rows: int, slots: int) -> Cache:
-    zeros = constrain(
-        jnp.zeros(_cache_shape(config, rows, slots), execution.dtype), execution.mesh, *_CACHE_AXES
-    )
-    return zeros, zeros
+    def zeros(array: CacheArray, layers: int) -> jax.Array:
+        return constrain(jnp.zeros((layers, *array.shape), array.dtype), execution.mesh, None, *array.axes)
+
+    cache = []
+    for kind in layer_kinds(config):
+        arrays = kind.config.mixer.cache_arrays(rows, slots, execution.dtype)
+        cache.append({name: zeros(array, len(kind.layers)) for name, array in arrays.items()})
+    return tuple(cache)
 
 
 def extend(
@@ -141,41 +143,7 @@ def extend(
 
     `starts` (rows,) is the slot of each row's first real token.
     """
-    slots, all_slots = slot + jnp.arange(tokens.shape[1]), jnp.arange(cache[0].shape[3])
-    started = all_slots >= starts[:, None, None]
-    near, far = (causal(slots, all_slots, window) & started for window in (config.window, None))
-    positions = slots - starts[:, None]
-    # With so few tokens it is cheaper to move activations than weights, so the compiler places them.
-    context = Context(
-        execution.mesh,
-        execution.target,
-        rotations(config, positions),
-        positions >= 0,
-        lambda activation, _: activation,
-    )
-
-    stacks, whole = forward.block_weights(config, execution, params, frozen=True)
-
-    def run_block(carry: tuple[jax.Array, Cache], inputs: tuple[jax.Array, Params]) -> tuple[Any, None]:
-        (x, cache), (layer, sliced) = carry, inputs
-        written = list(cache)
-
-        def attend_to_cache(query: jax.Array, key: jax.Array, value: jax.Array, local: Any) -> jax.Array:
-            for index, part in enumerate((key, value)):
-                written[index] = jax.lax.dynamic_update_slice(
-                    cache[index], part[None], (layer, 0, 0, slot, 0)
-                )
-            allowed = near if local is None else jnp.where(local, near, far)
-            return attend(query, written[0][layer], written[1][layer], allowed, config.attention_cap)
-
-        x, _ = block(config, {**sliced, **whole}, x, context, attend_to_cache)
-        return (x, tuple(written)), None
-
-    x = forward.embed(
-        config, params, tokens, jnp.clip(positions, 0, config.max_positions - 1), execution.dtype
-    )
-    (x, cache), _ = jax.lax.scan(run_block, (x, cache), (jnp.arange(config.layers), stacks))
-    return forward.finish(config, params, x[:, -1]), cache
+    return forward.decode(config, execution, params, tokens, forward.DecodingStep(cache, slot, starts))
 
 
 def sample(logits: jax.Array, keys: jax.Array, temperature: Any, top_p: Any) -> jax.Array:

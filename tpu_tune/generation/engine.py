@@ -15,9 +15,9 @@ from tpu_tune.data.chat.prompts import Prompt
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
 from tpu_tune.errors import UserError
 from tpu_tune.generation import decoding
-from tpu_tune.model.block import Params
 from tpu_tune.model.config import ModelConfig
-from tpu_tune.model.forward import Execution
+from tpu_tune.model.execution import Execution
+from tpu_tune.model.weight import Params
 from tpu_tune.sharding.devices import host_memory
 
 _DEFAULTS = SamplingSettings()
@@ -37,7 +37,7 @@ class Generation:
         prompts: Sequence[Prompt],
         sampling: SamplingSettings,
     ) -> None:
-        self._spec, self._how, self._tokenizer, self._prompts = config, execution, tokenizer, prompts
+        self._config, self._execution, self._tokenizer, self._prompts = config, execution, tokenizer, prompts
         if sampling.max_new_tokens > max(config.max_positions, _DEFAULTS.max_new_tokens):
             raise UserError(
                 f"--max-new-tokens {sampling.max_new_tokens} is more than the model's "
@@ -51,12 +51,14 @@ class Generation:
 
     def run(self, params: Params) -> list[str]:
         tokenizer = self._tokenizer
-        new = decoding.complete(self._spec, self._how, params, self._ids, tokenizer.stop_ids, self._sampling)
+        new = decoding.complete(
+            self._config, self._execution, params, self._ids, tokenizer.stop_ids, self._sampling
+        )
         self._tell_of_cuts(new)
         return [tokenizer.decode(tokens, after) for tokens, after in zip(new, self._ids, strict=True)]
 
     def _encoded(self, prompt: Prompt, as_chat: bool | None) -> list[int]:
-        asked, positions = prompt.asked, self._spec.max_positions
+        asked, positions = prompt.asked, self._config.max_positions
         no_room = f"which leave no room for an answer in the model's {positions:,} positions. Shorten it."
         texts = (
             [message["content"] for message in asked.messages] if isinstance(asked, Chat) else [str(asked)]
@@ -103,14 +105,14 @@ class Generation:
         """Bytes on each device, for the batch with the largest cache."""
         lengths, rows = sorted(map(len, self._ids)), decoding.rows_at_once(len(self._ids), sampling)
         slots = max(
-            decoding.cache_slots(self._spec, lengths[first : first + rows], sampling)
+            decoding.cache_slots(self._config, lengths[first : first + rows], sampling)
             for first in range(0, len(lengths), rows)
         )
-        return decoding.working_bytes(self._spec, self._how, rows, slots)
+        return decoding.working_bytes(self._config, self._execution, rows, slots)
 
     def _tell_of_cuts(self, new: Sequence[Sequence[int]]) -> None:
         """A limit that the user has set needs no telling."""
-        positions, limit = self._spec.max_positions, self._sampling.max_new_tokens
+        positions, limit = self._config.max_positions, self._sampling.max_new_tokens
         at_the_end, at_the_limit = [], 0
         for prompt, ids, tokens in zip(self._prompts, self._ids, new, strict=True):
             if len(tokens) == limit:
@@ -137,7 +139,7 @@ def _as_chats(prompts: Sequence[Prompt], sampling: SamplingSettings) -> bool | N
 
 def _shortfall(needed: int, free: int) -> str:
     return (
-        f"needs {byte_size(needed)} on each device for its key-value cache, and the weights leave "
+        f"needs {byte_size(needed)} on each device for its KV cache, and the weights leave "
         f"{byte_size(max(free, 0))}."
     )
 

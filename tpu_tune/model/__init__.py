@@ -1,1 +1,1 @@
-"""The one decoder: its spec, its mathematics, and decoding."""
+"""The decoder: its config, its table of weights, its layers and its forward pass."""

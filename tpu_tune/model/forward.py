@@ -1,185 +1,200 @@
 """The whole decoder as pure functions. The Keras model, the train step and decoding all run these."""
 
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 
-from tpu_tune.config.settings import Exchange, Recompute
-from tpu_tune.model import stages
-from tpu_tune.model.block import LAYER, LOCAL, Context, Params, block, norm, rotations
-from tpu_tune.model.config import BLOCK, EMBEDDINGS, FINAL_NORM, HEAD, POSITIONS, ModelConfig, weights
-from tpu_tune.model.pipeline import Pipeline
-from tpu_tune.model.variables import trained_paths
-from tpu_tune.moe import routing
-from tpu_tune.ops import attention
+from tpu_tune.model import patterns, stages
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.execution import Execution
+from tpu_tune.model.layers.cache import LayerCache
+from tpu_tune.model.layers.moe import EXPERT_ROW, SLOTS
+from tpu_tune.model.layers.scope import VARIANT, LayerScope
+from tpu_tune.model.patterns import LayerKind
+from tpu_tune.model.scan import Carried, LayerLoops, RunLayer, StackInfo, Stacks
+from tpu_tune.model.weight import FIRST_STACK, Params, Role
+from tpu_tune.model.weight_table import EMBEDDINGS, FINAL_NORM, HEAD, POSITIONS, trained_paths, weights
+from tpu_tune.moe.routing import Balance
 from tpu_tune.ops.activations import soft_cap
-from tpu_tune.ops.matmul import MatmulQuantization
-from tpu_tune.ops.tuning import ffw_pieces
-from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, WEIGHT_AXES, Axes, axis_size, constrain
-from tpu_tune.sharding.target import Target
+from tpu_tune.ops.quantized import SCALES
+from tpu_tune.ops.sequence_layout import SequenceLayout
+from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, WEIGHT_AXES, axis_size, constrain
 
-# What each policy keeps of a block for the backward pass, beside the block's input.
-_KEPT = {
-    "projections": ("lora", "qkv", attention.SAVED, "residual", "ffw"),
-    "ffw": ("lora", "qkv", attention.SAVED, "residual"),
-    "matmuls": (attention.SAVED,),
-    "full": (),
-}
+_CACHE_ROW = "cache_row"
 
 
-@dataclass(frozen=True)
-class Execution:
-    """How a decoder runs. None of this changes its mathematics beyond rounding."""
+class DecodingStep(NamedTuple):
+    """See `LayerCache`."""
 
-    mesh: Mesh
-    target: Target
-    dtype: str
-    recompute: Recompute = "full"
-    quantization: MatmulQuantization | None = None
-    exchange: Exchange | None = None
-    exchange_chunks: int = 1
-    pipeline: Pipeline | None = None
-    """Without one, `stage` splits rows and weights as `fsdp` does."""
+    caches: tuple[dict[str, jax.Array], ...]
+    slot: Any
+    starts: jax.Array
 
 
 def hidden_states(
-    config: ModelConfig,
-    execution: Execution,
-    params: Params,
-    tokens: jax.Array,
-    positions: jax.Array,
-    segments: jax.Array,
-) -> tuple[jax.Array, routing.Balance | None]:
-    """What the head takes (rows, tokens, hidden) for inputs (rows, tokens), and every layer's balance."""
-    # Outside a checkpoint, JAX might save a copy of the whole stacks for every block.
-    stacks, whole = block_weights(
-        config, execution, params, frozen=bool(config.lora) and execution.recompute != "none"
-    )
-    x = embed_rows(config, execution, params, tokens, positions)
-    if execution.pipeline:
-        trained = {path: stacks.pop(path) for path in trained_paths(config) if path in stacks}
-        x, balance = stages.through_stages(
-            execution.pipeline,
-            execution.mesh,
-            functools.partial(block_function, config, execution),
-            functools.partial(recomputing, execution),
-            (trained, stacks, whole),
-            x,
-            positions,
-            segments,
-        )
-    else:
-        run_block = recomputing(execution, block_function(config, execution, whole, positions, segments))
-        x, balance = jax.lax.scan(run_block, x, stacks)
+    config: ModelConfig, execution: Execution, params: Params, tokens: jax.Array, layout: SequenceLayout
+) -> tuple[jax.Array, Balance | None]:
+    """What the head takes (rows, tokens, hidden) for tokens (rows, tokens), and the experts' balance."""
+    x = embed_rows(config, execution, params, tokens, layout.positions)
+    x, balance = through_layers(config, execution, params, x, layout)
     return finish(config, params, constrain(x, execution.mesh, ROW_AXES, TOKEN_AXES, None)), balance
 
 
-def block_order(config: ModelConfig, execution: Execution) -> np.ndarray:
-    """The block at each place of the stacks, and of the balance."""
-    return np.array(execution.pipeline.order(config.layers) if execution.pipeline else range(config.layers))
+def through_layers(
+    config: ModelConfig,
+    execution: Execution,
+    params: Params,
+    x: jax.Array,
+    layout: SequenceLayout,
+    layer_inputs: Params | None = None,
+) -> tuple[jax.Array, Balance | None]:
+    """Each of `layer_inputs` is (layers, ...), and a layer finds its own row among its params."""
+    # Without gradient checkpointing, JAX might save a copy of the whole stacks for every layer.
+    in_place = bool(config.lora) and execution.recompute != "none"
+    stacks, infos = _stacks(config, execution, params, layer_inputs or {}, in_place)
+    kinds, order = patterns.layer_kinds(config), patterns.kind_of_each_layer(config)
+
+    def loops(stacks: Stacks, layout: SequenceLayout) -> LayerLoops:
+        programs = [_program(config, execution, kinds, index, layout) for index in range(len(kinds))]
+        return LayerLoops(kinds, programs, stacks, infos, execution)
+
+    shared = _no_shared_values(config, x)
+    if execution.pipeline:
+        assert not shared, "A pipeline sends only the residual stream from stage to stage."
+        return stages.through_stages(execution.pipeline, execution.mesh, order, loops, stacks, x, layout)
+    carried, balance = loops(stacks, layout).run_all(patterns.find_pattern(order), Carried(x, shared))
+    return carried.x, balance
 
 
-def block_function(
-    config: ModelConfig, execution: Execution, whole: Params, positions: jax.Array, segments: jax.Array
-) -> stages.RunBlock:
-    """One block for training, as a function of its input and its own weights."""
-    attend = functools.partial(
-        attention.attention,
-        segments=segments,
-        mesh=execution.mesh,
-        target=execution.target,
-        window=config.window,
-        cap=config.attention_cap,
+def decode(
+    config: ModelConfig, execution: Execution, params: Params, tokens: jax.Array, step: DecodingStep
+) -> tuple[jax.Array, tuple[dict[str, jax.Array], ...]]:
+    """What the head takes (rows, hidden) for the last of tokens (rows, n), and the caches with all n."""
+    positions = step.slot + jnp.arange(tokens.shape[1]) - step.starts[:, None]
+    layout = SequenceLayout(positions, (positions >= 0).astype(jnp.int32))
+    kinds, order = patterns.layer_kinds(config), patterns.kind_of_each_layer(config)
+    cache_rows = jnp.array([kinds[kind].layers.index(number) for number, kind in enumerate(order)])
+    stacks, infos = _stacks(config, execution, params, {_CACHE_ROW: cache_rows}, in_place=True)
+    stacks = Stacks({}, {**stacks.trained, **stacks.frozen}, stacks.whole)
+    programs = [_program(config, execution, kinds, index, layout, step) for index in range(len(kinds))]
+
+    x = embed(config, params, tokens, jnp.clip(positions, 0, config.max_positions - 1), execution.dtype)
+    carried = Carried(x, _no_shared_values(config, x), step.caches)
+    carried, _ = LayerLoops(kinds, programs, stacks, infos, None).run_all(
+        patterns.find_pattern(order), carried
     )
-    pieces = ffw_pieces(config.ffw, execution.mesh.shape["model"]) if execution.target.is_tpu else 1
+    return finish(config, params, carried.x[:, -1]), carried.caches
 
-    def split(x: jax.Array, axes: tuple[Axes, ...]) -> jax.Array:
-        return constrain(x, execution.mesh, ROW_AXES, *axes)
 
-    context = Context(
-        execution.mesh,
-        execution.target,
-        rotations(config, positions),
-        segments != 0,
-        split,
-        pieces,
-        execution.quantization,
-        moves_weights=True,
-        exchange=execution.exchange,
-        exchange_chunks=execution.exchange_chunks,
+def _program(
+    config: ModelConfig,
+    execution: Execution,
+    kinds: tuple[LayerKind, ...],
+    index: int,
+    layout: SequenceLayout,
+    step: DecodingStep | None = None,
+) -> RunLayer:
+    """One layer of the kind at `index`."""
+    kind = kinds[index]
+    common = LayerScope(
+        execution=execution,
+        layout=layout,
+        norm=config.norm,
+        lora=config.lora,
+        weights={
+            weight.name: weight for weight in weights(config).values() if kind.layers[0] in weight.layers
+        },
+        prepared=kind.config.mixer.prepare(kind.variants, layout),
     )
 
-    def run_block(x: jax.Array, sliced: Params) -> tuple[jax.Array, routing.Balance | None]:
-        x, balance = block(config, {**sliced, **whole}, split(x, (TOKEN_AXES, None)), context, attend)
-        return split(x, (TOKEN_AXES, None)), balance
+    def run_layer(carried: Carried, params: Params) -> tuple[Carried, Balance | None]:
+        caches, cache = list(carried.caches), None
+        if step:
+            cache = LayerCache(caches[index], params[_CACHE_ROW], step.slot, step.starts)
+        scope = dataclasses.replace(common, params=params, shared=carried.shared, cache=cache)
+        x, output = kind.config.forward(scope, carried.x)
+        if output.cache:
+            caches[index] = output.cache.stacks
+        return Carried(x, {**carried.shared, **output.shared}, tuple(caches)), output.balance
 
-    return run_block
+    return run_layer
 
 
-def recomputing(
-    execution: Execution, run_block: Callable[..., Any], is_scanned: bool = True
-) -> Callable[..., Any]:
-    if execution.recompute == "none":
-        return run_block
-    policy = jax.checkpoint_policies.save_only_these_names(routing.SAVED, *_KEPT[execution.recompute])
-    return jax.checkpoint(run_block, policy=policy, prevent_cse=not is_scanned)
+def _no_shared_values(config: ModelConfig, x: jax.Array) -> Params:
+    return {
+        name: jnp.zeros(array.shape, array.dtype)
+        for kind in patterns.layer_kinds(config)
+        for name, array in kind.config.mixer.shared_arrays(x.shape[0], x.shape[1], x.dtype.name).items()
+    }
+
+
+def _stacks(
+    config: ModelConfig, execution: Execution, params: Params, layer_inputs: Params, in_place: bool
+) -> tuple[Stacks, Mapping[str, StackInfo]]:
+    """`in_place` allows the experts' kernels to be read in their stacks. Slicing them out would take as long
+    as using them."""
+    infos = {SLOTS: StackInfo(SLOTS.removeprefix(f"{FIRST_STACK}/"), config.expert_layers)}
+    for path, weight in weights(config).items():
+        if weight.stacked:
+            infos[path] = StackInfo(weight.name, weight.layers)
+            infos[path + SCALES] = StackInfo(weight.name + SCALES, weight.layers)
+    frozen = {path: array for path, array in params.items() if path in infos}
+    whole = {path: frozen.pop(path) for path in _kernels_in_place(config, execution, params) if in_place}
+    trained = {path: frozen.pop(path) for path in trained_paths(config) if path in frozen}
+
+    every_layer = tuple(range(len(config.layers)))
+    order = execution.stack_order(len(every_layer))
+    for name, array in layer_inputs.items():
+        infos[name] = StackInfo(name, every_layer)
+        takes_gradient = jnp.issubdtype(array.dtype, jnp.floating)
+        (trained if takes_gradient else frozen)[name] = array[order] if execution.pipeline else array
+    for index, kind in enumerate(patterns.layer_kinds(config)):
+        if len(kind.variants) > 1:
+            variants = np.array([kind.variants.index(config.layers[n].mixer) for n in kind.layers], np.int32)
+            infos[f"{VARIANT}_{index}"] = StackInfo(VARIANT, kind.layers)
+            frozen[f"{VARIANT}_{index}"] = jnp.asarray(variants[execution.stack_order(len(variants))])
+    if whole:
+        count = len(config.expert_layers)
+        on_a_stage = count // execution.pipeline.stages if execution.pipeline else count
+        infos[EXPERT_ROW] = StackInfo(EXPERT_ROW, config.expert_layers)
+        frozen[EXPERT_ROW] = jnp.arange(count) % on_a_stage
+    return Stacks(trained, frozen, whole), infos
+
+
+def _kernels_in_place(config: ModelConfig, execution: Execution, params: Params) -> list[str]:
+    """The experts' kernels, if every device holds its part of them just as the grouped matmul takes it."""
+    mesh = execution.mesh.shape
+    is_gathered = axis_size(mesh, WEIGHT_AXES) > (execution.pipeline.stages if execution.pipeline else 1)
+    if not config.moe or is_gathered or execution.quantization or config.moe.width % mesh["model"]:
+        return []
+    kernels = [path for path, w in weights(config).items() if w.per_expert and w.role is Role.PROJECTION]
+    return kernels if params[kernels[0]].dtype == execution.dtype else []
 
 
 def embed_rows(
     config: ModelConfig, execution: Execution, params: Params, tokens: jax.Array, positions: jax.Array
 ) -> jax.Array:
     # Looked up as the table is split, and then sent to its rows. Unguided, XLA may gather the whole batch.
-    tokens, positions = (constrain(a, execution.mesh, ("batch", "expert"), None) for a in (tokens, positions))
-    x = constrain(
-        embed(config, params, tokens, positions, execution.dtype),
-        execution.mesh,
-        ("batch", "expert"),
-        None,
-        WEIGHT_AXES,
-    )
-    return constrain(x, execution.mesh, ROW_AXES, TOKEN_AXES, None)
-
-
-def finish(config: ModelConfig, params: Params, x: jax.Array) -> jax.Array:
-    """The last norm. Scaling its output scales the logits."""
-    return norm(config, params, FINAL_NORM, x) * config.logit_scale
+    mesh, rows = execution.mesh, ("batch", "expert")
+    tokens, positions = constrain(tokens, mesh, rows, None), constrain(positions, mesh, rows, None)
+    x = constrain(embed(config, params, tokens, positions, execution.dtype), mesh, rows, None, WEIGHT_AXES)
+    return constrain(x, mesh, ROW_AXES, TOKEN_AXES, None)
 
 
 def embed(
     config: ModelConfig, params: Params, tokens: jax.Array, positions: jax.Array, dtype: str
 ) -> jax.Array:
     x = params[EMBEDDINGS][tokens].astype(dtype) * jnp.asarray(config.embedding_scale, dtype)
-    return x if config.rope else x + params[POSITIONS][positions].astype(dtype)
+    return x + params[POSITIONS][positions].astype(dtype) if config.learned_positions else x
 
 
-def block_weights(
-    config: ModelConfig, execution: Execution, params: Params, frozen: bool
-) -> tuple[dict[str, jax.Array], Params]:
-    """The stacks to scan over, and those that every block takes whole.
-
-    Experts' kernels are read in place where they can be: slicing them out would take as long as using them.
-    """
-    stacks = {path: array for path, array in params.items() if path.startswith(BLOCK)}
-    if config.local:
-        stacks[LOCAL] = jnp.array(config.local)[block_order(config, execution)]
-    banks = [path for path, weight in weights(config).items() if weight.is_bank and not weight.is_adapter]
-    held = config.layers // execution.pipeline.stages if execution.pipeline else config.layers
-    in_place = (
-        axis_size(execution.mesh.shape, WEIGHT_AXES) == config.layers // held
-        and config.ffw % execution.mesh.shape["model"] == 0
-    )
-    if execution.quantization or not (
-        banks and frozen and in_place and stacks[banks[0]].dtype == execution.dtype
-    ):
-        return stacks, {}
-    whole = {path: stacks.pop(path) for path in banks}
-    return stacks | {LAYER: jnp.arange(config.layers) % held}, whole
+def finish(config: ModelConfig, params: Params, x: jax.Array) -> jax.Array:
+    """The last norm. Scaling its output scales the logits."""
+    return config.norm(params, FINAL_NORM, x) * config.logit_scale
 
 
 def output_table(config: ModelConfig, params: Params, dtype: str) -> jax.Array:
@@ -189,6 +204,5 @@ def output_table(config: ModelConfig, params: Params, dtype: str) -> jax.Array:
 
 def logits(config: ModelConfig, params: Params, hidden: jax.Array) -> jax.Array:
     table = output_table(config, params, hidden.dtype.name)
-    return soft_cap(
-        jnp.einsum("...h,vh->...v", hidden, table, preferred_element_type=jnp.float32), config.logit_cap
-    )
+    uncapped = jnp.einsum("...h,vh->...v", hidden, table, preferred_element_type=jnp.float32)
+    return soft_cap(uncapped, config.logit_cap)

@@ -1,27 +1,40 @@
-"""Starting values for adapters, and their merge into a kernel. Both work on the host."""
+"""LoRA adapters: their settings, their starting values, and their merge into a kernel on the host."""
 
-import math
 import zlib
+from dataclasses import dataclass
 
 import numpy as np
 
-from tpu_tune.model.config import Weight
+from tpu_tune.model.weight import Role, Weight
 
 
-def initial_adapter(weight: Weight, layers: int, seed: int) -> np.ndarray:
-    """(layers, *shape) in float32, the same on every mesh. As in PEFT, A is uniform and B is zero."""
-    shape = (layers, *weight.shape)
-    if weight.name == "lora_b":
-        return np.zeros(shape, np.float32)
-    bound = math.prod(weight.shape[weight.is_bank : -1]) ** -0.5
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+    targets: tuple[str, ...]
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    def adapts(self, weight: Weight) -> bool:
+        return weight.lora_target in self.targets
+
+
+def initial_adapter(weight: Weight, seed: int) -> np.ndarray:
+    """The whole stack in float32, the same on every mesh. As in PEFT, A is uniform and B is zero."""
+    if weight.role is Role.LORA_B:
+        return np.zeros(weight.array_shape, np.float32)
+    bound = weight.fan_in**-0.5
     random = np.random.default_rng([seed, zlib.crc32(weight.path.encode())])
-    return random.uniform(-bound, bound, shape).astype(np.float32)
+    return random.uniform(-bound, bound, weight.array_shape).astype(np.float32)
 
 
 def merged(weight: Weight, kernel: np.ndarray, a: np.ndarray, b: np.ndarray, scale: float) -> np.ndarray:
-    """One block's `kernel + scale·A·B`, in float32. The sum is the only wide array that is made."""
+    """One layer's `kernel + scale·A·B`. The sum is the only float32 array of that size that is made."""
     scaled = a * np.float32(scale)
-    if weight.is_bank:
+    if weight.per_expert:
         total = scaled @ b
     else:
         product_dims = weight.inputs + weight.outputs

@@ -1,6 +1,6 @@
-"""DeepSeek-V3's multi-token prediction: one more block guesses the token after next."""
+"""DeepSeek-V3's multi-token prediction: one more layer guesses the token after next."""
 
-import math
+import dataclasses
 import zlib
 
 import jax
@@ -9,24 +9,27 @@ import numpy as np
 
 from tpu_tune.data.formats.dataset_format import NO_LOSS
 from tpu_tune.model import forward
-from tpu_tune.model.block import Params, norm
-from tpu_tune.model.config import BLOCK, MTP, MTP_JOIN, ModelConfig, Weight, mtp_block
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.execution import Execution
+from tpu_tune.model.layers.scope import LayerScope
+from tpu_tune.model.weight import Params, Role, Weight
+from tpu_tune.model.weight_table import MTP_JOIN, multi_token_layer, weights
+from tpu_tune.ops.sequence_layout import SequenceLayout
 
 
 def initial_weight(config: ModelConfig, weight: Weight, seed: int) -> np.ndarray:
-    """The block starts by passing on the mean of its two inputs, and adds nothing of its own."""
+    """The layer starts by passing on the mean of its two inputs, and adds nothing of its own."""
     if weight.path == MTP_JOIN:
         return np.broadcast_to(np.eye(config.hidden, dtype=np.float32) / 2, weight.shape)
-    is_last = weight.layer.endswith(("attention_output", "ffw_linear")) and not config.post_norms
-    if weight.name == "scale":
-        return np.full(weight.shape, ("post_" not in weight.path) - config.norm_offset, np.float32)
-    if weight.name == "bias" or is_last:
+    post_norms = [f"post_{branch}_norm" for branch in multi_token_layer(config).post_norms]
+    if weight.role is Role.SCALE:
+        scale = 0.0 if weight.module in post_norms else 1.0
+        return np.full(weight.shape, scale - config.norm.offset, np.float32)
+    adds_to_the_residual = weight.outputs == ("hidden",) and not post_norms
+    if weight.role is Role.BIAS or adds_to_the_residual:
         return np.zeros(weight.shape, np.float32)
-    inputs = math.prod(
-        size for dim, size in zip(weight.dims, weight.shape, strict=True) if dim in weight.inputs
-    )
     random = np.random.default_rng([seed, zlib.crc32(weight.path.encode())])
-    return random.standard_normal(weight.shape, np.float32) * np.float32(inputs**-0.5)
+    return random.standard_normal(weight.shape, np.float32) * np.float32(weight.fan_in**-0.5)
 
 
 def targets_after_next(targets: jax.Array, segments: jax.Array) -> jax.Array:
@@ -36,19 +39,32 @@ def targets_after_next(targets: jax.Array, segments: jax.Array) -> jax.Array:
 
 
 def hidden_states(
-    config: ModelConfig, execution: forward.Execution, params: Params, hidden: jax.Array, *inputs: jax.Array
+    config: ModelConfig,
+    execution: Execution,
+    params: Params,
+    hidden: jax.Array,
+    tokens: jax.Array,
+    layout: SequenceLayout,
 ) -> jax.Array:
-    """What the head takes, from the model's own `hidden` states and its tokens, positions and segments."""
-    tokens, positions, segments = inputs
-    following = forward.embed_rows(
-        config, execution, params, *(jnp.roll(a, -1, axis=1) for a in (tokens, positions))
+    """What the head takes (rows, tokens, hidden), from the model's own `hidden` states."""
+    own_weights = {weight.name: weight for weight in weights(config).values() if weight.is_multi_token}
+    own = {name: params[weight.path] for name, weight in own_weights.items()}
+    next_tokens, next_positions = jnp.roll(tokens, -1, axis=1), jnp.roll(layout.positions, -1, axis=1)
+    following = forward.embed_rows(config, execution, params, next_tokens, next_positions)
+    halves = jnp.stack([config.norm(own, "hidden_norm", hidden), config.norm(own, "next_norm", following)])
+    x = jnp.einsum("sbth,shj->btj", halves, params[MTP_JOIN].astype(hidden.dtype))
+
+    layer = multi_token_layer(config)
+    scope = LayerScope(
+        execution=execution,
+        layout=layout,
+        norm=config.norm,
+        lora=None,
+        weights=own_weights,
+        prepared=layer.mixer.prepare([layer.mixer], layout),
     )
-    halves = (
-        norm(config, params, f"{MTP}hidden_norm", hidden),
-        norm(config, params, f"{MTP}next_norm", following),
-    )
-    x = jnp.einsum("sbth,shj->btj", jnp.stack(halves), params[MTP_JOIN].astype(hidden.dtype))
-    own = {path.replace(MTP, BLOCK): array for path, array in params.items() if path.startswith(MTP)}
-    run_block = forward.block_function(mtp_block(config), execution, {}, positions, segments)
-    x, _ = forward.recomputing(execution, run_block, is_scanned=False)(x, own)
-    return forward.finish(config, params, x)
+
+    def run_layer(x: jax.Array, own: Params) -> jax.Array:
+        return layer.forward(dataclasses.replace(scope, params=own), x)[0]
+
+    return forward.finish(config, params, execution.checkpointed(run_layer, is_scanned=False)(x, own))

@@ -1,34 +1,19 @@
 """The decoder's weights as a layout sees them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator
 
 import keras
 
 from tpu_tune.errors import UserError
-from tpu_tune.model.config import (
-    BLOCK,
-    MTP,
-    MTP_JOIN,
-    ROUTER_BIAS,
-    ModelConfig,
-    Weight,
-    quantized_paths,
-    weights,
-)
+from tpu_tune.model import patterns
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.weight import FIRST_STACK, Role, Weight
+from tpu_tune.model.weight_table import MTP_JOIN, quantized_paths, trained_paths, weights
 from tpu_tune.ops.quantized import SCALES, block_size
 from tpu_tune.sharding.division import check_axis
 from tpu_tune.sharding.placement import Layout, Variable
 from tpu_tune.sharding.resolve import resolve
 from tpu_tune.sharding.rules import Rules
-
-
-def trained_paths(config: ModelConfig) -> list[str]:
-    """Everything, or with adapters those, the routers' bias and the multi-token block."""
-    return [
-        path
-        for path, weight in weights(config).items()
-        if weight.is_adapter or path == ROUTER_BIAS or path.startswith(MTP) or not config.lora
-    ]
 
 
 def lay_out(
@@ -38,44 +23,71 @@ def lay_out(
     sizes = dict(zip(mesh.axis_names, mesh.shape, strict=True))
     if config.experts:
         config.experts.check_axis(sizes["expert"])
-    if is_pipelined := training and sizes["stage"] > 1:
-        check_axis("stage", sizes["stage"], config.layers, "layers")
-    wide = trained_paths(config) if training or config.lora else [ROUTER_BIAS]
-    layout = resolve(rules, mesh, list(_variables(config, dtype, wide)), is_pipelined=is_pipelined)
+    is_pipelined = training and sizes["stage"] > 1
+    if is_pipelined:
+        _check_stages(config, sizes["stage"])
+    layout = resolve(rules, mesh, list(_variables(config, dtype, training)), is_pipelined=is_pipelined)
     if sizes["expert"] > 1:
-        table = weights(config)
-        for p in layout.placements:
-            if p.variable.path in table and table[p.variable.path].is_bank and p.axes[1] != "expert":
-                raise UserError(
-                    f"The mesh has an expert axis, but layout {rules.name} does not split the experts of "
-                    f"{p.variable.path} over it, so they would move on every step. "
-                    "Put expert first in its rule."
-                )
+        _require_split_experts(config, layout)
     return layout
 
 
-def _variables(config: ModelConfig, dtype: str, wide: Iterable[str]) -> Iterable[Variable]:
+def _check_stages(config: ModelConfig, stages: int) -> None:
+    """All stages run one program, so each needs the same kinds of layers in the same order."""
+    layers, period = len(config.layers), patterns.period(config)
+    if any(kind.config.mixer.shared_arrays(1, 1, "float32") for kind in patterns.layer_kinds(config)):
+        raise UserError(
+            "This model's layers pass values to later ones, which a pipeline cannot send between stages. "
+            "Use fsdp in place of the mesh axis stage."
+        )
+    if period == layers > 1:
+        raise UserError(
+            f"This model's {layers} layers differ in a pattern that does not repeat, so a pipeline cannot "
+            "give each stage the same work. Use fsdp in place of the mesh axis stage."
+        )
+    check_axis("stage", stages, layers // period, patterns.repeated_unit(period))
+
+
+def _require_split_experts(config: ModelConfig, layout: Layout) -> None:
+    per_expert = {path for path, weight in weights(config).items() if weight.per_expert}
+    for placement in layout.placements:
+        if placement.variable.path in per_expert and placement.axes[1] != "expert":
+            raise UserError(
+                f"The mesh has an expert axis, but layout {layout.rules.name} does not split the experts of "
+                f"{placement.variable.path} over it, so they would move on every step. "
+                "Put expert first in its rule."
+            )
+
+
+def _variables(config: ModelConfig, dtype: str, training: bool) -> Iterator[Variable]:
     table, quantized = weights(config), quantized_paths(config)
+    in_float32 = trained_paths(config) if training or config.lora else []
     for path, weight in table.items():
-        follows: tuple[str, tuple[int | None, ...]] | None = None
-        if weight.is_adapter:
-            kernel = table[f"{weight.layer}/kernel"]
-            shared = (None if dim == "rank" else 1 + kernel.dims.index(dim) for dim in weight.dims)
-            follows = (kernel.path, (0, *shared))
-        elif path.startswith(MTP) and weight.inputs:
-            follows = _twin(weight, table)
-        shape = (config.layers, *weight.shape) if weight.stacked else weight.shape
+        shape = weight.array_shape
+        row_names = tuple(f"{FIRST_STACK}_{layer}/{weight.name}" for layer in weight.layers)
         if path in quantized:
-            yield Variable(path, shape, str(config.quantize), stacked=True)
+            yield Variable(path, shape, str(config.quantize), row_names)
             blocks = (*shape[:-2], shape[-2] // block_size(shape[-2]), shape[-1])
-            yield Variable(path + SCALES, blocks, "bfloat16", True, (path, tuple(range(len(shape)))))
-        else:
-            yield Variable(path, shape, "float32" if path in wide else dtype, weight.stacked, follows)
+            scale_names = tuple(name + SCALES for name in row_names)
+            yield Variable(path + SCALES, blocks, "bfloat16", scale_names, (path, tuple(range(len(shape)))))
+            continue
+        follows = None
+        if weight.is_adapter:
+            follows = _following(weight, table[weight.kernel_path])
+        elif weight.is_multi_token and weight.inputs:
+            follows = _following(weight, _stacked_counterpart(config, weight))
+        is_float32 = path in in_float32 or weight.role is Role.ROUTER_BIAS
+        yield Variable(path, shape, "float32" if is_float32 else dtype, row_names, follows)
 
 
-def _twin(weight: Weight, table: Mapping[str, Weight]) -> tuple[str, tuple[int | None, ...]]:
-    """The multi-token block's kernels are split as the other blocks' are, whatever the layout calls those."""
-    name = "ffw_gating/kernel" if weight.path == MTP_JOIN else weight.path.removeprefix(MTP)
-    twin = table.get(BLOCK + name) or table[f"{BLOCK}experts/{name}"]
+def _following(weight: Weight, leader: Weight) -> tuple[str, tuple[int | None, ...]]:
+    """The path of a stack that `weight` is split like, and its dimension for each of `weight`'s."""
     dims = ["ffw" if dim == "joined" else dim for dim in weight.dims]
-    return twin.path, tuple(1 + twin.dims.index(dim) if dim in twin.dims else None for dim in dims)
+    shared = tuple(1 + leader.dims.index(dim) if dim in leader.dims else None for dim in dims)
+    return leader.path, (0, *shared) if weight.stacked else shared
+
+
+def _stacked_counterpart(config: ModelConfig, weight: Weight) -> Weight:
+    """The multi-token layer's kernels are split as the other layers' are, whatever a layout calls those."""
+    target = "ffw_gating" if weight.path == MTP_JOIN else weight.module.rpartition("/")[2]
+    return next(other for other in weights(config).values() if other.lora_target == target)

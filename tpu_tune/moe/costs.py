@@ -4,7 +4,7 @@ import math
 
 from tpu_tune.config.settings import Exchange
 from tpu_tune.ops import costs
-from tpu_tune.ops.tuning import has_ragged_exchange
+from tpu_tune.ops.tuning import has_ragged_exchange, hides_exchange
 from tpu_tune.sharding.hardware import Chip, Slice, chip_of
 
 _HEADROOM = 2
@@ -67,6 +67,11 @@ def exchange_seconds(
     else:  # The sender's buffer has headroom too, and it looks at every slice's choices.
         copies += (2 * _SENDER_TRIPS + slices - _HEADROOM) * routed / streaming
     return links + (2 * costs.network_seconds(tpu, token_bytes * (slices - 1)) if slices > 1 else 0), copies
+
+
+def can_hide(tpu: Slice, way: Exchange, devices: int, slices: int) -> bool:
+    """Gathers and their sums block the chip, and so does most of what crosses between slices."""
+    return way == "all_to_all" and devices > 1 and slices == 1 and hides_exchange(tpu.chip.device_kind)
 
 
 def hidden_share(chip: Chip, links: float, routed_bytes: float, matmuls: float, chunks: int) -> float:

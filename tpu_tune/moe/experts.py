@@ -37,8 +37,3 @@ class Experts:
 
     def check_axis(self, size: int) -> None:
         check_axis("expert", size, self.count, "experts", fewest=self.top_k)
-
-
-def or_placeholder(experts: Experts | None) -> Experts:
-    """For writing a mixture's config from a dense model. Reading it back then shows the difference."""
-    return experts or Experts(2, 1)

@@ -23,7 +23,7 @@ def place(load: np.ndarray, hosts: Sequence[int]) -> np.ndarray:
         return device_loads[host_of == host_of[device]].mean(), device_loads[device]
 
     for expert in np.argsort(-load, kind="stable"):
-        device = min(np.flatnonzero(placed < room), key=busyness)
+        device = min(np.flatnonzero(placed < room).tolist(), key=busyness)
         slots[expert] = device * room + placed[device]
         placed[device] += 1
         device_loads[device] += load[expert]

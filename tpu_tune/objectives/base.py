@@ -7,10 +7,11 @@ from typing import Any, Generic, TypeVar
 import jax
 
 from tpu_tune.model import forward
-from tpu_tune.model.block import Params
 from tpu_tune.model.config import ModelConfig
-from tpu_tune.model.forward import Execution
+from tpu_tune.model.execution import Execution
+from tpu_tune.model.weight import Params
 from tpu_tune.ops import loss
+from tpu_tune.ops.sequence_layout import SequenceLayout
 
 BatchT = TypeVar("BatchT")
 
@@ -60,8 +61,8 @@ class Objective(abc.ABC, Generic[BatchT]):
         """Any tree of `jax.ShapeDtypeStruct`, each with `rows` as its first dimension."""
 
     @abc.abstractmethod
-    def model_inputs(self, batch: BatchT) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The tokens, positions and segments that the model runs on, each (..., rows, tokens)."""
+    def model_inputs(self, batch: BatchT) -> tuple[jax.Array, SequenceLayout]:
+        """The tokens that the model runs on, and their layout. Each array is (..., rows, tokens)."""
 
     @abc.abstractmethod
     def normalizers(self, model: BoundModel, batch: BatchT) -> Scalars:

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from tpu_tune.data.batching.batches import Batch
 from tpu_tune.model import multi_token
 from tpu_tune.objectives.base import BoundModel, Objective, Scalars
+from tpu_tune.ops.sequence_layout import SequenceLayout
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,8 @@ class SFT(Objective[Batch]):
         ids = jax.ShapeDtypeStruct((rows, seq_len), jnp.int32)
         return Batch(tokens=ids, targets=ids, positions=ids, segments=ids)
 
-    def model_inputs(self, batch: Batch) -> tuple[jax.Array, jax.Array, jax.Array]:
-        return batch.tokens, batch.positions, batch.segments
+    def model_inputs(self, batch: Batch) -> tuple[jax.Array, SequenceLayout]:
+        return batch.tokens, SequenceLayout(batch.positions, batch.segments)
 
     def normalizers(self, model: BoundModel, batch: Batch) -> Scalars:
         counts = {"loss": jnp.sum(batch.targets >= 0)}

@@ -1,13 +1,12 @@
 """Causal attention over packed rows: Splash on TPU, cuDNN on GPU, plain XLA elsewhere.
 
 Arrays are (rows, heads, tokens, head_dim). Keys and values may have fewer heads than queries, and
-queries come already scaled. `segments` is (rows, tokens): tokens attend only within their own segment.
-Padding is a segment too, so every token has itself to attend to and no softmax is empty.
+queries come already scaled. A `SequenceLayout` says which tokens attend to which.
 """
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -17,15 +16,16 @@ from jax.typing import DTypeLike
 
 from tpu_tune.ops import cudnn, splash
 from tpu_tune.ops.activations import soft_cap
+from tpu_tune.ops.sequence_layout import SequenceLayout
 from tpu_tune.ops.tuning import has_kernels
 from tpu_tune.sharding.mesh import ROW_AXES, axis_size, fitting_spec, on_each_device
 from tpu_tune.sharding.target import Target
 
 SAVED = "attention"
-"""The name under which a recomputation policy can keep this op's results."""
+"""The name under which gradient checkpointing can save this op's results."""
 
 WINDOWED = "windowed_attention"
-"""Marks the branch that local blocks take, for whoever prices the HLO."""
+"""Marks the branch that layers with a window take, for whoever prices the HLO."""
 
 
 def choose_kernel(
@@ -51,19 +51,19 @@ def attention(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
-    local: jax.Array | None = None,
+    choice: jax.Array | None = None,
     *,
-    segments: jax.Array,
+    layout: SequenceLayout,
     mesh: Mesh,
     target: Target,
-    window: int | None,
+    windows: Sequence[int | None] = (None,),
     cap: float | None = None,
 ) -> jax.Array:
-    """Runs the target's kernel on each device's own rows and heads. A false `local` lifts the window."""
+    """Runs the target's kernel on each device's own rows and heads. `choice` picks one of `windows`."""
     kernels: dict[str, Callable[..., jax.Array]] = {
         "xla": functools.partial(_xla, cap=cap),
         "cudnn": _cudnn,
-        "splash": functools.partial(splash.attention, cap=cap, target=target, saved_as=SAVED),
+        "splash": functools.partial(_splash, cap=cap, target=target),
     }
     kernel, _ = choose_kernel(target, query.dtype, query.shape[-1], cap)
     spec = fitting_spec(mesh, query.shape, ROW_AXES, "model", "seq", None)
@@ -77,18 +77,25 @@ def attention(
         if axis_size(mesh.shape, spec[2]) > 1:
             run = functools.partial(_on_whole_rows, run)
         specs = (spec, spec, spec, PartitionSpec(spec[0], None))
-        return on_each_device(run, mesh, specs, spec)(query, key, value, segments)
+        return on_each_device(run, mesh, specs, spec)(query, key, value, layout)
 
-    if window is None or window >= query.shape[2]:
-        return within(None)
-    if local is None:
-        return within(window)
-    # A kernel's mask is part of its program, so blocks that share one loop choose between two kernels.
-    return jax.lax.cond(local, jax.named_call(lambda: within(window), name=WINDOWED), lambda: within(None))
+    windows = [window if window and window < query.shape[2] else None for window in windows]
+    if len(set(windows)) == 1:
+        return within(windows[0])
+    # A kernel's mask is part of its program, so layers that share one loop choose between kernels.
+    branches = [functools.partial(within, window) for window in windows]
+    named = [
+        jax.named_call(run, name=WINDOWED) if w else run for run, w in zip(branches, windows, strict=True)
+    ]
+    return jax.lax.switch(choice, named)
 
 
 def _on_whole_rows(
-    kernel: Callable[..., jax.Array], query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array
+    kernel: Callable[..., jax.Array],
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    layout: SequenceLayout,
 ) -> jax.Array:
     """The devices of `seq` trade their part of the tokens for a part of the heads, and back.
 
@@ -98,7 +105,7 @@ def _on_whole_rows(
     copies = heads // kv_heads if heads % devices else devices // math.gcd(kv_heads, devices)
     parts = (query, jnp.repeat(key, copies, axis=1), jnp.repeat(value, copies, axis=1))
     padded = (jnp.pad(x, ((0, 0), (0, -heads % devices), (0, 0), (0, 0))) for x in parts)
-    out = kernel(*(jax.lax.all_to_all(x, "seq", 1, 2, tiled=True) for x in padded), segments)
+    out = kernel(*(jax.lax.all_to_all(x, "seq", 1, 2, tiled=True) for x in padded), layout)
     return jax.lax.all_to_all(out, "seq", 2, 1, tiled=True)[:, :heads]
 
 
@@ -113,29 +120,32 @@ def attend(
     return jnp.einsum("bkgts,bksd->bkgtd", weights.astype(value.dtype), value).reshape(query.shape)
 
 
-def causal(query_slots: jax.Array, key_slots: jax.Array, window: int | None) -> jax.Array:
-    """(query tokens, key tokens): whether the key is at or before the query, and inside its window."""
-    distance = query_slots[:, None] - key_slots[None, :]
-    return (distance >= 0) & (distance < window) if window else distance >= 0
-
-
-def _allowed(segments: jax.Array, window: int | None) -> jax.Array:
-    slots = jnp.arange(segments.shape[1])
-    return (segments[:, :, None] == segments[:, None, :]) & causal(slots, slots, window)
-
-
 def _xla(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
-    segments: jax.Array,
+    layout: SequenceLayout,
     window: int | None,
     cap: float | None,
 ) -> jax.Array:
-    return checkpoint_name(attend(query, key, value, _allowed(segments, window), cap), SAVED)
+    return checkpoint_name(attend(query, key, value, layout.allowed(window), cap), SAVED)
 
 
 def _cudnn(
-    query: jax.Array, key: jax.Array, value: jax.Array, segments: jax.Array, window: int | None
+    query: jax.Array, key: jax.Array, value: jax.Array, layout: SequenceLayout, window: int | None
 ) -> jax.Array:
-    return checkpoint_name(cudnn.attention(query, key, value, _allowed(segments, window)), SAVED)
+    return checkpoint_name(cudnn.attention(query, key, value, layout.allowed(window)), SAVED)
+
+
+def _splash(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    layout: SequenceLayout,
+    window: int | None,
+    cap: float | None,
+    target: Target,
+) -> jax.Array:
+    return splash.attention(
+        query, key, value, layout.segments, window=window, cap=cap, target=target, saved_as=SAVED
+    )

@@ -43,6 +43,12 @@ class Price:
         return Price(*(part * times for part in vars(self).values()))
 
 
+def matmul_seconds(chip: Chip, rows: float, inputs: float, outputs: float, width: int) -> float:
+    """At the peak rate. Sizes are padded to the matrix unit, and with few rows it waits for the weights."""
+    padded = chip.padded(inputs) * chip.padded(outputs)
+    return max(2 * rows * padded / chip.flops, inputs * outputs * width / chip.hbm_bandwidth)
+
+
 def splash_seconds(
     chip: Chip, matmuls: int, heads: float, tokens: int, head_dim: int, block: int, reach: int
 ) -> float:

@@ -2,7 +2,7 @@
 
 import math
 
-from tpu_tune.sharding.hardware import chip_of
+from tpu_tune.sharding.hardware import Slice, chip_of
 from tpu_tune.sharding.mesh import WEIGHT_AXES
 from tpu_tune.sharding.target import Target
 
@@ -16,6 +16,13 @@ _CHUNK_LOGITS = 2**26
 def has_kernels(device_kind: str) -> bool:
     """Whether this TPU runs Pallas kernels."""
     return "v2" not in device_kind
+
+
+def has_fused_attention(tpu: Slice, width: int) -> bool:
+    """For activations of `width` bytes: Splash, or cuDNN."""
+    if tpu.is_tpu:
+        return has_kernels(tpu.chip.device_kind)
+    return tpu.chip.name == "gpu" and width == 2
 
 
 def kernels_need_float32(device_kind: str) -> bool:
@@ -46,10 +53,10 @@ def grouped_tiles(
 
 
 def ffw_pieces(ffw: int, model_axis: int) -> int:
-    """How many pieces a TPU runs the feed-forward in.
+    """How many pieces a TPU runs the MLP in.
 
     One piece's weights arrive while the piece before it computes, and its activations stay in vector memory.
-    The `model` axis narrows the feed-forward already, and would have to sum each piece over its devices.
+    The `model` axis narrows the MLP already, and would have to sum each piece over its devices.
     """
     fitting = (count for count in (4, 2) if ffw % (count * LANES) == 0 and ffw // count >= 2048)
     return next(fitting, 1) if model_axis == 1 else 1

@@ -37,10 +37,14 @@ def _matmul_notes(w: Workload) -> list[str]:
             "--matmul-tile 65536."
         ]
     gain = timing(dataclasses.replace(w, matmul=None)).seconds / timing(w).seconds
-    experts = " The experts' matmuls are rounded, but no faster." * bool(w.experts)
+    experts = " The experts' matmuls are rounded, but no faster." * bool(w.model.experts)
     if gain < 1.02:
         return [
             f"{start} for this job, by the cost model: finding the scales takes what the matmuls "
             f"save.{experts}"
         ]
-    return [f"--matmul {w.matmul} speeds up the attention's projections alone.{experts}"] if w.experts else []
+    return (
+        [f"--matmul {w.matmul} speeds up the attention's projections alone.{experts}"]
+        if w.model.experts
+        else []
+    )

@@ -104,7 +104,7 @@ def make_plan(
     rows = [_row(option) for index, option in enumerate(options) if index < _SHOWN or option.compiled]
     best, taken, tpu = rows[0], options[0].candidate.settings, options[0].candidate.workload.tpu
     method = "full tuning" if taken.method == "full" else f"LoRA rank {taken.lora_rank}"
-    method += f" on {taken.quantize}" * bool(options[0].candidate.workload.quantize)
+    method += f" on {taken.quantize}" * bool(options[0].candidate.workload.model.quantize)
     method += f", {taken.matmul} matmuls" * bool(taken.matmul)
     return Plan(
         tpu=tpu.name,
@@ -138,7 +138,7 @@ def _row(option: Option) -> dict[str, Any]:
     parts = {
         "matmuls": matmuls,
         "memory traffic": price.compute - matmuls,
-        "attention and experts" if option.candidate.workload.experts else "attention": price.kernels,
+        "attention and experts" if option.candidate.workload.model.experts else "attention": price.kernels,
         "communication": price.waiting,
     }
     largest = max(parts, key=lambda name: parts[name])

@@ -1,4 +1,4 @@
-"""Ranks every mesh, microbatch size and recomputation policy that the user's settings leave open."""
+"""Ranks every mesh, microbatch size and gradient checkpointing policy that the settings leave open."""
 
 import dataclasses
 import functools
@@ -12,17 +12,16 @@ from tpu_tune.config.mesh_shape import every_axis, listed_axes
 from tpu_tune.config.parsing import as_flags
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.errors import UserError
-from tpu_tune.model.config import MTP, ModelConfig, weights
-from tpu_tune.model.variables import lay_out, trained_paths
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.variables import lay_out
 from tpu_tune.ops.costs import Price
-from tpu_tune.ops.quantized import SCALES
 from tpu_tune.ops.tuning import MATMUL_TILES
 from tpu_tune.planning import choices
 from tpu_tune.planning.cost.memory import Memory, memory
 from tpu_tune.planning.cost.timing import timing
-from tpu_tune.planning.cost.workload import Stored, Workload
+from tpu_tune.planning.cost.workload import ParameterCounts, Workload
 from tpu_tune.sharding.hardware import Slice
-from tpu_tune.sharding.mesh import GATHERED_AXES, absent_mesh, axis_names, axis_size, check_mesh_size
+from tpu_tune.sharding.mesh import absent_mesh, axis_size, check_mesh_size
 from tpu_tune.sharding.placement import Layout
 from tpu_tune.sharding.rules import read_rules
 from tpu_tune.train import defaults
@@ -110,23 +109,17 @@ def _candidates(given: Settings, model_config: ModelConfig, tpu: Slice) -> Itera
         raise layout_refusals[0] if layout_refusals else min(refusals, key=lambda refusal: refusal[0])[1]
 
     for layout, ways in usable:
-        mesh, stored = layout.mesh_shape, _stored(layout, model_config)
+        mesh, parameters = layout.mesh_shape, ParameterCounts.of(model_config, layout)
         for chosen in ways:
             workload = Workload(
                 tpu=tpu,
                 mesh=mesh,
-                stored=stored,
-                experts=model_config.experts.count if model_config.experts else 0,
-                top_k=model_config.experts.top_k if model_config.experts else 0,
-                **{name: getattr(model_config, name) for name in _SIZES},
-                layers=model_config.layers // mesh["stage"],
-                lora_rank=given.lora_rank or 0,
-                lora_targets=given.lora_targets or (),
+                model=model_config,
+                parameters=parameters,
                 width=_WIDTHS[dtype],
                 moment_width=_WIDTHS[given.moments],
                 seq_len=seq_len,
                 batch_size=batch,
-                quantize=model_config.quantize,
                 matmul=given.matmul,
                 matmul_tile=given.matmul_tile or MATMUL_TILES.get(given.matmul or "", 0),
                 **chosen,
@@ -134,42 +127,7 @@ def _candidates(given: Settings, model_config: ModelConfig, tpu: Slice) -> Itera
             yield Candidate(given, {"mesh": listed_axes(mesh)} | chosen, layout, workload, memory(workload))
 
 
-_SIZES = (
-    "vocab",
-    "hidden",
-    "heads",
-    "kv_heads",
-    "head_dim",
-    "ffw",
-    "gated",
-    "post_norms",
-    "window",
-    "local_blocks",
-)
-
-
 def _splits_weights(layout: Layout) -> bool:
-    """A pipeline splits the blocks under any layout."""
+    """A pipeline splits the layers under any layout."""
     sizes = layout.mesh_shape
     return any(axis_size(sizes, a) > 1 for p in layout.placements for a in p.axes[p.variable.stacked :])
-
-
-def _stored(layout: Layout, model_config: ModelConfig) -> Stored:
-    counts = {field.name: 0.0 for field in dataclasses.fields(Stored)}
-    table = weights(model_config)
-    trained_banks = [path for path in trained_paths(model_config) if table[path].is_bank]
-    mesh = layout.mesh_shape
-    for placement in layout.placements:
-        variable = placement.variable
-        count = math.prod(variable.shape) / layout.shards(placement)
-        if variable.path.endswith(SCALES):  # They count in the width of their kernel.
-            continue
-        if variable.path.startswith(MTP):
-            counts["multi_token"] += count
-            continue
-        counts["adapters" if variable.follows else "blocks" if variable.stacked else "tables"] += count
-        counts["trained_experts"] += count * (variable.path in trained_banks)
-        parts = math.prod(mesh[a] for axes in placement.axes for a in axis_names(axes) if a in GATHERED_AXES)
-        if variable.stacked and parts > 1:
-            counts["gathered"] += count * parts * mesh["stage"] / model_config.layers
-    return Stored(**counts)

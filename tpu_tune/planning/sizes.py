@@ -2,7 +2,7 @@
 
 from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.config.values import Step
-from tpu_tune.families.known import known_config
+from tpu_tune.families import known_config
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.storage.files import user_path
 

@@ -29,16 +29,19 @@ class Variable:
     path: str
     shape: tuple[int, ...]
     dtype: str
-    stacked: bool = False
-    """Whether the first dimension counts blocks. Rules do not mention that dimension."""
+    row_names: tuple[str, ...] = ()
+    """If it is a stack of layers' weights: the path that each row would have in KerasHub."""
     follows: tuple[str, tuple[int | None, ...]] | None = None
     """For an adapter or scales: the kernel's path, and its dimension that each of their own matches."""
 
-    @functools.cached_property
-    def names(self) -> list[str]:
-        """The path, then the numbered paths that the blocks of a stack would have in KerasHub."""
-        blocks = range(self.shape[0] if self.stacked else 0)
-        return [self.path, *(self.path.replace("/", f"_{block}/", 1) for block in blocks)]
+    @property
+    def stacked(self) -> bool:
+        """Whether the first dimension counts layers. Rules do not mention that dimension."""
+        return bool(self.row_names)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.path, *self.row_names)
 
     @property
     def bytes(self) -> int:

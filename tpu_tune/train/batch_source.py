@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tpu_tune.data.batching.batches import Batch, Batches
 from tpu_tune.data.batching.load_balancing import attention_work, balance_rows
-from tpu_tune.model.block import Params
+from tpu_tune.model.weight import Params
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.mesh import ROW_AXES, row_shards
 from tpu_tune.train.step import Job
@@ -75,7 +75,7 @@ class CorpusSource(BatchSource):
         job, mesh_shape = self._job, self._job.execution.mesh.shape
         if mesh_shape.get("stage", 1) > 1:  # A pipeline waits at each tick, so even totals gain it little.
             return []
-        windows = [job.model_config.window if local else None for local in job.model_config.local_blocks]
+        windows = [attention.window for attention in job.model_config.attentions]
         work = attention_work(self._batches.lengths(index), windows)
         return balance_rows(work, job.microbatch_size, row_shards(mesh_shape))
 

@@ -10,7 +10,8 @@ from tpu_tune.config.settings import Dtype, JobSettings, MethodSettings
 from tpu_tune.console.display import warn
 from tpu_tune.data.batching.sizing import USUAL_ROWS, USUAL_SEQ_LEN
 from tpu_tune.errors import UserError
-from tpu_tune.model.config import LORA_TARGETS, ModelConfig, lora_targets
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.weight_table import lora_targets
 from tpu_tune.sharding.mesh import row_shards
 from tpu_tune.sharding.rules import Rules
 
@@ -80,17 +81,13 @@ def _with_lora(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
     given: dict[str, Any] = {
         "lora_rank": settings.lora_rank,
         "lora_alpha": settings.lora_alpha,
-        "lora_targets": settings.lora_targets and lora_targets(settings.lora_targets),
+        "lora_targets": settings.lora_targets and lora_targets(settings.lora_targets, model_config),
     }
     given = {name: value for name, value in given.items() if value}
     if settings.method == "full":
         if given:
             raise UserError(f"{flag(next(iter(given)))} has no effect with --method full. Drop one of them.")
         return settings
-    targets = given.get("lora_targets", ())
-    names_gate = "ffw_gating_2" in targets and targets != LORA_TARGETS
-    if names_gate and not model_config.gated:
-        raise UserError("The LoRA target 'ffw_gating_2' matches no kernel: this model has no gate. Drop it.")
     if model_config.lora:
         held = {f"lora_{name}": value for name, value in dataclasses.asdict(model_config.lora).items()}
         for name, value in given.items():
@@ -104,7 +101,7 @@ def _with_lora(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
     usual: dict[str, Any] = {
         "lora_rank": rank,
         "lora_alpha": 2.0 * rank,
-        "lora_targets": lora_targets(["all"]),
+        "lora_targets": lora_targets(["all"], model_config),
     }
     return dataclasses.replace(settings, **(usual | given))
 

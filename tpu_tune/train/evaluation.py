@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 
 from tpu_tune.model import forward
-from tpu_tune.model.block import Params
 from tpu_tune.model.config import ModelConfig
-from tpu_tune.model.forward import Execution
+from tpu_tune.model.execution import Execution
+from tpu_tune.model.weight import Params
 from tpu_tune.objectives.base import BoundModel, Objective, Scalars
 
 

@@ -8,7 +8,7 @@ import keras
 from tpu_tune.checkpoints.stored import tuned_config
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.model.config import ModelConfig
-from tpu_tune.model.forward import Execution
+from tpu_tune.model.execution import Execution
 from tpu_tune.model.pipeline import Pipeline
 from tpu_tune.model.variables import lay_out
 from tpu_tune.moe.device_groups import count_expert_slices

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tpu_tune.checkpoints.runs.state import TrainState
-from tpu_tune.model.block import Params
+from tpu_tune.model.weight import Params
 from tpu_tune.train.batch_source import BatchSource
 from tpu_tune.train.step import Job
 from tpu_tune.train.step_log import Metrics, StepLog

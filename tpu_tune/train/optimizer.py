@@ -1,5 +1,6 @@
 """AdamW and its learning-rate schedules."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 import optax
 
 from tpu_tune.checkpoints.runs.state import TrainState
-from tpu_tune.model.block import Params
+from tpu_tune.model.weight import Params
 
 _FINAL_SHARE = 0.1
 """Of the peak learning rate, at the last step."""
@@ -21,7 +22,10 @@ class AdamW:
     moments: str
     """The dtype in which Adam's moments are stored."""
 
-    def update(self, state: TrainState, gradients: Params, learning_rate: jax.Array) -> TrainState:
+    def update(
+        self, state: TrainState, gradients: Params, learning_rate: jax.Array, decays: Mapping[str, bool]
+    ) -> TrainState:
+        """`decays` says for each weight whether weight decay applies to it."""
         optimizer = optax.chain(
             optax.clip_by_global_norm(self.max_grad_norm) if self.max_grad_norm else optax.identity(),
             optax.adamw(
@@ -29,7 +33,7 @@ class AdamW:
                 # Rounding to bfloat16's 8 bits would lose a change of 0.1%, but keeps one of 5%.
                 b2=0.999 if self.moments == "float32" else 0.95,
                 weight_decay=self.weight_decay,
-                mask={path: not path.endswith(("/scale", "/bias")) for path in state.weights},
+                mask=dict(decays),
             ),
         )
         # The moments are kept apart from optax's nested state, so that checkpoints outlive its versions.

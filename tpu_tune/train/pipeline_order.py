@@ -1,13 +1,15 @@
 """Reorders stacked layers: training has them in the pipeline's order, and checkpoints in the model's."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from tpu_tune.model.config import BLOCK
 from tpu_tune.model.stages import AXIS
+from tpu_tune.model.weight_table import weights
+from tpu_tune.ops.quantized import SCALES
 from tpu_tune.sharding.mesh import ring_take
 from tpu_tune.train.step import Job
 
@@ -16,24 +18,27 @@ Arrays = TypeVar("Arrays")
 
 def to_pipeline_order(job: Job, arrays: Arrays) -> Arrays:
     """This and its inverse donate `arrays`, one at a time."""
-    return _reordered(arrays, job.block_order)
+    return _reordered(job, arrays, job.execution.stack_order)
 
 
 def to_model_order(job: Job, arrays: Arrays) -> Arrays:
-    return _reordered(arrays, np.argsort(job.block_order))
+    return _reordered(job, arrays, lambda rows: np.argsort(job.execution.stack_order(rows)))
 
 
-def _reordered(arrays: Any, sources: np.ndarray) -> Any:
+def _reordered(job: Job, arrays: Any, order: Callable[[int], np.ndarray]) -> Any:
+    """`order` gives, for a stack of so many rows, the old row for each new one."""
+    stacks = {path for path, weight in weights(job.model_config).items() if weight.stacked}
+
     def reordered(keys: Any, array: jax.Array) -> jax.Array:
-        if not getattr(keys[-1], "key", "").startswith(BLOCK):
+        if getattr(keys[-1], "key", "").removesuffix(SCALES) not in stacks:
             return array
         sharding = array.sharding
         on_devices = sharding.with_memory_kind("device")  # An average of the weights is in host memory.
-        moved = _move(jax.device_put(array, on_devices), sources.astype(np.int32), on_devices)
+        moved = _move(jax.device_put(array, on_devices), order(len(array)).astype(np.int32), on_devices)
         return jax.device_put(moved, sharding).block_until_ready()
 
-    is_in_order = (np.diff(sources) > 0).all()
-    return arrays if is_in_order else jax.tree.map_with_path(reordered, arrays)
+    is_interleaved = job.execution.pipeline and job.execution.pipeline.repeats > 1
+    return jax.tree.map_with_path(reordered, arrays) if is_interleaved else arrays
 
 
 @jax.jit(static_argnums=2, donate_argnums=0)

@@ -10,7 +10,7 @@ from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.runs.state import TrainState
 from tpu_tune.config.settings import TrainSettings
 from tpu_tune.data.batching.batches import Batches
-from tpu_tune.model.block import Params
+from tpu_tune.model.weight import Params
 from tpu_tune.train.batch_source import CorpusSource
 from tpu_tune.train.callbacks.averaging import WeightAveraging
 from tpu_tune.train.callbacks.checkpointing import Checkpointing

@@ -17,7 +17,7 @@ from tpu_tune.console.display import say, warn
 from tpu_tune.data.batching.corpus import Corpus
 from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.errors import UserError
-from tpu_tune.model.block import Params
+from tpu_tune.model.weight import Params
 from tpu_tune.train import data_changes
 
 _FREE = setting_names(TrainSettings, may_change_on_resume=True)

@@ -13,11 +13,12 @@ import optax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from tpu_tune.checkpoints.runs.state import TrainState
-from tpu_tune.model import forward
-from tpu_tune.model.block import Params
-from tpu_tune.model.config import ROUTER_BIAS, SLOTS, ModelConfig
-from tpu_tune.model.forward import Execution
-from tpu_tune.model.variables import trained_paths
+from tpu_tune.model import forward, weight_table
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.execution import Execution
+from tpu_tune.model.layers.moe import ROUTER_BIAS, SLOTS
+from tpu_tune.model.weight import Params
+from tpu_tune.model.weight_table import trained_paths
 from tpu_tune.moe.routing import Balance, nudged_bias
 from tpu_tune.objectives.base import BoundModel, Objective, Scalars
 from tpu_tune.ops.tuning import compiler_options
@@ -61,9 +62,9 @@ class Job:
         return dataclasses.replace(self.execution, quantization=None)
 
     @property
-    def block_order(self) -> np.ndarray:
-        """The layer at each place of the stacks that the step takes."""
-        return forward.block_order(self.model_config, self.execution)
+    def expert_layer_order(self) -> np.ndarray:
+        """Of the layers with experts, the one at each place of the stacks that the step takes."""
+        return self.execution.stack_order(len(self.model_config.expert_layers))
 
     @property
     def state(self) -> TrainState:
@@ -171,7 +172,7 @@ class Job:
     @property
     def _per_expert(self) -> Any:
         assert self.model_config.experts
-        return self._array((self.model_config.layers, self.model_config.experts.count), jnp.int32)
+        return self._array((len(self.model_config.expert_layers), self.model_config.experts.count), jnp.int32)
 
     def _array(self, shape: tuple[int, ...], dtype: Any, *axes: Any) -> Any:
         return jax.ShapeDtypeStruct(
@@ -198,8 +199,8 @@ def train_step(
     # Every microbatch divides by the whole batch's counts, so that uneven ones add up to one large batch.
     normalizers = objective.normalizers(bound(state.weights), batch)
     normalizers = {name: jnp.maximum(count, 1) for name, count in normalizers.items()}
-    _, _, segments = objective.model_inputs(batch)
-    tokens = jnp.maximum(jnp.count_nonzero(segments), 1)
+    _, layout = objective.model_inputs(batch)
+    tokens = jnp.maximum(jnp.count_nonzero(layout.segments), 1)
 
     @functools.partial(jax.grad, has_aux=True)
     def microbatch_gradients(weights: Params, microbatch: Any) -> tuple[jax.Array, _MicrobatchResult]:
@@ -211,16 +212,17 @@ def train_step(
         if experts and balance:
             # The load of the step before: this step's is known only after its last microbatch.
             assert state.expert_load is not None
-            loss += balance.penalty(experts, state.expert_load[job.block_order], tokens)
+            loss += balance.penalty(experts, state.expert_load[job.expert_layer_order], tokens)
         return loss, _MicrobatchResult(metrics, balance)
 
     gradients, (metrics, balance) = _accumulate(microbatch_gradients, state.weights, batch, job.microbatches)
     metrics["grad_norm"] = optax.tree.norm(gradients)
-    new = job.optimizer.update(state, gradients, learning_rate)
+    decays = {path: weight_table.weights(config)[path].decays for path in state.weights}
+    new = job.optimizer.update(state, gradients, learning_rate, decays)
     if experts and balance:
         metrics["balance_loss"] = balance.loss(experts, balance.load, tokens)
         metrics["router_z_loss"] = balance.z_loss(tokens)
-        metrics["expert_load"] = balance.load[np.argsort(job.block_order)]
+        metrics["expert_load"] = balance.load[np.argsort(job.expert_layer_order)]
         new = new._replace(expert_load=metrics["expert_load"])
         if experts.bias_rate:  # It has no gradient, so the optimizer left it alone.
             bias = nudged_bias(experts, new.weights[ROUTER_BIAS], balance.load)

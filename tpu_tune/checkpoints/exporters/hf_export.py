@@ -13,31 +13,30 @@ from tpu_tune.checkpoints.sources.preset_source import PresetSource
 from tpu_tune.checkpoints.sources.source import Source
 from tpu_tune.data.chat import templates
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
-from tpu_tune.families.config import rope_fields
-from tpu_tune.families.family import Family
-from tpu_tune.families.storage import Stored
-from tpu_tune.model.config import ModelConfig, Weight
-from tpu_tune.presets import vision
+from tpu_tune.families.common.hf import HfFamily, with_rope_theta
+from tpu_tune.families.common.stored_tensors import StoredTensor
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.weight import Weight
 from tpu_tune.storage.files import read_json, write_json
 
 Read = Callable[[Weight], Iterable[np.ndarray]]
-"""Gives a weight's array for each block."""
+"""Gives a weight's array for each layer."""
 
 
 def tensors(
-    storage: list[Stored], read: Read, carried: Iterable[tuple[str, np.ndarray]], dtype: str
+    storage: list[StoredTensor], read: Read, carried: Iterable[tuple[str, np.ndarray]], dtype: str
 ) -> Iterator[tuple[str, np.ndarray]]:
     for stored in storage:
-        for block, arrays in enumerate(zip(*map(read, stored.parts), strict=True)):
-            narrow = [np.asarray(array, jnp.dtype(dtype)) for array in arrays]
-            yield from zip(stored.names(block), stored.tensors(narrow), strict=True)
+        for layer, *arrays in zip(stored.layers, *map(read, stored.parts), strict=True):
+            cast = [np.asarray(array, jnp.dtype(dtype)) for array in arrays]
+            yield from zip(stored.names(layer), stored.tensors(cast), strict=True)
     yield from ((name, np.ascontiguousarray(array, jnp.dtype(dtype))) for name, array in carried)
 
 
 def write_model(
     folder: Path,
     source: Source,
-    form: tuple[Family, dict[str, Any]],
+    form: tuple[HfFamily, dict[str, Any]],
     model_config: ModelConfig,
     read: Read,
     dtype: str,
@@ -47,9 +46,9 @@ def write_model(
     safetensors_files.write_model(
         folder, tensors(family.storage(model_config), read, source.carried(), dtype)
     )
-    write_json(folder / "config.json", _with_dtype(_with_rope_theta(config, model_config), dtype))
-    if isinstance(source, PresetSource) and source.vision_encoder:
-        write_json(folder / "preprocessor_config.json", vision.image_processor(source.vision_encoder))
+    write_json(folder / "config.json", _with_dtype(with_rope_theta(config, model_config), dtype))
+    if isinstance(source, PresetSource) and source.vision_tower:
+        write_json(folder / "preprocessor_config.json", source.vision_tower.image_processor())
 
 
 def with_positions(config: dict[str, Any], count: int) -> dict[str, Any]:
@@ -82,15 +81,6 @@ def _repeat_template_in_config(folder: Path) -> None:
         file = folder / "tokenizer_config.json"
         config = read_json(file) if file.is_file() else {}
         write_json(file, config | {"chat_template": (folder / templates.FILE).read_text(encoding="utf-8")})
-
-
-def _with_rope_theta(config: dict[str, Any], model_config: ModelConfig) -> dict[str, Any]:
-    """Repeats transformers 5's `rope_parameters` in the older spelling, the only one that Ollama reads."""
-    if (
-        not config.get("rope_parameters") or model_config.local_rope
-    ):  # Gemma 3 has a set for each kind of block.
-        return config
-    return config | {name: value for name, value in rope_fields(model_config.rope).items() if value}
 
 
 def _with_dtype(config: dict[str, Any], dtype: str, add: bool = True) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from tpu_tune.checkpoints.exporters.hf_export import Read
 from tpu_tune.checkpoints.formats import peft_modules, safetensors_files
 from tpu_tune.checkpoints.formats.peft_modules import Module
 from tpu_tune.checkpoints.sources.location import ADAPTER_CONFIG
-from tpu_tune.families.family import Family
-from tpu_tune.model.config import ModelConfig, weights
+from tpu_tune.families.common.hf import HfFamily
+from tpu_tune.model.config import ModelConfig
 from tpu_tune.storage.files import write_json
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -20,7 +20,7 @@ BASE_FOLDER = "base"
 
 def write_adapter(
     folder: Path,
-    family: Family,
+    family: HfFamily,
     model_config: ModelConfig,
     read: Read,
     dtype: str,
@@ -28,15 +28,12 @@ def write_adapter(
 ) -> None:
     """`base` is the name and revision of the model that the adapters go on."""
     assert model_config.lora
-    table, every = weights(model_config), peft_modules.modules(family, model_config)
-    ours = {m: kernels for m in every if (kernels := [k for k in m.kernels if f"{k.layer}/lora_a" in table])}
+    lora, every = model_config.lora, peft_modules.modules(family, model_config)
+    ours = {m: kernels for m in every if (kernels := [k for k in m.kernels if lora.adapts(k)])}
     tensors = {}
     for module, kernels in ours.items():
-        pairs = (
-            zip(read(table[f"{k.layer}/lora_a"]), read(table[f"{k.layer}/lora_b"]), strict=True)
-            for k in kernels
-        )
-        for block, adapters in enumerate(zip(*pairs, strict=True)):
+        pairs = (zip(*map(read, kernel.adapters(lora.rank)), strict=True) for kernel in kernels)
+        for block, *adapters in zip(module.layers, *pairs, strict=True):
             joined = module.joined(dict(zip(kernels, adapters, strict=True)))
             for leaf, tensor in zip(("lora_a", "lora_b"), joined, strict=True):
                 tensors[peft_modules.tensor_name(module, list(ours), block, leaf)] = tensor.astype(
@@ -47,7 +44,7 @@ def write_adapter(
     alpha = float(model_config.lora.alpha)
     alpha = int(alpha) if alpha.is_integer() else alpha
     wider = {_short(module, every): len(kernels) for module, kernels in ours.items() if len(kernels) > 1}
-    plain = sorted(_short(module, every) for module in ours if not module.is_bank)
+    plain = sorted(_short(module, every) for module in ours if not module.per_expert)
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -65,7 +62,7 @@ def write_adapter(
         else plain,
         "inference_mode": True,
     }
-    if banks := [module.name.partition("{}.")[2] for module in ours if module.is_bank]:
+    if banks := [module.name.partition("{}.")[2] for module in ours if module.per_expert]:
         config["target_parameters"] = banks
     write_json(folder / ADAPTER_CONFIG, config)
 

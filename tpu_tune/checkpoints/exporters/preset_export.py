@@ -1,15 +1,14 @@
 """Writes a model as a KerasHub preset. KerasHub need not be installed."""
 
-import math
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from tpu_tune import presets
+from tpu_tune import families
 from tpu_tune.checkpoints.exporters import hf_export
 from tpu_tune.checkpoints.formats import h5_files
 from tpu_tune.checkpoints.formats.tokenizer_export import PresetTokenizerWriter, warn_if_split_differently
@@ -20,11 +19,10 @@ from tpu_tune.console.display import warn
 from tpu_tune.data.chat import templates
 from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
-from tpu_tune.errors import UserError
-from tpu_tune.families.config import Config
-from tpu_tune.model.config import EMBEDDINGS, HEAD, ModelConfig, Weight, weights
-from tpu_tune.presets import vision
-from tpu_tune.presets.form import Form, serialized
+from tpu_tune.families.common.preset import KerasHubFamily, serialized
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.weight import Weight
+from tpu_tune.model.weight_table import EMBEDDINGS, HEAD, parameter_count, weights
 from tpu_tune.storage.files import write_json
 
 
@@ -66,60 +64,40 @@ def write_preset(
             return (table.T for table in read(weights(model_config)[EMBEDDINGS]))
         return read(weight)
 
-    encoder = vision.encoder_of(config, source.name)
-    carried = _vision_tensors(source, encoder) if encoder else ()
+    tower = form.vision_tower(config, source.name)
+    carried = tower.preset_tensors(source.carried()) if tower else ()
     h5_files.write_model(folder, hf_export.tensors(form.storage(model_config), read_untied, carried, dtype))
-    count = sum(
-        math.prod(w.shape) * (model_config.layers if w.stacked else 1) for w in weights(model_config).values()
-    )
+    count = parameter_count(model_config)
     metadata = {"keras_version": keras.version(), "parameter_count": count, "tasks": ["CausalLM"]}
     write_json(folder / "metadata.json", metadata)
     return config["class_name"]
 
 
-def _converted(folder: Path, source: Source) -> tuple[Form, ModelConfig, dict[str, Any]]:
+def _converted(folder: Path, source: Source) -> tuple[KerasHubFamily, ModelConfig, dict[str, Any]]:
     """Chooses the backbone for a Hugging Face model, and writes its tokenizer and preprocessor."""
     tokenizer = source.tokenizer(Prompting()) if source.has_tokenizer else None
     vocabulary = tokenizer and PresetTokenizerWriter(tokenizer, source.configs.folder / "tokenizer.model")
     classes = vocabulary.classes if vocabulary else []
-    form, model_config, config = presets.describe(source.model_config, source.config["model_type"], classes)
-    if source.as_hf()[0].carried:
-        config["config"] |= vision.preset_fields(source.config, model_config.hidden, source.name)
+    form, model_config, config = families.describe_preset(
+        source.model_config, source.config["model_type"], classes
+    )
+    if form.vision and source.as_hf()[0].carried:
+        config["config"] |= form.vision.backbone_fields(source.config, model_config.hidden, source.name)
     if caveat := form.caveat(model_config):
         warn(f"KerasHub 0.32 {caveat}, so its logits will differ from the run's.")
     name = next((name for name in form.tokenizers if name in classes), None)
     if not (tokenizer and vocabulary and name):
-        warn(
-            f"{source.name} has no tokenizer that a {form.tokenizers[0]} can hold, so the preset takes "
-            "token ids."
-        )
+        usual = next(iter(form.tokenizers))
+        warn(f"{source.name} has no tokenizer that a {usual} can hold, so the preset takes token ids.")
         return form, model_config, config
     fields: dict[str, Any] = {
         "tokenizer": vocabulary.write(folder, name),
         "add_start_token": tokenizer.adds_start,
     }
-    if (encoder := vision.encoder_of(config, source.name)) and fields["tokenizer"]["config"][
-        "has_vision_tokens"
-    ]:
-        write_json(folder / "image_converter.json", converter := vision.image_converter(encoder))
-        fields |= {
-            "image_converter": converter,
-            "num_vision_tokens_per_image": vision.tokens_per_image(encoder),
-        }
+    tower = form.vision_tower(config, source.name)
+    if tower and fields["tokenizer"]["config"]["has_vision_tokens"]:
+        fields |= tower.preprocessor_fields()
+        write_json(folder / "image_converter.json", fields["image_converter"])
     kind = config["class_name"].replace("Backbone", "CausalLMPreprocessor")
     write_json(folder / "preprocessor.json", serialized(kind, fields))
     return form, model_config, config
-
-
-def _vision_tensors(source: Source, encoder: Config) -> Iterator[tuple[str, np.ndarray]]:
-    pairs = {pair.hf.replace("vision_model.", ""): pair for pair in vision.pairs(encoder)}
-    for name, tensor in source.carried():
-        if pair := pairs.pop(name.replace("vision_model.", ""), None):
-            yield pair.keras, tensor.transpose(np.argsort(pair.axes)) if pair.axes else tensor
-        elif ".head." not in name:  # SigLIP's pooling head, whose result Gemma never reads.
-            raise UserError(f"KerasHub's vision encoder has no place for {name}. Use --format hf.")
-    if pairs:
-        raise UserError(
-            f"{source.name} lacks {next(iter(pairs))}, which KerasHub's vision encoder needs. Use --format "
-            "hf."
-        )

@@ -1,5 +1,6 @@
 """Makes a larger model from another: wider by experts, or deeper by repeating blocks."""
 
+import bisect
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
@@ -11,16 +12,19 @@ from tpu_tune import families
 from tpu_tune.checkpoints.exporters.hf_export import Read
 from tpu_tune.checkpoints.sources.source import Source
 from tpu_tune.errors import UserError
-from tpu_tune.families.config import layer_types
-from tpu_tune.families.family import Family
-from tpu_tune.model.config import ROUTER, ModelConfig, Weight, weights
+from tpu_tune.families.common.hf import HfFamily
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.layers.mlp import Mlp
+from tpu_tune.model.layers.moe import ROUTER, Moe
+from tpu_tune.model.weight import Role, Weight
+from tpu_tune.model.weight_table import weights
 from tpu_tune.moe.experts import Experts
 
 _KEPT = ("bos_token_id", "eos_token_id", "pad_token_id", "torch_dtype", "dtype")
 
 
 class Grown(NamedTuple):
-    form: tuple[Family, dict[str, Any]]
+    form: tuple[HfFamily, dict[str, Any]]
     model_config: ModelConfig
     read: Read
 
@@ -32,20 +36,28 @@ def with_experts(source: Source, read: Read, experts: Experts, seed: int) -> Gro
     dense = source.model_config
     if dense.experts:
         raise UserError("This model has experts already. Give a dense model.")
-    if dense.ffw_bias:
+    mlps = {layer.mlp for layer in dense.layers}
+    mlp = mlps.pop()
+    if mlps or not isinstance(mlp, Mlp) or mlp.bias or not mlp.gated:
         raise UserError(
-            "This model's feed-forward has biases, which no family of experts can hold. Choose another."
+            "This model's MLPs have biases, have no gate or differ from layer to layer, and no family of "
+            "experts can hold that. Choose another model."
         )
-    model_config = dataclasses.replace(dense, experts=experts, norm_offset=0.0)
+    moe = Moe(experts=experts, width=mlp.width, activation=mlp.activation)
+    model_config = dataclasses.replace(
+        dense,
+        layers=tuple(dataclasses.replace(layer, mlp=moe) for layer in dense.layers),
+        norm=dataclasses.replace(dense.norm, offset=0.0),
+    )
     family, config = families.describe(model_config, ("mixtral", "granitemoe", "qwen3_moe"))
     config |= {name: value for name, value in source.as_hf()[1].items() if name in _KEPT}
 
     def read_grown(weight: Weight) -> Iterable[np.ndarray]:
         if weight.path == ROUTER:
-            return np.random.default_rng(seed).normal(0, 0.02, (model_config.layers, *weight.shape))
+            return np.random.default_rng(seed).normal(0, 0.02, weight.array_shape)
         blocks = read(weights(dense)[weight.path.replace("/experts/", "/")])
-        if weight.name == "scale":
-            return (np.asarray(block, np.float32) + dense.norm_offset for block in blocks)
+        if weight.role is Role.SCALE:
+            return (np.asarray(block, np.float32) + dense.norm.offset for block in blocks)
         return (np.broadcast_to(block, weight.shape) for block in blocks)
 
     return Grown((family, config), model_config, read_grown)
@@ -54,32 +66,22 @@ def with_experts(source: Source, read: Read, experts: Experts, seed: int) -> Gro
 def deepened(source: Source, read: Read, dropped: int) -> Grown:
     """The model without its last `dropped` blocks, and then the model without its first."""
     old = source.model_config
-    if 2 * dropped >= old.layers:
+    depth = len(old.layers)
+    if 2 * dropped >= depth:
         raise UserError(
-            f"--drop-layers {dropped} would not make the model's {old.layers} layers more. "
-            f"Give at most {(old.layers - 1) // 2}."
+            f"--drop-layers {dropped} would not make the model's {depth} layers more. "
+            f"Give at most {(depth - 1) // 2}."
         )
-    kept = old.layers - dropped
-    model_config = dataclasses.replace(
-        old, layers=2 * kept, local=old.local and old.local[:kept] + old.local[dropped:]
-    )
+    kept = depth - dropped
+    model_config = dataclasses.replace(old, layers=old.layers[:kept] + old.layers[dropped:])
     family, config = source.as_hf()
-    text = dict(config.get("text_config", config))
-    text["n_layer" if "n_layer" in text else "num_hidden_layers"] = model_config.layers
-    if "layer_types" in family.write_config(model_config).get(
-        "text_config", family.write_config(model_config)
-    ):
-        text["layer_types"] = layer_types(
-            model_config.local_blocks
-        )  # The join breaks the family's pattern of windows.
 
     def read_grown(weight: Weight) -> Iterator[np.ndarray]:
-        yield from itertools.islice(read(weight), kept)
-        if weight.stacked:
-            yield from itertools.islice(read(weight), dropped, None)
+        original = weights(old)[weight.path]
+        if not weight.stacked:
+            yield from read(original)
+            return
+        yield from itertools.islice(read(original), bisect.bisect_left(original.layers, kept))
+        yield from itertools.islice(read(original), bisect.bisect_left(original.layers, dropped), None)
 
-    return Grown(
-        (family, config | {"text_config": text} if "text_config" in config else text),
-        model_config,
-        read_grown,
-    )
+    return Grown((family, family.with_layers(config, model_config)), model_config, read_grown)

@@ -5,22 +5,20 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tpu_tune import families
 from tpu_tune.checkpoints.formats import sentencepieces
-from tpu_tune.checkpoints.formats.tokenizer_classes import (
+from tpu_tune.console.display import warn
+from tpu_tune.data.tokenization.tokenizer import Tokenizer
+from tpu_tune.families.common.preset import serialized
+from tpu_tune.families.common.tokenizer_class import (
     ASSETS,
-    CLASSES,
     MERGES,
     ORIGINAL,
     PROTO,
     VOCABULARY,
     TokenizerClass,
 )
-from tpu_tune.console.display import warn
-from tpu_tune.data.tokenization.tokenizer import Tokenizer
-from tpu_tune.presets.form import serialized
 from tpu_tune.storage.files import write_json
-
-_IMAGE_TOKENS = {"<img>", "<start_of_image>", "<end_of_image>"}
 
 
 def warn_if_split_differently(kind: TokenizerClass) -> None:
@@ -53,48 +51,49 @@ class PresetTokenizerWriter:
         """The names of KerasHub's tokenizer classes that can hold this tokenizer."""
         if not (self._is_bpe or self._proto):
             return []
-        return [name for name in CLASSES if self._fits(name)]
+        return [name for name in families.TOKENIZER_CLASSES if self._fits(name)]
 
     def _fits(self, name: str) -> bool:
-        kind = CLASSES[name]
+        kind = families.TOKENIZER_CLASSES[name]
         if kind.is_bpe != self._is_bpe:
             return False
-        if name == "Llama3Tokenizer":  # It takes any start and end token, and its others can be added.
+        if kind.takes_start_and_end:  # And its other tokens can be added.
             return True
         return self._tokens >= {kind.start or kind.end, kind.end, *kind.required_tokens}
 
     def write(self, folder: Path, name: str) -> dict[str, Any]:
         """Writes it as the class `name`, and gives that tokenizer's config."""
+        kind = families.TOKENIZER_CLASSES[name]
         (folder / ASSETS).mkdir(parents=True)
         config: dict[str, Any] = {"proto": None}
         if self._is_bpe:
-            config = self._write_bpe(folder, name)
+            config = self._write_bpe(folder, kind)
         else:
             (folder / PROTO).write_bytes(self._proto.SerializeToString())
-        if name == "Gemma3Tokenizer":
-            config["has_vision_tokens"] = self._tokens >= _IMAGE_TOKENS
+        if kind.image_tokens:
+            config["has_vision_tokens"] = self._tokens >= {token for _, token in kind.image_tokens}
         result = serialized(name, config, "tokenizers")
         write_json(folder / "tokenizer.json", result)
         return result
 
-    def _write_bpe(self, folder: Path, name: str) -> dict[str, Any]:
+    def _write_bpe(self, folder: Path, kind: TokenizerClass) -> dict[str, Any]:
         vocabulary = self._backend.get_vocab()
-        for token in CLASSES[name].required_tokens:
+        for token in kind.required_tokens:
             vocabulary.setdefault(token, max(vocabulary.values()) + 1)
         write_json(folder / VOCABULARY, dict(sorted(vocabulary.items(), key=lambda item: item[1])))
         merges = "".join(f"{left} {right}\n" for left, right in self._stored["model"]["merges"])
         (folder / MERGES).write_text(merges, encoding="utf-8")
         # KerasHub's files have no place for how it splits and normalizes text.
         self._backend.save(str(folder / ORIGINAL), pretty=False)
-        if name == "MistralTekkenTokenizer":
+        if kind.bpe_rules and not kind.bpe_rules.pattern:
             steps = (self._stored["pre_tokenizer"] or {}).get("pretokenizers", ())
             patterns = (step["pattern"].get("Regex") for step in steps if "pattern" in step)
             return {"split_pattern": next(patterns, r"[\s\S]+")}
-        warn_if_split_differently(CLASSES[name])
+        warn_if_split_differently(kind)
         config: dict[str, Any] = {
             "unsplittable_tokens": [token["content"] for token in self._stored["added_tokens"]]
         }
-        if name == "Llama3Tokenizer":
+        if kind.takes_start_and_end:
             config |= {
                 "bos_token": self._tokenizer.start_token or self._tokenizer.end_token,
                 "eos_token": self._tokenizer.end_token,

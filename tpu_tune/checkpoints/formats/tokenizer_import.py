@@ -8,9 +8,12 @@ from typing import Any
 import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
+from tpu_tune import families
 from tpu_tune.checkpoints.formats import sentencepieces
-from tpu_tune.checkpoints.formats.tokenizer_classes import (
-    CLASSES,
+from tpu_tune.data.chat import templates
+from tpu_tune.errors import UserError
+from tpu_tune.families.common.config_reader import ConfigReader
+from tpu_tune.families.common.tokenizer_class import (
     MERGES,
     ORIGINAL,
     PROTO,
@@ -18,22 +21,18 @@ from tpu_tune.checkpoints.formats.tokenizer_classes import (
     BpeRules,
     TokenizerClass,
 )
-from tpu_tune.data.chat import templates
-from tpu_tune.errors import UserError
-from tpu_tune.families.config import Config
 from tpu_tune.storage.files import read_json, read_text, write_json
 
-_IMAGE_TOKENS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<img>"}
 _CONTROL_TOKEN = re.compile(r"<\|\w+\|>", re.ASCII)
 
 
-def read_class(preset: Path) -> tuple[TokenizerClass, Config]:
+def read_class(preset: Path) -> tuple[TokenizerClass, ConfigReader]:
     """The class of a preset's tokenizer, with the preset's own start and end tokens, and its config."""
     file = preset / "tokenizer.json"
-    stored = Config(read_json(file), str(file))
-    if (name := str(stored.get("class_name"))) not in CLASSES:
-        stored.refuse("class_name", f"tpu-tune knows {', '.join(CLASSES)}")
-    config, usual = stored.part("config"), CLASSES[name]
+    stored = ConfigReader(read_json(file), str(file))
+    if (name := str(stored.get("class_name"))) not in families.TOKENIZER_CLASSES:
+        stored.refuse("class_name", f"tpu-tune knows {', '.join(families.TOKENIZER_CLASSES)}")
+    config, usual = stored.part("config"), families.TOKENIZER_CLASSES[name]
     start, end = config.get("bos_token", usual.start), config.get("eos_token", usual.end)
     return usual._replace(start=start, end=end), config
 
@@ -87,8 +86,8 @@ def _write_tokenizer(
     names = {"bos_token": kind.start, "eos_token": kind.end, "pad_token": pad}
     config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **names}
     config |= {"add_bos_token": adds_start, "add_eos_token": False}  # Ollama reads nothing else.
-    if all(tokenizer.token_to_id(token) for token in _IMAGE_TOKENS.values()):
-        config |= _IMAGE_TOKENS
+    if all(tokenizer.token_to_id(token) for _, token in kind.image_tokens):
+        config |= dict(kind.image_tokens)
     write_json(folder / "tokenizer_config.json", config)
     return {f"{name}_id": tokenizer.token_to_id(token) for name, token in names.items() if token}
 
@@ -97,7 +96,7 @@ def _adds_start(preset: Path) -> bool:
     file = preset / "preprocessor.json"
     if not file.is_file():
         return True
-    return Config(read_json(file), str(file)).part("config").switch("add_start_token", True)
+    return ConfigReader(read_json(file), str(file)).part("config").switch("add_start_token", True)
 
 
 def _sentencepiece(proto: Any, file: Path) -> tokenizers.Tokenizer:
@@ -118,7 +117,7 @@ def _original(file: Path) -> tokenizers.Tokenizer:
         raise UserError(f"{file} is no tokenizer: {error}. Download or copy it again.") from None
 
 
-def _bpe(preset: Path, config: Config, rules: BpeRules) -> tokenizers.Tokenizer:
+def _bpe(preset: Path, config: ConfigReader, rules: BpeRules) -> tokenizers.Tokenizer:
     vocabulary = read_json(preset / VOCABULARY)
     lines = read_text(preset / MERGES).split("\n")
     merges: Any = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version:")]
@@ -146,7 +145,9 @@ def _bpe(preset: Path, config: Config, rules: BpeRules) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def _added_tokens(vocabulary: dict[str, int], config: Config, rules: BpeRules) -> list[tokenizers.AddedToken]:
+def _added_tokens(
+    vocabulary: dict[str, int], config: ConfigReader, rules: BpeRules
+) -> list[tokenizers.AddedToken]:
     """A preset keeps them among its other tokens, and may list only those that KerasHub needs."""
     listed = {*(config.get("unsplittable_tokens") or ()), *rules.plain_tokens}
     return [

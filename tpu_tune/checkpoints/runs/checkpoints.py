@@ -22,7 +22,7 @@ from tpu_tune.checkpoints.runs.state import (
     on_host,
 )
 from tpu_tune.errors import UserError
-from tpu_tune.model.config import Weight
+from tpu_tune.model.weight import Weight
 from tpu_tune.storage import buckets
 from tpu_tune.storage.places import Place
 

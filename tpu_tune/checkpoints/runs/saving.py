@@ -17,7 +17,7 @@ from tpu_tune.checkpoints.runs.state import TrainState, by_name, device_checksum
 from tpu_tune.compat import private_apis
 from tpu_tune.console.display import byte_size, duration, warn
 from tpu_tune.errors import UserError
-from tpu_tune.model.block import Params
+from tpu_tune.model.weight import Params
 from tpu_tune.sharding import hosts
 from tpu_tune.storage import buckets
 from tpu_tune.storage.places import Place

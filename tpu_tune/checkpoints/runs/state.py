@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from tpu_tune.model.block import Params
+from tpu_tune.model.weight import Params
 from tpu_tune.sharding import hosts
 
 Shards = dict[str, np.ndarray]

@@ -16,8 +16,8 @@ from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.checkpoints.sources.source import Source
 from tpu_tune.data.tokenization import tokenizer
 from tpu_tune.errors import UserError
-from tpu_tune.families.family import Family
-from tpu_tune.model.config import EMBEDDINGS, HEAD, weights
+from tpu_tune.families.common.hf import HfFamily
+from tpu_tune.model.weight_table import EMBEDDINGS, HEAD, weights
 
 _TOKENIZER_FILES = (*tokenizer.FILES, "generation_config.json")
 _IMAGE_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
@@ -42,7 +42,7 @@ class HfSource(Source):
             self.is_untied = True
         self.storage = self._family.storage(self.model_config)
 
-    def as_hf(self) -> tuple[Family, dict[str, Any]]:
+    def as_hf(self) -> tuple[HfFamily, dict[str, Any]]:
         return self._family, self.config
 
     @functools.cached_property

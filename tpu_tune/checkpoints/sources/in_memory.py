@@ -10,7 +10,7 @@ import keras
 
 from tpu_tune.console.display import say
 from tpu_tune.errors import UserError
-from tpu_tune.presets import recognize
+from tpu_tune.families import recognize_preset
 from tpu_tune.sharding.devices import keep_tensorflow_off_accelerators
 from tpu_tune.storage.files import write_json
 from tpu_tune.storage.folders import cache_folder
@@ -28,7 +28,7 @@ def as_preset(model: Any, config_only: bool = False) -> Iterator[Any]:
         return
     keep_tensorflow_off_accelerators()
     config = keras.saving.serialize_keras_object(getattr(model, "backbone", model))
-    recognize(config, type(model).__name__)
+    recognize_preset(config, type(model).__name__)
     scratch = cache_folder("scratch")  # The usual temporary folder may be memory.
     with contextlib.ExitStack() as stack:
         try:

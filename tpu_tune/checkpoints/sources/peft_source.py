@@ -16,9 +16,10 @@ from tpu_tune.checkpoints.sources.source import Source
 from tpu_tune.console.display import say
 from tpu_tune.data.chat import templates
 from tpu_tune.errors import UserError
-from tpu_tune.families.config import Config
-from tpu_tune.model.config import Lora, Weight, lora_targets, weights
-from tpu_tune.model.lora import initial_adapter
+from tpu_tune.families.common.config_reader import ConfigReader
+from tpu_tune.model.lora import Lora, initial_adapter
+from tpu_tune.model.weight import Weight
+from tpu_tune.model.weight_table import lora_targets, weights
 from tpu_tune.storage.files import read_json, read_text
 from tpu_tune.storage.folders import key_of
 
@@ -32,7 +33,7 @@ _HARMLESS = (
 class PeftAdapter:
     def __init__(self, location: Location) -> None:
         self._location = location
-        config = self._config = Config(
+        config = self._config = ConfigReader(
             read_json(location.folder / ADAPTER_CONFIG), f"{ADAPTER_CONFIG} of {location.name}"
         )
         config.allow(_HARMLESS + "|r|lora_alpha|use_rslora|(rank|alpha)_pattern|target_parameters")
@@ -82,10 +83,10 @@ class PeftAdapter:
                 tensors.pop(name.replace(".lora_B.", ".lora_A."), None)
         every = peft_modules.modules(family, source.model_config)
         parameters = tuple(map(str, self._config.get("target_parameters") or ()))
-        adapted = [module for module in every if not module.is_bank or module.name.endswith(parameters)]
+        adapted = [module for module in every if not module.per_expert or module.name.endswith(parameters)]
         found: dict[tuple[Module, int], list[MappedTensor]] = {}
         for module in adapted:
-            for block in range(source.model_config.layers):
+            for block in module.layers:
                 names = [
                     peft_modules.tensor_name(module, adapted, block, leaf) for leaf in ("lora_a", "lora_b")
                 ]
@@ -99,23 +100,17 @@ class PeftAdapter:
         ranks = {key: self._pattern("rank_pattern", *key, "r") for key in found}
         rank = int(max(ranks.values()))
         usual = self._scale(self._config.number("lora_alpha"), self._config.count("r"))
-        targets = lora_targets(
-            [peft_modules.target(kernel) for module, _ in found for kernel in module.kernels]
-        )
+        names = [str(kernel.lora_target) for module, _ in found for kernel in module.kernels]
+        targets = lora_targets(names, source.model_config)
         lora = Lora(rank, usual * rank, targets)
         table = weights(dataclasses.replace(source.model_config, lora=lora))
-        self._arrays = {
-            path: initial_adapter(w, source.model_config.layers, 0)
-            for path, w in table.items()
-            if w.is_adapter
-        }
+        self._arrays = {path: initial_adapter(w, 0) for path, w in table.items() if w.is_adapter}
         for (module, block), pair in found.items():
             own = int(ranks[module, block])
             scale = self._scale(self._pattern("alpha_pattern", module, block, "lora_alpha"), own) / usual
             self._fill(module, block, own, pair, scale)
-        if (
-            len(set(ranks.values())) > 1
-            or len(found) < len({module for module, _ in found}) * source.model_config.layers
+        if len(set(ranks.values())) > 1 or len(found) < sum(
+            len(module.layers) for module in {module for module, _ in found}
         ):
             say(f"The adapter's ranks or blocks are uneven. All get rank {rank}, with the same logits.")
         return lora
@@ -134,10 +129,12 @@ class PeftAdapter:
                     f"{tensor.file}: an adapter of {module.name.format(block)} has shape {tensor.shape}, not "
                     f"{stored.shape}. Check r and base_model_name_or_path in {ADAPTER_CONFIG}."
                 )
-        rows = (slice(None),) * module.is_bank + (slice(rank),)
-        for part in b.parts:
-            self._arrays[f"{part.layer}/lora_a"][block][..., :rank] = a.part(pair[0].map(), a.parts[0])
-            self._arrays[part.path][block][rows] = b.part(pair[1].map(), part).astype(np.float32) * scale
+        rows = (slice(None),) * module.per_expert + (slice(rank),)
+        row = module.layers.index(block)
+        for kernel in module.kernels:
+            own_a, own_b = kernel.adapters(rank)
+            self._arrays[own_a.path][row][..., :rank] = a.part(pair[0].map(), a.parts[0])
+            self._arrays[own_b.path][row][rows] = b.part(pair[1].map(), own_b).astype(np.float32) * scale
 
     def _pattern(self, field: str, module: Module, block: int, usual: str) -> float:
         """PEFT's rule: the first key that matches the end of the module's name, as a regex."""

@@ -9,17 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from tpu_tune import families, presets
+from tpu_tune import families
 from tpu_tune.checkpoints.formats import h5_files, tokenizer_import
 from tpu_tune.checkpoints.formats.mapped_tensors import MappedTensor
-from tpu_tune.checkpoints.formats.tokenizer_classes import ORIGINAL
 from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.checkpoints.sources.source import Source
 from tpu_tune.console.display import warn
 from tpu_tune.data.chat import templates
 from tpu_tune.errors import UserError
-from tpu_tune.families.family import Family
-from tpu_tune.presets import twins, vision
+from tpu_tune.families.common.hf import HfFamily
+from tpu_tune.families.common.tokenizer_class import ORIGINAL
 from tpu_tune.storage.folders import cached
 
 _INSTRUCTION_TUNED = re.compile(r"instruct|[_-](it|chat)\b|^qwen3_|magistral", re.I)
@@ -28,15 +27,15 @@ _INSTRUCTION_TUNED = re.compile(r"instruct|[_-](it|chat)\b|^qwen3_|magistral", r
 class PresetSource(Source):
     def __init__(self, location: Location, config: dict[str, Any], configs: Location) -> None:
         super().__init__(location, config, configs)
-        self.form, self.model_config, self.dropouts = presets.recognize(config, self.name)
+        self.form, self.model_config, self.dropouts = families.recognize_preset(config, self.name)
         self.storage = self.form.storage(self.model_config)
-        self.vision_encoder = vision.encoder_of(config, self.name)
+        self.vision_tower = self.form.vision_tower(config, self.name)
         # A preset holds no chat template, and only its name tells whether it was tuned for chats.
         label = next(part for part in reversed(self.name.split("/")) if not part.isdecimal())
         self._is_instruct = bool(_INSTRUCTION_TUNED.search(label))
 
-    def as_hf(self) -> tuple[Family, dict[str, Any]]:
-        kinds = ("gemma3",) if self.vision_encoder else self.form.model_types
+    def as_hf(self) -> tuple[HfFamily, dict[str, Any]]:
+        kinds = (self.vision_tower.MODEL_TYPE,) if self.vision_tower else self.form.model_types
         try:
             family, config = families.describe(self.model_config, kinds)
         except UserError as error:
@@ -45,7 +44,7 @@ class PresetSource(Source):
             f"{name}_token_id": self.generation_config.get(f"{name}_token_id")
             for name in ("bos", "eos", "pad")
         }
-        return family, config | (vision.hf_fields(self.vision_encoder) if self.vision_encoder else {})
+        return family, config | (self.vision_tower.hf_fields() if self.vision_tower else {})
 
     @functools.cached_property
     def tokenizer_files(self) -> list[Path]:
@@ -64,13 +63,13 @@ class PresetSource(Source):
         if not (self._is_instruct or folder / templates.FILE in self.tokenizer_files):
             self.chat = False
         # A model that is known to be a base never learnt its family's markers, and gets the plain template.
-        with_template = self._is_instruct or not twins.official_name(self.name)
+        with_template = self._is_instruct or not families.official_preset(self.name)
         digest = hashlib.sha256(b"".join(file.read_bytes() for file in self.tokenizer_files)).hexdigest()
         convert = functools.partial(tokenizer_import.convert, folder, with_template=with_template)
         return sorted(cached("tokenizers", f"3-{digest}-{with_template:d}", convert).iterdir())
 
     def carried(self) -> Iterator[tuple[str, np.ndarray]]:
-        for keras, hf, axes in vision.pairs(self.vision_encoder) if self.vision_encoder else ():
+        for keras, hf, axes in self.vision_tower.tensor_pairs() if self.vision_tower else ():
             if keras not in self.tensors:
                 raise UserError(f"{self.name} lacks the tensor {keras}. Download or copy the preset again.")
             tensor = self.tensors[keras].map()
@@ -85,4 +84,6 @@ class PresetSource(Source):
         return {name: tensor for file in files for name, tensor in h5_files.list_tensors(file).items()}
 
     def _may_be_unused(self, name: str) -> bool:
-        return "seed_generator" in name or bool(self.vision_encoder and name.startswith(vision.GROUP))
+        return "seed_generator" in name or bool(
+            self.vision_tower and name.startswith(self.vision_tower.GROUP)
+        )

@@ -18,15 +18,16 @@ from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.data.tokenization.tokenizer import VOCABULARIES, Tokenizer
 from tpu_tune.errors import UserError
-from tpu_tune.families.family import Family
-from tpu_tune.families.storage import Stored, blocks
-from tpu_tune.model.config import ModelConfig, Weight
+from tpu_tune.families.common.hf import HfFamily
+from tpu_tune.families.common.stored_tensors import StoredTensor
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.weight import Weight
 from tpu_tune.storage.files import read_json
 
 
 class Source(abc.ABC):
     model_config: ModelConfig
-    storage: list[Stored]
+    storage: list[StoredTensor]
     dropouts: list[str]
     """The config's dropout rates, which training does not apply."""
     chat: bool | None = None
@@ -41,7 +42,7 @@ class Source(abc.ABC):
         """Where the config and the tokenizer are read: with the weights, or in a run's copy of them."""
 
     @abc.abstractmethod
-    def as_hf(self) -> tuple[Family, dict[str, Any]]:
+    def as_hf(self) -> tuple[HfFamily, dict[str, Any]]:
         """The family that holds this model for transformers, and its config.json."""
 
     @property
@@ -112,11 +113,11 @@ class Source(abc.ABC):
         return _fingerprint(self.tensors)
 
     def read(self, weight: Weight) -> Iterator[Any]:
-        """The weight of each block in turn, or the one array of a weight that is not stacked."""
+        """The weight of each layer in turn, or the one array of a weight that is not stacked."""
         stored = next(stored for stored in self.storage if weight in stored.parts)
-        for block in blocks(self.model_config, weight):
-            tensors = [self.tensors[name] for name in stored.names(block)]
-            yield StackedExperts(tensors) if stored.apart else stored.part(tensors[0].map(), weight)
+        for layer in stored.layers:
+            tensors = [self.tensors[name] for name in stored.names(layer)]
+            yield StackedExperts(tensors) if stored.one_per_expert else stored.part(tensors[0].map(), weight)
 
     @functools.cached_property
     def tensors(self) -> dict[str, MappedTensor]:
@@ -125,8 +126,8 @@ class Source(abc.ABC):
         wanted = {
             name: stored.shape
             for stored in self.storage
-            for block in blocks(self.model_config, stored.parts[0])
-            for name in stored.names(block)
+            for layer in stored.layers
+            for name in stored.names(layer)
         }
         fix = "The weights and config.json do not belong together; get both from one source."
         for name, shape in wanted.items():

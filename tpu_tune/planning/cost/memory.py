@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from tpu_tune.planning.cost import routing
-from tpu_tune.planning.cost.workload import Workload
+from tpu_tune.model import patterns
+from tpu_tune.model.layers.cost import SublayerCost
+from tpu_tune.planning.cost.workload import LayerCost, Workload
 
 
 @dataclass(frozen=True)
@@ -22,49 +23,54 @@ class Memory:
 
 
 def memory(w: Workload) -> Memory:
-    weights = w.stored.blocks * w.stored_width + w.stored.tables * (4 if w.full else w.width)
-    weights += 4 * (w.stored.adapters + w.stored.multi_token)
-    gradients = 4 * min(w.passes, 2)  # Passes add theirs to a sum.
-    working = 2 * w.copied + max(_loss_bytes(w), _block_bytes(w))
-    if w.mesh["stage"] > 1:  # Every stage has room for all microbatches, and for their gradients.
-        working += 2 * w.pipeline_microbatches * w.tokens * w.hidden * w.width / w.mesh["model"]
-    return Memory(
-        weights, w.trained * (2 * w.moment_width + gradients), w.blocks_run * saved_bytes(w) + working
-    )
+    parameters = w.parameters
+    weights = parameters.layers * w.stored_width + parameters.tables * (4 if w.is_full_tuning else w.width)
+    weights += 4 * (parameters.adapters + parameters.multi_token)
+    gradients = 4 if w.microbatches == 1 else 8  # Gradient accumulation holds a sum as well.
+    optimizer = w.trained * (2 * w.moment_width + gradients)
+
+    largest_layer = max(_layer_bytes(w, cost) for cost, _ in w.layer_costs)
+    working = 2 * w.copied + max(_loss_bytes(w), largest_layer)
+    if w.mesh["stage"] > 1:  # Every stage has room for all of its microbatches, and for their gradients.
+        working += 2 * w.pipeline_microbatches * _residual_bytes(w, w.tokens)
+    if w.recompute == "none" and len(patterns.layer_kinds(w.model)) > 1:  # Each layer saves its rows.
+        working += parameters.layers * w.width
+    return Memory(weights, optimizer, w.layer_runs * saved_bytes(w) + working)
+
+
+def saved_bytes(w: Workload) -> float:
+    """What a mean layer saves for the backward pass: its input, and what the policy names."""
+
+    def saved(part: SublayerCost) -> float:
+        return sum(size for name, size in part.saved_bytes.items() if not w.device.recomputes(name))
+
+    return _residual_bytes(w, w.tokens) + w.per_layer(saved)
+
+
+def _residual_bytes(w: Workload, tokens: int) -> float:
+    return tokens * w.model.hidden * w.width / w.mesh["model"]
 
 
 def _loss_bytes(w: Workload) -> float:
     logits = w.loss_chunk * w.local_vocab * (4 + w.width)
+    head = w.local_vocab * w.model.hidden
     # The head is copied to be split by vocabulary alone, and full tuning sums its gradient in float32.
-    head = w.local_vocab * w.hidden * (w.width * (w.weight_shards * w.mesh["stage"] > 1) + 4 * w.full)
-    return logits + head + 3 * w.own_tokens * w.hidden * w.width / w.mesh["model"]
+    copy = head * w.width if w.weight_shards * w.mesh["stage"] > 1 else 0
+    gradient = head * 4 if w.is_full_tuning else 0
+    return logits + copy + gradient + 3 * _residual_bytes(w, w.own_tokens)
 
 
-def _block_bytes(w: Workload) -> float:
-    """One block's backward pass."""
-    scores = 0 if w.fused_attention else 3 * _score_bytes(w)
-    arrays: float = w.width * (w.ffw_rows * 2 * w.local_ffw + w.tokens * (6 * w.hidden + 2 * w.query_width))
-    widened = w.stored.gathered or (w.stored.blocks / w.layers if w.quantize or w.matmul else 0)
-    return arrays + routing.working_bytes(w) + scores + widened * w.width * (1 + w.full)
+def _layer_bytes(w: Workload, cost: LayerCost) -> float:
+    """One layer's backward pass: its activations, and the copies of its weights."""
+    own = sum(matmul.parameters for part in cost for matmul in part.matmuls)
+    relative_size = own / w.per_layer_matmuls(lambda matmul: matmul.parameters)
+    mean_layer = w.parameters.layers / w.layers
 
-
-def _score_bytes(w: Workload) -> float:
-    return 4 * w.rows * w.seq_len**2 * w.attended_heads
-
-
-def saved_bytes(w: Workload) -> float:
-    """What one block keeps for the backward pass."""
-    query, key = (width * w.head_padding for width in (w.query_width, w.key_width))
-    attention = 2 * query + 2 * key
-    ffw = 0 if w.may_overflow else w.local_ffw * w.ffw_rows / w.tokens
-    residual = w.hidden / w.mesh["model"]
-    residuals = residual * (2 + len(w.post_norms))
-    widths = {
-        "full": residual,
-        "matmuls": residual + query,
-        "ffw": residuals + attention,
-        "projections": residuals + attention + (1 + w.gated) * ffw,
-        "none": 8 * w.hidden + attention + 2 * w.query_width + 6 * ffw,
-    }
-    scores = 2 * _score_bytes(w) if w.recompute == "none" and not w.fused_attention else 0
-    return w.tokens * w.width * widths[w.recompute] + scores
+    copies = w.parameters.gathered
+    if not copies and (w.model.quantize or w.matmul):  # Converted to the activations' type.
+        copies = mean_layer
+    if w.is_full_tuning:  # And their gradient.
+        copies *= 2
+    if any(part.copies_weights for part in cost):
+        copies += mean_layer
+    return sum(part.working_bytes for part in cost) + copies * relative_size * w.width

@@ -2,22 +2,23 @@
 
 import math
 
-from tpu_tune.ops import costs, tuning
+from tpu_tune.model.layers.cost import Matmul
+from tpu_tune.ops import costs
 from tpu_tune.ops.costs import Price
-from tpu_tune.planning.cost import communication, routing
+from tpu_tune.planning.cost import communication
 from tpu_tune.planning.cost.workload import Workload
 
 _MATMUL_SLOWDOWN = 1.08
 """Of a step's matmuls, with what is fused into them, against one large product."""
 
-_BLOCK_SECONDS = 1.3e-4
-"""What starting one block's operations costs, however small they are."""
+_LAYER_SECONDS = 1.3e-4
+"""What starting one layer's operations costs, however small they are."""
 
 _COVER = 0.8
-"""The share of the blocks' matmuls that collectives can run under."""
+"""The share of the layers' matmuls that collectives can run under."""
 
-_WIDENING_TRIPS, _ROUNDING_TRIPS, _NATIVE_TRIPS = 1.7, 2.5, 0.7
-"""Trips to HBM of a kernel that is widened, of an array that is rounded, and of an activation that goes
+_DEQUANTIZING_TRIPS, _QUANTIZING_TRIPS, _NATIVE_TRIPS = 1.7, 2.5, 0.7
+"""Trips to HBM of a kernel that is dequantized, of an array that is quantized, and of an activation that goes
 straight on to an 8-bit matmul."""
 
 
@@ -25,92 +26,77 @@ def timing(w: Workload) -> Price:
     chip = w.tpu.chip
     compute = matmul_seconds(w) * _MATMUL_SLOWDOWN / chip.matmul_share
     compute += _streamed_bytes(w) / chip.streaming_bandwidth
-    compute += w.passes * w.blocks_run * _BLOCK_SECONDS
-    block = Price(kernels=_attention_seconds(w)) + routing.price(w)
-    cover = _COVER * w.layers * w.laps * _block_matmul_seconds(w) / chip.matmul_share
-    return Price(compute) + (block * w.blocks_run + communication.price(w, cover)) * w.passes
+    compute += w.microbatches * w.layer_runs * _LAYER_SECONDS
+    kernels = sum((part.kernels * share for cost, share in w.layer_costs for part in cost), Price())
+    cover = _COVER * w.layers * w.runs_per_layer * _layer_matmul_seconds(w) / chip.matmul_share
+    return Price(compute) + (kernels * w.layer_runs + communication.price(w, cover)) * w.microbatches
 
 
 def matmul_seconds(w: Workload) -> float:
-    """The step's matmuls at the chip's peak rate, apart from attention's."""
-    head = _matmul_seconds(w, w.loss_tokens, w.hidden, w.local_vocab) * (3 if w.full else 2)
-    return w.passes * (w.blocks_run * _block_matmul_seconds(w) / w.matmul_gain + w.heads_used * head)
+    """The step's matmuls at the chip's peak rate, apart from those in kernels."""
+    head = costs.matmul_seconds(w.tpu.chip, w.loss_tokens, w.model.hidden, w.local_vocab, w.width)
+    layers = w.layer_runs * _layer_matmul_seconds(w) / w.matmul_gain
+    return w.microbatches * (layers + w.head_runs * head * _products(w))
 
 
-def _block_matmul_seconds(w: Workload) -> float:
-    again: tuple[str, ...] = w.recomputed
-    if (
-        "query" in again and "ffw" in w.post_norms
-    ):  # Without that norm, nothing needs the last matmul's result.
-        again += ("ffw_linear",)
-    return sum(
-        _matmul_seconds(w, w.tokens, p.inputs, p.outputs) * (2 + w.full + (p.name in again))
-        for p in w.projections
-        if not p.routed
-    )
+def move_cost(w: Workload) -> float:
+    """The time to move every expert, over that of the experts' work in one step."""
+    if not w.model.experts:
+        return math.inf
+    chip, devices = w.tpu.chip, w.mesh["expert"]
+    frozen = 0 if w.is_full_tuning else w.parameters.layers * w.stored_width
+    size = frozen + w.parameters.trained_experts * (4 + 2 * w.moment_width)
+    # Each device's experts go once round the ring, and are looked through at every stop.
+    seconds = devices * size * (1 / chip.link_bandwidth + 3 / chip.streaming_bandwidth)
+    work = w.per_layer(lambda part: part.kernels.kernels if any(m.experts for m in part.matmuls) else 0)
+    return seconds / (w.microbatches * w.layer_runs * work)
 
 
-def _matmul_seconds(w: Workload, tokens: float, inputs: float, outputs: float) -> float:
-    """Sizes are padded to the matrix unit, and with few tokens it waits for the weights."""
-    chip = w.tpu.chip
-    padded = chip.padded(inputs) * chip.padded(outputs)
-    return max(2 * tokens * padded / chip.flops, inputs * outputs * w.width / chip.hbm_bandwidth)
+def _products(w: Workload) -> int:
+    """For each matmul: its result, its input's gradient, and its kernel's if that is trained."""
+    return 3 if w.is_full_tuning else 2
+
+
+def _layer_matmul_seconds(w: Workload) -> float:
+    def seconds(matmul: Matmul) -> float:
+        if matmul.experts:
+            return 0
+        once = costs.matmul_seconds(w.tpu.chip, matmul.rows, matmul.inputs, matmul.outputs, w.width)
+        return once * (_products(w) + matmul.is_recomputed)
+
+    return w.per_layer_matmuls(seconds)
 
 
 def _streamed_bytes(w: Workload) -> float:
     """HBM traffic outside the shadow of a matmul. Each factor counts the trips that a kind of array makes."""
-    again = w.recomputed
-    attention = (w.query_width + w.key_width) * w.head_padding
-    widths = (10 * w.hidden * (1 + 1 / w.mesh["model"]) / 2 + 11 * attention) * (
-        1.25 if "query" in again else 1
-    )
-    in_vector_memory = w.pieces > 1 and w.tokens * w.local_ffw * w.width / w.pieces <= 2**25
-    ffw_trips = 0.35 if in_vector_memory else 1.4
-    ffw_trips *= (3 if w.recompute == "none" else 1) * (1 + w.full / 2)
-    rows_a_token = w.ffw_rows / w.tokens
-    # Nothing fuses into a kernel, so the experts' activation and the sum of their gradients stand alone.
-    widths += rows_a_token * (12 * w.local_ffw + 3 * w.hidden) if w.experts else ffw_trips * w.local_ffw
-    for p in w.projections:
-        trips = 2.5 * bool(p.rank) * (1 + (p.name in again) / 3)
-        widths += trips * (p.inputs + p.outputs) * (rows_a_token if p.routed else 1)
-    scores = 0 if w.fused_attention else 11 * w.seq_len * w.local_heads
-    # Weights that are gathered are first sliced from their stack, and then into pieces.
-    slices = bool(w.stored.gathered or w.slices_banks) * (1 + (w.pieces > 1)) + 2 * w.full
-    one_pass = w.laps * _rounding_bytes(w) + w.blocks_run * w.tokens * (widths * w.width + scores)
-    one_pass += 1.1 * slices * w.laps * w.stored.blocks * min(w.width, w.stored_width)
-    one_pass += 8 * (w.laps - 1) * (w.stored.blocks if w.full else w.stored.adapters)  # Gradients add up.
-    one_pass += 3.2 * w.heads_used * w.loss_tokens * w.local_vocab
-    state = 6 * w.copied + w.trained * (16 + 4 * w.moment_width + 12 * (w.passes - 1))
-    return w.passes * one_pass + state
+
+    def adapter_bytes(matmul: Matmul) -> float:
+        trips = 2.5 * (4 / 3 if matmul.is_recomputed else 1) if matmul.rank else 0
+        return trips * matmul.rows * (matmul.inputs + matmul.outputs) * w.width
+
+    activations = w.per_layer(lambda part: part.streamed_bytes) + w.per_layer_matmuls(adapter_bytes)
+    copies = 2 if w.is_full_tuning else 0
+    if w.parameters.gathered or any(part.copies_weights for part in w.sublayer_costs):
+        copies += 2 if w.pieces > 1 else 1  # They are sliced from their stack, and then into pieces.
+    weights = 1.1 * copies * w.parameters.layers * min(w.width, w.stored_width) + _quantization_bytes(w)
+    gradient_sums = 8 * (w.runs_per_layer - 1) * w.trained_in_layers
+    logits = 3.2 * w.head_runs * w.loss_tokens * w.local_vocab
+    microbatch = w.layer_runs * activations + w.runs_per_layer * weights + gradient_sums + logits
+    state = 6 * w.copied + w.trained * (16 + 4 * w.moment_width + 12 * (w.microbatches - 1))
+    return w.microbatches * microbatch + state
 
 
-def _rounding_bytes(w: Workload) -> float:
-    """Of one pass: widening quantized kernels, and finding and applying the scales of 8-bit matmuls."""
-    uses = 2 + ("query" in w.recomputed)
-    widened = w.stored.blocks if w.matmul else w.layers * w.stored.gathered or w.stored.blocks
-    moved = bool(w.quantize) * _WIDENING_TRIPS * uses * widened * w.width
+def _quantization_bytes(w: Workload) -> float:
+    """For a microbatch: dequantizing kernels, and finding and applying the scales of 8-bit matmuls."""
+    uses, stored = 3 if w.device.recomputes("qkv") else 2, w.parameters.layers
+    values = 0.0
+    if w.model.quantize:
+        is_gathered_first = w.parameters.gathered and not w.matmul
+        values += (
+            _DEQUANTIZING_TRIPS * uses * (w.layers * w.parameters.gathered if is_gathered_first else stored)
+        )
     if w.matmul:
-        activations = sum(
-            (w.ffw_rows if p.routed else w.tokens) * (p.inputs + p.outputs) for p in w.projections
-        )
-        trips = _NATIVE_TRIPS if w.is_native else _ROUNDING_TRIPS
-        moved += w.width * (
-            _ROUNDING_TRIPS * uses * w.stored.blocks + trips * (1 + w.full) * w.layers * activations
-        )
-    return moved
-
-
-def _attention_seconds(w: Workload) -> float:
-    heads, again = w.rows * w.attended_heads, w.recompute == "full"
-    if not w.fused_attention:  # Two matmuls forward and four backward, and the scores again unless kept.
-        matmuls = 6 + (w.recompute != "none") + again
-        return matmuls * heads * _matmul_seconds(w, w.seq_len, w.seq_len, w.head_dim)
-    block = tuning.splash_block(w.seq_len)
-    matmuls = sum(costs.SPLASH_MATMULS.values()) + again * costs.SPLASH_MATMULS["fwd"]
-
-    def within(window: int | None) -> float:
-        reach = math.ceil((window or w.seq_len) / block) + 1
-        return costs.splash_seconds(w.tpu.chip, matmuls, heads, w.seq_len, w.head_dim, block, reach)
-
-    share = w.local_share if w.window else 0
-    return share * within(w.window) + (1 - share) * within(None)
+        activations = w.layers * w.per_layer_matmuls(lambda m: m.rows * (m.inputs + m.outputs))
+        trips = (_NATIVE_TRIPS if w.is_native else _QUANTIZING_TRIPS) * (2 if w.is_full_tuning else 1)
+        values += _QUANTIZING_TRIPS * uses * stored + trips * activations
+    return values * w.width

@@ -1,77 +1,73 @@
-"""What the cost model knows of a step: sizes, and no arrays."""
+"""What the cost model knows of a step: the model's config, the settings, and its layers' own costs."""
 
+import collections
+import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from tpu_tune.config.mesh_shape import MeshShape
-from tpu_tune.config.settings import Exchange, Recompute
+from tpu_tune.config.settings import Exchange, MeshShape, Recompute
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.layers.attention import Attention
+from tpu_tune.model.layers.cost import DeviceShare, Matmul, SublayerCost
 from tpu_tune.model.pipeline import Pipeline
-from tpu_tune.moe.costs import buffer_rows, overflow_rounds
+from tpu_tune.model.weight_table import trained_paths, weights
 from tpu_tune.ops import tuning
+from tpu_tune.ops.quantized import SCALES
 from tpu_tune.sharding.hardware import Slice
-from tpu_tune.sharding.mesh import GATHERED_AXES, axis_size, row_shards, slices_spanned
+from tpu_tune.sharding.mesh import GATHERED_AXES, axis_names, axis_size, row_shards, slices_spanned
+from tpu_tune.sharding.placement import Layout
 
-RECOMPUTED: dict[str, tuple[str, ...]] = {
-    "none": (),
-    "projections": (),
-    "ffw": ("ffw_gating", "ffw_gating_2"),
-    "matmuls": ("query", "key", "value", "attention_output", "ffw_gating", "ffw_gating_2"),
-}
-RECOMPUTED["full"] = RECOMPUTED["matmuls"]
+LayerCost = tuple[SublayerCost, ...]
 
 
-@dataclass(frozen=True)
-class Projection:
-    """One of a block's matmuls, on one device."""
+@dataclass
+class ParameterCounts:
+    """On one device, as the layout places them."""
 
-    name: str
-    inputs: float
-    outputs: float
-    rank: int
-    """Of its adapters, or 0."""
-    routed: bool
-    """Whether each expert has its own."""
-
-
-@dataclass(frozen=True)
-class Stored:
-    """Numbers of parameters on one device, as the layout places them."""
-
-    blocks: float
-    tables: float
+    layers: float = 0.0
+    tables: float = 0.0
     """The embeddings and the head."""
-    adapters: float
-    trained_experts: float
-    """The part of what is trained that belongs to experts."""
-    gathered: float
-    """What one block's weights come to once they are gathered over `fsdp`; 0 if none are split that way."""
+    adapters: float = 0.0
     multi_token: float = 0.0
+    trained_experts: float = 0.0
+    """The part of what is trained that belongs to experts."""
+    gathered: float = 0.0
+    """What a mean layer's weights come to once gathered over `fsdp`; 0 if none are split that way."""
+
+    @classmethod
+    def of(cls, model_config: ModelConfig, layout: Layout) -> "ParameterCounts":
+        counts, mesh = cls(), layout.mesh_shape
+        table, trained = weights(model_config), set(trained_paths(model_config))
+        for placement in layout.placements:
+            if placement.variable.path.endswith(SCALES):  # They count in the width of their kernel.
+                continue
+            weight = table[placement.variable.path]
+            count = math.prod(weight.array_shape) / layout.shards(placement)
+            if weight.is_multi_token:
+                counts.multi_token += count
+            elif weight.is_adapter:
+                counts.adapters += count
+            elif weight.stacked:
+                counts.layers += count
+            else:
+                counts.tables += count
+            if weight.per_expert and weight.path in trained:
+                counts.trained_experts += count
+            used_axes = [axis for axes in placement.axes for axis in axis_names(axes)]
+            parts = math.prod(mesh[axis] for axis in used_axes if axis in GATHERED_AXES)
+            if weight.stacked and parts > 1:
+                counts.gathered += count * parts * mesh["stage"] / len(model_config.layers)
+        return counts
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
+    model: ModelConfig
     tpu: Slice
     mesh: MeshShape
-    stored: Stored
-    vocab: int
-    layers: int
-    """On one device."""
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    ffw: int
-    gated: bool
-    post_norms: tuple[str, ...]
-    window: int | None
-    local_blocks: tuple[bool, ...]
-    experts: int
-    """0 for a dense model."""
-    top_k: int
-    lora_rank: int
-    """0 for full tuning."""
-    lora_targets: tuple[str, ...]
+    parameters: ParameterCounts
     width: int
     """Bytes of an activation."""
     moment_width: int
@@ -79,7 +75,6 @@ class Workload:
     batch_size: int
     microbatch_size: int
     recompute: Recompute
-    quantize: str | None = None
     matmul: str | None = None
     matmul_tile: int = 0
     exchange: Exchange = "gather"
@@ -88,14 +83,84 @@ class Workload:
     pipeline_microbatches: int = 1
 
     @cached_property
+    def device(self) -> DeviceShare:
+        """What a layer takes at once."""
+        rows = (
+            self.microbatch_size * self.mesh["stage"] // (row_shards(self.mesh) * self.pipeline_microbatches)
+        )
+        is_converted = bool(self.model.quantize or self.matmul)
+        return DeviceShare(
+            tpu=self.tpu,
+            mesh=self.mesh,
+            hidden=self.model.hidden,
+            rows=rows,
+            seq_len=self.seq_len,
+            width=self.width,
+            recompute=self.recompute,
+            lora=self.model.lora,
+            reads_stacks_in_place=not (self.is_full_tuning or self.weight_shards > 1 or is_converted),
+            exchange=self.exchange,
+            exchange_chunks=self.exchange_chunks,
+        )
+
+    @cached_property
+    def layer_costs(self) -> list[tuple[LayerCost, float]]:
+        """Each different layer, with its share of the layers that a device runs.
+
+        A pipeline's stages wait for each other, so those of its slowest virtual stage count.
+        """
+        distinct, numbers = self.model.distinct_layers
+        costs = [layer.costs(self.device) for layer in distinct]
+        kernel_seconds = [sum(part.kernels.seconds for part in cost) for cost in costs]
+        stages = {numbers[part.start : part.stop] for part in self.pipeline.virtual_stages(len(numbers))}
+        slowest = max(stages, key=lambda stage: sum(kernel_seconds[number] for number in stage))
+        return [
+            (costs[number], count / len(slowest)) for number, count in collections.Counter(slowest).items()
+        ]
+
+    def per_layer(self, measure: Callable[[SublayerCost], float]) -> float:
+        """The mean over the layers, of the sum over a layer's parts."""
+        return sum(share * measure(part) for cost, share in self.layer_costs for part in cost)
+
+    def per_layer_matmuls(self, measure: Callable[[Matmul], float]) -> float:
+        return self.per_layer(lambda part: sum(map(measure, part.matmuls)))
+
+    @cached_property
+    def sublayer_costs(self) -> list[SublayerCost]:
+        return [part for cost, _ in self.layer_costs for part in cost]
+
+    @cached_property
+    def pieces(self) -> int:
+        return max(part.pieces for part in self.sublayer_costs)
+
+    @cached_property
     def pipeline(self) -> Pipeline:
         """Without a stage axis, it is one tick of one stage."""
         return Pipeline(self.mesh["stage"], self.virtual_stages, self.pipeline_microbatches)
 
     @cached_property
-    def laps(self) -> float:
-        """How often a device runs each of its blocks in a pass, idle ticks included."""
+    def layers(self) -> int:
+        """On one device."""
+        return len(self.model.layers) // self.mesh["stage"]
+
+    @cached_property
+    def runs_per_layer(self) -> float:
+        """How often a device runs each of its layers for a microbatch, idle ticks included."""
         return self.pipeline.ticks / self.virtual_stages
+
+    @cached_property
+    def layer_runs(self) -> float:
+        """For one microbatch, each on `tokens`, with the multi-token layer."""
+        multi_token = self.own_tokens / self.tokens if self.model.mtp_weight else 0
+        return self.layers * self.runs_per_layer + multi_token
+
+    @cached_property
+    def local_share(self) -> float:
+        """Of the layers that have a window, in the virtual stage with the fewest."""
+        mixers = [layer.mixer for layer in self.model.layers]
+        is_local = [isinstance(mixer, Attention) and bool(mixer.window) for mixer in mixers]
+        stages = self.pipeline.virtual_stages(len(is_local))
+        return min(sum(is_local[stage.start : stage.stop]) / len(stage) for stage in stages)
 
     @cached_property
     def is_elaborate(self) -> bool:
@@ -103,60 +168,68 @@ class Workload:
         return self.mesh["stage"] * self.mesh["seq"] * self.exchange_chunks > 1
 
     @cached_property
+    def is_full_tuning(self) -> bool:
+        return not self.model.lora
+
+    @cached_property
+    def trained(self) -> float:
+        """Parameters on one device."""
+        own = (
+            self.parameters.layers + self.parameters.tables
+            if self.is_full_tuning
+            else self.parameters.adapters
+        )
+        return own + self.parameters.multi_token
+
+    @cached_property
+    def trained_in_layers(self) -> float:
+        return self.parameters.layers if self.is_full_tuning else self.parameters.adapters
+
+    @cached_property
     def weight_shards(self) -> int:
-        """The devices over which a block's weights are gathered."""
+        """The devices over which a layer's weights are gathered."""
         return axis_size(self.mesh, GATHERED_AXES)
 
     @cached_property
-    def across(self) -> MeshShape:
+    def slices_spanned(self) -> MeshShape:
         """Over how many slices each axis runs."""
         return slices_spanned(self.mesh, self.tpu.count)
 
     @cached_property
-    def recomputed(self) -> tuple[str, ...]:
-        """The projections that the backward pass computes again."""
-        return RECOMPUTED[self.recompute]
-
-    @cached_property
     def stored_width(self) -> float:
-        """Bytes for each of the blocks' parameters."""
-        if self.quantize:
-            return {"int8": 1, "int4": 0.5}[self.quantize] + 2 / tuning.QUANTIZED_BLOCK
-        return 4 if self.full else self.width
+        """Bytes for each of the layers' parameters."""
+        if self.model.quantize:
+            return {"int8": 1, "int4": 0.5}[self.model.quantize] + 2 / tuning.QUANTIZED_BLOCK
+        return 4 if self.is_full_tuning else self.width
 
     @cached_property
     def is_native(self) -> bool:
-        """Whether the matrix unit takes 8-bit operands: see `ops/matmul.py`."""
-        longest = max(self.hidden, self.heads * self.head_dim, 0 if self.experts else self.ffw / self.pieces)
-        return self.tpu.chip.gain(self.matmul) > 1 and self.matmul_tile >= longest
+        """Whether the matrix unit takes 8-bit operands. A tile must span each sum: see `ops/matmul.py`."""
+        if self.tpu.chip.gain(self.matmul) <= 1:
+            return False
+        whole = dataclasses.replace(self.device, mesh=dict(self.mesh, model=1))
+        longest = max(
+            max(matmul.inputs, matmul.outputs) / part.pieces
+            for layer in self.model.distinct_layers[0]
+            for part, unsplit in zip(layer.costs(self.device), layer.costs(whole), strict=True)
+            for matmul in unsplit.matmuls
+            if not matmul.experts
+        )
+        return self.matmul_tile >= longest
 
     @cached_property
     def matmul_gain(self) -> float:
-        """Of the blocks' matmuls. The weight gradient, a third of them, sums over a whole pass's tokens."""
+        """Of the layers' matmuls. The weight gradient, a third of them, sums over a microbatch's tokens."""
         gain = self.tpu.chip.gain(self.matmul) if self.is_native else 1
-        is_partly_wide = self.full and self.microbatch_size * self.seq_len > self.matmul_tile
-        return 3 / (2 / gain + 1) if is_partly_wide else gain
+        gradient_gains = not self.is_full_tuning or self.microbatch_size * self.seq_len <= self.matmul_tile
+        return gain if gradient_gains else 3 / (2 / gain + 1)
 
     @cached_property
     def gathered_width(self) -> float:
         """Bytes for each parameter that travels."""
         if self.matmul:
-            return 1 if self.is_native and not self.experts else self.width
-        return self.stored_width if self.quantize else self.width
-
-    @cached_property
-    def heads_used(self) -> int:
-        """How often a pass goes through the vocabulary."""
-        return 1 + bool(self.stored.multi_token)
-
-    @cached_property
-    def blocks_run(self) -> float:
-        """In one pass, each on `tokens`."""
-        return self.layers * self.laps + bool(self.stored.multi_token) * self.own_tokens / self.tokens
-
-    @cached_property
-    def full(self) -> bool:
-        return not self.lora_rank
+            return 1 if self.is_native and not self.model.experts else self.width
+        return self.stored_width if self.model.quantize else self.width
 
     @cached_property
     def copied(self) -> float:
@@ -164,125 +237,40 @@ class Workload:
 
         A TPU always multiplies in that type, and v7x also wants its own tiling of it.
         """
-        if self.quantize:
+        if self.model.quantize:
             return 0
-        is_narrowed = (self.full or self.width == 4) and (self.tpu.is_tpu or self.width == 2)
-        return self.stored.blocks if is_narrowed or self.tpu.chip.name == "v7x" else 0
+        is_float32 = self.is_full_tuning or self.width == 4
+        multiplies_bfloat16 = self.tpu.is_tpu or self.width == 2
+        is_copied = (is_float32 and multiplies_bfloat16) or self.tpu.chip.name == "v7x"
+        return self.parameters.layers if is_copied else 0
 
     @cached_property
-    def local_share(self) -> float:
-        """Of the blocks that keep to a window. Stages wait for each other, so the slowest run counts."""
-        runs = self.pipeline.runs(len(self.local_blocks))
-        return min(sum(self.local_blocks[run.start : run.stop]) / len(run) for run in runs)
-
-    @cached_property
-    def passes(self) -> int:
+    def microbatches(self) -> int:
+        """Of a step's gradient accumulation."""
         return self.batch_size // self.microbatch_size
 
     @cached_property
-    def rows(self) -> int:
-        """What a block takes at once, on one device."""
-        return (
-            self.microbatch_size * self.mesh["stage"] // (row_shards(self.mesh) * self.pipeline_microbatches)
-        )
-
-    @cached_property
     def tokens(self) -> int:
-        return self.rows * self.seq_len // self.mesh["seq"]
+        return self.device.tokens
 
     @cached_property
     def own_tokens(self) -> int:
-        """On one device, in the whole of a pass."""
+        """On one device, of a whole microbatch, which a pipeline takes in several parts."""
         return self.tokens * self.pipeline_microbatches // self.mesh["stage"]
 
     @cached_property
-    def attended_heads(self) -> int:
-        """Those whose whole rows a device attends to."""
-        return math.ceil(self.local_heads / self.mesh["seq"])
-
-    @cached_property
-    def ffw_rows(self) -> int:
-        """The rows of the feed-forward's arrays. With experts on other devices, some stay empty."""
-        if self.mesh["expert"] == 1 or not self.experts:
-            return self.tokens * (self.top_k or 1)
-        return buffer_rows(self.tokens, self.experts, self.top_k, self.mesh["expert"])
-
-    @cached_property
-    def may_overflow(self) -> bool:
-        """Whether the experts have a path for an uneven load. Their results are then never saved."""
-        return bool(self.experts) and overflow_rounds(self.experts, self.top_k, self.mesh["expert"]) > 1
-
-    @cached_property
-    def slices_banks(self) -> bool:
-        """Whether a block's experts are copied out of their stack before a kernel reads them."""
-        return bool(self.experts) and bool(
-            self.full or self.weight_shards > 1 or self.quantize or self.matmul
-        )
-
-    @cached_property
-    def local_heads(self) -> int:
-        return self._local(self.heads)
-
-    @cached_property
-    def local_ffw(self) -> int:
-        return self._local(self.ffw)
-
-    @cached_property
-    def query_width(self) -> int:
-        return self.local_heads * self.head_dim
-
-    @cached_property
-    def key_width(self) -> float:
-        return max(1, self.kv_heads * self.local_heads / self.heads) * self.head_dim
-
-    @cached_property
-    def head_padding(self) -> float:
-        """A TPU pads a narrow head to whole lanes."""
-        return max(1, tuning.LANES / self.head_dim) if self.tpu.is_tpu else 1
-
-    @cached_property
-    def projections(self) -> list[Projection]:
-        sizes = {
-            "query": (self.hidden, self.query_width),
-            "key": (self.hidden, self.key_width),
-            "value": (self.hidden, self.key_width),
-            "attention_output": (self.query_width, self.hidden),
-            "ffw_gating": (self.hidden, self.local_ffw),
-            "ffw_gating_2": (self.hidden, self.local_ffw),
-            "ffw_linear": (self.local_ffw, self.hidden),
-        }
-        return [
-            Projection(
-                name,
-                *size,
-                self.lora_rank * (name in self.lora_targets),
-                bool(self.experts) and "ffw" in name,
-            )
-            for name, size in sizes.items()
-            if self.gated or name != "ffw_gating_2"
-        ]
-
-    @cached_property
-    def pieces(self) -> int:
-        return tuning.ffw_pieces(self.ffw, self.mesh["model"]) if self.tpu.is_tpu and not self.experts else 1
-
-    @cached_property
-    def fused_attention(self) -> bool:
-        chip = self.tpu.chip
-        return (
-            tuning.has_kernels(chip.device_kind)
-            if self.tpu.is_tpu
-            else chip.name == "gpu" and self.width == 2
-        )
+    def head_runs(self) -> int:
+        """How often a microbatch goes through the vocabulary."""
+        return 2 if self.model.mtp_weight else 1
 
     @cached_property
     def vocab_shards(self) -> int:
         tokens = self.microbatch_size * self.seq_len // self.mesh["batch"]
-        return axis_size(self.mesh, tuning.vocabulary_axes(tokens, self.vocab))
+        return axis_size(self.mesh, tuning.vocabulary_axes(tokens, self.model.vocab))
 
     @cached_property
     def local_vocab(self) -> int:
-        return -(-self.vocab // self.vocab_shards)
+        return math.ceil(self.model.vocab / self.vocab_shards)
 
     @cached_property
     def loss_tokens(self) -> float:
@@ -292,12 +280,3 @@ class Workload:
     @cached_property
     def loss_chunk(self) -> float:
         return min(self.loss_tokens, tuning.loss_chunk(self.local_vocab, self.tpu.chip.name))
-
-    @cached_property
-    def trained(self) -> float:
-        own = self.stored.blocks + self.stored.tables if self.full else self.stored.adapters
-        return own + self.stored.multi_token
-
-    def _local(self, size: int) -> int:
-        """A dimension that the `model` axis does not divide is computed whole on each of its devices."""
-        return size if size % self.mesh["model"] else size // self.mesh["model"]

@@ -9,7 +9,7 @@ import numpy as np
 from tpu_tune.checkpoints.runs.state import Shards, on_host
 from tpu_tune.console.display import warn
 from tpu_tune.errors import UserError
-from tpu_tune.model.block import Params
+from tpu_tune.model.weight import Params
 from tpu_tune.train.loop import Callback, CheckpointExtras, Loop
 
 

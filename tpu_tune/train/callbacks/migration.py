@@ -13,8 +13,9 @@ import numpy as np
 
 from tpu_tune.checkpoints.runs.state import TrainState
 from tpu_tune.console.display import say
-from tpu_tune.model.block import Params
-from tpu_tune.model.config import SLOTS, weights
+from tpu_tune.model.layers.moe import SLOTS
+from tpu_tune.model.weight import Params
+from tpu_tune.model.weight_table import weights
 from tpu_tune.moe import placement
 from tpu_tune.ops.quantized import SCALES
 from tpu_tune.sharding import hosts
@@ -53,9 +54,9 @@ class ExpertMigration(Callback):
         self._job, self._policy = job, policy
         self._devices = job.execution.mesh.shape["expert"]
         self._recent_loads: collections.deque[np.ndarray] = collections.deque(maxlen=_WINDOW)
-        paths = [path for path, weight in weights(config).items() if weight.is_bank]
+        paths = [path for path, weight in weights(config).items() if weight.per_expert]
         self._expert_paths = {*paths, *(path + SCALES for path in paths)}
-        self._original = np.tile(np.arange(config.experts.count), (config.layers, 1))
+        self._original = np.tile(np.arange(config.experts.count), (len(config.expert_layers), 1))
         self._slots = self._original
 
     def restore(self, loop: Loop, extras: CheckpointExtras) -> None:
@@ -131,7 +132,7 @@ class ExpertMigration(Callback):
         loop.state = self._moved_state(loop.state, self._slots, slots)
         frozen = dict(self._moved(loop.frozen, self._slots, slots))
         if like := self._job.slots.get(SLOTS):
-            frozen[SLOTS] = hosts.put(slots[self._job.block_order].astype(np.int32), like.sharding)
+            frozen[SLOTS] = hosts.put(slots[self._job.expert_layer_order].astype(np.int32), like.sharding)
         loop.frozen, self._slots = frozen, slots
 
     def _moved_state(self, state: TrainState, old: np.ndarray, new: np.ndarray) -> TrainState:
@@ -142,7 +143,7 @@ class ExpertMigration(Callback):
         """Donates the expert weights among `arrays`."""
         if np.array_equal(old, new):
             return arrays
-        order = self._job.block_order
+        order = self._job.expert_layer_order
         return {
             path: placement.moved(array, old[order], new[order]) if path in self._expert_paths else array
             for path, array in arrays.items()

@@ -1,0 +1,1 @@
+"""What the families are made of, and the spellings that most of them share."""

@@ -1,0 +1,100 @@
+"""What a mixer or an MLP works with: its layer's weights, and the projections and norms made of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
+from tpu_tune.model.execution import Execution
+from tpu_tune.model.layers.cache import LayerCache
+from tpu_tune.model.layers.norm import Norm
+from tpu_tune.model.lora import Lora
+from tpu_tune.model.weight import SPLIT_WHILE_USED, Params, Weight
+from tpu_tune.ops.matmul import matmul
+from tpu_tune.ops.quantized import SCALES, widened
+from tpu_tune.ops.sequence_layout import SequenceLayout
+from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, WEIGHT_AXES, Axes, constrain
+
+VARIANT = "variant"
+"""In a layer's params, if the mixers that share its program differ: which of them it is. See `scan_key`."""
+
+_EINSUM_LETTERS = {"hidden": "h", "heads": "n", "kv_heads": "n", "head_dim": "d", "ffw": "f", "rank": "r"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerScope:
+    execution: Execution
+    layout: SequenceLayout
+    norm: Norm
+    lora: Lora | None
+    weights: Mapping[str, Weight]
+    """By their names inside the layer."""
+    params: Params = field(default_factory=dict)
+    """This layer's row of each stack, by the same names. Inputs that a layer has to itself are here too."""
+    prepared: Any = None
+    """What `Mixer.prepare` gave."""
+    shared: Params = field(default_factory=dict)
+    """What earlier layers have passed on. See `Mixer.shared_arrays`."""
+    cache: LayerCache | None = None
+    """Only in decoding."""
+
+    def split(self, x: jax.Array, *axes: Axes) -> jax.Array:
+        """Shards an activation, given the mesh axes for its dimensions after the rows."""
+        if self.cache:  # With so few tokens it is cheaper to move activations than weights, as XLA will.
+            return x
+        return constrain(x, self.execution.mesh, ROW_AXES, *axes)
+
+    def normalize(self, module: str, x: jax.Array) -> jax.Array:
+        return self.norm(self.params, module, x)
+
+    def project(self, module: str, x: jax.Array) -> jax.Array:
+        """`x·W + (x·A)·B + bias`. The adapters are never added to W, so W needs no gradient.
+
+        Tokens come before the last feature: (rows, tokens, hidden), or (rows, heads, tokens, head_dim).
+        """
+        y = self._matmul(x, f"{module}/kernel")
+        if self.lora and f"{module}/lora_a" in self.params:
+            low_rank = checkpoint_name(self._matmul(x, f"{module}/lora_a") * self.lora.scale, "lora")
+            y += self._matmul(low_rank, f"{module}/lora_b")
+        if f"{module}/bias" in self.params:
+            y += jnp.expand_dims(self.params[f"{module}/bias"], -2).astype(y.dtype)
+        return y
+
+    def kernel(self, name: str, dtype: Any) -> jax.Array:
+        """A weight as it is stored, or in `dtype` if it is stored quantized."""
+        values, scales = self.params[name], self.params.get(name + SCALES)
+        if scales is None:
+            return values
+        is_gathered = not self.cache and not self.execution.quantization
+        if is_gathered:  # While still quantized, so that few bits travel.
+            axes = [SPLIT_WHILE_USED.get(dim) for dim in self.weights[name].dims]
+            values = constrain(values, self.execution.mesh, *axes)
+            scales = constrain(scales, self.execution.mesh, *axes)
+        return widened(values, scales, dtype)
+
+    def _matmul(self, x: jax.Array, name: str) -> jax.Array:
+        weight = self.weights[name]
+        stored_axes = [WEIGHT_AXES if dim == "hidden" else SPLIT_WHILE_USED.get(dim) for dim in weight.dims]
+        y = matmul(
+            _equation(weight),
+            x,
+            self.kernel(name, x.dtype),
+            None if weight.is_adapter else self.execution.quantization,
+            lambda kernel: constrain(kernel, self.execution.mesh, *stored_axes),
+        )
+        *leading, last = (SPLIT_WHILE_USED.get(dim) for dim in weight.outputs)
+        token_axes = TOKEN_AXES if "hidden" in weight.outputs else "seq"
+        return self.split(y, *leading, token_axes, last)
+
+
+def _equation(weight: Weight) -> str:
+    letters = {dim: _EINSUM_LETTERS.get(dim, "ABCD"[index]) for index, dim in enumerate(weight.dims)}
+
+    def activation(features: tuple[str, ...]) -> str:
+        *leading, last = (letters[dim] for dim in features)
+        return f"b{''.join(leading)}t{last}"
+
+    return f"{activation(weight.inputs)},{''.join(letters.values())}->{activation(weight.outputs)}"
