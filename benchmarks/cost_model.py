@@ -7,11 +7,11 @@ from pathlib import Path
 
 from benchmarks import cases
 from tpu_tune.config.mesh_shape import mesh_text
-from tpu_tune.planning.compiler import Verdict, absent_devices, judge
+from tpu_tune.planning.compiler import CompileResult, absent_devices, try_compile
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import ranked
-from tpu_tune.planning.sizes import spec_of
-from tpu_tune.planning.worker import compile_apart
+from tpu_tune.planning.sizes import model_config_of
+from tpu_tune.planning.worker import compile_in_subprocess
 from tpu_tune.sharding.hardware import GIB, parse_slice
 from tpu_tune.storage.files import read_json, write_json
 
@@ -19,14 +19,18 @@ RIVALS = 4
 
 
 def candidates(settings):
-    return ranked(settings, spec_of(settings.model, None), parse_slice(settings.tpu))
+    return ranked(settings, model_config_of(settings.model, None), parse_slice(settings.tpu))
 
 
 def compiled(candidate, keep):
     """The peak bytes and the price by the compiler. A step that does not fit has no price."""
     tpu = candidate.workload.tpu
     file = keep and keep / f"{hashlib.sha256(repr(candidate.settings).encode()).hexdigest()[:16]}.json"
-    verdict = Verdict(**read_json(file)) if file and file.exists() else compile_apart(candidate.settings, tpu)
+    verdict = (
+        CompileResult(**read_json(file))
+        if file and file.exists()
+        else compile_in_subprocess(candidate.settings, tpu)
+    )
     if file:
         write_json(file, dataclasses.asdict(verdict))
     return verdict.peak_bytes, price(verdict.hlo, tpu) if verdict.hlo else None
@@ -85,8 +89,8 @@ def tutorial(_):
 
     tpu, layout = parse_slice("v3-8"), Path(__file__).with_name("tutorial-printed.yaml")
     job = {"rows": 2, "seq_len": 128, "lora_rank": 4, "dtype": "float32", "layout": layout}
-    step = stock.lower_gemma(spec_of("gemma_7b_en", None), absent_devices(tpu), **job)
-    seconds = price(judge(step.compile).hlo, tpu).seconds
+    step = stock.lower_gemma(model_config_of("gemma_7b_en", None), absent_devices(tpu), **job)
+    seconds = price(try_compile(step.compile).hlo, tpu).seconds
     print(f"{seconds:.3f} s ({seconds / 0.163 - 1:+.0%})")
 
 

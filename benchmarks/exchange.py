@@ -41,7 +41,7 @@ def hidden(given):
     for chunks in given.chunks:
         settings = case(QWEN, tpu.name, 4096, 8, "expert=8", 8, "full", exchange_chunks=chunks, **QV)
         chosen = ranked(settings, model_config, tpu)[0]
-        verdict = compiler.judge_job(make_job(chosen.settings, model_config, devices))
+        verdict = compiler.try_compile_job(make_job(chosen.settings, model_config, devices))
         found, said = price(verdict.hlo, tpu), chosen.price
         print(
             f"| {chunks} | {verdict.peak_bytes / GIB:.1f} | {found.seconds:.3f} | "

@@ -41,7 +41,7 @@ def checks(devices, target):
         ways += [("all_to_all", 1), ("all_to_all", 2)]
     yield from (_experts(devices, target, *way) for way in ways[: len(ways) if len(devices) > 1 else 1])
     yield _loss(devices, target)
-    yield from (_narrow(target, *kind) for kind in (("int8", 0.03), ("fp8", 0.06)))
+    yield from (_quantized_matmul(target, *kind) for kind in (("int8", 0.03), ("fp8", 0.06)))
     yield from (_quantized(*kind) for kind in (("int8", 0.02), ("int4", 0.12)))
 
 
@@ -80,8 +80,8 @@ def _grouped(target):
     owner = np.eye(4, dtype="f")[np.repeat(range(4), sizes)]
     return Check(
         "Megablox",
-        lambda x, bank: grouped_matmul(x, [bank], Groups(jnp.asarray(sizes)), execution)[0],
-        lambda x, bank: jnp.einsum("tg,ti,gio->to", owner, x, bank),
+        lambda x, kernel: grouped_matmul(x, [kernel], Groups(jnp.asarray(sizes)), execution)[0],
+        lambda x, kernel: jnp.einsum("tg,ti,gio->to", owner, x, kernel),
         [(512, 256), (4, 256, 384)],
     )
 
@@ -95,10 +95,10 @@ def _experts(devices, target, way, chunks):
         leads[row, random.choice(count, 2, replace=False)] = 4, 3
     router = np.eye(256, count, dtype="f")
 
-    def ours(x, *banks):
+    def ours(x, *kernels):
         execution = {"activation": "silu", "mesh": mesh, "target": target, "exchange": way, "chunks": chunks}
         return mixture(
-            experts, MoeWeights(router, *map(ExpertWeights, banks)), x + leads.astype(x.dtype), **execution
+            experts, MoeWeights(router, *map(ExpertWeights, kernels)), x + leads.astype(x.dtype), **execution
         )[0]
 
     def plain(x, gate, up, down):
@@ -123,7 +123,7 @@ def _loss(devices, target):
     return Check("Chunked loss", ours, plain, [(*shape, 128), (1024, 128)])
 
 
-def _narrow(target, kind, limit):
+def _quantized_matmul(target, kind, limit):
     chip = chip_of(target.device_kind)
     quantization = MatmulQuantization(kind, MATMUL_TILES[kind], native=bool(chip and chip.gain(kind) > 1))
     ours = functools.partial(matmul, "ti,io->to", quantization=quantization)
@@ -135,6 +135,6 @@ def _quantized(kind, limit):
     stored = quantized.quantized(kernel, kind, quantized.block_size(512))
 
     def ours(x):
-        return x @ quantized.widened(*jax.lax.optimization_barrier(stored), x.dtype)
+        return x @ quantized.dequantized(*jax.lax.optimization_barrier(stored), x.dtype)
 
     return Check(f"{kind} kernel", ours, lambda x: x @ kernel, [(256, 512)], limit)

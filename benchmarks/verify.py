@@ -99,7 +99,7 @@ def time_steps(name, devices, target):
     print(f"  Measured    {measured[0]:8.3f} s         {measured[1] / GIB:6.2f} GiB")
     planned = {"Cost model": (chosen.price.seconds, chosen.memory.peak)}
     if not target.simulated:
-        verdict = compiler.judge(lambda: step.program)
+        verdict = compiler.try_compile(lambda: step.program)
         planned["Compiled"] = price(verdict.hlo, tpu, chosen.workload.local_share).seconds, verdict.peak_bytes
     for kind, (taken, size) in planned.items():
         print(

@@ -13,7 +13,7 @@ from tests.support import models, runs
 from tpu_tune import UserError
 from tpu_tune.cli.main import app, main
 from tpu_tune.planning import worker
-from tpu_tune.planning.compiler import Verdict
+from tpu_tune.planning.compiler import CompileResult
 
 GEMMA = {"model": "gemma_7b_en", "tpu": "v5e-8", "seq_len": 2048, "compile": False}
 GIB = 2**30
@@ -34,7 +34,9 @@ def compiler_says(monkeypatch):
     def says(*verdicts):
         asked = []
         monkeypatch.setattr(worker, "has_compiler", lambda: True)
-        monkeypatch.setattr(worker, "compile_apart", lambda s, _: asked.append(s) or verdicts[len(asked) - 1])
+        monkeypatch.setattr(
+            worker, "compile_in_subprocess", lambda s, _: asked.append(s) or verdicts[len(asked) - 1]
+        )
         return asked
 
     return says
@@ -129,7 +131,7 @@ def test_data_without_a_tokenizer_is_sized_by_its_bytes(tmp_path):
 
 
 def test_the_compilers_figures_decide(compiler_says, tmp_path):
-    asked = compiler_says(*(Verdict(9 * GIB, module_of(seconds)) for seconds in (0.9, 0.7, 0.8)))
+    asked = compiler_says(*(CompileResult(9 * GIB, module_of(seconds)) for seconds in (0.9, 0.7, 0.8)))
     plan = tpu_tune.plan(**GEMMA | {"seq_len": 1024, "compile": True}, save_hlo=tmp_path / "step.hlo")
     assert (plan.step_seconds, plan.peak_hbm_gib, plan.compiled) == (pytest.approx(0.7), 9, True)
     assert (plan.mesh, plan.candidates[0]["recompute"]) == (asked[1].mesh, asked[1].recompute)
@@ -137,7 +139,7 @@ def test_the_compilers_figures_decide(compiler_says, tmp_path):
 
 
 def test_what_the_compiler_refuses_does_not_fit(compiler_says):
-    compiler_says(Verdict(20 * GIB))
+    compiler_says(CompileResult(20 * GIB))
     plan = tpu_tune.plan(**GEMMA | {"compile": True}, mesh="fsdp=8", recompute="projections")
     assert (plan.fits, plan.peak_hbm_gib) == (False, 20)
     assert "--recompute" in plan.advice[0]
@@ -168,7 +170,7 @@ def test_a_step_that_does_not_lower_is_reported(monkeypatch, tmp_path, capsys):
 
 
 def test_options_that_the_compiler_rejected_are_named(compiler_says, capsys):
-    compiler_says(Verdict(9 * GIB, module_of(0.7), "it compiled without xla_some_option."))
+    compiler_says(CompileResult(9 * GIB, module_of(0.7), "it compiled without xla_some_option."))
     tpu_tune.plan(**GEMMA | {"compile": True}, mesh="fsdp=8", recompute="projections")
     assert "Warning: it compiled without xla_some_option." in capsys.readouterr().err
 

@@ -122,9 +122,9 @@ def test_outputs_and_gradients_for_other_routers(experts, shape):
 def test_whatever_a_tpu_leaves_in_spare_rows_reaches_nothing(monkeypatch, exchange, chunks):
     """A simulated TPU leaves NaN in the rows that nothing is sent to, and this does so after each matmul."""
 
-    def product(x, projection, groups, *rest, **more):
+    def product(x, kernel, groups, *rest, **more):
         used = jnp.arange(len(x))[:, None] < groups.sizes.sum()
-        return jnp.where(used, real_product(x, projection, groups, *rest, **more), jnp.nan)
+        return jnp.where(used, real_product(x, kernel, groups, *rest, **more), jnp.nan)
 
     real_product = grouped._product
     monkeypatch.setattr(grouped, "_product", product)

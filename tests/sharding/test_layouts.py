@@ -90,7 +90,7 @@ def test_an_axis_that_divides_nothing_is_dropped_aloud(tmp_path):
         ({".*ffw_linear/kernel": ["model", "model"]}, "two dimensions of decoder_block/ffw_linear/kernel"),
         (
             {"decoder_block_1/ffw_linear/kernel": ["model", None]},
-            "in some blocks only. The blocks are stacked",
+            "in some layers only. The layers are stacked",
         ),
         ({".*lora_a": ["model", None]}, "adapters follow their kernel"),
         ({".*kernel": "model"}, "Give a list"),

@@ -24,8 +24,8 @@ from tpu_tune.model.variables import lay_out
 from tpu_tune.objectives import DEFAULT_OBJECTIVE, OBJECTIVES
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import find_devices, find_target
+from tpu_tune.sharding.layout import Layout
 from tpu_tune.sharding.mesh import make_mesh
-from tpu_tune.sharding.placement import Layout
 from tpu_tune.sharding.rules import read_rules
 from tpu_tune.train import defaults
 from tpu_tune.train.batch_source import eval_batches

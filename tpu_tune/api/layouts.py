@@ -10,10 +10,10 @@ from tpu_tune.config.parsing import PathLike, parse
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.model.variables import lay_out
 from tpu_tune.planning.search import ranked
-from tpu_tune.planning.sizes import spec_of
+from tpu_tune.planning.sizes import model_config_of
 from tpu_tune.sharding.devices import find_devices, find_target
+from tpu_tune.sharding.layout import Layout
 from tpu_tune.sharding.mesh import absent_mesh
-from tpu_tune.sharding.placement import Layout
 from tpu_tune.sharding.rules import read_rules
 from tpu_tune.train import defaults
 
@@ -25,7 +25,7 @@ def describe_layout(model: PathLike, **settings: Any) -> Layout:
     """
     given = parse(LayoutSettings, {"model": model, **settings})
     rules = read_rules(given.layout)
-    model_config = spec_of(given.model, given.checkpoint, given.use_ema)
+    model_config = model_config_of(given.model, given.checkpoint, given.use_ema)
     platform: str
     if given.mesh and not given.simulate:
         platform = "tpu" if given.device == "auto" else given.device

@@ -24,7 +24,7 @@ from tpu_tune.planning.advice import advice
 from tpu_tune.planning.precision import precision_notes
 from tpu_tune.planning.report import Plan, make_plan
 from tpu_tune.planning.search import Candidate, ranked
-from tpu_tune.planning.sizes import spec_of
+from tpu_tune.planning.sizes import model_config_of
 from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.storage.files import user_path
 from tpu_tune.train import defaults
@@ -52,7 +52,7 @@ def _plan(given: PlanSettings) -> Plan:
             f"The mesh {mesh_text(given.mesh)} takes {math.prod(given.mesh.values())} device(s), but "
             f"{tpu.label} has {tpu.all_devices}. Change --mesh, or leave it out, in the config too."
         )
-    model_config = spec_of(given.model, given.checkpoint, given.use_ema)
+    model_config = model_config_of(given.model, given.checkpoint, given.use_ema)
     defaults.check_seq_len(given.seq_len, model_config)
     candidates = ranked(given, model_config, tpu)
     notes: list[str] = []
@@ -77,7 +77,7 @@ def _plan(given: PlanSettings) -> Plan:
     return make_plan(given, options, steps, changes, notes)
 
 
-def _caveats(best: checking.Option) -> list[str]:
+def _caveats(best: checking.RatedCandidate) -> list[str]:
     notes, tpu = best.candidate.layout.warnings(), best.candidate.workload.tpu
     if not (best.compiled or best.candidate.is_safe):
         notes.append("The fit is too tight for the cost model to be sure of it.")
@@ -105,7 +105,7 @@ def _hlo_file(name: str | None) -> Path | None:
 
 def _options(
     given: PlanSettings, candidates: list[Candidate[Any]], notes: list[str]
-) -> list[checking.Option]:
+) -> list[checking.RatedCandidate]:
     has_compiler = worker.has_compiler()
     reason = "--no-compile was given." if not given.compile else _NO_COMPILER
     try:

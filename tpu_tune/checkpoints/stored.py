@@ -34,7 +34,7 @@ from tpu_tune.model.layers.moe import ROUTER_BIAS
 from tpu_tune.model.lora import Lora
 from tpu_tune.model.weight import Weight
 from tpu_tune.model.weight_table import trained_paths, weights
-from tpu_tune.ops.quantized import SCALES, Lazy
+from tpu_tune.ops.quantized import SCALES, LazyQuantized
 from tpu_tune.storage.files import read_json
 from tpu_tune.storage.folders import key_of
 
@@ -165,7 +165,10 @@ class StoredModel:
                 continue
             for name in (path, path + SCALES):
                 arrays[name] = place(
-                    [Lazy(block, target.shape[-2], target.dtype.name, name != path) for block in stored],
+                    [
+                        LazyQuantized(block, target.shape[-2], target.dtype.name, name != path)
+                        for block in stored
+                    ],
                     targets[name],
                 )
         return arrays

@@ -18,7 +18,7 @@ from tpu_tune.model.patterns import LayerKind
 from tpu_tune.model.scan import Carried, LayerLoops, RunLayer, StackInfo, Stacks
 from tpu_tune.model.weight import FIRST_STACK, Params, Role
 from tpu_tune.model.weight_table import EMBEDDINGS, FINAL_NORM, HEAD, POSITIONS, trained_paths, weights
-from tpu_tune.moe.routing import Balance
+from tpu_tune.moe.routing import RouterStats
 from tpu_tune.ops.activations import soft_cap
 from tpu_tune.ops.quantized import SCALES
 from tpu_tune.ops.sequence_layout import SequenceLayout
@@ -37,7 +37,7 @@ class DecodingStep(NamedTuple):
 
 def hidden_states(
     config: ModelConfig, execution: Execution, params: Params, tokens: jax.Array, layout: SequenceLayout
-) -> tuple[jax.Array, Balance | None]:
+) -> tuple[jax.Array, RouterStats | None]:
     """What the head takes (rows, tokens, hidden) for tokens (rows, tokens), and the experts' balance."""
     x = embed_rows(config, execution, params, tokens, layout.positions)
     x, balance = through_layers(config, execution, params, x, layout)
@@ -51,7 +51,7 @@ def through_layers(
     x: jax.Array,
     layout: SequenceLayout,
     layer_inputs: Params | None = None,
-) -> tuple[jax.Array, Balance | None]:
+) -> tuple[jax.Array, RouterStats | None]:
     """Each of `layer_inputs` is (layers, ...), and a layer finds its own row among its params."""
     # Without gradient checkpointing, JAX might save a copy of the whole stacks for every layer.
     in_place = bool(config.lora) and execution.recompute != "none"
@@ -111,7 +111,7 @@ def _program(
         prepared=kind.config.mixer.prepare(kind.variants, layout),
     )
 
-    def run_layer(carried: Carried, params: Params) -> tuple[Carried, Balance | None]:
+    def run_layer(carried: Carried, params: Params) -> tuple[Carried, RouterStats | None]:
         caches, cache = list(carried.caches), None
         if step:
             cache = LayerCache(caches[index], params[_CACHE_ROW], step.slot, step.starts)

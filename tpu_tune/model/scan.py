@@ -11,7 +11,7 @@ import numpy as np
 from tpu_tune.model.execution import Execution
 from tpu_tune.model.patterns import LayerKind, Pattern, Repeat, layer_count
 from tpu_tune.model.weight import Params
-from tpu_tune.moe.routing import Balance
+from tpu_tune.moe.routing import RouterStats
 
 
 class Stacks(NamedTuple):
@@ -40,7 +40,7 @@ class Carried(NamedTuple):
     """In decoding: the stacked cache of each kind of layer."""
 
 
-RunLayer = Callable[[Carried, Params], tuple[Carried, Balance | None]]
+RunLayer = Callable[[Carried, Params], tuple[Carried, RouterStats | None]]
 """One kind of layer, as a function of what comes in and of the layer's rows, by their names."""
 
 
@@ -61,13 +61,13 @@ class LayerLoops:
         self._sources = jax.lax.stop_gradient(stacks.trained)
         self._indexed_layer = functools.cache(self._make_indexed_layer)
 
-    def run_all(self, pattern: Pattern, carried: Carried) -> tuple[Carried, Balance | None]:
+    def run_all(self, pattern: Pattern, carried: Carried) -> tuple[Carried, RouterStats | None]:
         if len(self._kinds) > 1:
             (carried, _), balance = self.run(pattern, (carried, self._stacks.trained), 0, is_scanned=False)
             return carried, balance
 
         # Where all layers are alike, the stacks are the scan's own inputs, and their gradients its outputs.
-        def one_layer(carried: Carried, rows: Params) -> tuple[Carried, Balance | None]:
+        def one_layer(carried: Carried, rows: Params) -> tuple[Carried, RouterStats | None]:
             return self._programs[0](carried, self._by_name({**rows, **self._stacks.whole}))
 
         rows = {**self._stacks.trained, **self._stacks.frozen}
@@ -75,7 +75,7 @@ class LayerLoops:
 
     def run(
         self, pattern: Pattern, state: tuple[Carried, Params], first: Any, is_scanned: bool = True
-    ) -> tuple[tuple[Carried, Params], Balance | None]:
+    ) -> tuple[tuple[Carried, Params], RouterStats | None]:
         """The layers from number `first` on, each of which looks its rows up in the whole stacks.
 
         Scanning over a part of a stack would copy that part. `state` hands the trained stacks on from layer

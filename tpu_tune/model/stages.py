@@ -16,7 +16,7 @@ from jax.sharding import Mesh, PartitionSpec
 from tpu_tune.model.patterns import Repeat, find_pattern
 from tpu_tune.model.pipeline import Pipeline
 from tpu_tune.model.scan import Carried, LayerLoops, Stacks, take
-from tpu_tune.moe.routing import Balance
+from tpu_tune.moe.routing import RouterStats
 from tpu_tune.ops.sequence_layout import SequenceLayout
 from tpu_tune.sharding.mesh import TOKEN_AXES, Axes, constrain, fitting_spec, on_each_device
 
@@ -35,7 +35,7 @@ def through_stages(
     stacks: Stacks,
     x: jax.Array,
     layout: SequenceLayout,
-) -> tuple[jax.Array, Balance | None]:
+) -> tuple[jax.Array, RouterStats | None]:
     """x is (rows, tokens, hidden), and `kinds` has each layer's kind, which every virtual stage must repeat.
 
     The stacks, and the balance that comes back, are in `pipeline.order`.
@@ -69,7 +69,7 @@ def _on_a_stage(
     make_loops: MakeLoops,
     stacks: Stacks,
     *inputs: jax.Array,
-) -> tuple[jax.Array, Balance | None]:
+) -> tuple[jax.Array, RouterStats | None]:
     stages, repeats, stage = pipeline.stages, pipeline.repeats, jax.lax.axis_index(AXIS)
     length = len(kinds) // (stages * repeats)
     pattern = find_pattern(kinds[:length]) if length > 1 else (Repeat(1, (kinds[0],)),)
@@ -112,7 +112,7 @@ def _between_stages(collective: Callable[..., jax.Array], mesh: Mesh, a: jax.Arr
     return on_each_device(lambda own: collective(own, AXIS, tiled=True), mesh, config, config)(a)
 
 
-def _summed(balances: Balance, repeats: int, repeat: jax.Array) -> Balance:
+def _summed(balances: RouterStats, repeats: int, repeat: jax.Array) -> RouterStats:
     """From (ticks, layers of a virtual stage, ...) to this stage's layers. `repeat` names each tick's."""
     sums = (jax.ops.segment_sum(part, repeat, repeats).reshape(-1, *part.shape[2:]) for part in balances)
-    return Balance(*jax.lax.psum(tuple(sums), "batch"))
+    return RouterStats(*jax.lax.psum(tuple(sums), "batch"))

@@ -10,8 +10,8 @@ from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.weight import FIRST_STACK, Role, Weight
 from tpu_tune.model.weight_table import MTP_JOIN, quantized_paths, trained_paths, weights
 from tpu_tune.ops.quantized import SCALES, block_size
-from tpu_tune.sharding.division import check_axis
-from tpu_tune.sharding.placement import Layout, Variable
+from tpu_tune.sharding.layout import Layout, Variable
+from tpu_tune.sharding.mesh import check_axis
 from tpu_tune.sharding.resolve import resolve
 from tpu_tune.sharding.rules import Rules
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tpu_tune.errors import UserError
-from tpu_tune.sharding.division import check_axis
+from tpu_tune.sharding.mesh import check_axis
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from tpu_tune.moe.costs import choose_exchange, overflow_rounds
 from tpu_tune.moe.device_groups import count_expert_slices
 from tpu_tune.moe.exchange import ExchangePlan, ExpertMlp, RoutedTokens, across_devices, on_one_device
 from tpu_tune.moe.experts import Experts
-from tpu_tune.moe.routing import Balance, route
+from tpu_tune.moe.routing import RouterStats, route
 from tpu_tune.ops.activations import ACTIVATIONS
 from tpu_tune.ops.grouped import Grouping, Groups, grouped_matmul
 from tpu_tune.ops.matmul import MatmulQuantization
@@ -67,7 +67,7 @@ def mixture(
     exchange: Exchange | None = None,
     chunks: int = 1,
     quantization: MatmulQuantization | None = None,
-) -> tuple[jax.Array, Balance]:
+) -> tuple[jax.Array, RouterStats]:
     """x is (..., hidden), and `real` (...) is False for padding, which goes to no expert and gives zeros.
 
     On a mesh, `expert` splits the experts, `model` their width, and every other axis the tokens.

@@ -12,7 +12,7 @@ SAVED = "routing"
 """Every gradient checkpointing policy saves the choices: if recomputed, a near tie could flip."""
 
 
-class Balance(NamedTuple):
+class RouterStats(NamedTuple):
     """The router's statistics, for the load balancing loss and the z-loss. Layers may be stacked in front.
 
     Each is a sum over tokens, without padding, so those of a batch's parts add up to the batch's.
@@ -56,7 +56,7 @@ def _tokens(experts: Experts, load: jax.Array) -> jax.Array:
 
 def route(
     experts: Experts, x: jax.Array, router: jax.Array, bias: jax.Array | None, real: jax.Array
-) -> tuple[jax.Array, jax.Array, Balance]:
+) -> tuple[jax.Array, jax.Array, RouterStats]:
     """The chosen experts and their weights, each (top_k, tokens), for x (tokens, hidden).
 
     `bias` (experts,) affects the choice, but not the weights. `real` (tokens,) is False for padding.
@@ -75,7 +75,7 @@ def route(
     load = jnp.sum(picked & real, axis=(0, 2))
     probability = jnp.where(real, scores / (scores.sum(axis=0) + 1e-20), 0).sum(axis=1)
     z = jnp.where(real, jax.nn.logsumexp(logits, axis=0) ** 2, 0).sum()
-    return chosen, weights, Balance(load, probability, z)
+    return chosen, weights, RouterStats(load, probability, z)
 
 
 def _top_k(ranking: jax.Array, k: int) -> jax.Array:

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from tpu_tune.errors import UserError, suggest
 from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.layer import ExpertWeights, MoeWeights, mixture
-from tpu_tune.moe.routing import Balance
+from tpu_tune.moe.routing import RouterStats
 from tpu_tune.ops.activations import ACTIVATIONS
 from tpu_tune.sharding.target import Target
 
@@ -43,7 +43,7 @@ def apply(
     experts: Experts,
     activation: str,
     mesh: Mesh | None,
-) -> tuple[jax.Array, Balance]:
+) -> tuple[jax.Array, RouterStats]:
     gate, up, down = (ExpertWeights(kernels[f"experts_{name}"]) for name in ("gate", "up", "down"))
     shared = None
     if "shared_up" in kernels:

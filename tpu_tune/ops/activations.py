@@ -1,4 +1,4 @@
-"""The activation functions of a feed-forward, by name, and the soft cap."""
+"""The activation functions of an MLP, by name, and the soft cap."""
 
 import functools
 from collections.abc import Callable

@@ -1,6 +1,6 @@
-"""Frozen kernels as small integers, with a bfloat16 scale for each block of their inputs.
+"""QLoRA: frozen kernels as int8 or int4, with a bfloat16 scale for each block of their inputs.
 
-A kernel's inputs are its last dimension but one. The host quantizes, and the devices widen.
+A kernel's inputs are its last dimension but one. The host quantizes, and the devices dequantize.
 """
 
 import math
@@ -21,7 +21,10 @@ def block_size(inputs: int) -> int:
 
 
 def quantized(kernel: np.ndarray, dtype: str, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The values and the scales. A block's extreme gets the lowest value, which has no positive twin."""
+    """The values, and the scales (..., inputs / size, outputs).
+
+    A block's largest magnitude maps to the lowest integer, which reaches one further than the highest.
+    """
     lowest = jnp.iinfo(dtype).min
     blocks = np.asarray(kernel, np.float32).reshape(*kernel.shape[:-2], -1, size, kernel.shape[-1])
     low, high = blocks.min(axis=-2), blocks.max(axis=-2)
@@ -32,33 +35,29 @@ def quantized(kernel: np.ndarray, dtype: str, size: int) -> tuple[np.ndarray, np
     return values.reshape(kernel.shape).astype(jnp.dtype(dtype)), scales
 
 
-def widened(values: jax.Array, scales: jax.Array, dtype: Any) -> jax.Array:
+def dequantized(values: jax.Array, scales: jax.Array, dtype: Any) -> jax.Array:
     blocks = values.reshape(*scales.shape[:-1], -1, values.shape[-1])
     return (blocks.astype(dtype) * scales[..., None, :].astype(dtype)).reshape(values.shape)
 
 
-class Lazy:
+class LazyQuantized:
     """The values or the scales of a stored kernel. Only the part that is indexed is read and quantized."""
 
     def __init__(self, kernel: Any, inputs: int, dtype: str, gives_scales: bool) -> None:
-        self._kernel, self._size, self._dtype, self._gives_scales = (
-            kernel,
-            block_size(inputs),
-            dtype,
-            gives_scales,
-        )
+        self._kernel, self._dtype, self._gives_scales = kernel, dtype, gives_scales
+        self._size = block_size(inputs)
         self.ndim = kernel.ndim
         self.base = kernel  # As for a NumPy view: it leads the loader to the mapped file.
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         size, rows = self._size, index[-2]
-        first, last = (
-            (rows.start, rows.stop) if self._gives_scales else (rows.start // size, -(-rows.stop // size))
+        if self._gives_scales:
+            start, stop = rows.start * size, rows.stop * size
+        else:  # Whole blocks are read.
+            start, stop = rows.start // size * size, math.ceil(rows.stop / size) * size
+        values, scales = quantized(
+            self._kernel[(*index[:-2], slice(start, stop), index[-1])], self._dtype, size
         )
-        part = self._kernel[(*index[:-2], slice(first * size, last * size), index[-1])]
-        values, scales = quantized(part, self._dtype, size)
-        return (
-            scales
-            if self._gives_scales
-            else values[..., rows.start - first * size : rows.stop - first * size, :]
-        )
+        if self._gives_scales:
+            return scales
+        return values[..., rows.start - start : rows.stop - start, :]

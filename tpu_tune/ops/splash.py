@@ -27,14 +27,15 @@ def attention(
 ) -> jax.Array:
     """See `tpu_tune.ops.attention` for the shapes.
 
-    Blocks that share no example are skipped. Padding, segment 0, sees only the padding in those that are not.
+    Blocks that share no example are skipped. Padding (segment 0) sees only the padding of computed blocks.
     """
     rows, heads, tokens, _ = query.shape
     dtype = query.dtype
     block = splash_block(tokens)
-    extra = (0, -tokens % block)
-    inner = jnp.float32 if kernels_need_float32(target.device_kind) else dtype
-    arrays = [jnp.pad(x.astype(inner), ((0, 0), (0, 0), extra, (0, 0))) for x in (query, key, value)]
+    padding = -tokens % block
+    extra = (0, padding)
+    kernel_dtype = jnp.float32 if kernels_need_float32(target.device_kind) else dtype
+    arrays = [jnp.pad(x.astype(kernel_dtype), ((0, 0), (0, 0), extra, (0, 0))) for x in (query, key, value)]
     arrays.append(jnp.pad(segments, ((0, 0), extra)))
     square = (block, block)  # Only the mask's function is kept, and that is the same at any size.
     mask = splash.LocalMask(square, (window - 1, 0), offset=0) if window else splash.CausalMask(square)
@@ -52,8 +53,8 @@ def attention(
         attn_logits_soft_cap=cap,
         interpret=target.simulated,
     )
-    run = functools.partial(_end_to_end, static, block, window)
-    at_once = splash_blocks.rows_at_once(rows, sum(extra, tokens), block, window, target.device_kind)
+    run = functools.partial(_rows_joined, static, block, window)
+    at_once = splash_blocks.rows_at_once(rows, tokens + padding, block, window, target.device_kind)
     if at_once == rows:
         out = run(*arrays)
     else:
@@ -62,7 +63,7 @@ def attention(
     return out[:, :, :tokens].astype(dtype)
 
 
-def _end_to_end(
+def _rows_joined(
     static: Any,
     block: int,
     window: int | None,
@@ -71,20 +72,20 @@ def _end_to_end(
     value: jax.Array,
     segments: jax.Array,
 ) -> jax.Array:
-    """Runs the rows as one sequence, in which the tables keep them apart.
+    """Runs the rows as one sequence, in which the block tables keep them apart.
 
     A `vmap` over rows with tables of their own would become a loop that copies every operand.
     """
     rows, heads, tokens, _ = query.shape
 
-    def in_order(x: jax.Array) -> jax.Array:
-        """Has the matmuls beside the kernel use its order in memory, so that nothing is transposed."""
+    def row_major(x: jax.Array) -> jax.Array:
+        """Makes the matmuls around the kernel use its layout in memory, so that nothing is transposed."""
         # Only the default order is safe to ask for: JAX misreads a program's result that has another.
         return with_layout_constraint(x, Layout((0, 1, 2, 3)))
 
     over_keys, over_queries = splash_blocks.steps(segments, block, window)
     kernel = private_apis.splash_with_tables(static, over_keys, over_queries, segments.size)
-    joined = [in_order(x.swapaxes(0, 1)).reshape(x.shape[1], rows * tokens, -1) for x in (query, key, value)]
-    with jax.named_scope(f"joins_{rows}_rows"):  # For whoever prices the HLO.
+    joined = [row_major(x.swapaxes(0, 1)).reshape(x.shape[1], rows * tokens, -1) for x in (query, key, value)]
+    with jax.named_scope(f"joins_{rows}_rows"):  # Read by planning/pricing.py.
         out: Any = kernel(*joined, splash.SegmentIds(segments.ravel(), segments.ravel()))
-    return in_order(out.reshape(heads, rows, tokens, -1)).swapaxes(0, 1)
+    return row_major(out.reshape(heads, rows, tokens, -1)).swapaxes(0, 1)

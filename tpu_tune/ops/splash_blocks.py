@@ -15,14 +15,17 @@ import numpy as np
 from tpu_tune.ops.tuning import LANES
 
 
-class Steps(NamedTuple):
-    """Two arrays of shape (blocks held, steps), in small types, because they lie in scalar memory."""
+class BlockTables(NamedTuple):
+    """Whether each step is computed, and which block it fetches: (blocks held, steps) each.
+
+    Their types are small, because they lie in scalar memory.
+    """
 
     computed: jax.Array
     fetched: jax.Array
 
 
-def steps(segments: jax.Array, block: int, window: int | None) -> tuple[Steps, Steps]:
+def steps(segments: jax.Array, block: int, window: int | None) -> tuple[BlockTables, BlockTables]:
     """The steps over keys (forward and dq), and those over queries (dkv), for rows laid end to end."""
     rows, side = len(segments), segments.shape[1] // block
     within, held = jnp.arange(side), jnp.arange(rows * side)[:, None]
@@ -30,17 +33,18 @@ def steps(segments: jax.Array, block: int, window: int | None) -> tuple[Steps, S
     last = jnp.sum(first[:, :, None] <= within, axis=1) - 1
     distance = jnp.arange(_width(side, block, window))[::-1]
 
-    def towards(farthest: jax.Array, sign: int) -> Steps:
+    def towards(farthest: jax.Array, sign: int) -> BlockTables:
         reach = sign * (farthest - within).reshape(-1, 1)
         fetched = held + sign * jnp.minimum(distance, reach)
-        return Steps((distance <= reach).astype(jnp.int8), fetched.astype(_index_type(len(held))))
+        return BlockTables((distance <= reach).astype(jnp.int8), fetched.astype(_index_type(len(held))))
 
     return towards(first, -1), towards(last, 1)
 
 
 def rows_at_once(rows: int, tokens: int, block: int, window: int | None, device_kind: str) -> int:
     """The largest divisor of `rows` whose tables leave a quarter of the scalar memory free."""
-    memory, side = 2**14 if "v3" in device_kind else 2**20, tokens // block
+    memory = 2**14 if "v3" in device_kind else 2**20
+    side = tokens // block
 
     def size(count: int) -> int:
         shape = count * side, _width(side, block, window)
@@ -51,6 +55,7 @@ def rows_at_once(rows: int, tokens: int, block: int, window: int | None, device_
 
 
 def _width(side: int, block: int, window: int | None) -> int:
+    """The steps that a kernel takes for each block that it holds, in a row of `side` blocks."""
     return min(side, math.ceil((window - 1) / block) + 1) if window else side
 
 
@@ -59,7 +64,7 @@ def _index_type(count: int) -> np.dtype:
 
 
 def _first_needed(blocks: jax.Array) -> jax.Array:
-    """For each block of a row's queries, the block of keys from which on it is computed. It never falls.
+    """For each block of a row's queries, the first block of keys that it needs. It never decreases.
 
     Blocks can share a segment only if their ranges of ids overlap. That is exact for ids in order, and safe
     for any. Padding is in no range, but keeps the diagonal, so that no softmax is empty.

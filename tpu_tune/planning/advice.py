@@ -13,9 +13,9 @@ from tpu_tune.sharding.hardware import Slice
 
 Change = dict[str, Any]
 
-_SHORTEST = 128
+_SHORTEST_ROW = 128
 _FEWEST_ROWS = 4
-_OPEN = ("microbatch_size", "recompute", "mesh", *REQUIRED_AXIS)
+_SEARCHED = ("microbatch_size", "recompute", "mesh", *REQUIRED_AXIS)
 
 
 def advice(
@@ -23,25 +23,24 @@ def advice(
 ) -> list[str]:
     """The smallest change that fits, and the smallest slice, by the cost model.
 
-    Where `failed` really took `needed_bytes`, more than was estimated, every estimate is raised in step.
+    Where `failed` really took `needed_bytes`, more than was estimated, every estimate is scaled to match.
     """
     tpu = failed.workload.tpu
-    error = max(1.0, max(needed_bytes or 0, 1.01 * tpu.hbm_bytes) / failed.memory.peak)
+    correction = max(1.0, max(needed_bytes or 0, 1.01 * tpu.hbm_bytes) / failed.memory.peak)
 
     def fitting(change: Change, on: Slice) -> Candidate[Any] | None:
         try:
             candidates = ranked(dataclasses.replace(given, **change), model_config, on)
         except UserError:
             return None  # The change clashes with another setting, or with the layout.
-        return next((c for c in candidates if c.memory.peak * error <= on.hbm_bytes), None)
+        return next((c for c in candidates if c.memory.peak * correction <= on.hbm_bytes), None)
 
     sentences = []
     for change in _changes(given, failed.settings):
         if found := fitting(change, tpu):
             flags = _flags(change, failed.settings, found.settings)
-            flags += _without(
-                [n for n in REQUIRED_AXIS if getattr(given, n) and not getattr(found.settings, n)]
-            )
+            dropped = [n for n in REQUIRED_AXIS if getattr(given, n) and not getattr(found.settings, n)]
+            flags += _without(dropped)
             sentences.append(f"The smallest change that fits: {flags}.")
             break
     else:
@@ -71,9 +70,9 @@ def advice(
 
 
 def _changes(given: JobSettings, taken: JobSettings) -> Iterator[Change]:
-    """Mildest first: what leaves the mathematics alone, then precision, sizes, method and quantizing."""
+    """Mildest first: what does not affect the results, then precision, sizes, LoRA and QLoRA."""
     yield {}
-    fixed = [name for name in _OPEN if getattr(given, name)]
+    fixed = [name for name in _SEARCHED if getattr(given, name)]
     yield from ({name: None} for name in fixed)
     change: Change = dict.fromkeys(fixed)
     yield change
@@ -87,9 +86,9 @@ def _changes(given: JobSettings, taken: JobSettings) -> Iterator[Change]:
         if applies:
             change = change | {name: value}
             yield change
-    batches = [taken.batch_size >> n for n in range(1, 32) if taken.batch_size >> n >= _FEWEST_ROWS]
+    batches = _halvings(taken.batch_size, _FEWEST_ROWS)
     yield from (change | {"batch_size": rows} for rows in batches)
-    lengths = [taken.seq_len >> n for n in range(1, 32) if taken.seq_len >> n >= _SHORTEST]
+    lengths = _halvings(taken.seq_len, _SHORTEST_ROW)
     yield from (change | {"seq_len": length} for length in lengths)
     if taken.method == "full":
         change = change | {"method": "lora", "moments": given.moments}
@@ -98,13 +97,17 @@ def _changes(given: JobSettings, taken: JobSettings) -> Iterator[Change]:
         yield from (change | {"quantize": kind, "seq_len": length} for kind in ("int8", "int4"))
 
 
+def _halvings(size: int, smallest: int) -> list[int]:
+    return [size >> n for n in range(1, size.bit_length()) if size >> n >= smallest]
+
+
 def _without(names: list[str]) -> str:
     return f", without {' and '.join(map(flag, names))}" if names else ""
 
 
 def _flags(change: Change, failed: JobSettings, found: JobSettings) -> str:
     """What `change` altered, or with no change, the choice of the search that fits."""
-    names = [name for name in change or _OPEN if getattr(found, name) != getattr(failed, name)]
+    names = [name for name in change or _SEARCHED if getattr(found, name) != getattr(failed, name)]
     return " ".join(
         f"{flag(name)} {flag_value(getattr(found, name))}" for name in names if getattr(found, name)
     )

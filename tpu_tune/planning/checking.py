@@ -12,15 +12,15 @@ from tpu_tune.planning import worker
 from tpu_tune.planning.pricing import price
 from tpu_tune.planning.search import Candidate
 
-_WANTED = 3
+_ENOUGH_ACCEPTED = 3
 _MOST_TRIES = 5
-_PATIENCE_SECONDS = 90
+_TIME_LIMIT_SECONDS = 90
 _MODEL_ERROR = 1.2
 """How far the cost model may be off. A candidate that is further behind is not worth compiling."""
 
 
 @dataclass(frozen=True)
-class Option:
+class RatedCandidate:
     """A candidate with its best figures: the compiler's if it was compiled, or else the cost model's."""
 
     candidate: Candidate[Any]
@@ -33,45 +33,47 @@ class Option:
     """Whether its step was lowered for the TPU, in place of being compiled."""
 
 
-def estimated(candidate: Candidate[Any]) -> Option:
-    return Option(candidate, candidate.fits, candidate.memory.peak, candidate.price)
+def estimated(candidate: Candidate[Any]) -> RatedCandidate:
+    return RatedCandidate(candidate, candidate.fits, candidate.memory.peak, candidate.price)
 
 
-def lowered(candidates: Sequence[Candidate[Any]]) -> list[Option]:
+def lowered(candidates: Sequence[Candidate[Any]]) -> list[RatedCandidate]:
     """Every candidate with the cost model's figures, once the first is known to lower for its TPU."""
     first, *others = map(estimated, candidates)
     tpu = first.candidate.workload.tpu
     say(f"Lowering for {tpu.label}: {first.candidate.flags}")
-    worker.lower_apart(first.candidate.settings, tpu)
+    worker.lower_in_subprocess(first.candidate.settings, tpu)
     return [dataclasses.replace(first, lowered=True), *others]
 
 
-def checked(candidates: Sequence[Candidate[Any]]) -> list[Option]:
-    """Every candidate, best first. One that the compiler accepted stands before any that is estimated."""
+def checked(candidates: Sequence[Candidate[Any]]) -> list[RatedCandidate]:
+    """Every candidate, best first. One that the compiler accepted comes before any that is estimated."""
     tpu, started = candidates[0].workload.tpu, time.monotonic()
-    done: dict[int, Option] = {}
+    done: dict[int, RatedCandidate] = {}
     for index, candidate in enumerate(candidates):
         accepted = [option for option in done.values() if option.fits]
-        late = time.monotonic() - started > _PATIENCE_SECONDS
-        if len(accepted) == _WANTED or len(done) == _MOST_TRIES or (accepted and late):
+        late = time.monotonic() - started > _TIME_LIMIT_SECONDS
+        if len(accepted) == _ENOUGH_ACCEPTED or len(done) == _MOST_TRIES or (accepted and late):
             break
         if _is_promising(candidate, list(done.values())):
             say(f"Compiling for {tpu.label}: {candidate.flags}")
             try:
-                verdict = worker.compile_apart(candidate.settings, tpu)
+                result = worker.compile_in_subprocess(candidate.settings, tpu)
             except worker.CompilerFailed as error:
                 if not accepted:
                     raise
                 warn(f"the TPU compiler failed on that one, so it keeps the cost model's figures: {error}")
                 break
-            if verdict.warning:
-                warn(verdict.warning)
-            cost = price(verdict.hlo, tpu, candidate.workload.local_share) if verdict.hlo else candidate.price
-            done[index] = Option(candidate, bool(verdict.hlo), verdict.peak_bytes, cost, True, verdict.hlo)
+            if result.warning:
+                warn(result.warning)
+            cost = price(result.hlo, tpu, candidate.workload.local_share) if result.hlo else candidate.price
+            done[index] = RatedCandidate(
+                candidate, bool(result.hlo), result.peak_bytes, cost, True, result.hlo
+            )
 
     refused = [option for option in done.values() if not option.fits]
     rest = [estimated(candidate) for index, candidate in enumerate(candidates) if index not in done]
-    if len(refused) == len(done):  # The compiler accepted nothing, so the cost model's word is not enough.
+    if len(refused) == len(done):  # The compiler accepted nothing, so no estimated fit can be trusted.
         rest = [dataclasses.replace(option, fits=False) for option in rest]
         return sorted(refused, key=lambda option: option.peak_bytes) + rest
     accepted = sorted(
@@ -80,7 +82,7 @@ def checked(candidates: Sequence[Candidate[Any]]) -> list[Option]:
     return accepted + [o for o in rest if o.fits] + refused + [o for o in rest if not o.fits]
 
 
-def _is_promising(candidate: Candidate[Any], done: Sequence[Option]) -> bool:
+def _is_promising(candidate: Candidate[Any], done: Sequence[RatedCandidate]) -> bool:
     if candidate.memory.peak > _MODEL_ERROR * candidate.workload.tpu.hbm_bytes:
         return False
     for option in done:

@@ -15,9 +15,8 @@ from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.pipeline import Pipeline
 from tpu_tune.moe.costs import can_hide, choose_exchange
 from tpu_tune.ops.tuning import LANES, has_kernels, has_ragged_exchange
-from tpu_tune.sharding.division import divisors, nearest
 from tpu_tune.sharding.hardware import Slice
-from tpu_tune.sharding.mesh import row_shards, slices_spanned
+from tpu_tune.sharding.mesh import divisors, nearest, row_shards, slices_spanned
 
 _CHUNKS = (1, 2, 4)
 

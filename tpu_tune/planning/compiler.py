@@ -18,8 +18,8 @@ _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """What the compiler says of a step. One that does not fit has no program."""
+class CompileResult:
+    """What the compiler reports of a step. One that does not fit has no HLO."""
 
     peak_bytes: float
     hlo: str = ""
@@ -58,18 +58,18 @@ def absent_devices(tpu: Slice) -> list[jax.Device]:
     return topologies.get_topology_desc(name, "tpu", **options).devices
 
 
-def judge(compile_step: Callable[[], jax.stages.Compiled]) -> Verdict:
+def try_compile(compile_step: Callable[[], jax.stages.Compiled]) -> CompileResult:
     try:
         compiled = compile_step()
     except jax.errors.JaxRuntimeError as error:
         if (needed := needed_bytes(error)) is None:
             raise
-        return Verdict(needed)
+        return CompileResult(needed)
     sizes: Any = compiled.memory_analysis()
-    return Verdict(sizes.peak_memory_in_bytes, compiled.as_text() or "")
+    return CompileResult(sizes.peak_memory_in_bytes, compiled.as_text() or "")
 
 
-def judge_job(job: Job) -> Verdict:
+def try_compile_job(job: Job) -> CompileResult:
     """With the options that `train` would end up with."""
     warnings = []
 
@@ -78,8 +78,8 @@ def judge_job(job: Job) -> Verdict:
         warnings.append(step.warning)
         return step.program
 
-    verdict = judge(compile_step)
-    return dataclasses.replace(verdict, warning=warnings[0] if warnings else None)
+    result = try_compile(compile_step)
+    return dataclasses.replace(result, warning=warnings[0] if warnings else None)
 
 
 def needed_bytes(error: Exception) -> float | None:

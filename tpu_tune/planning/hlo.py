@@ -11,7 +11,7 @@ _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 
 
 @dataclass(frozen=True)
-class Array:
+class HloArray:
     shape: tuple[int, ...]
     bits: int
     is_float: bool
@@ -34,10 +34,10 @@ class Instruction:
         return re.findall(r"%([\w.-]+)", self.arguments)
 
     @property
-    def arrays(self) -> list[Array]:
+    def arrays(self) -> list[HloArray]:
         """The result, or each part of a tuple."""
         return [
-            Array(
+            HloArray(
                 tuple(int(size) for size in shape.split(",") if size),
                 int(bits or 8),
                 kind.startswith(("f", "bf")),
@@ -50,7 +50,7 @@ class Instruction:
         return sum(array.bytes for array in self.arrays)
 
     def find(self, pattern: str) -> str | None:
-        """The pattern's first group, from the attributes."""
+        """The first group of the pattern's first match in the attributes."""
         match = re.search(pattern, self.attributes)
         return match[1] if match else None
 
@@ -75,12 +75,12 @@ Computation = dict[str, Instruction]
 
 
 @dataclass(frozen=True)
-class Module:
+class HloModule:
     computations: dict[str, Computation]
     entry: str
 
     def trips(self, loop: Instruction) -> int:
-        """A loop's number of trips. One that may stop early counts with its bound."""
+        """A loop's trip count. One that may stop early counts with its bound."""
         if known := loop.find(r'"known_trip_count":\{"n":"(\d+)"'):
             return int(known)
         condition = self.computations[loop.callee("condition")]
@@ -92,12 +92,13 @@ class Module:
         raise ValueError(f"The loop {loop.name} has no constant bound, so it cannot be priced.")
 
 
-def parse_module(text: str) -> Module:
+def parse_module(text: str) -> HloModule:
     computations, entry = {}, None
     for is_entry, name, body in _COMPUTATION.findall(text):
         matches = (_INSTRUCTION.fullmatch(part.strip()) for part in _INSTRUCTION_START.split(body)[1:])
         computations[name] = {m[1]: Instruction(*m.groups(default="")) for m in matches if m}
-        entry = name if is_entry else entry
+        if is_entry:
+            entry = name
     if entry is None:
         raise ValueError("This is not the text of an HLO module: it has no ENTRY computation.")
-    return Module(computations, entry)
+    return HloModule(computations, entry)

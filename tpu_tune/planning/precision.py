@@ -1,4 +1,4 @@
-"""Says what 8-bit matmuls and a weight average will gain or cost. Nothing changes either by itself."""
+"""Notes on what 8-bit matmuls and an EMA of the weights gain or cost. Neither is ever turned on by itself."""
 
 import dataclasses
 
@@ -30,21 +30,19 @@ def _matmul_notes(w: Workload) -> list[str]:
     chip, start = w.tpu.chip, f"--matmul {w.matmul} gains nothing"
     if chip.gain(w.matmul) == 1:
         better = [f" There, --matmul {other} can." for other in ("int8", "fp8") if chip.gain(other) > 1]
-        return [f"{start} on {chip.name}: it rounds to 8 bits, and multiplies no faster.{''.join(better)}"]
+        return [f"{start} on {chip.name}: it quantizes to 8 bits, but multiplies no faster.{''.join(better)}"]
     if not w.is_native:
         return [
             f"{start} with tiles of {w.matmul_tile}: only one that spans each sum is faster. Try "
             "--matmul-tile 65536."
         ]
     gain = timing(dataclasses.replace(w, matmul=None)).seconds / timing(w).seconds
-    experts = " The experts' matmuls are rounded, but no faster." * bool(w.model.experts)
+    experts = " The experts' matmuls are quantized, but no faster." if w.model.experts else ""
     if gain < 1.02:
         return [
             f"{start} for this job, by the cost model: finding the scales takes what the matmuls "
             f"save.{experts}"
         ]
-    return (
-        [f"--matmul {w.matmul} speeds up the attention's projections alone.{experts}"]
-        if w.model.experts
-        else []
-    )
+    if w.model.experts:
+        return [f"--matmul {w.matmul} speeds up the attention's projections alone.{experts}"]
+    return []

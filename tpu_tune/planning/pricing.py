@@ -1,9 +1,9 @@
-"""Estimates a step's time from its optimized HLO, by playing the compiler's schedule on one device.
+"""Estimates a step's time from its optimized HLO, by simulating the compiler's schedule on one device.
 
 Compute takes the compiler's own `estimated_cycles`, and a loop's body counts once for each trip. Splash
-kernels and collectives are priced by `ops/costs.py`. A collective that is started early is free only
-as far as other work really runs before its end is needed, and only while the links are not otherwise busy.
-The experts' traffic counts as waited for wherever the core stands still while it is on the links.
+kernels and collectives are priced by `ops/costs.py`. An asynchronous collective is hidden only
+as far as other work runs before its result is needed, and only while the links are not otherwise busy.
+The experts' traffic counts as exposed whenever the core is idle while that traffic is on the links.
 """
 
 import math
@@ -13,8 +13,7 @@ from tpu_tune.moe.exchange import SCOPE
 from tpu_tune.ops import costs
 from tpu_tune.ops.attention import WINDOWED
 from tpu_tune.ops.costs import Price
-from tpu_tune.planning import network
-from tpu_tune.planning.hlo import Computation, Instruction, Module, parse_module
+from tpu_tune.planning.hlo import Computation, HloModule, Instruction, parse_module
 from tpu_tune.sharding.hardware import Slice
 
 _COLLECTIVES = (
@@ -25,21 +24,21 @@ _COLLECTIVES = (
     "ragged-all-to-all",
     "collective-permute",
 )
-_UNKNOWN = 2**63 - 1
+_UNKNOWN_CYCLES = 2**63 - 1
 # Instructions that move data, and for which the compiler may state no cycles.
 _MOVES = ("fusion", "copy", "sort", "gather", "scatter", "concatenate", "transpose", "pad", "reshape")
 
 
 def price(hlo_text: str, tpu: Slice, local_share: float = 0.0) -> Price:
-    """`local_share` of the blocks take the attention's branch for a window, where it has two."""
+    """`local_share` of the layers take the attention's branch for a window, where it has two."""
     module = parse_module(hlo_text)
-    return _Timeline(module, module.entry, tpu, local_share).play()
+    return _Timeline(module, module.entry, tpu, local_share).simulate()
 
 
 class _Timeline:
     """One computation's run. Time passes on the core, on the links in each direction, and between slices."""
 
-    def __init__(self, module: Module, name: str, tpu: Slice, local_share: float) -> None:
+    def __init__(self, module: HloModule, name: str, tpu: Slice, local_share: float) -> None:
         self._local_share = local_share
         self._module, self._body, self._tpu = module, module.computations[name], tpu
         self._total = Price()
@@ -49,7 +48,7 @@ class _Timeline:
         self._uncovered: dict[str, float] = {}
         self._expert_spans: list[tuple[float, float]] = []
 
-    def play(self) -> Price:
+    def simulate(self) -> Price:
         for instruction in self._body.values():
             self._run(instruction)
         self._wait_until(max(*self._links_free_at, self._network_free_at))
@@ -61,15 +60,14 @@ class _Timeline:
         elif op.opcode == "call":
             self._nested(op.callee("to_apply"), 1)
         elif op.opcode == "conditional":
-            self._total += self._conditional(
-                re.findall(r"%([\w.-]+)", op.attributes.partition("metadata=")[0])
-            )
+            branches = re.findall(r"%([\w.-]+)", op.attributes.partition("metadata=")[0])
+            self._total += self._conditional(branches)
         elif op.find(r'custom_call_target="(tpu_custom_call)"'):
             self._total += Price(kernels=self._kernel_seconds(op))
         elif op.opcode == "send":
-            self._cross(op)
+            self._send_between_slices(op)
         elif op.opcode == "recv-done":
-            self._wait_until(self._arrivals.get(network.meeting(op), 0))
+            self._wait_until(self._arrivals.get(_rendezvous(op), 0))
         elif op.opcode.endswith("-done"):
             self._wait_until(self._arrivals.get(op.operands[0], 0))
         else:
@@ -112,7 +110,8 @@ class _Timeline:
         if listed := collective.find(r"source_target_pairs=\{(.*?\})\}"):
             # A permutation and its inverse use the same links in opposite directions.
             pairs = re.findall(r"\{(\d+),(\d+)\}", listed)
-            directions = [int(sorted(pairs) < sorted(pair[::-1] for pair in pairs))]
+            is_forward = sorted(pairs) < sorted(pair[::-1] for pair in pairs)
+            directions = [1 if is_forward else 0]
         seconds = self._transfer_seconds(op, collective, owner)
         end = max(self._total.seconds, *(self._links_free_at[d] for d in directions)) + seconds
         for direction in directions:
@@ -125,10 +124,10 @@ class _Timeline:
                 self._expert_spans.append((end - seconds, end))
         return end
 
-    def _cross(self, send: Instruction) -> None:
-        seconds = network.send_seconds(send, self._tpu)
+    def _send_between_slices(self, send: Instruction) -> None:
+        seconds = _send_seconds(send, self._tpu)
         end = self._network_free_at = max(self._total.seconds, self._network_free_at) + seconds
-        self._arrivals[network.meeting(send)] = end
+        self._arrivals[_rendezvous(send)] = end
         self._total += Price(traffic=seconds)
         if self._is_experts(send, send):
             self._total += Price(expert_traffic=seconds)
@@ -153,9 +152,9 @@ class _Timeline:
 
     def _cycle_seconds(self, op: Instruction) -> float:
         cycles = int(op.find(r'"estimated_cycles":"(\d+)"') or 0)
-        return (
-            self._matmul_seconds(op.callee("calls")) if cycles == _UNKNOWN else cycles / self._tpu.chip.clock
-        )
+        if cycles == _UNKNOWN_CYCLES:
+            return self._matmul_seconds(op.callee("calls"))
+        return cycles / self._tpu.chip.clock
 
     def _matmul_seconds(self, name: str) -> float:
         """Of a fusion that the compiler gives no figure for: its matmuls' work and their traffic."""
@@ -175,7 +174,7 @@ class _Timeline:
         self._total += Price(waiting=max(0.0, time - now), expert_waiting=shared)
 
     def _collectives(self, op: Instruction, owner: Computation) -> list[tuple[Instruction, Computation]]:
-        """The collectives that `op` is or holds, each with the computation that it stands in."""
+        """The collectives that `op` is or holds, each with the computation that holds it."""
         if op.opcode.removesuffix("-start") in _COLLECTIVES:
             return [(op, owner)]
         inner = self._module.computations.get(op.callee("calls") or op.callee("to_apply"), {})
@@ -193,7 +192,7 @@ class _Timeline:
         return max(prices.values(), key=lambda p: p.seconds)
 
     def _inner(self, name: str) -> Price:
-        return _Timeline(self._module, name, self._tpu, self._local_share).play()
+        return _Timeline(self._module, name, self._tpu, self._local_share).simulate()
 
     def _handles_overflow(self, branch: str) -> bool:
         """The experts' path for a load that is far from even, which the estimate leaves out."""
@@ -203,20 +202,19 @@ class _Timeline:
     def _kernel_seconds(self, op: Instruction) -> float:
         if used := re.search(r"usually_(\d+)_rows_in_(\d+)_groups", op.attributes):
             arrays = [*op.arrays, *(self._body[name].arrays[0] for name in op.operands)]
-            bank = next(array for array in arrays if len(array.shape) == 3)
-            inputs, outputs = bank.shape[1:]
+            weights = next(array for array in arrays if len(array.shape) == 3)
+            inputs, outputs = weights.shape[1:]
             return costs.grouped_seconds(
-                self._tpu.chip, int(used[1]), int(used[2]), inputs, outputs, bank.bits // 8
+                self._tpu.chip, int(used[1]), int(used[2]), inputs, outputs, weights.bits // 8
             )
         phase = re.match(r"splash_m[hq]a_(fwd|dq|dkv)", op.name)
         if not phase:
-            raise ValueError(f"There is no price for the Pallas kernel {op.name}. Add one to cost/costs.py.")
+            raise ValueError(f"There is no price for the Pallas kernel {op.name}. Add one to ops/costs.py.")
         operands = [self._body[name].arrays[0] for name in op.operands]
         rows = int(op.find(r"joins_(\d+)_rows") or 1)
         grid = operands[0].shape  # (1, blocks of queries, blocks of keys), less those outside a window.
-        *heads, tokens, head_dim = next(
-            array for array in operands if array.is_float and len(array.shape) >= 3
-        ).shape
+        query = next(array for array in operands if array.is_float and len(array.shape) >= 3)
+        *heads, tokens, head_dim = query.shape
         return costs.splash_seconds(
             self._tpu.chip,
             costs.SPLASH_MATMULS[phase[1]],
@@ -226,3 +224,22 @@ class _Timeline:
             block=tokens // max(grid),
             reach=min(grid[1:]),
         )
+
+
+def _rendezvous(op: Instruction) -> str:
+    """The name that a send shares with its receive."""
+    return op.find(r'_xla_host_transfer_rendezvous="([^"]*)"') or ""
+
+
+def _send_seconds(send: Instruction, tpu: Slice) -> float:
+    """Of a collective between slices, which the hosts carry out as sends. All slices take part."""
+    others = (tpu.count - 1) / tpu.count
+    shares = {
+        "ONE_TO_ONE": 1,
+        "ALL_GATHER": tpu.count - 1,
+        "ALL_REDUCE": 2 * others,
+        "REDUCE_SCATTER": others,
+        "ALL_TO_ALL": others,
+    }
+    kind = send.find(r'_xla_megascale_transfer_type="(\w+)"') or "ONE_TO_ONE"
+    return costs.network_seconds(tpu, send.arrays[0].bytes * shares.get(kind, 1))

@@ -13,7 +13,7 @@ from tpu_tune.config.settings import REQUIRED_AXIS, TrainSettings
 from tpu_tune.console.display import duration
 from tpu_tune.console.spelling import for_the_caller
 from tpu_tune.console.tables import ShownAsTable, Table
-from tpu_tune.planning.checking import Option
+from tpu_tune.planning.checking import RatedCandidate
 from tpu_tune.planning.cost.timing import matmul_seconds
 from tpu_tune.planning.search import Candidate
 from tpu_tune.sharding.hardware import GIB
@@ -24,7 +24,7 @@ _DETAILS = ("#", "Weights", "Optimizer", "Activations", "Idle", "Hidden", "Bound
 _DETAILS_LEGEND = (
     "Weights, Optimizer, Activations: the parts of the peak, in GiB. Optimizer includes gradients.",
     "Idle: the share of a pipeline's time that a stage waits.",
-    "Hidden: the share of the communication that runs under compute.",
+    "Hidden: the share of the communication that overlaps with compute.",
     "Bound by: what takes the most of a step's time. Figures: where a row's figures come from.",
 )
 
@@ -40,9 +40,9 @@ class Plan(ShownAsTable):
     step_seconds: float
     tokens_per_second: float
     idle_share: float
-    """Of a pipeline's ticks."""
+    """The pipeline bubble: the share of its ticks that are idle."""
     hidden_share: float | None
-    """Of all collectives' time, what runs under compute. None if there are none."""
+    """Of all collectives' time, what overlaps with compute. None if there are none."""
     compiled: bool
     """Whether these figures come from the compiler, and not from the cost model."""
     lowered: bool
@@ -66,46 +66,46 @@ class Plan(ShownAsTable):
         return [
             Table(self._title, _CHOICES, choices, list(self._choices_legend())),
             Table("Where their memory and time go", _DETAILS, details, _DETAILS_LEGEND),
-            Table("The first choice", (), (), self._verdict()),
+            Table("The first choice", (), (), self._conclusion()),
         ]
 
     def _choices_legend(self) -> Iterator[str]:
-        yield "#: the rank, best first. Mesh: the devices along each axis. Microbatch: the rows in one pass."
+        yield "#: the rank, best first. Mesh: the devices along each axis. Microbatch: rows at a time."
         if any(row["virtual_stages"] for row in self.candidates):
             yield "M, R: a pipeline's microbatches, and the virtual stages that each stage holds."
         exchanges = dict.fromkeys(row["exchange"] for row in self.candidates if row["exchange"])
         if exchanges:
             yield f"{', '.join(exchanges)}: how tokens reach their experts; with ×N, in N chunks."
-        yield "Recompute: what the backward pass computes again, to save memory."
+        yield "Recompute: the gradient checkpointing policy, which trades compute for memory."
         yield "Peak GiB: the most memory that one device needs. Fits: whether it has that much."
         yield "Step s: the seconds that a step takes. Tokens/s: of all devices together."
 
-    def _verdict(self) -> list[str]:
+    def _conclusion(self) -> list[str]:
         lines = [*self.notes]
         if self.run_seconds and self.fits:
             lines.append(
                 f"The run's {self.steps:,} steps would take {duration(self.run_seconds)}, after compiling."
             )
-        lines += (
-            ["To run it:", self.command]
-            if self.command
-            else [f"This does not fit on {self.tpu}.", *self.advice]
-        )
-        return lines
+        if self.command:
+            return [*lines, "To run it:", self.command]
+        return [*lines, f"This does not fit on {self.tpu}.", *self.advice]
 
 
 def make_plan(
     given: PlanSettings,
-    options: Sequence[Option],
+    options: Sequence[RatedCandidate],
     steps: int | None,
     advice: Sequence[str],
     notes: Sequence[str],
 ) -> Plan:
     rows = [_row(option) for index, option in enumerate(options) if index < _SHOWN or option.compiled]
-    best, taken, tpu = rows[0], options[0].candidate.settings, options[0].candidate.workload.tpu
+    best, candidate = rows[0], options[0].candidate
+    taken, tpu = candidate.settings, candidate.workload.tpu
     method = "full tuning" if taken.method == "full" else f"LoRA rank {taken.lora_rank}"
-    method += f" on {taken.quantize}" * bool(options[0].candidate.workload.model.quantize)
-    method += f", {taken.matmul} matmuls" * bool(taken.matmul)
+    if candidate.workload.model.quantize:
+        method += f" on {taken.quantize}"
+    if taken.matmul:
+        method += f", {taken.matmul} matmuls"
     return Plan(
         tpu=tpu.name,
         **{
@@ -115,7 +115,7 @@ def make_plan(
         lowered=options[0].lowered or options[0].compiled,
         idle_share=best["idle_share"],
         hidden_share=best["hidden_share"],
-        command=_command(given, options[0].candidate) if best["fits"] else None,
+        command=_command(given, candidate) if best["fits"] else None,
         steps=steps,
         run_seconds=steps and steps * best["step_seconds"],
         advice=[for_the_caller(sentence) for sentence in advice],
@@ -132,7 +132,7 @@ def make_plan(
     )
 
 
-def _row(option: Option) -> dict[str, Any]:
+def _row(option: RatedCandidate) -> dict[str, Any]:
     settings, memory, price = option.candidate.settings, option.candidate.memory, option.price
     matmuls = min(matmul_seconds(option.candidate.workload), price.compute)
     parts = {
@@ -187,7 +187,8 @@ def _parts(row: dict[str, Any]) -> list[str]:
     """What tells apart candidates with one mesh and one microbatch size."""
     parts = [f"M={row['pipeline_microbatches']} R={row['virtual_stages']}"] if row["virtual_stages"] else []
     if row["exchange"]:
-        parts.append(row["exchange"] + f"×{row['exchange_chunks']}" * (row["exchange_chunks"] > 1))
+        chunks = row["exchange_chunks"]
+        parts.append(f"{row['exchange']}×{chunks}" if chunks > 1 else row["exchange"])
     return parts
 
 
@@ -195,11 +196,12 @@ def _hidden(waiting: float, traffic: float) -> float | None:
     return max(0.0, 1 - waiting / traffic) if traffic else None
 
 
-def _overlap_notes(option: Option) -> list[str]:
+def _overlap_notes(option: RatedCandidate) -> list[str]:
     workload, notes = option.candidate.workload, []
     if workload.mesh["stage"] > 1:
         notes.append(f"Pipeline: {workload.pipeline}.")
-    if (share := _hidden(option.price.expert_waiting, option.price.expert_traffic)) is not None:
+    share = _hidden(option.price.expert_waiting, option.price.expert_traffic)
+    if share is not None:
         notes.append(
             f"Expert traffic: {workload.exchange} in {workload.exchange_chunks} chunk(s); {share:.0%} hidden."
         )

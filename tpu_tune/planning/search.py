@@ -21,8 +21,8 @@ from tpu_tune.planning.cost.memory import Memory, memory
 from tpu_tune.planning.cost.timing import timing
 from tpu_tune.planning.cost.workload import ParameterCounts, Workload
 from tpu_tune.sharding.hardware import Slice
+from tpu_tune.sharding.layout import Layout
 from tpu_tune.sharding.mesh import absent_mesh, axis_size, check_mesh_size
-from tpu_tune.sharding.placement import Layout
 from tpu_tune.sharding.rules import read_rules
 from tpu_tune.train import defaults
 

@@ -13,8 +13,8 @@ from typing import Any, Literal
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.planning import compiler
-from tpu_tune.planning.compiler import Verdict
-from tpu_tune.planning.sizes import spec_of
+from tpu_tune.planning.compiler import CompileResult
+from tpu_tune.planning.sizes import model_config_of
 from tpu_tune.sharding import tpu_host
 from tpu_tune.sharding.hardware import Slice, parse_slice
 from tpu_tune.storage.files import read_json, write_json
@@ -29,17 +29,17 @@ def has_compiler() -> bool:
     return importlib.util.find_spec("libtpu") is not None
 
 
-def compile_apart(settings: JobSettings, tpu: Slice) -> Verdict:
-    """The verdict on the very step that `train` compiles for these settings."""
-    return Verdict(**_ask("compile", settings, tpu))
+def compile_in_subprocess(settings: JobSettings, tpu: Slice) -> CompileResult:
+    """Compiles the same step that `train` would for these settings."""
+    return CompileResult(**_run_subprocess("compile", settings, tpu))
 
 
-def lower_apart(settings: JobSettings, tpu: Slice) -> None:
+def lower_in_subprocess(settings: JobSettings, tpu: Slice) -> None:
     """Lowers that step and its kernels for the TPU, which takes no libtpu. Raises if they do not lower."""
-    _ask("lower", settings, tpu)
+    _run_subprocess("lower", settings, tpu)
 
 
-def _ask(check: Literal["compile", "lower"], settings: JobSettings, tpu: Slice) -> dict[str, Any]:
+def _run_subprocess(check: Literal["compile", "lower"], settings: JobSettings, tpu: Slice) -> dict[str, Any]:
     request = {
         "check": check,
         "tpu": [tpu.name, tpu.count],
@@ -48,7 +48,7 @@ def _ask(check: Literal["compile", "lower"], settings: JobSettings, tpu: Slice) 
     kept = tpu_host.environment_without_chips()
     environment = kept | compiler.environment(tpu) | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     with tempfile.TemporaryDirectory() as folder:
-        answer = Path(folder) / "verdict.json"
+        answer = Path(folder) / "result.json"
         done = subprocess.run(
             [sys.executable, "-P", "-m", __name__, answer],
             input=json.dumps(request),
@@ -68,13 +68,13 @@ def _ask(check: Literal["compile", "lower"], settings: JobSettings, tpu: Slice) 
 def _main(answer: Path) -> None:
     request = json.load(sys.stdin)
     settings = parse(JobSettings, request["settings"])
-    model_config, tpu = spec_of(settings.model, settings.checkpoint), parse_slice(*request["tpu"])
+    model_config, tpu = model_config_of(settings.model, settings.checkpoint), parse_slice(*request["tpu"])
     if request["check"] == "lower":
         job_without_devices(settings, model_config, tpu).lower()
         write_json(answer, {})
     else:
-        verdict = compiler.judge_job(make_job(settings, model_config, compiler.absent_devices(tpu)))
-        write_json(answer, dataclasses.asdict(verdict))
+        result = compiler.try_compile_job(make_job(settings, model_config, compiler.absent_devices(tpu)))
+        write_json(answer, dataclasses.asdict(result))
 
 
 if __name__ == "__main__":

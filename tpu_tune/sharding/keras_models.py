@@ -10,8 +10,8 @@ import keras
 
 from tpu_tune.console.display import say, warn
 from tpu_tune.errors import UserError
+from tpu_tune.sharding.layout import Layout, Variable
 from tpu_tune.sharding.mesh import axis_names, require_jax_backend
-from tpu_tune.sharding.placement import Layout, Variable
 from tpu_tune.sharding.resolve import resolve
 from tpu_tune.sharding.rules import LayoutSource, Rules, read_rules
 

@@ -1,4 +1,4 @@
-"""The device mesh, and how rows of data are split over it."""
+"""The device mesh: its sizes, its arrangement, and how arrays are split over it."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -48,6 +48,28 @@ def check_mesh_size(shape: MeshShape, count: int) -> None:
             f"The mesh {mesh_text(shape)} takes {needed} device(s), but there are {count}. Make its sizes "
             f"multiply to {count}, leave --mesh out, or try it on the CPU with --simulate {needed}."
         )
+
+
+def divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def nearest(valid: list[int], wanted: int) -> list[int]:
+    """Of the ascending sizes `valid`, the next below `wanted` and the next above it."""
+    return [n for n in valid if n < wanted][-1:] + [n for n in valid if n > wanted][:1]
+
+
+def check_axis(axis: str, size: int, count: int, things: str, fewest: int = 1) -> None:
+    """Each device of the axis must hold the same number of whole `things`."""
+    if count % size == 0:
+        return
+    below = count // size * size
+    sizes = " and ".join(f"{axis}={valid}" for valid in nearest(divisors(count), size))
+    counts = " or ".join(str(valid) for valid in (below, below + size) if valid >= fewest)
+    raise UserError(
+        f"The mesh axis {axis}={size} does not divide {count} {things}. The nearest valid sizes are "
+        f"{sizes}; {axis}={size} would take {counts} {things}."
+    )
 
 
 def make_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> keras.distribution.DeviceMesh:

@@ -1,4 +1,4 @@
-"""Checks a layout against a model's variables, and gives each its place. No weight is needed."""
+"""Checks a layout against a model's variables, and gives each its sharding. No weight is needed."""
 
 import difflib
 import functools
@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 import keras
 
 from tpu_tune.errors import UserError
+from tpu_tune.sharding.layout import Layout, Placement, Variable
 from tpu_tune.sharding.mesh import Axes, axis_names, axis_size
-from tpu_tune.sharding.placement import Layout, Placement, Variable
 from tpu_tune.sharding.rules import Rules, UnknownAxis
 
-_LISTED = 8
+_MOST_LISTED = 8
 
 
 def resolve(
@@ -27,7 +27,7 @@ def resolve(
     """Places `variables`, or raises one error that lists every problem of the layout.
 
     `for_keras` keeps a fallback to one axis for each dimension, which is all that a `TensorLayout` takes.
-    Otherwise `seq` and `stage` join `fsdp`, but a pipeline's `stage` splits the blocks.
+    Otherwise `seq` and `stage` join `fsdp`, but a pipeline's `stage` splits the layers.
     """
     rules.require_fast_match(name for variable in variables for name in variable.names)
     try:
@@ -47,17 +47,18 @@ def resolve(
         try:
             place = _place(variable, patterns, layout_map, sizes, rules, for_keras)
             if not for_keras:
-                place = _spread(place, rules.axes.get(place.rule or "", ()), sizes, is_pipelined)
+                place = _add_implied_axes(place, rules.axes.get(place.rule or "", ()), sizes, is_pipelined)
             placed[variable.path] = place
         except UserError as error:
             problems.append(str(error))
     unused = [pattern for pattern in layout_map if pattern not in used]
+    # With `adapt`, rules may go unused, unless all do.
     dead = [] if rules.adapt and used else unused
     if problems or dead:
         count = len(problems) + len(dead)
-        problems += [_dead_rule(pattern, variables) for pattern in dead[:_LISTED]]
-        listed = "".join(f"\n  - {problem}" for problem in problems[:_LISTED])
-        more = f"\n  ... and {count - _LISTED} more" if count > _LISTED else ""
+        problems += [_dead_rule(pattern, variables) for pattern in dead[:_MOST_LISTED]]
+        listed = "".join(f"\n  - {problem}" for problem in problems[:_MOST_LISTED])
+        more = f"\n  ... and {count - _MOST_LISTED} more" if count > _MOST_LISTED else ""
         raise UserError(f"Layout {rules.name} does not fit this model:{listed}{more}")
     placements = [_follow(v, placed, sizes) if v.follows else placed[v.path] for v in variables]
     return Layout(rules, mesh, tuple(placements), tuple(unused))
@@ -69,7 +70,7 @@ def _matches(pattern: str, variable: Variable) -> bool:
 
 
 @functools.lru_cache(4096)
-def _matches_all_blocks(pattern: str, variable: Variable) -> bool:
+def _matches_all_layers(pattern: str, variable: Variable) -> bool:
     path, *numbered = variable.names
     return bool(re.fullmatch(pattern, path)) or all(re.fullmatch(pattern, name) for name in numbered)
 
@@ -87,9 +88,9 @@ def _place(
     path, pattern = variable.path, patterns[0]
     if len(patterns) > 1:
         raise UserError(f"rules '{pattern}' and '{patterns[1]}' both match {path}. Narrow one of them.")
-    if not _matches_all_blocks(pattern, variable):
+    if not _matches_all_layers(pattern, variable):
         raise UserError(
-            f"rule '{pattern}' matches {path} in some blocks only. The blocks are stacked in one variable "
+            f"rule '{pattern}' matches {path} in some layers only. The layers are stacked in one variable "
             "and run as one loop, so they share a rule: write decoder_block.* for the number."
         )
     axes = tuple(layout_map[pattern].axes)
@@ -102,63 +103,72 @@ def _place(
     for axis in axes:
         if axis is not None and axes.count(axis) > 1:
             raise UserError(f"rule '{pattern}' splits two dimensions of {path} over '{axis}'. Keep one.")
-    misfits = [d for d, axis in enumerate(axes) if shape[d] % axis_size(sizes, axis)]
-    if misfits and not rules.adapt:
-        axis = axes[misfits[0]]
+    indivisible = [d for d, axis in enumerate(axes) if shape[d] % axis_size(sizes, axis)]
+    if indivisible and not rules.adapt:
+        dimension = indivisible[0]
+        axis = axes[dimension]
         fix = "Split another dimension, change the mesh, or put 'adapt: true' in the layout."
         if rules.is_mapping:
             fix = "Split another dimension, or change the mesh."
         raise UserError(
-            f"rule '{pattern}' splits dimension {misfits[0]} of {path} {shape} over {axis}={sizes[axis]}, "
-            f"which does not divide {shape[misfits[0]]}. {fix}"
+            f"rule '{pattern}' splits dimension {dimension} of {path} {shape} over {axis}={sizes[axis]}, "
+            f"which does not divide {shape[dimension]}. {fix}"
         )
-    fitted, fallback = _adapt(axes, shape, misfits, sizes, for_keras)
+    fitted, fallback = _adapt(axes, shape, indivisible, sizes, for_keras)
     return Placement(variable, pattern, (None, *fitted) if variable.stacked else fitted, fallback)
 
 
 def _adapt(
     axes: tuple[str | None, ...],
     shape: tuple[int, ...],
-    misfits: Sequence[int],
+    indivisible: Sequence[int],
     sizes: Mapping[str, int],
     for_keras: bool,
 ) -> tuple[tuple[Axes, ...], str | None]:
     """Moves each axis that does not divide its dimension to the largest one that it does, if any."""
-    names = [() if d in misfits or axis_size(sizes, a) == 1 else axis_names(a) for d, a in enumerate(axes)]
+    names = [
+        () if d in indivisible or axis_size(sizes, a) == 1 else axis_names(a) for d, a in enumerate(axes)
+    ]
     notes = []
-    for misfit in misfits:
-        axis = str(axes[misfit])
-        homes = [d for d in range(len(shape)) if shape[d] % axis_size(sizes, (*names[d], axis)) == 0]
-        homes = [d for d in homes if not (for_keras and names[d])]
+    for dimension in indivisible:
+        axis = str(axes[dimension])
+        candidates = [d for d in range(len(shape)) if shape[d] % axis_size(sizes, (*names[d], axis)) == 0]
+        candidates = [d for d in candidates if not (for_keras and names[d])]
         outcome = "it is not split over that axis"
-        if homes:
-            home = max(homes, key=lambda d: (not names[d], shape[d]))
-            names[home] += (axis,)
-            outcome = f"it splits the dimension of {shape[home]} instead"
-        notes.append(f"{axis}={sizes[axis]} does not divide {shape[misfit]}, so {outcome}")
-    return tuple(n[0] if len(n) == 1 else n or None for n in names), "; ".join(notes) or None
+        if candidates:
+            chosen = max(candidates, key=lambda d: (not names[d], shape[d]))
+            names[chosen] += (axis,)
+            outcome = f"it splits the dimension of {shape[chosen]} instead"
+        notes.append(f"{axis}={sizes[axis]} does not divide {shape[dimension]}, so {outcome}")
+    return tuple(map(_as_axes, names)), "; ".join(notes) or None
 
 
-def _spread(
+def _as_axes(names: tuple[str, ...]) -> Axes:
+    if not names:
+        return None
+    return names[0] if len(names) == 1 else names
+
+
+def _add_implied_axes(
     place: Placement, asked: tuple[str | None, ...], sizes: Mapping[str, int], is_pipelined: bool
 ) -> Placement:
-    """Adds the axes that rules need not name. `asked` is what the variable's rule does name."""
+    """Adds `seq` and `stage`, which rules need not name. `asked` is what the variable's rule does name."""
     variable, axes, notes = place.variable, list(place.axes), [place.fallback]
-    splits_blocks = is_pipelined and variable.stacked
-    if splits_blocks and "stage" in asked:
-        raise UserError(f"rule '{place.rule}' names stage, which splits the blocks. Write fsdp instead.")
-    for axis in ("seq",) if splits_blocks else ("stage", "seq"):
+    splits_layers = is_pipelined and variable.stacked
+    if splits_layers and "stage" in asked:
+        raise UserError(f"rule '{place.rule}' names stage, which splits the layers. Write fsdp instead.")
+    for axis in ("seq",) if splits_layers else ("stage", "seq"):
         if sizes.get(axis, 1) == 1 or axis in asked or "fsdp" not in asked:
             continue
-        d = variable.stacked + asked.index("fsdp")
-        wider = (axis, *axis_names(axes[d])) if axis == "stage" else (*axis_names(axes[d]), axis)
-        if variable.shape[d] % axis_size(sizes, wider):
+        d = asked.index("fsdp") + (1 if variable.stacked else 0)
+        joined = (axis, *axis_names(axes[d])) if axis == "stage" else (*axis_names(axes[d]), axis)
+        if variable.shape[d] % axis_size(sizes, joined):
             notes.append(
-                f"{'×'.join(wider)} does not divide {variable.shape[d]}, so {axis} does not split it"
+                f"{'×'.join(joined)} does not divide {variable.shape[d]}, so {axis} does not split it"
             )
         else:
-            axes[d] = wider if len(wider) > 1 else axis
-    if splits_blocks:
+            axes[d] = _as_axes(joined)
+    if splits_layers:
         axes[0] = "stage"
     return Placement(variable, place.rule, tuple(axes), "; ".join(filter(None, notes)) or None)
 

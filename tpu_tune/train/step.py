@@ -19,13 +19,13 @@ from tpu_tune.model.execution import Execution
 from tpu_tune.model.layers.moe import ROUTER_BIAS, SLOTS
 from tpu_tune.model.weight import Params
 from tpu_tune.model.weight_table import trained_paths
-from tpu_tune.moe.routing import Balance, nudged_bias
+from tpu_tune.moe.routing import RouterStats, nudged_bias
 from tpu_tune.objectives.base import BoundModel, Objective, Scalars
 from tpu_tune.ops.tuning import compiler_options
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.compile_cache import compile_or_load
+from tpu_tune.sharding.layout import Layout
 from tpu_tune.sharding.mesh import ROW_AXES
-from tpu_tune.sharding.placement import Layout
 from tpu_tune.train.compiling import Options, with_accepted_options
 from tpu_tune.train.optimizer import AdamW
 
@@ -184,7 +184,7 @@ class _MicrobatchResult(NamedTuple):
     """Those of a step's microbatches add up to the step's."""
 
     metrics: Scalars
-    balance: Balance | None
+    balance: RouterStats | None
 
 
 def train_step(

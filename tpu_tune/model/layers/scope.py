@@ -14,7 +14,7 @@ from tpu_tune.model.layers.norm import Norm
 from tpu_tune.model.lora import Lora
 from tpu_tune.model.weight import SPLIT_WHILE_USED, Params, Weight
 from tpu_tune.ops.matmul import matmul
-from tpu_tune.ops.quantized import SCALES, widened
+from tpu_tune.ops.quantized import SCALES, dequantized
 from tpu_tune.ops.sequence_layout import SequenceLayout
 from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, WEIGHT_AXES, Axes, constrain
 
@@ -73,7 +73,7 @@ class LayerScope:
             axes = [SPLIT_WHILE_USED.get(dim) for dim in self.weights[name].dims]
             values = constrain(values, self.execution.mesh, *axes)
             scales = constrain(scales, self.execution.mesh, *axes)
-        return widened(values, scales, dtype)
+        return dequantized(values, scales, dtype)
 
     def _matmul(self, x: jax.Array, name: str) -> jax.Array:
         weight = self.weights[name]

@@ -15,7 +15,7 @@ from tpu_tune.model.layers.cost import DeviceShare, SublayerCost
 from tpu_tune.model.layers.norm import Norm
 from tpu_tune.model.layers.scope import LayerScope
 from tpu_tune.model.weight import Params, Weight
-from tpu_tune.moe.routing import Balance
+from tpu_tune.moe.routing import RouterStats
 from tpu_tune.ops.sequence_layout import SequenceLayout
 
 
@@ -27,7 +27,7 @@ class SublayerOutput:
     """A mixer's, in decoding, with the new tokens in it."""
     shared: Params = field(default_factory=dict)
     """A mixer's new values for some of its `shared_arrays`."""
-    balance: Balance | None = None
+    balance: RouterStats | None = None
     """How an MLP with experts has routed its tokens."""
 
 

@@ -16,8 +16,8 @@ from tpu_tune.model.weight_table import trained_paths, weights
 from tpu_tune.ops import tuning
 from tpu_tune.ops.quantized import SCALES
 from tpu_tune.sharding.hardware import Slice
+from tpu_tune.sharding.layout import Layout
 from tpu_tune.sharding.mesh import GATHERED_AXES, axis_names, axis_size, row_shards, slices_spanned
-from tpu_tune.sharding.placement import Layout
 
 LayerCost = tuple[SublayerCost, ...]
 

@@ -1,4 +1,4 @@
-"""A checked layout: where each variable lives, and the table that shows it."""
+"""A checked layout: how each variable is sharded, and the table that shows it."""
 
 import functools
 import itertools
@@ -32,7 +32,7 @@ class Variable:
     row_names: tuple[str, ...] = ()
     """If it is a stack of layers' weights: the path that each row would have in KerasHub."""
     follows: tuple[str, tuple[int | None, ...]] | None = None
-    """For an adapter or scales: the kernel's path, and its dimension that each of their own matches."""
+    """For an adapter or scales: the kernel's path, and for each dimension the kernel's matching one."""
 
     @property
     def stacked(self) -> bool:
@@ -106,21 +106,21 @@ class Layout(ShownAsTable):
         }
 
     def warnings(self) -> list[str]:
-        """The fallbacks, a user's dead rules, and the large variables that every device holds whole."""
+        """The fallbacks, a user's unused rules, and the large variables that every device holds whole."""
         notes = [f"Fallback: {p.variable.path}: {p.fallback}." for p in self.placements if p.fallback]
         if not self.rules.shipped:
             notes += [f"Warning: the rule '{rule}' matches no variable." for rule in self.unused_rules]
-        whole = self._large_and_replicated()
+        replicated = self._large_and_replicated()
         splitting = math.prod(self.mesh_shape.get(axis, 0) for axis in (*WEIGHT_AXES, "model"))
-        if whole and self.rules.name == "default" and splitting == 1:
-            size = byte_size(sum(v.bytes for v in whole))
+        if replicated and self.rules.name == "default" and splitting == 1:
+            size = byte_size(sum(v.bytes for v in replicated))
             return [
                 *notes,
                 f"This mesh has no fsdp or model axis, so {size} of weights are replicated on every device.",
             ]
-        if whole:
-            names = ", ".join(f"{v.path} ({byte_size(v.bytes)})" for v in whole[:10])
-            more = f" and {len(whole) - 10} more" if len(whole) > 10 else ""
+        if replicated:
+            names = ", ".join(f"{v.path} ({byte_size(v.bytes)})" for v in replicated[:10])
+            more = f" and {len(replicated) - 10} more" if len(replicated) > 10 else ""
             notes.append(
                 f"Warning: replicated, so that every device holds all of it: {names}{more}. To split a "
                 "variable, its rule must name a mesh axis of size 2 or more."
@@ -166,7 +166,7 @@ class Layout(ShownAsTable):
 
     def _legend(self) -> Iterator[str]:
         if any(p.variable.stacked for p in self.placements):
-            yield "Shape: in the blocks' variables, the first dimension counts the blocks."
+            yield "Shape: in the layers' variables, the first dimension counts the layers."
         yield "Split over: the mesh axis that splits each dimension, or - where it stays whole."
         yield "Per device: the part of the variable that one device holds."
         yield "Rule: the number of the rule that matches; k if it follows its kernel; - if none matches."
@@ -180,7 +180,8 @@ class Layout(ShownAsTable):
         share = _LARGE_SHARE * sum(p.variable.bytes for p in self.placements)
 
         def large(v: Variable) -> bool:
-            is_kernel = len(v.shape) - v.stacked > 1 and not v.follows
+            shape = v.shape[1:] if v.stacked else v.shape
+            is_kernel = len(shape) > 1 and not v.follows
             return v.bytes >= _LARGE_BYTES or (is_kernel and v.bytes >= share)
 
         return [p.variable for p in self.placements if self.shards(p) == 1 and large(p.variable)]
