@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from tpu_tune.api.data_loading import read_corpus
-from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.config.settings import BatchSettings
 from tpu_tune.data.batching.load_balancing import attention_work, balance_rows
 from tpu_tune.ops import splash_blocks
@@ -48,7 +48,7 @@ def main():
     find_devices("cpu")
     seq_len, devices, size = given.seq_len, given.devices, given.devices * given.rows
     settings = BatchSettings(seq_len=seq_len)
-    corpus = read_corpus(given.data, settings, open_model(MODEL).with_chats(settings)).fitted(seq_len)
+    corpus = read_corpus(given.data, settings, open_model(MODEL).with_chat_settings(settings)).fitted(seq_len)
     batches = corpus.batches(seq_len, size, packing=True)
     for source, share in zip(batches.sources, batches.shares, strict=True):
         print(

@@ -64,11 +64,11 @@ def start_again(path):
     imported.
     """
     from tpu_tune.api.data_loading import read_corpus
-    from tpu_tune.checkpoints.stored import open_model
+    from tpu_tune.checkpoints.opening import open_model
     from tpu_tune.config.settings import BatchSettings
 
     started, settings = time.perf_counter(), BatchSettings(seq_len=1024)
-    corpus = read_corpus([str(path)], settings, open_model(MODEL).with_chats(settings)).fitted(1024)
+    corpus = read_corpus([str(path)], settings, open_model(MODEL).with_chat_settings(settings)).fitted(1024)
     corpus.batches(1024, 8, packing=True).batch(10**6)
     print(json.dumps(time.perf_counter() - started))
 

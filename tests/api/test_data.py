@@ -10,7 +10,7 @@ from tests.support import models, runs, styles
 from tests.support.data import turns
 from tests.support.processes import SMOLLM
 from tpu_tune import UserError
-from tpu_tune.checkpoints import stored
+from tpu_tune.checkpoints import stored_model
 from tpu_tune.cli.main import main
 
 
@@ -26,11 +26,11 @@ def test_a_run_remembers_how_its_prompts_are_written(llama, tmp_path, capsys, mo
         "batch_size": 2,
     }
 
-    class Past(stored.datetime.date):
+    class Past(stored_model.datetime.date):
         today = staticmethod(lambda: "2001-02-03")
 
     with monkeypatch.context() as patch:
-        patch.setattr(stored.datetime, "date", Past)
+        patch.setattr(stored_model.datetime, "date", Past)
         runs.train(llama, table, tmp_path / "run", steps=2, system=system, chat_template=template, **settings)
     template.unlink()
     run = runs.train(llama, table, tmp_path / "run", steps=80, seq_len=128, batch_size=2)

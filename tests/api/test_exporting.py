@@ -12,8 +12,8 @@ import tpu_tune
 from tests.support import models, reference, runs
 from tpu_tune import UserError
 from tpu_tune.checkpoints.formats import safetensors_files
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.checkpoints.runs import source_files
-from tpu_tune.checkpoints.stored import open_model
 
 IDS = np.arange(4, 24)
 

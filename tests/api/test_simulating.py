@@ -11,7 +11,7 @@ from tests.support import models, runs
 from tests.support.processes import SMOLLM
 from tpu_tune import UserError
 from tpu_tune.api import auto_config
-from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.cli.main import main
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings

@@ -7,7 +7,7 @@ import tpu_tune
 from tests.support import hub, models, reference, runs
 from tpu_tune import UserError
 from tpu_tune.checkpoints.formats import mapped_tensors
-from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.checkpoints.opening import open_model
 
 TIED = models.LLAMA | {"tie_word_embeddings": True}
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"

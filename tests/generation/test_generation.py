@@ -8,7 +8,7 @@ from tests.support.data import turns
 from tpu_tune import UserError
 from tpu_tune.api.generating import generate
 from tpu_tune.api.report_samples import _prompts_and_answers
-from tpu_tune.checkpoints.stored import StoredModel, open_model
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.data.formats.dataset_format import NO_LOSS
 from tpu_tune.generation import decoding
 from tpu_tune.generation import engine as generation
@@ -47,7 +47,9 @@ def sent(monkeypatch):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr(StoredModel, "load", lambda *_: pytest.fail("The weights were loaded."))
+    monkeypatch.setattr(
+        "tpu_tune.checkpoints.loading.place", lambda *_: pytest.fail("The weights were loaded.")
+    )
 
 
 def from_rows(model, folder, rows, **settings):

@@ -10,7 +10,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from tests.support import data, models, reference
 from tpu_tune.api.auto_config import AutoConfig
-from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.checkpoints.loading import load_weights
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.objectives import OBJECTIVES
@@ -75,7 +76,7 @@ def job_for(llama, objective, **settings):
     stored = open_model(str(llama))
     given = parse(JobSettings, {"model": llama, "seq_len": 32, "batch_size": 8, "method": "full", **settings})
     job = AutoConfig(given, stored.model_config, jax.devices()[:1]).job
-    return dataclasses.replace(job, objective=objective), stored.load(job.model_config, job.trained)
+    return dataclasses.replace(job, objective=objective), load_weights(stored, job.model_config, job.trained)
 
 
 @pytest.mark.parametrize("microbatch_size", [8, 2], ids=["one batch", "gradient accumulation"])

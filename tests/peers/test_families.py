@@ -15,7 +15,7 @@ from tests.peers import saved
 from tests.peers.saved import IDS, assert_close
 from tests.support import presets, runs
 from tpu_tune import UserError
-from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.checkpoints.opening import open_model
 
 SOURCES = [
     *(f"hf-{case}" for case in saved.CASES),

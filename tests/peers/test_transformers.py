@@ -15,7 +15,7 @@ from tests.peers.saved import IDS, assert_close, loaded
 from tests.support import models, presets, reference, runs
 from tests.support.data import encode_chat
 from tests.support.processes import SMOLLM
-from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.checkpoints.opening import open_model
 
 
 @pytest.mark.parametrize("case", ["granite-code-3b", "gemma2"])

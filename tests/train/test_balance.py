@@ -6,7 +6,8 @@ import pytest
 
 from tests.support import data, models, reference
 from tpu_tune.api.auto_config import AutoConfig
-from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.checkpoints.loading import load_weights
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.model.layers.moe import ROUTER
@@ -25,7 +26,7 @@ def step(mixtral):
     compiled = job.compile()
 
     def step(load=None, packing=True, embedding_factor=1):
-        weights = stored.load(job.model_config, job.trained)
+        weights = load_weights(stored, job.model_config, job.trained)
         weights[EMBEDDINGS] *= embedding_factor
         state = job.initial_state(weights)
         if load is not None:

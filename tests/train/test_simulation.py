@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from tests.support import models
-from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.checkpoints.loading import load_weights
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.data.batching.batches import Batch
@@ -54,7 +55,7 @@ def settings_for(**settings):
 def one_step(job, stored):
     """The loss, the gradients, and the program's text. No adapter starts at zero, which would hide half."""
     weights, random = (
-        stored.load(job.model_config, job.trained, order=job.execution.stack_order),
+        load_weights(stored, job.model_config, job.trained, order=job.execution.stack_order),
         np.random.default_rng(1),
     )
     for path in sorted(path for path in weights if "lora" in path):
@@ -62,7 +63,7 @@ def one_step(job, stored):
             job.execution.stack_order(len(weights[path]))
         ]
         weights[path] = jax.device_put(values, weights[path].sharding)
-    frozen = stored.load(job.model_config, job.frozen, order=job.execution.stack_order)
+    frozen = load_weights(stored, job.model_config, job.frozen, order=job.execution.stack_order)
     for path, like in job.slots.items():
         frozen[path] = jax.device_put(np.indices(like.shape, "int32")[1], like.sharding)
     step = job.compile()

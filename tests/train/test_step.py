@@ -4,7 +4,8 @@ import pytest
 
 from tests.support import data, models, reference
 from tpu_tune.api.auto_config import AutoConfig
-from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.checkpoints.loading import load_weights
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.data.batching.batches import Batch
@@ -19,10 +20,10 @@ def one_step(model, devices, batch=None, **settings):
     stored = open_model(str(model))
     given = parse(JobSettings, {"model": model, "seq_len": 32, "batch_size": 8, **settings})
     job = AutoConfig(given, stored.model_config, jax.devices()[:devices]).job
-    before = job.initial_state(stored.load(job.model_config, job.state.weights))
+    before = job.initial_state(load_weights(stored, job.model_config, job.state.weights))
     batch = job.put(batch or data.corpus(ROWS).batches(32, 8, packing=True).batch(0))
     return before, *job.lower().compile()(
-        before, stored.load(job.model_config, job.frozen), batch, np.float32(0.01)
+        before, load_weights(stored, job.model_config, job.frozen), batch, np.float32(0.01)
     )
 
 
@@ -95,13 +96,15 @@ def test_the_multi_token_loss_matches_the_reference(llama):
     stored = open_model(str(llama))
     given = parse(JobSettings, {"model": llama, "seq_len": 32, "microbatch_size": 4, "mtp_weight": 0.3})
     job = AutoConfig(given, stored.model_config, jax.devices()[:1]).job
-    random, weights = np.random.default_rng(0), stored.load(job.model_config, job.trained)
+    random, weights = np.random.default_rng(0), load_weights(stored, job.model_config, job.trained)
     own = {p: random.normal(0, 0.2, a.shape).astype("f") for p, a in weights.items() if p.startswith(MTP)}
     state = job.initial_state(
         weights | {p: jax.device_put(a.copy(), weights[p].sharding) for p, a in own.items()}
     )
     batch = job.put(data.corpus(ROWS).batches(32, 8, packing=True).batch(0))
-    metrics = job.lower().compile()(state, stored.load(job.model_config, job.frozen), batch, np.float32(0))[1]
+    metrics = job.lower().compile()(
+        state, load_weights(stored, job.model_config, job.frozen), batch, np.float32(0)
+    )[1]
 
     # The reference runs each example alone, and the block as a model of one layer whose embeddings are its
     # inputs.

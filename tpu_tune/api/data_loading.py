@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TypeVar
 
-from tpu_tune.checkpoints.stored import StoredModel
+from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.commands import PlanSettings
 from tpu_tune.config.settings import BatchSettings, TrainSettings
 from tpu_tune.console.display import say, warn

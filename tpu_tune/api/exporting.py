@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from tpu_tune.checkpoints.exporters import hf_export, model_card, peft_export, preset_export
+from tpu_tune.checkpoints.formats.peft_modules import BASE_FOLDER
+from tpu_tune.checkpoints.merging import read_merged
+from tpu_tune.checkpoints.opening import open_model, open_run
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.sources.hf_source import HfSource
-from tpu_tune.checkpoints.stored import StoredModel, open_model, open_run
+from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.commands import ExportSettings
 from tpu_tune.config.parsing import PathLike, parse
 from tpu_tune.console.display import say
@@ -97,7 +100,7 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
     with _written_to(destination) as folder:
         if given.format == "keras-hub":
             dtype = given.dtype or source.dtype
-            read = functools.partial(stored.read_merged, dtype=dtype)
+            read = functools.partial(read_merged, stored, dtype=dtype)
             backbone = preset_export.write_preset(folder, source, read, dtype, stored.chat_tokenizer())
             say(f"The preset is a {backbone}.")
         elif given.format == "hf":
@@ -114,7 +117,7 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
 
 
 def _write_hf(folder: Path, stored: StoredModel, dtype: str) -> None:
-    source, read = stored.source, functools.partial(stored.read_merged, dtype=dtype)
+    source, read = stored.source, functools.partial(read_merged, stored, dtype=dtype)
     family, config = source.as_hf()
     positions = stored.model_config.max_positions
     if positions > source.model_config.max_positions:  # The run trained on longer rows.
@@ -147,19 +150,19 @@ def _adapter_base(folder: Path, destination: Place, stored: StoredModel) -> tupl
         if isinstance(source, HfSource):
             source.tensors  # noqa: B018 (It fetches the weights, and checks that they are the run's.)
             return str(source.location.folder), None
-    base = destination / peft_export.BASE_FOLDER
+    base = destination / BASE_FOLDER
     say(
         f"transformers cannot load the base that this adapter was trained on, so that goes into {base}. "
         "--base names one instead."
     )
-    (folder / peft_export.BASE_FOLDER).mkdir()
+    (folder / BASE_FOLDER).mkdir()
     bare = dataclasses.replace(
         stored, model_config=dataclasses.replace(stored.model_config, lora=None), adapters=None
     )
     assert stored.run_settings
     training_dtype = stored.run_settings.dtype or "float32"
     dtype = training_dtype if stored.tuned else source.dtype
-    _write_hf(folder / peft_export.BASE_FOLDER, bare, dtype)
+    _write_hf(folder / BASE_FOLDER, bare, dtype)
     return str(base), None
 
 

@@ -4,7 +4,9 @@ import dataclasses
 from typing import Any
 
 from tpu_tune.api.inference import inference_setup
-from tpu_tune.checkpoints.stored import StoredModel, open_from_settings
+from tpu_tune.checkpoints.loading import load_weights
+from tpu_tune.checkpoints.opening import open_from_settings
+from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.commands import GenerateSettings
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import SamplingSettings
@@ -22,7 +24,7 @@ def generate(**settings: Any) -> list[dict[str, Any]]:
     sampling = SamplingSettings(
         **{f.name: getattr(given, f.name) for f in dataclasses.fields(SamplingSettings)}
     )
-    stored = open_from_settings(given).with_chats(given)
+    stored = open_from_settings(given).with_chat_settings(given)
     prompts = _prompts(given, stored)
     # The prompts have been through the prompt template already.
     untemplated = dataclasses.replace(stored.prompting, prompt_template=None)
@@ -32,7 +34,7 @@ def generate(**settings: Any) -> list[dict[str, Any]]:
         generation = Generation(
             stored.model_config, execution, layout.arrays, stored.tokenizer(), prompts, sampling
         )
-        params = stored.load(stored.model_config, layout.arrays)
+        params = load_weights(stored, stored.model_config, layout.arrays)
     results = [_result(*pair) for pair in zip(prompts, generation.run(params), strict=True)]
     scored = [result for result in results if "expected" in result]
     if scored:

@@ -8,8 +8,10 @@ from tpu_tune.api.batch_sizing import row_lengths
 from tpu_tune.api.data_loading import read_corpus
 from tpu_tune.api.device_memory import free_devices
 from tpu_tune.api.keras_model import Decoder
+from tpu_tune.checkpoints.loading import load_weights
+from tpu_tune.checkpoints.opening import open_from_settings
 from tpu_tune.checkpoints.sources import in_memory
-from tpu_tune.checkpoints.stored import StoredModel, open_from_settings
+from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.commands import EvalSettings
 from tpu_tune.config.mesh_shape import mesh_text
 from tpu_tune.config.parsing import parse
@@ -58,7 +60,7 @@ def evaluate(model: Any, data: Any, **settings: Any) -> dict[str, Any]:
 
 def _evaluate(given: EvalSettings) -> dict[str, Any]:
     require_data(given.data)
-    stored = open_from_settings(given).with_chats(given)
+    stored = open_from_settings(given).with_chat_settings(given)
     execution, layout = inference_setup(given, stored, given.batch_size)
     defaults.check_seq_len(given.seq_len, stored.model_config)
     with hosts.together():
@@ -71,7 +73,7 @@ def _evaluate(given: EvalSettings) -> dict[str, Any]:
         corpus = corpus.fitted(seq_len)
         batches = corpus.batches(seq_len, rows, given.packing, pack_len=given.pack_len)
         say(f"Evaluating {sum(map(len, corpus.sources)):,} examples in {batches.per_epoch:,} batches.")
-        params = stored.load(stored.model_config, layout.arrays)
+        params = load_weights(stored, stored.model_config, layout.arrays)
     if hosts.count() > 1:
         hosts.require_same({"their data": corpus.fingerprint()})
     objective = OBJECTIVES[DEFAULT_OBJECTIVE]()
@@ -93,7 +95,7 @@ def _load(settings: LoadSettings, stored: StoredModel, needs_tokenizer: bool) ->
     if needs_tokenizer:
         stored.tokenizer().encode("a")  # A missing or damaged one is reported before the weights are fetched.
     with hosts.together():
-        params = stored.load(stored.model_config, layout.arrays)
+        params = load_weights(stored, stored.model_config, layout.arrays)
     return Decoder(stored.model_config, execution, params, stored.tokenizer)
 
 

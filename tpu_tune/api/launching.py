@@ -4,11 +4,11 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.sources import kaggle
 from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.checkpoints.sources.peft_source import PeftAdapter
-from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.config.commands import LaunchSettings
 from tpu_tune.config.parsing import PathLike, parse
 from tpu_tune.config.settings import TrainSettings

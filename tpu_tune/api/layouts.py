@@ -4,10 +4,10 @@ import dataclasses
 from typing import Any
 
 from tpu_tune.api.auto_config import slice_of
-from tpu_tune.checkpoints.stored import tuned_config
 from tpu_tune.config.commands import LayoutSettings
 from tpu_tune.config.parsing import PathLike, parse
 from tpu_tune.config.settings import JobSettings
+from tpu_tune.model.tuned_config import tuned_config
 from tpu_tune.model.variables import lay_out
 from tpu_tune.planning.search import ranked
 from tpu_tune.planning.sizes import model_config_of

@@ -7,8 +7,9 @@ from typing import Any
 
 from tpu_tune.api.batch_sizing import with_batch_shape
 from tpu_tune.api.data_loading import training_data
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.checkpoints.sources import in_memory
-from tpu_tune.checkpoints.stored import StoredModel, open_model
+from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.compat.dependencies import pip_for_tpu
 from tpu_tune.config.commands import PlanSettings
 from tpu_tune.config.mesh_shape import mesh_text
@@ -153,7 +154,7 @@ def _model_for_tokenizing(given: PlanSettings) -> StoredModel | None:
         return None
     sources = open_sources(given.data or (), given, stored.run_settings, without=given.eval_data)
     if has_tokenizer or all(one.format.kind == "input_ids" for one in sources):
-        return stored.with_chats(given)
+        return stored.with_chat_settings(given)
     return None
 
 

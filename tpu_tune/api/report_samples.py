@@ -9,9 +9,11 @@ import numpy as np
 
 from tpu_tune.api.data_loading import training_data
 from tpu_tune.api.inference import inference_setup
+from tpu_tune.checkpoints.loading import load_weights
+from tpu_tune.checkpoints.opening import open_model, open_run
 from tpu_tune.checkpoints.runs.checkpoints import saved_steps
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
-from tpu_tune.checkpoints.stored import StoredModel, open_model, open_run
+from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.commands import ReportSettings
 from tpu_tune.config.settings import LoadSettings, SamplingSettings, TrainSettings
 from tpu_tune.console.display import say
@@ -68,7 +70,7 @@ def _run_data(folder: RunFolder, tuned: StoredModel) -> tuple[Corpus, Corpus | N
     """The training and held-out data, which must give the tokens that the run had."""
     settings, record = folder.read()
     assert settings.seq_len
-    _, corpus, held_out = training_data(settings, tuned.with_chats(settings))
+    _, corpus, held_out = training_data(settings, tuned.with_chat_settings(settings))
     corpus = corpus.fitted(settings.seq_len)
     is_same = corpus.fingerprint() == record.data_sha256
     if held_out:
@@ -130,7 +132,7 @@ def _prompts_and_answers(corpus: Corpus, count: int) -> list[tuple[list[int], li
 def _completions(model: StoredModel, prompts: list[list[int]], given: ReportSettings) -> list[list[int]]:
     settings = LoadSettings(model=model.source.name, device=given.device)
     execution, layout = inference_setup(settings, model, rows=None)
-    params = model.load(model.model_config, layout.arrays)
+    params = load_weights(model, model.model_config, layout.arrays)
     sampling = SamplingSettings(max_new_tokens=_NEW_TOKENS)
     return decoding.complete(model.model_config, execution, params, prompts, _stop_ids(model), sampling)
 

@@ -9,8 +9,11 @@ import jax
 from tpu_tune.api.device_memory import release_on_demand
 from tpu_tune.api.exporting import export
 from tpu_tune.api.keras_model import Decoder
+from tpu_tune.checkpoints.loading import load_weights
+from tpu_tune.checkpoints.opening import detached, open_run
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
-from tpu_tune.checkpoints.stored import Source, StoredModel, open_run
+from tpu_tune.checkpoints.sources.source import Source
+from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.parsing import PathLike
 from tpu_tune.model.variables import lay_out
 from tpu_tune.model.weight import Params
@@ -56,7 +59,9 @@ class Run:
         wanted = {path: like for path, like in layout.arrays.items() if path not in multi_token}
         held = wanted.keys() & self._weights.keys()
         params = {path: jax.device_put(self._weights[path], wanted[path].sharding) for path in sorted(held)}
-        params |= stored.load(config, {path: like for path, like in wanted.items() if path not in held})
+        params |= load_weights(
+            stored, config, {path: like for path, like in wanted.items() if path not in held}
+        )
         return Decoder(config, execution, {path: params[path] for path in wanted}, stored.tokenizer)
 
     @property
@@ -82,7 +87,7 @@ class Run:
         return f"Run({str(self.path)!r})"
 
     def _open(self) -> StoredModel:
-        return open_run(self._folder, source=self._source).detached()
+        return detached(open_run(self._folder, source=self._source))
 
     def _leave_devices(self) -> None:
         """Some weights wait on the host, since the folder may move on. The rest can be loaded again."""

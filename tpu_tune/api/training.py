@@ -9,6 +9,7 @@ from tpu_tune.api.device_memory import free_devices
 from tpu_tune.api.run import Run
 from tpu_tune.api.training_output import prepare_folder
 from tpu_tune.api.training_setup import TrainingSetup, normalized
+from tpu_tune.checkpoints.loading import load_weights
 from tpu_tune.checkpoints.runs import locking, saving
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.runs.state import TrainState
@@ -80,7 +81,11 @@ def _train(setup: TrainingSetup, deadline: float | None, check_owner: Callable[[
 
     say("Loading the weights.")
     load = functools.partial(
-        setup.stored.load, job.model_config, seed=setup.settings.seed, order=job.execution.stack_order
+        load_weights,
+        setup.stored,
+        job.model_config,
+        seed=setup.settings.seed,
+        order=job.execution.stack_order,
     )
     with hosts.together():
         frozen = load(job.frozen)

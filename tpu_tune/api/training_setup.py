@@ -9,8 +9,8 @@ import jax
 from tpu_tune.api.auto_config import AutoConfig, slice_of
 from tpu_tune.api.batch_sizing import with_batch_shape
 from tpu_tune.api.data_loading import announced_steps, training_data
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
-from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.config.fields import setting_names
 from tpu_tune.config.parsing import as_config, flag
 from tpu_tune.config.settings import ChatSettings, TrainSettings
@@ -68,7 +68,7 @@ class TrainingSetup:
             stored = open_model(given.model, given.checkpoint, given.use_ema)
         self.keeps_source = self.resume.record.source == RunFolder.OWN_SOURCE if self.resume else is_in_memory
         """Whether the run's folder holds the pretrained model."""
-        self.stored = stored.with_chats(given)
+        self.stored = stored.with_chat_settings(given)
         given = self._read_data(given, devices, may_skip_examples)
         # Read now: they may be edited while the step compiles.
         self.source_files = self.stored.source.small_files

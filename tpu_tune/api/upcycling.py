@@ -6,8 +6,9 @@ from typing import Any
 
 from tpu_tune.api.exporting import require_new, require_nothing_lost
 from tpu_tune.checkpoints.exporters import hf_export, upcycling
+from tpu_tune.checkpoints.merging import read_merged
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.checkpoints.sources import in_memory
-from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.config.commands import GrowSettings
 from tpu_tune.config.parsing import PathLike, parse
 from tpu_tune.console.display import say, warn
@@ -32,7 +33,7 @@ def grow(model: Any, output: PathLike, **settings: Any) -> Path:
         # Merged adapters, tuned weights and Gemma's norms plus 1 would all be rounded in a 16-bit type.
         is_changed = stored.tuned or stored.adapters or (given.experts and stored.model_config.norm.offset)
         dtype = given.dtype or ("float32" if is_changed else stored.source.dtype)
-        read = functools.partial(stored.read_merged, dtype=dtype)
+        read = functools.partial(read_merged, stored, dtype=dtype)
         if given.experts:
             experts = Experts(given.experts, 2 if given.top_k is None else given.top_k, balance_weight=0.001)
             if experts.top_k == 1:

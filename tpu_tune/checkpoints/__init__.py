@@ -1,1 +1,1 @@
-"""Stored weights: where they come from, the run folder, and the formats that they go to."""
+"""Stored weights: model sources, the run folder, loading into shards, and exporters."""

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from tpu_tune.checkpoints.stored import tuned_config
 from tpu_tune.config.mesh_shape import every_axis, listed_axes
 from tpu_tune.config.parsing import as_flags
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.errors import UserError
 from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.tuned_config import tuned_config
 from tpu_tune.model.variables import lay_out
 from tpu_tune.ops.costs import Price
 from tpu_tune.ops.tuning import MATMUL_TILES

@@ -1,6 +1,6 @@
 """The config of a model that is only to be planned or laid out."""
 
-from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.config.values import Step
 from tpu_tune.families import known_config
 from tpu_tune.model.config import ModelConfig

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import jax
 import keras
 
-from tpu_tune.checkpoints.stored import tuned_config
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.execution import Execution
 from tpu_tune.model.pipeline import Pipeline
+from tpu_tune.model.tuned_config import tuned_config
 from tpu_tune.model.variables import lay_out
 from tpu_tune.moe.device_groups import count_expert_slices
 from tpu_tune.objectives import DEFAULT_OBJECTIVE, OBJECTIVES

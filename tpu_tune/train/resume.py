@@ -4,12 +4,13 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from tpu_tune.checkpoints.opening import open_model, open_run
 from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, saved_steps
 from tpu_tune.checkpoints.runs.damage import DamagedCheckpoint, reading_together
 from tpu_tune.checkpoints.runs.run_folder import RunFolder, RunRecord
 from tpu_tune.checkpoints.runs.saving import worth_keeping
 from tpu_tune.checkpoints.runs.state import TrainState
-from tpu_tune.checkpoints.stored import StoredModel, open_model, open_run
+from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.fields import setting_names
 from tpu_tune.config.parsing import flag, flag_value
 from tpu_tune.config.settings import TrainSettings

@@ -7,7 +7,7 @@ import pytest
 from tests.support import models
 from tpu_tune import UserError
 from tpu_tune.checkpoints.exporters import hf_export
-from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.data.chat import templates
 from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.data.tokenization.tokenizer import import_transformers

@@ -11,7 +11,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from tests.support import data, models, presets
 from tpu_tune.checkpoints.exporters import hf_export
 from tpu_tune.checkpoints.formats.tokenizer_export import PresetTokenizerWriter
-from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.checkpoints.opening import open_model
 
 # Merges that cross words, and a word that no merge leads to.
 PIECES = ["  ", "    ", "12", "34", "1234", "123", "e ", "he", "'S", "\n\n", ".\n", " x", "é", " zebra"]

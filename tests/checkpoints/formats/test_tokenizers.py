@@ -3,7 +3,7 @@ import pytest
 
 from tests.support import data, models, presets, runs
 from tpu_tune import UserError
-from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.data.formats.dataset_format import NO_LOSS
 
 CHAT = [{"role": role, "content": text} for role, text in (("user", "Who?"), ("assistant", "The fox."))] * 2

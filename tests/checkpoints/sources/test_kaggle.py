@@ -13,9 +13,9 @@ from tests.support import kaggle, models, presets, runs
 from tests.support.disks import leave_free
 from tpu_tune import UserError
 from tpu_tune.checkpoints.exporters import hf_export
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.checkpoints.sources import kaggle as downloads
 from tpu_tune.checkpoints.sources.location import Location
-from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.cli.main import main
 from tpu_tune.compat import private_apis
 

@@ -9,8 +9,8 @@ import pytest
 import tpu_tune
 from tests.support import models, reference, runs
 from tpu_tune import UserError
+from tpu_tune.checkpoints import loading
 from tpu_tune.checkpoints.formats import safetensors_files
-from tpu_tune.checkpoints.sources import placing
 
 
 def test_several_bfloat16_files_load(tmp_path):
@@ -24,7 +24,7 @@ def test_several_bfloat16_files_load(tmp_path):
 
 
 def test_a_large_shard_arrives_a_few_blocks_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr(placing, "_PIECE_BYTES", 2 * 48 * 32 * 4)
+    monkeypatch.setattr(loading, "_PIECE_BYTES", 2 * 48 * 32 * 4)
     config = models.LLAMA | {"num_hidden_layers": 3}
     logits = tpu_tune.load(models.write_model(tmp_path, config), mesh="batch=2,model=2", simulate=4)(
         np.arange(20)[None]

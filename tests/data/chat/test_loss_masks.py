@@ -8,7 +8,7 @@ from tests.support import data, models, styles
 from tests.support.data import trained_runs, turns
 from tests.support.processes import SMOLLM
 from tpu_tune import UserError
-from tpu_tune.checkpoints.stored import open_model
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.data.chat import templates
 from tpu_tune.data.chat.rendering import CHAT_LIMIT
 from tpu_tune.data.chat.sandbox import TemplateSandbox

@@ -9,9 +9,9 @@ from tests.support import data, models, styles
 from tests.support.data import turns
 from tpu_tune import UserError
 from tpu_tune.checkpoints.exporters import hf_export
+from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.checkpoints.sources.peft_source import PeftAdapter
-from tpu_tune.checkpoints.stored import open_model
 from tpu_tune.data.chat.messages import Chat
 from tpu_tune.data.chat.templates import Prompting
 

@@ -19,32 +19,33 @@ from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.weight import Weight
 from tpu_tune.storage.files import read_json, write_json
 
-Read = Callable[[Weight], Iterable[np.ndarray]]
+ReadWeight = Callable[[Weight], Iterable[np.ndarray]]
 """Gives a weight's array for each layer."""
 
 
 def tensors(
-    storage: list[StoredTensor], read: Read, carried: Iterable[tuple[str, np.ndarray]], dtype: str
+    storage: list[StoredTensor], read: ReadWeight, untuned: Iterable[tuple[str, np.ndarray]], dtype: str
 ) -> Iterator[tuple[str, np.ndarray]]:
+    """A model's tensors in `dtype`, one at a time, named and shaped as `storage` says."""
     for stored in storage:
         for layer, *arrays in zip(stored.layers, *map(read, stored.parts), strict=True):
             cast = [np.asarray(array, jnp.dtype(dtype)) for array in arrays]
             yield from zip(stored.names(layer), stored.tensors(cast), strict=True)
-    yield from ((name, np.ascontiguousarray(array, jnp.dtype(dtype))) for name, array in carried)
+    yield from ((name, np.ascontiguousarray(array, jnp.dtype(dtype))) for name, array in untuned)
 
 
 def write_model(
     folder: Path,
     source: Source,
-    form: tuple[HfFamily, dict[str, Any]],
+    family_and_config: tuple[HfFamily, dict[str, Any]],
     model_config: ModelConfig,
-    read: Read,
+    read: ReadWeight,
     dtype: str,
 ) -> None:
     """The weights and config of a model made from `source`."""
-    family, config = form
+    family, config = family_and_config
     safetensors_files.write_model(
-        folder, tensors(family.storage(model_config), read, source.carried(), dtype)
+        folder, tensors(family.storage(model_config), read, source.untuned_tensors(), dtype)
     )
     write_json(folder / "config.json", _with_dtype(with_rope_theta(config, model_config), dtype))
     if isinstance(source, PresetSource) and source.vision_tower:
@@ -60,10 +61,10 @@ def with_positions(config: dict[str, Any], count: int) -> dict[str, Any]:
 def write_tokenizer(folder: Path, source: Source, chat: Tokenizer | None) -> None:
     """Copies the source's tokenizer. After training on chats, adds the template and end token they used."""
     new_templates = chat.named_templates if chat and not chat.has_own_template else {}
-    is_base = not chat and source.chat is False  # It stays one.
-    for file in source.companions:
+    is_base = not chat and source.chat is False  # A base model's export gets no chat template.
+    for file in source.hf_tokenizer_files:
         if file.suffix != ".jinja" or not (is_base or new_templates):
-            copy = folder / file.relative_to(source.companions[0].parent)
+            copy = folder / file.relative_to(source.hf_tokenizer_files[0].parent)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)
     for name, template in new_templates.items():
@@ -71,8 +72,10 @@ def write_tokenizer(folder: Path, source: Source, chat: Tokenizer | None) -> Non
         file.parent.mkdir(exist_ok=True)
         file.write_text(template, encoding="utf-8")
     _repeat_template_in_config(folder)
-    ends = {"eos_token_id": chat.stop_ids} if chat and set(chat.stop_ids) != set(source.end_ids) else {}
-    write_json(folder / "generation_config.json", source.generation_config | ends)
+    generation_config = source.generation_config
+    if chat and set(chat.stop_ids) != set(source.end_ids):
+        generation_config["eos_token_id"] = chat.stop_ids
+    write_json(folder / "generation_config.json", generation_config)
 
 
 def _repeat_template_in_config(folder: Path) -> None:
@@ -83,11 +86,13 @@ def _repeat_template_in_config(folder: Path) -> None:
         write_json(file, config | {"chat_template": (folder / templates.FILE).read_text(encoding="utf-8")})
 
 
-def _with_dtype(config: dict[str, Any], dtype: str, add: bool = True) -> dict[str, Any]:
-    """In the config's own spelling, and in its towers' configs too."""
-    spellings = [key for key in ("torch_dtype", "dtype") if key in config] or ["torch_dtype"] * add
+def _with_dtype(config: dict[str, Any], dtype: str, is_tower: bool = False) -> dict[str, Any]:
+    """Sets the dtype under the key that the config uses, also in its text and vision configs."""
+    spellings = [key for key in ("torch_dtype", "dtype") if key in config]
+    if not (spellings or is_tower):
+        spellings = ["torch_dtype"]
     towers = {
-        key: _with_dtype(config[key], dtype, False)
+        key: _with_dtype(config[key], dtype, is_tower=True)
         for key in ("text_config", "vision_config")
         if config.get(key)
     }

@@ -5,73 +5,79 @@ from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
-from tpu_tune.checkpoints.exporters.hf_export import Read
+from tpu_tune.checkpoints.exporters.hf_export import ReadWeight
 from tpu_tune.checkpoints.formats import peft_modules, safetensors_files
-from tpu_tune.checkpoints.formats.peft_modules import Module
+from tpu_tune.checkpoints.formats.peft_modules import ADAPTER_FILE, PeftModule
 from tpu_tune.checkpoints.sources.location import ADAPTER_CONFIG
 from tpu_tune.families.common.hf import HfFamily
 from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.weight import Weight
 from tpu_tune.storage.files import write_json
-
-ADAPTER_FILE = "adapter_model.safetensors"
-BASE_FOLDER = "base"
 
 
 def write_adapter(
     folder: Path,
     family: HfFamily,
     model_config: ModelConfig,
-    read: Read,
+    read: ReadWeight,
     dtype: str,
     base: tuple[str, str | None],
 ) -> None:
     """`base` is the name and revision of the model that the adapters go on."""
     assert model_config.lora
-    lora, every = model_config.lora, peft_modules.modules(family, model_config)
-    ours = {m: kernels for m in every if (kernels := [k for k in m.kernels if lora.adapts(k)])}
-    tensors = {}
-    for module, kernels in ours.items():
-        pairs = (zip(*map(read, kernel.adapters(lora.rank)), strict=True) for kernel in kernels)
-        for block, *adapters in zip(module.layers, *pairs, strict=True):
-            joined = module.joined(dict(zip(kernels, adapters, strict=True)))
-            for leaf, tensor in zip(("lora_a", "lora_b"), joined, strict=True):
-                tensors[peft_modules.tensor_name(module, list(ours), block, leaf)] = tensor.astype(
-                    jnp.dtype(dtype)
-                )
-    safetensors_files.write_file(folder / ADAPTER_FILE, tensors)
+    lora = model_config.lora
+    every = peft_modules.modules(family, model_config)
+    adapted: dict[PeftModule, list[Weight]] = {}
+    for module in every:
+        if kernels := [kernel for kernel in module.kernels if lora.adapts(kernel)]:
+            adapted[module] = kernels
+    safetensors_files.write_file(folder / ADAPTER_FILE, _tensors(adapted, read, lora.rank, dtype))
 
-    alpha = float(model_config.lora.alpha)
-    alpha = int(alpha) if alpha.is_integer() else alpha
-    wider = {_short(module, every): len(kernels) for module, kernels in ours.items() if len(kernels) > 1}
-    plain = sorted(_short(module, every) for module in ours if not module.per_expert)
+    alpha = int(lora.alpha) if float(lora.alpha).is_integer() else float(lora.alpha)
+    # A module that holds several adapted kernels has that many times the rank, at the same scale.
+    fused = {_suffix(module, every): len(kernels) for module, kernels in adapted.items() if len(kernels) > 1}
+    names = sorted(_suffix(module, every) for module in adapted if not module.per_expert)
+    target_modules: str | list[str] = names
+    if family.carried:  # A vision tower has modules of the same names.
+        target_modules = rf"{re.escape(family.loaded_as[1])}.*\.({'|'.join(names)})"
+    base_name, base_revision = base
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base[0],
-        "revision": base[1],
-        "r": model_config.lora.rank,
+        "base_model_name_or_path": base_name,
+        "revision": base_revision,
+        "r": lora.rank,
         "lora_alpha": alpha,
-        "rank_pattern": {name: count * model_config.lora.rank for name, count in wider.items()},
-        "alpha_pattern": {name: count * alpha for name, count in wider.items()},
+        "rank_pattern": {name: count * lora.rank for name, count in fused.items()},
+        "alpha_pattern": {name: count * alpha for name, count in fused.items()},
         "lora_dropout": 0.0,
         "bias": "none",
-        # A vision tower has modules of the same names.
-        "target_modules": rf"{re.escape(family.loaded_as[1])}.*\.({'|'.join(plain)})"
-        if family.carried
-        else plain,
+        "target_modules": target_modules,
         "inference_mode": True,
     }
-    if banks := [module.name.partition("{}.")[2] for module in ours if module.per_expert]:
-        config["target_parameters"] = banks
+    if expert_weights := [module.name_in_layer for module in adapted if module.per_expert]:
+        config["target_parameters"] = expert_weights
     write_json(folder / ADAPTER_CONFIG, config)
 
 
-def _short(module: Module, every: list[Module]) -> str:
+def _tensors(
+    adapted: dict[PeftModule, list[Weight]], read: ReadWeight, rank: int, dtype: str
+) -> dict[str, np.ndarray]:
+    tensors = {}
+    for module, kernels in adapted.items():
+        pairs = (zip(*map(read, kernel.adapters(rank)), strict=True) for kernel in kernels)
+        for layer, *adapters in zip(module.layers, *pairs, strict=True):
+            a, b = module.joined(dict(zip(kernels, adapters, strict=True)))
+            a_name, b_name = peft_modules.tensor_names(module, list(adapted), layer)
+            tensors[a_name] = a.astype(jnp.dtype(dtype))
+            tensors[b_name] = b.astype(jnp.dtype(dtype))
+    return tensors
+
+
+def _suffix(module: PeftModule, every: list[PeftModule]) -> str:
     """The end of the module's name that tells it from the others."""
     last = module.name.rpartition(".")[2]
-    return (
-        last
-        if sum(other.name.endswith(f".{last}") for other in every) == 1
-        else module.name.partition("{}.")[2]
-    )
+    namesakes = [other for other in every if other.name.endswith(f".{last}")]
+    return last if len(namesakes) == 1 else module.name_in_layer

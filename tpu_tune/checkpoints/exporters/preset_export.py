@@ -27,21 +27,22 @@ from tpu_tune.storage.files import write_json
 
 
 def write_preset(
-    folder: Path, source: Source, read: hf_export.Read, dtype: str, chat: Tokenizer | None
+    folder: Path, source: Source, read: hf_export.ReadWeight, dtype: str, chat: Tokenizer | None
 ) -> str:
-    """Gives the name of the backbone's class."""
+    """Gives the name of the backbone's class. `chat` is the tokenizer whose template to include, if any."""
     if isinstance(source, PresetSource):
-        form, model_config, config = source.form, source.model_config, source.config
+        family, model_config, config = source.family, source.model_config, source.config
         for file in source.tokenizer_files:
-            copy = folder / file.relative_to(source.configs.folder)
+            copy = folder / file.relative_to(source.config_location.folder)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, copy)
         if source.tokenizer_files:
             warn_if_split_differently(read_class(folder)[0])
     else:
-        form, model_config, config = _converted(folder, source)
-        if not chat and source.has_tokenizer and (own := source.tokenizer(Prompting())).has_own_template:
-            chat = own
+        family, model_config, config = _converted(folder, source)
+        if not chat and source.has_tokenizer:
+            own = source.tokenizer(Prompting())
+            chat = own if own.has_own_template else None
     # Keras's own serializer would import TensorFlow.
     policy = {
         "module": "keras",
@@ -64,9 +65,9 @@ def write_preset(
             return (table.T for table in read(weights(model_config)[EMBEDDINGS]))
         return read(weight)
 
-    tower = form.vision_tower(config, source.name)
-    carried = tower.preset_tensors(source.carried()) if tower else ()
-    h5_files.write_model(folder, hf_export.tensors(form.storage(model_config), read_untied, carried, dtype))
+    tower = family.vision_tower(config, source.name)
+    untuned = tower.preset_tensors(source.untuned_tensors()) if tower else ()
+    h5_files.write_model(folder, hf_export.tensors(family.storage(model_config), read_untied, untuned, dtype))
     count = parameter_count(model_config)
     metadata = {"keras_version": keras.version(), "parameter_count": count, "tasks": ["CausalLM"]}
     write_json(folder / "metadata.json", metadata)
@@ -76,28 +77,28 @@ def write_preset(
 def _converted(folder: Path, source: Source) -> tuple[KerasHubFamily, ModelConfig, dict[str, Any]]:
     """Chooses the backbone for a Hugging Face model, and writes its tokenizer and preprocessor."""
     tokenizer = source.tokenizer(Prompting()) if source.has_tokenizer else None
-    vocabulary = tokenizer and PresetTokenizerWriter(tokenizer, source.configs.folder / "tokenizer.model")
-    classes = vocabulary.classes if vocabulary else []
-    form, model_config, config = families.describe_preset(
+    writer = tokenizer and PresetTokenizerWriter(tokenizer, source.config_location.folder / "tokenizer.model")
+    classes = writer.classes if writer else []
+    family, model_config, config = families.describe_preset(
         source.model_config, source.config["model_type"], classes
     )
-    if form.vision and source.as_hf()[0].carried:
-        config["config"] |= form.vision.backbone_fields(source.config, model_config.hidden, source.name)
-    if caveat := form.caveat(model_config):
+    if family.vision and source.as_hf()[0].carried:
+        config["config"] |= family.vision.backbone_fields(source.config, model_config.hidden, source.name)
+    if caveat := family.caveat(model_config):
         warn(f"KerasHub 0.32 {caveat}, so its logits will differ from the run's.")
-    name = next((name for name in form.tokenizers if name in classes), None)
-    if not (tokenizer and vocabulary and name):
-        usual = next(iter(form.tokenizers))
+    name = next((name for name in family.tokenizers if name in classes), None)
+    if not (tokenizer and writer and name):
+        usual = next(iter(family.tokenizers))
         warn(f"{source.name} has no tokenizer that a {usual} can hold, so the preset takes token ids.")
-        return form, model_config, config
+        return family, model_config, config
     fields: dict[str, Any] = {
-        "tokenizer": vocabulary.write(folder, name),
+        "tokenizer": writer.write(folder, name),
         "add_start_token": tokenizer.adds_start,
     }
-    tower = form.vision_tower(config, source.name)
+    tower = family.vision_tower(config, source.name)
     if tower and fields["tokenizer"]["config"]["has_vision_tokens"]:
         fields |= tower.preprocessor_fields()
         write_json(folder / "image_converter.json", fields["image_converter"])
     kind = config["class_name"].replace("Backbone", "CausalLMPreprocessor")
     write_json(folder / "preprocessor.json", serialized(kind, fields))
-    return form, model_config, config
+    return family, model_config, config

@@ -1,4 +1,4 @@
-"""Makes a larger model from another: wider by experts, or deeper by repeating blocks."""
+"""Upcycling: makes a larger model from another, by turning its MLPs into experts or by repeating layers."""
 
 import bisect
 import dataclasses
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpu_tune import families
-from tpu_tune.checkpoints.exporters.hf_export import Read
+from tpu_tune.checkpoints.exporters.hf_export import ReadWeight
 from tpu_tune.checkpoints.sources.source import Source
 from tpu_tune.errors import UserError
 from tpu_tune.families.common.hf import HfFamily
@@ -20,18 +20,22 @@ from tpu_tune.model.weight import Role, Weight
 from tpu_tune.model.weight_table import weights
 from tpu_tune.moe.experts import Experts
 
-_KEPT = ("bos_token_id", "eos_token_id", "pad_token_id", "torch_dtype", "dtype")
+_KEPT_CONFIG_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id", "torch_dtype", "dtype")
 
 
-class Grown(NamedTuple):
-    form: tuple[HfFamily, dict[str, Any]]
+class UpcycledModel(NamedTuple):
+    """The arguments of `hf_export.write_model`."""
+
+    family_and_config: tuple[HfFamily, dict[str, Any]]
     model_config: ModelConfig
-    read: Read
+    read: ReadWeight
 
 
-def with_experts(source: Source, read: Read, experts: Experts, seed: int) -> Grown:
-    """Every expert starts as a copy of the feed-forward. A token's expert weights add up to 1, so whichever
-    experts the new, random router picks, the logits are what they were. Training then tells the copies apart.
+def with_experts(source: Source, read: ReadWeight, experts: Experts, seed: int) -> UpcycledModel:
+    """Sparse upcycling: every expert starts as a copy of its layer's MLP.
+
+    A token's routing weights add up to 1, so the logits stay what they were, whichever experts the new,
+    random router picks. Training then makes the copies differ.
     """
     dense = source.model_config
     if dense.experts:
@@ -50,21 +54,21 @@ def with_experts(source: Source, read: Read, experts: Experts, seed: int) -> Gro
         norm=dataclasses.replace(dense.norm, offset=0.0),
     )
     family, config = families.describe(model_config, ("mixtral", "granitemoe", "qwen3_moe"))
-    config |= {name: value for name, value in source.as_hf()[1].items() if name in _KEPT}
+    config |= {name: value for name, value in source.as_hf()[1].items() if name in _KEPT_CONFIG_FIELDS}
 
-    def read_grown(weight: Weight) -> Iterable[np.ndarray]:
+    def read_upcycled(weight: Weight) -> Iterable[np.ndarray]:
         if weight.path == ROUTER:
             return np.random.default_rng(seed).normal(0, 0.02, weight.array_shape)
-        blocks = read(weights(dense)[weight.path.replace("/experts/", "/")])
+        arrays = read(weights(dense)[weight.path.replace("/experts/", "/")])
         if weight.role is Role.SCALE:
-            return (np.asarray(block, np.float32) + dense.norm.offset for block in blocks)
-        return (np.broadcast_to(block, weight.shape) for block in blocks)
+            return (np.asarray(array, np.float32) + dense.norm.offset for array in arrays)
+        return (np.broadcast_to(array, weight.shape) for array in arrays)
 
-    return Grown((family, config), model_config, read_grown)
+    return UpcycledModel((family, config), model_config, read_upcycled)
 
 
-def deepened(source: Source, read: Read, dropped: int) -> Grown:
-    """The model without its last `dropped` blocks, and then the model without its first."""
+def deepened(source: Source, read: ReadWeight, dropped: int) -> UpcycledModel:
+    """Depth up-scaling: the model without its last `dropped` layers, and then without its first."""
     old = source.model_config
     depth = len(old.layers)
     if 2 * dropped >= depth:
@@ -76,7 +80,7 @@ def deepened(source: Source, read: Read, dropped: int) -> Grown:
     model_config = dataclasses.replace(old, layers=old.layers[:kept] + old.layers[dropped:])
     family, config = source.as_hf()
 
-    def read_grown(weight: Weight) -> Iterator[np.ndarray]:
+    def read_upcycled(weight: Weight) -> Iterator[np.ndarray]:
         original = weights(old)[weight.path]
         if not weight.stacked:
             yield from read(original)
@@ -84,4 +88,4 @@ def deepened(source: Source, read: Read, dropped: int) -> Grown:
         yield from itertools.islice(read(original), bisect.bisect_left(original.layers, kept))
         yield from itertools.islice(read(original), bisect.bisect_left(original.layers, dropped), None)
 
-    return Grown((family, family.with_layers(config, model_config)), model_config, read_grown)
+    return UpcycledModel((family, family.with_layers(config, model_config)), model_config, read_upcycled)

@@ -1,4 +1,4 @@
-"""The modules that PEFT adapts, and the way between their adapters and ours.
+"""The modules that PEFT adapts, and the conversion between their adapters and ours.
 
 A module may hold several of our kernels: GPTBigCode's `c_attn`, or the experts' `gate_up_proj`. Each kernel
 has an A of its own here, so together they make one adapter of a higher rank, whose B is block-diagonal.
@@ -16,14 +16,21 @@ from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.weight import Weight
 from tpu_tune.model.weight_table import weights
 
+ADAPTER_FILE = "adapter_model.safetensors"
+BASE_FOLDER = "base"
+"""Where an export puts the base model, if transformers could load it from nowhere else."""
 PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True)
-class Module:
+class PeftModule:
     name: str
-    """As transformers has it once it is loaded. `{}` is the block's number."""
+    """As transformers has it once it is loaded. `{}` is the layer's number."""
     kernels: tuple[Weight, ...]
+
+    @property
+    def name_in_layer(self) -> str:
+        return self.name.partition("{}.")[2]
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -31,35 +38,37 @@ class Module:
 
     @property
     def per_expert(self) -> bool:
-        """Then `name` is a parameter, and PEFT wraps the module that holds it."""
+        """For expert weights, `name` is a parameter, and PEFT wraps the module that holds it."""
         return self.kernels[0].per_expert
 
-    def stored(self, leaf: str, rank: int) -> StoredTensor:
-        """How PEFT holds "lora_a" or "lora_b" at `rank`."""
-        parts = tuple(
-            _adapter(kernel, leaf, rank) for kernel in self.kernels[: 1 if leaf == "lora_a" else None]
-        )
-        first = parts[0]
-        groups = (
-            (("experts", "rank"), first.inputs) if leaf == "lora_a" else (first.outputs, ("rank", "experts"))
-        )
-        return StoredTensor(self.name, parts, groups if self.per_expert else torch_groups(first))
+    def stored(self, rank: int) -> tuple[StoredTensor, StoredTensor]:
+        """How PEFT holds A and B at `rank`. The kernels share one A, and their B lie side by side."""
+        a = self.kernels[0].adapters(rank)[0]
+        b_parts = tuple(kernel.adapters(rank)[1] for kernel in self.kernels)
+        a_groups, b_groups = torch_groups(a), torch_groups(b_parts[0])
+        if self.per_expert:
+            a_groups = (("experts", "rank"), a.inputs)
+            b_groups = (b_parts[0].outputs, ("rank", "experts"))
+        return StoredTensor(self.name, (a,), a_groups), StoredTensor(self.name, b_parts, b_groups)
 
     def joined(
         self, adapters: Mapping[Weight, tuple[np.ndarray, np.ndarray]]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """PEFT's A and B, from one block's pair for each of our kernels that has one."""
+        """PEFT's A and B, from one layer's A and B for each of our kernels that has an adapter."""
         a = np.concatenate([a for a, _ in adapters.values()], axis=-1)
-        rank, axis = a.shape[-1], int(self.per_expert)
+        rank = a.shape[-1]
         columns = []
         for kernel in self.kernels:
-            shape = _adapter(kernel, "lora_b", rank // len(adapters)).shape
-            rows = [b if owner == kernel else np.zeros(shape, b.dtype) for owner, (_, b) in adapters.items()]
-            columns.append(np.concatenate(rows, axis))
-        return self.stored("lora_a", rank).tensors([a])[0], self.stored("lora_b", rank).tensors(columns)[0]
+            own_b = kernel.adapters(rank // len(adapters))[1]
+            rows = [
+                b if owner == kernel else np.zeros(own_b.shape, b.dtype) for owner, (_, b) in adapters.items()
+            ]
+            columns.append(np.concatenate(rows, own_b.dims.index("rank")))
+        stored_a, stored_b = self.stored(rank)
+        return stored_a.tensors([a])[0], stored_b.tensors(columns)[0]
 
 
-def modules(family: HfFamily, model_config: ModelConfig) -> list[Module]:
+def modules(family: HfFamily, model_config: ModelConfig) -> list[PeftModule]:
     kernels: dict[tuple[str, tuple[int, ...]], list[Weight]] = {}
     for weight in weights(model_config).values():
         if weight.lora_target:
@@ -68,17 +77,14 @@ def modules(family: HfFamily, model_config: ModelConfig) -> list[Module]:
                 parameter = "down_proj" if weight.lora_target == "ffw_linear" else "gate_up_proj"
                 name = f"model.layers.{{}}.{family.experts_module}.{parameter}"
             kernels.setdefault((name.replace(*family.loaded_as, 1), weight.layers), []).append(weight)
-    return [Module(name, tuple(parts)) for (name, _), parts in kernels.items()]
+    return [PeftModule(name, tuple(parts)) for (name, _), parts in kernels.items()]
 
 
-def tensor_name(module: Module, adapted: list[Module], block: int, leaf: str) -> str:
-    name = module.name.format(block)
+def tensor_names(module: PeftModule, adapted: list[PeftModule], layer: int) -> tuple[str, str]:
+    """The names of A and B in PEFT's file. `adapted` are all the modules that have an adapter."""
+    name = module.name.format(layer)
     if module.per_expert:  # One wrapper for each adapted parameter, the first one innermost.
-        banks = [other for other in adapted if other.per_expert]
-        name = name.rpartition(".")[0] + ".base_layer" * (len(banks) - 1 - banks.index(module))
-    return f"{PREFIX}{name}.lora_{leaf[-1].upper()}.weight"
-
-
-def _adapter(kernel: Weight, leaf: str, rank: int) -> Weight:
-    a, b = kernel.adapters(rank)
-    return a if leaf == "lora_a" else b
+        parameters = [other for other in adapted if other.per_expert]
+        wrappers_around = len(parameters) - 1 - parameters.index(module)
+        name = name.rpartition(".")[0] + ".base_layer" * wrappers_around
+    return f"{PREFIX}{name}.lora_A.weight", f"{PREFIX}{name}.lora_B.weight"

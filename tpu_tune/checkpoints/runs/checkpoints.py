@@ -85,8 +85,10 @@ class Checkpoint:
         return arrays
 
     def read(self, weight: Weight) -> Iterator[np.ndarray]:
-        """One weight on the host, block by block. Only one chunk's blocks are held at a time."""
-        name, total, facts = f"{'ema' if self.use_ema else 'weights'}.{weight.path}", 0, self.facts()
+        """One weight on the host, layer by layer. Only one chunk's layers are held at a time."""
+        part = "ema" if self.use_ema else "weights"
+        name = f"{part}.{weight.path}"
+        facts, total = self.facts(), 0
         with damage.explained(self.folder):
             array = self._open(name)
             size = array.shape[0]
@@ -94,7 +96,7 @@ class Checkpoint:
             for first in range(0, size, count):
                 chunk = array[first : min(first + count, size)].read().result()
                 total += int(bit_sum(chunk))
-                if first + count >= size:
+                if first + count >= size:  # Before the last yield: a caller may not ask for more.
                     self._verify(facts, name, total % 2**32)
                 yield from chunk if weight.stacked else [chunk]
 

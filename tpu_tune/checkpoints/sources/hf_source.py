@@ -27,10 +27,10 @@ class HfSource(Source):
     """As in transformers, a head that the config ties is untied if the files hold one of its own."""
 
     def __init__(
-        self, location: Location, config: dict[str, Any], configs: Location, is_untied: bool = False
+        self, location: Location, config: dict[str, Any], config_location: Location, is_untied: bool = False
     ) -> None:
         """`is_untied` says that the files are known to hold such a head, even if they are not downloaded."""
-        super().__init__(location, config, configs)
+        super().__init__(location, config, config_location)
         self._family, self.model_config, self.dropouts = families.recognize(config, self.name)
         untied = dataclasses.replace(self.model_config, tied_head=False)
         self._embeddings, self._head = (
@@ -48,13 +48,13 @@ class HfSource(Source):
     @functools.cached_property
     def tokenizer_files(self) -> list[Path]:
         image_files = _IMAGE_FILES if self._family.carried else ()
-        return self.configs.files(_TOKENIZER_FILES + image_files)
+        return self.config_location.files(_TOKENIZER_FILES + image_files)
 
     @property
-    def companions(self) -> list[Path]:
+    def hf_tokenizer_files(self) -> list[Path]:
         return self.tokenizer_files
 
-    def carried(self) -> Iterator[tuple[str, np.ndarray]]:
+    def untuned_tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         if prefixes := self._family.carried:
             yield from ((name, t.map()) for name, t in self.tensors.items() if name.startswith(prefixes))
 

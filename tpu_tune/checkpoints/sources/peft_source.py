@@ -1,4 +1,4 @@
-"""Reads a PEFT LoRA adapter, to evaluate it or to train it on."""
+"""Reads a PEFT LoRA adapter, to evaluate it or to go on training it."""
 
 import dataclasses
 import hashlib
@@ -7,10 +7,9 @@ import re
 
 import numpy as np
 
-from tpu_tune.checkpoints.exporters.peft_export import ADAPTER_FILE, BASE_FOLDER
 from tpu_tune.checkpoints.formats import peft_modules, safetensors_files
 from tpu_tune.checkpoints.formats.mapped_tensors import MappedTensor
-from tpu_tune.checkpoints.formats.peft_modules import Module
+from tpu_tune.checkpoints.formats.peft_modules import ADAPTER_FILE, BASE_FOLDER, PeftModule
 from tpu_tune.checkpoints.sources.location import ADAPTER_CONFIG, Location
 from tpu_tune.checkpoints.sources.source import Source
 from tpu_tune.console.display import say
@@ -23,8 +22,9 @@ from tpu_tune.model.weight_table import lora_targets, weights
 from tpu_tune.storage.files import read_json, read_text
 from tpu_tune.storage.folders import key_of
 
-# The tensors say which modules have adapters. The rest is how the adapters began, or is off with its switch.
-_HARMLESS = (
+# The tensors say which modules have adapters. The other fields affect only initialization, or options
+# that are refused if they are on.
+_IGNORED_FIELDS = (
     r"task_type|inference_mode|auto_mapping|(target|exclude)_modules|layers_(to_transform|pattern)"
     r"|megatron_core|qalora_group_size|eva_config|runtime_config|ensure_weight_tying"
 )
@@ -36,7 +36,7 @@ class PeftAdapter:
         config = self._config = ConfigReader(
             read_json(location.folder / ADAPTER_CONFIG), f"{ADAPTER_CONFIG} of {location.name}"
         )
-        config.allow(_HARMLESS + "|r|lora_alpha|use_rslora|(rank|alpha)_pattern|target_parameters")
+        config.allow(_IGNORED_FIELDS + "|r|lora_alpha|use_rslora|(rank|alpha)_pattern|target_parameters")
         if config.get("peft_type") != "LORA":
             config.refuse("peft_type", "tpu-tune reads LORA adapters only")
         if config.get("bias", "none") != "none":
@@ -68,51 +68,26 @@ class PeftAdapter:
         return None
 
     def attach(self, source: Source) -> Lora:
-        """Reads the tensors.
+        """Reads the tensors as adapters of `source`, and gives their rank, alpha and targets.
 
         Lower ranks are padded to the highest, and each module's scale goes into its B.
         """
-        (file,) = self._location.weight_files(ADAPTER_FILE, f"{ADAPTER_FILE}.index.json")
-        family = source.as_hf()[0]
-        tensors = {
-            name.replace(*family.loaded_as, 1): t for name, t in safetensors_files.list_tensors(file).items()
-        }
-        for name in [name for name in tensors if "vision_tower" in name and ".lora_B." in name]:
-            if not tensors[name].map().any():  # Text gave this adapter no gradient, so it does nothing.
-                del tensors[name]
-                tensors.pop(name.replace(".lora_B.", ".lora_A."), None)
-        every = peft_modules.modules(family, source.model_config)
-        parameters = tuple(map(str, self._config.get("target_parameters") or ()))
-        adapted = [module for module in every if not module.per_expert or module.name.endswith(parameters)]
-        found: dict[tuple[Module, int], list[MappedTensor]] = {}
-        for module in adapted:
-            for block in module.layers:
-                names = [
-                    peft_modules.tensor_name(module, adapted, block, leaf) for leaf in ("lora_a", "lora_b")
-                ]
-                if all(name in tensors for name in names):
-                    found[module, block] = [tensors.pop(name) for name in names]
-        if tensors or not found:
-            problem = (
-                f"holds {min(tensors)}, which tpu-tune has no adapter for" if tensors else "holds no adapter"
-            )
-            raise UserError(f"{file} {problem}. Merge it into {source.name} with PEFT, and give that model.")
-        ranks = {key: self._pattern("rank_pattern", *key, "r") for key in found}
-        rank = int(max(ranks.values()))
-        usual = self._scale(self._config.number("lora_alpha"), self._config.count("r"))
-        names = [str(kernel.lora_target) for module, _ in found for kernel in module.kernels]
-        targets = lora_targets(names, source.model_config)
-        lora = Lora(rank, usual * rank, targets)
+        found = self._find_pairs(source)
+        modules = list(dict.fromkeys(module for module, _ in found))
+        ranks = {key: int(self._pattern("rank_pattern", *key, "r")) for key in found}
+        rank = max(ranks.values())
+        usual_scale = self._scale(self._config.number("lora_alpha"), self._config.count("r"))
+        names = [str(kernel.lora_target) for module in modules for kernel in module.kernels]
+        lora = Lora(rank, usual_scale * rank, lora_targets(names, source.model_config))
         table = weights(dataclasses.replace(source.model_config, lora=lora))
         self._arrays = {path: initial_adapter(w, 0) for path, w in table.items() if w.is_adapter}
-        for (module, block), pair in found.items():
-            own = int(ranks[module, block])
-            scale = self._scale(self._pattern("alpha_pattern", module, block, "lora_alpha"), own) / usual
-            self._fill(module, block, own, pair, scale)
-        if len(set(ranks.values())) > 1 or len(found) < sum(
-            len(module.layers) for module in {module for module, _ in found}
-        ):
-            say(f"The adapter's ranks or blocks are uneven. All get rank {rank}, with the same logits.")
+        for (module, layer), pair in found.items():
+            own_rank = ranks[module, layer]
+            own_scale = self._scale(self._pattern("alpha_pattern", module, layer, "lora_alpha"), own_rank)
+            self._fill(module, layer, own_rank, pair, own_scale / usual_scale)
+        skips_layers = len(found) < sum(len(module.layers) for module in modules)
+        if skips_layers or len(set(ranks.values())) > 1:
+            say(f"The adapter's ranks or layers are uneven. All get rank {rank}, with the same logits.")
         return lora
 
     def read(self, weight: Weight) -> np.ndarray:
@@ -121,27 +96,56 @@ class PeftAdapter:
     def digest(self) -> str:
         return key_of([hashlib.sha256(array.tobytes()).hexdigest() for array in self._arrays.values()])
 
-    def _fill(self, module: Module, block: int, rank: int, pair: list[MappedTensor], scale: float) -> None:
-        a, b = (module.stored(leaf, rank) for leaf in ("lora_a", "lora_b"))
+    def _find_pairs(self, source: Source) -> dict[tuple[PeftModule, int], list[MappedTensor]]:
+        """A and B, by module and layer. A file that holds anything else is refused."""
+        (file,) = self._location.weight_files(ADAPTER_FILE, f"{ADAPTER_FILE}.index.json")
+        family, _ = source.as_hf()
+        listed = safetensors_files.list_tensors(file)
+        tensors = {name.replace(*family.loaded_as, 1): tensor for name, tensor in listed.items()}
+        for name in [name for name in tensors if "vision_tower" in name and ".lora_B." in name]:
+            if not tensors[name].map().any():  # Text gave this adapter no gradient, so it does nothing.
+                del tensors[name]
+                tensors.pop(name.replace(".lora_B.", ".lora_A."), None)
+        every = peft_modules.modules(family, source.model_config)
+        parameters = tuple(map(str, self._config.get("target_parameters") or ()))
+        adapted = [module for module in every if not module.per_expert or module.name.endswith(parameters)]
+        found = {}
+        for module in adapted:
+            for layer in module.layers:
+                names = peft_modules.tensor_names(module, adapted, layer)
+                if all(name in tensors for name in names):
+                    found[module, layer] = [tensors.pop(name) for name in names]
+        fix = f"Merge it into {source.name} with PEFT, and give that model."
+        if tensors:
+            raise UserError(f"{file} holds {min(tensors)}, which tpu-tune has no adapter for. {fix}")
+        if not found:
+            raise UserError(f"{file} holds no adapter. {fix}")
+        return found
+
+    def _fill(
+        self, module: PeftModule, layer: int, rank: int, pair: list[MappedTensor], scale: float
+    ) -> None:
+        """Writes one module's A and B of one layer into the first `rank` ranks of our adapters."""
+        a, b = module.stored(rank)
         for stored, tensor in zip((a, b), pair, strict=True):
             if tensor.shape != stored.shape:
                 raise UserError(
-                    f"{tensor.file}: an adapter of {module.name.format(block)} has shape {tensor.shape}, not "
+                    f"{tensor.file}: an adapter of {module.name.format(layer)} has shape {tensor.shape}, not "
                     f"{stored.shape}. Check r and base_model_name_or_path in {ADAPTER_CONFIG}."
                 )
-        rows = (slice(None),) * module.per_expert + (slice(rank),)
-        row = module.layers.index(block)
+        ranks = np.s_[:, :rank] if module.per_expert else np.s_[:rank]
+        row = module.layers.index(layer)
         for kernel in module.kernels:
             own_a, own_b = kernel.adapters(rank)
             self._arrays[own_a.path][row][..., :rank] = a.part(pair[0].map(), a.parts[0])
-            self._arrays[own_b.path][row][rows] = b.part(pair[1].map(), own_b).astype(np.float32) * scale
+            self._arrays[own_b.path][row][ranks] = b.part(pair[1].map(), own_b).astype(np.float32) * scale
 
-    def _pattern(self, field: str, module: Module, block: int, usual: str) -> float:
-        """PEFT's rule: the first key that matches the end of the module's name, as a regex."""
+    def _pattern(self, field: str, module: PeftModule, layer: int, usual: str) -> float:
+        """The value of the first regex in `field` that matches the module's name, or else that of `usual`."""
         patterns = self._config.part(field)
         for key in self._config.get(field) or ():
             try:
-                if re.fullmatch(rf"(.*\.)?({key})", module.name.format(block)):
+                if re.fullmatch(rf"(.*\.)?({key})", module.name.format(layer)):
                     return patterns.number(key)
             except re.error:
                 patterns.refuse(key, "that key is not a valid regex")

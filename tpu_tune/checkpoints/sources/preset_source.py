@@ -25,17 +25,17 @@ _INSTRUCTION_TUNED = re.compile(r"instruct|[_-](it|chat)\b|^qwen3_|magistral", r
 
 
 class PresetSource(Source):
-    def __init__(self, location: Location, config: dict[str, Any], configs: Location) -> None:
-        super().__init__(location, config, configs)
-        self.form, self.model_config, self.dropouts = families.recognize_preset(config, self.name)
-        self.storage = self.form.storage(self.model_config)
-        self.vision_tower = self.form.vision_tower(config, self.name)
+    def __init__(self, location: Location, config: dict[str, Any], config_location: Location) -> None:
+        super().__init__(location, config, config_location)
+        self.family, self.model_config, self.dropouts = families.recognize_preset(config, self.name)
+        self.storage = self.family.storage(self.model_config)
+        self.vision_tower = self.family.vision_tower(config, self.name)
         # A preset holds no chat template, and only its name tells whether it was tuned for chats.
         label = next(part for part in reversed(self.name.split("/")) if not part.isdecimal())
         self._is_instruct = bool(_INSTRUCTION_TUNED.search(label))
 
     def as_hf(self) -> tuple[HfFamily, dict[str, Any]]:
-        kinds = (self.vision_tower.MODEL_TYPE,) if self.vision_tower else self.form.model_types
+        kinds = (self.vision_tower.MODEL_TYPE,) if self.vision_tower else self.family.model_types
         try:
             family, config = families.describe(self.model_config, kinds)
         except UserError as error:
@@ -49,17 +49,19 @@ class PresetSource(Source):
     @functools.cached_property
     def tokenizer_files(self) -> list[Path]:
         """As the preset has them, with those of its preprocessor."""
-        if not (files := self.configs.files(["tokenizer.json"])):
+        if not (files := self.config_location.files(["tokenizer.json"])):
             return []
-        files += self.configs.required(tokenizer_import.read_class(self.configs.folder)[0].assets)
+        files += self.config_location.required(
+            tokenizer_import.read_class(self.config_location.folder)[0].assets
+        )
         optional = ["preprocessor.json", "image_converter.json", templates.FILE, ORIGINAL]
-        return files + self.configs.files(optional)
+        return files + self.config_location.files(optional)
 
     @functools.cached_property
-    def companions(self) -> list[Path]:
+    def hf_tokenizer_files(self) -> list[Path]:
         if not self.tokenizer_files:
             return []
-        folder = self.configs.folder
+        folder = self.config_location.folder
         if not (self._is_instruct or folder / templates.FILE in self.tokenizer_files):
             self.chat = False
         # A model that is known to be a base never learnt its family's markers, and gets the plain template.
@@ -68,7 +70,7 @@ class PresetSource(Source):
         convert = functools.partial(tokenizer_import.convert, folder, with_template=with_template)
         return sorted(cached("tokenizers", f"3-{digest}-{with_template:d}", convert).iterdir())
 
-    def carried(self) -> Iterator[tuple[str, np.ndarray]]:
+    def untuned_tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         for keras, hf, axes in self.vision_tower.tensor_pairs() if self.vision_tower else ():
             if keras not in self.tensors:
                 raise UserError(f"{self.name} lacks the tensor {keras}. Download or copy the preset again.")
@@ -76,7 +78,7 @@ class PresetSource(Source):
             yield hf, tensor.transpose(axes) if axes else tensor
 
     def _list_tensors(self) -> dict[str, MappedTensor]:
-        if caveat := self.form.caveat(self.model_config):
+        if caveat := self.family.caveat(self.model_config):
             warn(
                 f"KerasHub 0.32 {caveat}. tpu-tune follows the config, so its logits differ from KerasHub's."
             )

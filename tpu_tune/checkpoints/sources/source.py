@@ -28,17 +28,19 @@ from tpu_tune.storage.files import read_json
 class Source(abc.ABC):
     model_config: ModelConfig
     storage: list[StoredTensor]
+    """How this format names and shapes the model's weights."""
     dropouts: list[str]
     """The config's dropout rates, which training does not apply."""
     chat: bool | None = None
     """Whether prompts are chat messages. None leaves that to whether there is a template."""
     expected_fingerprint: str | None = None
+    """Set for a run's source, whose weights must be those that the run started from."""
     is_untied: bool = False
     """Whether it has a head of its own, although its config.json ties that to the embeddings."""
 
-    def __init__(self, location: Location, config: dict[str, Any], configs: Location) -> None:
+    def __init__(self, location: Location, config: dict[str, Any], config_location: Location) -> None:
         self.location, self.config, self.name = location, config, location.name
-        self.configs = configs
+        self.config_location = config_location
         """Where the config and the tokenizer are read: with the weights, or in a run's copy of them."""
 
     @abc.abstractmethod
@@ -47,48 +49,50 @@ class Source(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def companions(self) -> list[Path]:
+    def hf_tokenizer_files(self) -> list[Path]:
         """The tokenizer's files and the generation config, in Hugging Face's form and in one folder."""
 
     @property
     @abc.abstractmethod
     def tokenizer_files(self) -> list[Path]:
-        """What the `companions` are made from, in the model's own form."""
+        """What the `hf_tokenizer_files` are made from, in the model's own form."""
 
     @abc.abstractmethod
-    def carried(self) -> Iterator[tuple[str, np.ndarray]]:
+    def untuned_tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         """The tensors that are not tuned, such as a vision tower's, in Hugging Face's form."""
 
     @abc.abstractmethod
-    def _list_tensors(self) -> dict[str, MappedTensor]: ...
+    def _list_tensors(self) -> dict[str, MappedTensor]:
+        """Fetches the weight files, and lists what they hold."""
 
     @abc.abstractmethod
-    def _may_be_unused(self, name: str) -> bool: ...
+    def _may_be_unused(self, name: str) -> bool:
+        """Whether the files may hold this tensor although the model has no weight for it."""
 
     @functools.cached_property
     def small_files(self) -> dict[str, bytes]:
         """The content of every file that is read, apart from the weights, by its path in the model."""
-        folder = self.configs.folder
+        folder = self.config_location.folder
         files = [folder / "config.json", *self.tokenizer_files]
         return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
     @property
     def has_tokenizer(self) -> bool:
-        return any(file.name in VOCABULARIES for file in self.companions)
+        return any(file.name in VOCABULARIES for file in self.hf_tokenizer_files)
 
     def tokenizer(self, prompting: Prompting) -> Tokenizer:
         if not self.has_tokenizer:
-            raise self.configs.missing(
-                f"{self.configs.name} has no tokenizer.json. Add its tokenizer, or give input_ids."
+            raise self.config_location.missing(
+                f"{self.config_location.name} has no tokenizer.json. Add its tokenizer, or give input_ids."
             )
         if prompting.chat is None:
             prompting = dataclasses.replace(prompting, chat=self.chat)
-        return Tokenizer(self.companions[0].parent, self.end_ids, self.model_config.vocab, prompting)
+        return Tokenizer(self.hf_tokenizer_files[0].parent, self.end_ids, self.model_config.vocab, prompting)
 
     @property
     def generation_config(self) -> dict[str, Any]:
         """The model's own, or else the token ids in its config."""
-        for file in self.companions:
+        for file in self.hf_tokenizer_files:
             if file.name == "generation_config.json":
                 return read_json(file)
         return {
@@ -109,7 +113,7 @@ class Source(abc.ABC):
 
     @property
     def fingerprint(self) -> str:
-        """Names the weights wherever they lie, from a few samples of every tensor."""
+        """A digest of the weights that does not depend on their path, from a few samples of every tensor."""
         return _fingerprint(self.tensors)
 
     def read(self, weight: Weight) -> Iterator[Any]:

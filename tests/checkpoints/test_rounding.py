@@ -2,13 +2,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from tpu_tune.checkpoints.exporters import rounding
+from tpu_tune.checkpoints import rounding
 
 
 def rounded(values, dtype, name="a"):
-    (block,) = rounding.stochastically([np.asarray(values, np.float32)], dtype, name)
-    assert block.dtype.name == dtype
-    return block
+    (layer,) = rounding.stochastically([np.asarray(values, np.float32)], dtype, name)
+    assert layer.dtype.name == dtype
+    return layer
 
 
 @pytest.mark.parametrize(("dtype", "spacing"), [("bfloat16", 2**-7), ("float16", 2**-10)])

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from tpu_tune.checkpoints.sources import placing
+from tpu_tune.checkpoints import loading
 from tpu_tune.ops import quantized
 
 
@@ -22,5 +22,5 @@ def test_the_pages_of_a_mapped_file_are_released_once_they_are_read(tmp_path, mo
     if is_quantized:
         kernel = quantized.LazyQuantized(kernel, 32, "int8", gives_scales=False)
     sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
-    placing.place([kernel], jax.ShapeDtypeStruct((32, 8), "int8" if is_quantized else "f", sharding=sharding))
+    loading.place([kernel], jax.ShapeDtypeStruct((32, 8), "int8" if is_quantized else "f", sharding=sharding))
     assert advice == [mmap.MADV_DONTNEED]

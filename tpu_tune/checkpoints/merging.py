@@ -1,0 +1,33 @@
+"""Reads a tuned model's weights on the host, rounded to a dtype and with LoRA adapters merged."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from tpu_tune.checkpoints import rounding
+from tpu_tune.checkpoints.stored_model import StoredModel
+from tpu_tune.model import lora
+from tpu_tune.model.weight import Weight
+
+
+def read_rounded(stored: StoredModel, weight: Weight, dtype: str) -> Iterable[np.ndarray]:
+    """A weight, layer by layer. If fully tuned, it is rounded to `dtype` so that small updates survive."""
+    layers = stored.read(weight)
+    if not stored.tuned or dtype == "float32":
+        return layers
+    computed_in = stored.tuned.facts().get("settings", {}).get("dtype")
+    if computed_in == dtype and not stored.tuned.use_ema:
+        # Every step rounded these to nearest, so that is the model that was trained and evaluated.
+        return (layer.astype(dtype) for layer in layers)
+    return rounding.stochastically(layers, dtype, weight.path)
+
+
+def read_merged(stored: StoredModel, weight: Weight, dtype: str) -> Iterable[np.ndarray]:
+    """As `read_rounded`, but a kernel with an adapter becomes `W + scale * A @ B`."""
+    kernels = read_rounded(stored, weight, dtype)
+    adapters = stored.model_config.lora
+    if not (adapters and adapters.adapts(weight)):
+        return kernels
+    a, b = map(stored.read, weight.adapters(adapters.rank))
+    merged = (lora.merged(weight, *parts, scale=adapters.scale) for parts in zip(kernels, a, b, strict=True))
+    return rounding.stochastically(merged, dtype, f"{weight.prefix}/{weight.module}/merged")

@@ -1,0 +1,123 @@
+"""Opens what `--model` names: a pretrained model, a PEFT adapter or a run's folder."""
+
+import dataclasses
+
+from tpu_tune.checkpoints.runs import source_files
+from tpu_tune.checkpoints.runs.checkpoints import find_checkpoint
+from tpu_tune.checkpoints.runs.run_folder import RunFolder, RunRecord
+from tpu_tune.checkpoints.sources.hf_source import HfSource
+from tpu_tune.checkpoints.sources.location import Location
+from tpu_tune.checkpoints.sources.peft_source import PeftAdapter
+from tpu_tune.checkpoints.sources.preset_source import PresetSource
+from tpu_tune.checkpoints.sources.source import Source
+from tpu_tune.checkpoints.stored_model import StoredModel
+from tpu_tune.config.settings import ModelSettings
+from tpu_tune.config.values import Step
+from tpu_tune.console.display import say
+from tpu_tune.data.chat.templates import Prompting
+from tpu_tune.errors import UserError
+from tpu_tune.model.tuned_config import tuned_config, with_quantization
+from tpu_tune.storage.files import read_json
+
+
+def open_from_settings(settings: ModelSettings) -> StoredModel:
+    """`--model`, with the checkpoint, the moving average and the quantization that the settings choose."""
+    stored = open_model(settings.model, settings.checkpoint, settings.use_ema)
+    quantize = settings.quantize or stored.model_config.quantize
+    return dataclasses.replace(stored, model_config=with_quantization(stored.model_config, quantize))
+
+
+def open_model(name: str, step: Step | None = None, use_ema: bool = False) -> StoredModel:
+    """Reads configs, and an adapter's own tensors. No other weight is fetched or loaded."""
+    folder = RunFolder(name)
+    if folder.exists():
+        return open_run(folder, step, use_ema=use_ema)
+    if use_ema:
+        raise UserError(
+            f"--use-ema takes a run's averaged weights, but {name} is not a run's folder. Drop it."
+        )
+    if step is not None:
+        raise UserError(f"--checkpoint picks a step of a run, but {name} is not a run's folder. Drop it.")
+    location = Location(name)
+    if not location.is_adapter:
+        source = open_source(location)
+        return StoredModel(source, source.model_config)
+    adapter = PeftAdapter(location)
+    try:
+        source = open_source(Location(adapter.base, adapter.revision))
+    except UserError as error:
+        raise UserError(
+            f"The adapter {name} needs the model that base_model_name_or_path names in its "
+            f"adapter_config.json. {error}"
+        ) from None
+    model_config = dataclasses.replace(source.model_config, lora=adapter.attach(source))
+    return StoredModel(
+        source, model_config, adapters=adapter, prompting=Prompting(chat_template=adapter.template())
+    )
+
+
+def open_source(
+    location: Location, config_location: Location | None = None, is_untied: bool = False
+) -> Source:
+    """With `config_location`, only the weights come from `location`."""
+    config_location = config_location or location
+    config = read_json(config_location.folder / "config.json")
+    if "class_name" in config:
+        return PresetSource(location, config, config_location)
+    return HfSource(location, config, config_location, is_untied)
+
+
+def open_run(
+    folder: RunFolder, step: Step | None = None, source: Source | None = None, use_ema: bool = False
+) -> StoredModel:
+    """A run at the checkpoint of `step`. `source` stands in for its pretrained model, if that has moved."""
+    settings, record = folder.read()
+    if use_ema and not settings.ema:
+        raise UserError(
+            f"The run {folder} kept no average of its weights. Drop --use-ema, or train with --ema."
+        )
+    checkpoint = dataclasses.replace(folder.checkpoint(step), use_ema=use_ema)
+    try:
+        name = str(folder.source) if record.source == RunFolder.OWN_SOURCE else record.source
+        location = source.location if source else Location(name, record.revision)
+        base = None
+        if record.base_step:
+            base = find_checkpoint(folder.base, record.base_step)
+            base = dataclasses.replace(base, use_ema=record.base_is_ema)
+    except UserError as error:
+        raise UserError(
+            f"The run {folder} needs the model that it started from. If that has moved, correct "
+            f"'record' in the run's config.yaml, or name it in --model to train or export. {error}"
+        ) from None
+    source = _open_source_of_run(location, folder, record)
+    is_full = settings.method == "full"
+    return StoredModel(
+        source,
+        dataclasses.replace(tuned_config(source.model_config, settings), mtp_weight=0.0),
+        tuned=checkpoint if is_full else base,
+        adapters=None if is_full else checkpoint,
+        prompting=record.prompting,
+        run_settings=settings,
+        step=checkpoint.step,
+    )
+
+
+def _open_source_of_run(location: Location, folder: RunFolder, record: RunRecord) -> Source:
+    """The pretrained model of a run, with the run's own copy of its config and tokenizer if it has one."""
+    kept = None
+    if record.source_files:
+        kept = source_files.open_kept(folder.source_files, record.source_files, location.name)
+        if edited := source_files.differing(location.folder, record.source_files):
+            say(f"{location.name} has another {' and '.join(edited)} by now. The run keeps to its own copy.")
+    source = open_source(location, kept, record.is_untied)
+    source.expected_fingerprint = record.source_sha256
+    return source
+
+
+def detached(stored: StoredModel) -> StoredModel:
+    """`stored` with a tokenizer that still loads once the run's folder is gone."""
+    if not stored.source.tokenizer_files:
+        return stored
+    source = open_source(stored.source.location, source_files.in_cache(stored.source.small_files))
+    source.expected_fingerprint = stored.source.expected_fingerprint
+    return dataclasses.replace(stored, source=source)

@@ -1,0 +1,107 @@
+"""A model on disk: a pretrained source, with an adapter or a run's checkpoint on top."""
+
+import dataclasses
+import datetime
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tpu_tune.checkpoints.runs import source_files
+from tpu_tune.checkpoints.runs.checkpoints import Checkpoint
+from tpu_tune.checkpoints.runs.run_folder import RunRecord
+from tpu_tune.checkpoints.sources.peft_source import PeftAdapter
+from tpu_tune.checkpoints.sources.source import Source
+from tpu_tune.config.settings import ChatSettings, TrainSettings
+from tpu_tune.data.batching.corpus import Corpus
+from tpu_tune.data.chat import templates
+from tpu_tune.data.chat.templates import Prompting
+from tpu_tune.data.tokenization.tokenizer import Tokenizer
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.weight import Weight
+from tpu_tune.model.weight_table import trained_paths
+from tpu_tune.storage.folders import key_of
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """`opening` makes one, `loading` puts its weights on devices, and `merging` reads them for exports."""
+
+    source: Source
+    model_config: ModelConfig
+    tuned: Checkpoint | None = None
+    """A fully tuned checkpoint, which holds every weight in place of the source's."""
+    adapters: Checkpoint | PeftAdapter | None = None
+    prompting: Prompting = Prompting()
+    run_settings: TrainSettings | None = None
+    """Set, as is `step`, if the model is a run's."""
+    step: int | None = None
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return self.source.tokenizer(self.prompting)
+
+    def tokenizer(self) -> Tokenizer:
+        return self._tokenizer
+
+    def decode(self, ids: Sequence[int], after: Sequence[int] = ()) -> str:
+        """The text that `ids` add to `after`, or their numbers if the model has no tokenizer."""
+        if not self.source.has_tokenizer:
+            return "".join(f" {i}" for i in ids)
+        return self.tokenizer().decode(ids, after)
+
+    def chat_tokenizer(self) -> Tokenizer | None:
+        """The tokenizer, if an export has to carry its template and end token."""
+        return self.tokenizer() if self.prompting.chat or self.prompting.chat_template else None
+
+    @property
+    def dropouts(self) -> list[str]:
+        if isinstance(self.adapters, PeftAdapter):
+            return self.source.dropouts + self.adapters.dropouts
+        return self.source.dropouts
+
+    def with_chat_settings(self, settings: ChatSettings) -> "StoredModel":
+        """With the template and system message that `settings` give, and a date if it has none yet."""
+        changed: dict[str, Any] = {
+            "template_date": self.prompting.template_date or str(datetime.date.today())
+        }
+        if settings.system:
+            changed |= {"system": settings.system, "chat": True}
+        if settings.chat_template:
+            changed |= {"chat_template": templates.named(settings.chat_template), "chat": True}
+            if changed["chat_template"] != self.prompting.chat_template:
+                changed["answer_opening"] = None
+        return dataclasses.replace(self, prompting=dataclasses.replace(self.prompting, **changed))
+
+    def read(self, weight: Weight) -> Iterable[np.ndarray]:
+        """The stored weight on the host, layer by layer."""
+        if self.adapters and weight.path in trained_paths(self.model_config):
+            return self.adapters.read(weight)
+        return (self.tuned or self.source).read(weight)
+
+    def start_digest(self) -> str | None:
+        """A digest of the adapter or checkpoint on top of the source, which does not depend on its path."""
+        top = self.adapters or self.tuned
+        if isinstance(top, PeftAdapter):
+            return top.digest()
+        return key_of(top.facts().get("checksums")) if top else None
+
+    def record(self, corpus: Corpus) -> RunRecord:
+        """The record of a run that starts from this model."""
+        prompting = dataclasses.asdict(self.prompting)
+        if corpus.is_chat is not None:
+            prompting |= {"chat": corpus.is_chat, "answer_opening": corpus.answer_opening}
+            prompting["prompt_template"] = corpus.prompt_template
+        return RunRecord(
+            source=self.source.name,
+            revision=self.source.location.revision,
+            source_sha256=self.source.fingerprint,
+            source_files=source_files.digests(self.source.small_files),
+            is_untied=self.source.is_untied,
+            base_step=self.tuned.step if self.tuned else None,
+            base_is_ema=bool(self.tuned and self.tuned.use_ema),
+            data_sha256=corpus.fingerprint(),
+            **prompting,
+        )

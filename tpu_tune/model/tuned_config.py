@@ -1,0 +1,44 @@
+"""Applies a run's settings to a pretrained model's config: LoRA, routing, quantization, positions."""
+
+import dataclasses
+
+from tpu_tune.config.settings import MethodSettings
+from tpu_tune.errors import UserError
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.lora import Lora
+
+
+def tuned_config(model_config: ModelConfig, settings: MethodSettings) -> ModelConfig:
+    """The defaults of `settings` must have been filled in."""
+    if model_config.experts:
+        routing = dataclasses.replace(
+            model_config.experts,
+            balance_weight=settings.balance_weight or 0.0,
+            z_weight=settings.router_z_weight or 0.0,
+            bias_rate=settings.router_bias_rate or 0.0,
+        )
+        model_config = model_config.with_experts(routing)
+    model_config = dataclasses.replace(
+        model_config, lora=_lora(settings), mtp_weight=settings.mtp_weight or 0.0
+    )
+    if not model_config.learned_positions:  # A run with longer rows has trained those positions too.
+        trained_at = getattr(settings, "seq_len", None) or 0
+        model_config = dataclasses.replace(
+            model_config, max_positions=max(model_config.max_positions, trained_at)
+        )
+    return with_quantization(model_config, getattr(settings, "quantize", None))
+
+
+def with_quantization(model_config: ModelConfig, setting: str | None) -> ModelConfig:
+    """`setting` is the value of `--quantize`."""
+    return dataclasses.replace(model_config, quantize=None if setting == "none" else setting)
+
+
+def _lora(settings: MethodSettings) -> Lora | None:
+    if settings.method == "full":
+        return None
+    if not (settings.lora_rank and settings.lora_alpha and settings.lora_targets):
+        raise UserError(
+            "The run's config.yaml lacks lora_rank, lora_alpha or lora_targets. Restore that file."
+        )
+    return Lora(settings.lora_rank, settings.lora_alpha, settings.lora_targets)
