@@ -91,6 +91,13 @@ CASES = {
         QWEN3 | {"moe_intermediate_size": 24, "num_experts": 8, "num_experts_per_tok": 3},
         True,
     ),
+    "qwen3-dense-and-moe": (
+        "qwen3_moe",
+        QWEN3
+        | {"moe_intermediate_size": 24, "num_experts": 4, "num_experts_per_tok": 2}
+        | {"num_hidden_layers": 6, "mlp_only_layers": [0, 1, 4]},
+        True,
+    ),
     "granitemoe": ("granitemoe", WIDE | GRANITE | {"attention_bias": True}, False),
 }
 

@@ -52,14 +52,15 @@ def journeys(tmp_path_factory, id_rows, request):
         folder = root / source
         theirs = save(folder / "base", source)
         mesh = "expert=2,model=2" if source.endswith(("moe", "mixtral")) else "fsdp=2,model=2"
+        mesh, devices = ("fsdp=2,expert=2,model=2", 8) if "dense-and-moe" in source else (mesh, 4)
         method = "full" if source in FULLY_TUNED else "lora"
         run = runs.train(
-            folder / "base", id_rows, folder / "run", method=method, steps=2, mesh=mesh, simulate=4
+            folder / "base", id_rows, folder / "run", method=method, steps=2, mesh=mesh, simulate=devices
         )
         found[source] = (
             folder,
             theirs,
-            tpu_tune.load(folder / "base", mesh=mesh, simulate=4)(IDS),
+            tpu_tune.load(folder / "base", mesh=mesh, simulate=devices)(IDS),
             run.model(IDS),
         )
         exports += [
@@ -87,7 +88,9 @@ def test_logits_before_and_after(journeys, source):
             tpu_tune.export(folder / "run", folder / "preset", format="keras-hub")
 
 
-@pytest.mark.parametrize("source", ["hf-bigcode", "hf-mixtral", "hf-gemma3-vision", "preset-gemma2"])
+@pytest.mark.parametrize(
+    "source", ["hf-bigcode", "hf-qwen3-dense-and-moe", "hf-mixtral", "hf-gemma3-vision", "preset-gemma2"]
+)
 def test_our_own_exports_load_again(journeys, source):
     folder, *_, tuned = journeys[source]
     for kind in formats(source):
@@ -115,7 +118,9 @@ def test_the_vision_tower_is_carried_to_both_formats(journeys, source):
         np.testing.assert_allclose(features(folder / kind), features(folder / "base"), atol=1e-4)
 
 
-@pytest.mark.parametrize("case", ["gemma2", "gemma3-vision", "qwen3-windows", "bigcode"])
+@pytest.mark.parametrize(
+    "case", ["gemma2", "gemma3-vision", "qwen3-windows", "bigcode", "qwen3-dense-and-moe"]
+)
 def test_cached_decoding_and_the_loss_follow_transformers(tmp_path, case):
     from tpu_tune.config.settings import SamplingSettings
     from tpu_tune.generation import decoding
@@ -139,7 +144,7 @@ def test_cached_decoding_and_the_loss_follow_transformers(tmp_path, case):
     assert loss == pytest.approx(theirs(input_ids=batch, labels=batch).loss.item(), abs=1e-4)
 
 
-@pytest.mark.parametrize("case", ["bigcode", "gemma2", "gemma3-vision", "qwen2"])
+@pytest.mark.parametrize("case", ["bigcode", "gemma2", "gemma3-vision", "qwen2", "qwen3-dense-and-moe"])
 def test_depth_up_scaling(tmp_path, case):
     small = saved.loaded(saved.save(tmp_path / "small", case))
     grown = tpu_tune.grow(tmp_path / "small", tmp_path / "grown", drop_layers=1)

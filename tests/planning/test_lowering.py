@@ -4,6 +4,7 @@ This needs no libtpu. A change that adds work to a TPU's step, or loses one of i
 """
 
 import collections
+import dataclasses
 from typing import NamedTuple
 
 import pytest
@@ -13,6 +14,7 @@ from tests.support import models
 from tests.support.cases import slow
 from tests.support.lowered import work_of
 from tpu_tune.families import known_config, recognize
+from tpu_tune.model.layers.mlp import Mlp
 from tpu_tune.moe.experts import Experts
 from tpu_tune.planning.search import ranked
 from tpu_tune.sharding.hardware import parse_slice
@@ -205,3 +207,16 @@ def test_every_generation_lowers_a_step_with_all_its_kernels(tpu, slices, exchan
     )
     assert work.kernels == kernels_by_hand(2, chosen, grouped=FROZEN_EXPERTS + 3)
     assert exchange == "two_level" or work.collectives["ragged_all_to_all"] == 2 * 5
+
+
+@pytest.mark.slow
+def test_dense_layers_among_sparse_ones_stay_in_loops():
+    sparse = known_config(QWEN.name)
+    dense = dataclasses.replace(sparse.layers[0], mlp=Mlp(width=6144))
+    model_config = dataclasses.replace(sparse, layers=(dense, *sparse.layers[:3]) * 12)
+    settings = case(QWEN.name, "v5e-8", 2048, 8, "expert=8", 8, "ffw", exchange_chunks=1, **QV)
+    (_, mixed), (chosen, uniform) = lowered(settings, model_config), lowered(settings)
+    assert mixed.kernels == kernels_by_hand(48, chosen) + collections.Counter(
+        kernel=uniform.kernels["kernel"] * 36 // 48
+    )
+    assert [trips for trips in mixed.loops if trips in (12, 3, 48)] == [12, 3, 12, 3]

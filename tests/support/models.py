@@ -56,6 +56,17 @@ MIXTRAL = MISTRAL | {
     "num_experts_per_tok": 2,
     "router_aux_loss_coef": 0.02,
 }
+# Its layers are dense, sparse, sparse and dense.
+QWEN3_MOE = {name: value for name, value in LLAMA.items() if "bias" not in name} | {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "num_hidden_layers": 4,
+    "mlp_only_layers": [0, 3],
+    "moe_intermediate_size": 16,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "norm_topk_prob": True,
+}
 
 # As in SmolLM2, the end of a turn is the end token, which is also the pad token.
 CHATML_STYLE = (
@@ -105,12 +116,26 @@ def random_tensors(config, seed=0):
         prefix = f"model.layers.{layer}"
         for norm in ("input_layernorm", "post_attention_layernorm"):
             tensors[f"{prefix}.{norm}.weight"] = random.normal(norm_mean, 0.2, hidden)
-        for name, shape in linears.items():
+        is_qwen3_moe = config["model_type"] == "qwen3_moe"
+        for norm in ("q_norm", "k_norm") if is_qwen3_moe else ():
+            tensors[f"{prefix}.self_attn.{norm}.weight"] = random.normal(1, 0.2, config["head_dim"])
+        is_sparse = is_qwen3_moe and layer not in config["mlp_only_layers"]
+        for name, shape in (_with_qwens_experts(config, linears) if is_sparse else linears).items():
             tensors[f"{prefix}.{name}.weight"] = random.normal(0, shape[1] ** -0.5, shape)
             is_qwens = config["model_type"] == "qwen2" and name.endswith(("q_proj", "k_proj", "v_proj"))
             if config.get("attention_bias" if "attn" in name else "mlp_bias", is_qwens):
                 tensors[f"{prefix}.{name}.bias"] = random.normal(0, 0.1, shape[0])
     return {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
+
+
+def _with_qwens_experts(config, linears):
+    inward = (config["moe_intermediate_size"], config["hidden_size"])
+    shapes = {"gate_proj": inward, "up_proj": inward, "down_proj": inward[::-1]}
+    experts = {
+        f"mlp.experts.{e}.{name}": s for e in range(config["num_experts"]) for name, s in shapes.items()
+    }
+    attention = {name: shape for name, shape in linears.items() if "attn" in name}
+    return attention | experts | {"mlp.gate": (config["num_experts"], config["hidden_size"])}
 
 
 def write_model(folder, config, template=CHATML_STYLE, tensors=None):

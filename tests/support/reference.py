@@ -55,21 +55,26 @@ def logits(config, tensors, ids, routed=None):
         at = f"model.layers.{layer}"
         h = norm(x, f"{at}.input_layernorm")
         q, k, v = (linear(h, f"{at}.self_attn.{n}_proj").reshape(count, -1, size) for n in "qkv")
+        if f"{at}.self_attn.q_norm.weight" in w:
+            q, k = norm(q, f"{at}.self_attn.q_norm"), norm(k, f"{at}.self_attn.k_norm")
         heads = []
         for head in range(config["num_attention_heads"]):
             scores = (turned(q[:, head]) @ turned(k[:, head // group]).conj().T).real / size**0.5
             heads.append(np.exp(log_softmax(np.where(visible, scores, -np.inf))) @ v[:, head // group])
         x = x + linear(np.concatenate(heads, -1), f"{at}.self_attn.o_proj")
         h = norm(x, f"{at}.post_attention_layernorm")
-        if "num_local_experts" not in config:
+        if f"{at}.mlp.up_proj.weight" in w:
             x = x + feed_forward(h, *(f"{at}.mlp.{name}_proj" for name in ("gate", "up", "down")))
             continue
-        chances = np.exp(log_softmax(linear(h, f"{at}.block_sparse_moe.gate")))
+        moe, leaves = f"{at}.block_sparse_moe", ("w1", "w3", "w2")
+        if config["model_type"] == "qwen3_moe":
+            moe, leaves = f"{at}.mlp", ("gate_proj", "up_proj", "down_proj")
+        chances = np.exp(log_softmax(linear(h, f"{moe}.gate")))
         if routed is not None:
             routed.append(chances.copy())
         chances *= chances >= np.sort(chances)[:, [-config["num_experts_per_tok"]]]
         for expert, share in enumerate(chances.T / chances.sum(-1)):
-            names = (f"{at}.block_sparse_moe.experts.{expert}.w{n}" for n in (1, 3, 2))
+            names = (f"{moe}.experts.{expert}.{leaf}" for leaf in leaves)
             x = x + share[:, None] * feed_forward(h, *names)
     return norm(x, "model.norm") @ w.get("lm_head.weight", w["model.embed_tokens.weight"]).T
 

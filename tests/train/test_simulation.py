@@ -25,6 +25,7 @@ CONFIGS = {
     | {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
     | {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1},
     "experts": models.MIXTRAL,
+    "dense and sparse": models.QWEN3_MOE,
 }
 
 
@@ -97,6 +98,9 @@ FULL = {"method": "full"}
         ("experts", FULL, {"mesh": "expert=8", "exchange": "gather"}),
         ("experts", FULL, {"mesh": "expert=8", "exchange": "two_level", "slices": 2}),
         ("experts", {"lora_targets": "query"}, {"mesh": "expert=8", "exchange_chunks": 2}),
+        pytest.param(
+            "dense and sparse", {}, {"mesh": "batch=2,expert=4", "exchange_chunks": 1}, marks=pytest.mark.long
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else ",".join(map(str, value.values())),
 )
