@@ -32,16 +32,18 @@ def buffer_rows(tokens: int, experts: int, top_k: int, devices: int) -> int:
 
 
 def choose_exchange(device_kind: str, slice_devices: int, top_k: int, devices: int) -> Exchange:
-    """Only a TPU has a ragged all-to-all. Elsewhere it would gather more than the other way does."""
+    """Only a TPU has a ragged all-to-all. Elsewhere it would gather more than the other method does."""
     chip = chip_of(device_kind)
     if chip is None or not has_ragged_exchange(device_kind, slice_devices):
         return "gather"
-    ways: tuple[Exchange, ...] = ("all_to_all", "gather")
-    return min(ways, key=lambda way: sum(exchange_seconds(Slice(chip, devices), way, 2**24, top_k, devices)))
+    methods: tuple[Exchange, ...] = ("all_to_all", "gather")
+    return min(
+        methods, key=lambda method: sum(exchange_seconds(Slice(chip, devices), method, 2**24, top_k, devices))
+    )
 
 
 def exchange_seconds(
-    tpu: Slice, way: Exchange, token_bytes: float, top_k: int, devices: int, slices: int = 1
+    tpu: Slice, method: Exchange, token_bytes: float, top_k: int, devices: int, slices: int = 1
 ) -> tuple[float, float]:
     """Seconds on the links and in HBM, to send one device's `token_bytes` to the experts and back."""
     streaming, inside = tpu.chip.streaming_bandwidth, devices // slices
@@ -54,11 +56,11 @@ def exchange_seconds(
         links = 3 * costs.ring_seconds(tpu, token_bytes * devices, group, spanned)
         return links, (_HEADROOM + 3 * devices) * routed / streaming
 
-    if way == "gather":
+    if method == "gather":
         return gathering(devices, slices)
     links = 2 * costs.all_to_all_seconds(tpu, routed, inside)
     copies = 2 * (_SENDER_TRIPS + _RECEIVER_TRIPS) * routed / streaming
-    if way == "all_to_all":
+    if method == "all_to_all":
         crossing = 2 * costs.network_seconds(tpu, routed * (slices - 1) / slices) if slices > 1 else 0
         return crossing + links / slices, copies
     # Inside a slice, each device stands for its rank in all of them.
@@ -69,9 +71,9 @@ def exchange_seconds(
     return links + (2 * costs.network_seconds(tpu, token_bytes * (slices - 1)) if slices > 1 else 0), copies
 
 
-def can_hide(tpu: Slice, way: Exchange, devices: int, slices: int) -> bool:
+def can_hide(tpu: Slice, method: Exchange, devices: int, slices: int) -> bool:
     """Gathers and their sums block the chip, and so does most of what crosses between slices."""
-    return way == "all_to_all" and devices > 1 and slices == 1 and hides_exchange(tpu.chip.device_kind)
+    return method == "all_to_all" and devices > 1 and slices == 1 and hides_exchange(tpu.chip.device_kind)
 
 
 def hidden_share(chip: Chip, links: float, routed_bytes: float, matmuls: float, chunks: int) -> float:

@@ -155,7 +155,7 @@ class Attention(Mixer):
         padded_dim = max(self.head_dim, tuning.LANES) if device.tpu.is_tpu else self.head_dim
         head_bytes = device.tokens * device.width * padded_dim
         query_bytes = device.tokens * device.width * heads * self.head_dim
-        attended_heads = device.rows * math.ceil(heads / device.mesh["seq"])  # Each of them has whole rows.
+        attended_heads = device.rows * math.ceil(heads / device.seq_axis)  # Each of them has whole rows.
         is_fused = tuning.has_fused_attention(device.tpu, device.width)
         score_bytes = 0 if is_fused else 4 * attended_heads * device.seq_len**2
         score_traffic = 0 if is_fused else 11 * device.tokens * device.seq_len * heads
@@ -184,7 +184,7 @@ class Attention(Mixer):
 
     def _sequence_parallel_seconds(self, device: DeviceShare, heads: int, kv_heads: float) -> float:
         """The kernel's inputs and output change hands forward, backward, and once more to be recomputed."""
-        devices = device.mesh["seq"]
+        devices = device.seq_axis
         if devices == 1:
             return 0
         sent_kv_heads = max(kv_heads, devices) if heads % devices == 0 else heads

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tpu_tune.config.settings import Exchange, MeshShape, Recompute
+from tpu_tune.config.settings import Exchange, Recompute
 from tpu_tune.model.execution import is_saved
 from tpu_tune.model.lora import Lora
 from tpu_tune.model.weight import SPLIT_WHILE_USED, Weight
@@ -56,7 +56,11 @@ class DeviceShare:
     """What one device is given of a layer's work on a microbatch."""
 
     tpu: Slice
-    mesh: MeshShape
+    model_axis: int
+    seq_axis: int
+    expert_axis: int
+    expert_slices: int
+    """Over how many slices the `expert` axis runs."""
     hidden: int
     rows: int
     seq_len: int
@@ -71,7 +75,7 @@ class DeviceShare:
 
     @property
     def tokens(self) -> int:
-        return self.rows * self.seq_len // self.mesh["seq"]
+        return self.rows * self.seq_len // self.seq_axis
 
     def recomputes(self, activation: str) -> bool:
         return not is_saved(self.recompute, activation)
@@ -83,7 +87,7 @@ class DeviceShare:
 
     def local(self, size: int) -> int:
         """A dimension that the `model` axis does not divide is computed whole on each of its devices."""
-        return size if size % self.mesh["model"] else size // self.mesh["model"]
+        return size if size % self.model_axis else size // self.model_axis
 
     def matmul(self, kernel: Weight, saved_as: str | None, **local_sizes: float) -> Matmul:
         """`saved_as` names its result, if the backward pass needs that. `local_sizes` are the dimensions that

@@ -50,7 +50,7 @@ class LayerConfig:
     def costs(self, device: DeviceShare) -> tuple[SublayerCost, ...]:
         """Of the mixer, of the MLP, and of the norms and sums around them."""
         whole = device.tokens * device.hidden * device.width
-        split = whole / device.mesh["model"]
+        split = whole / device.model_axis
         branches = (1 + len(self.post_norms)) * split
         around = SublayerCost(
             matmuls=(),

@@ -65,7 +65,7 @@ class Mlp(Sublayer):
         matmuls.append(device.matmul(down, "residual" if has_post_norm else None))
 
         array_bytes = device.tokens * device.local(self.width) * device.width
-        pieces = ffw_pieces(self.width, device.mesh["model"]) if device.tpu.is_tpu else 1
+        pieces = ffw_pieces(self.width, device.model_axis) if device.tpu.is_tpu else 1
         stays_in_vector_memory = pieces > 1 and array_bytes / pieces <= _VECTOR_MEMORY_BYTES
         trips = 0.35 if stays_in_vector_memory else 1.4
         if device.recompute == "none":

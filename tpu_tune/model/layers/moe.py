@@ -19,7 +19,7 @@ from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.layer import ExpertWeights, MoeWeights, mixture
 from tpu_tune.ops.activations import Activation
 from tpu_tune.ops.costs import Price, grouped_seconds
-from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, axis_size, fitting_spec, slices_spanned
+from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, axis_size, fitting_spec
 
 ROUTER = f"{FIRST_STACK}/router/kernel"
 ROUTER_BIAS = f"{FIRST_STACK}/router/bias"
@@ -93,7 +93,7 @@ class Moe(Sublayer):
 
     def cost(self, device: DeviceShare, has_post_norm: bool) -> SublayerCost:
         """The factors count the trips to HBM or the copies of an array, as fitted to the compiler."""
-        count, top_k, devices = self.experts.count, self.experts.top_k, device.mesh["expert"]
+        count, top_k, devices = self.experts.count, self.experts.top_k, device.expert_axis
         # With experts on other devices, the buffers have room for an uneven load, and some rows stay empty.
         rows = device.tokens * top_k
         if devices > 1:
@@ -122,10 +122,10 @@ class Moe(Sublayer):
 
     def _rows_seen(self, device: DeviceShare) -> int:
         """The tokens' choices that a device looks through to find its own."""
-        tpu, top_k, devices = device.tpu, self.experts.top_k, device.mesh["expert"]
+        tpu, top_k, devices = device.tpu, self.experts.top_k, device.expert_axis
         exchange, slices = device.exchange, 1
         if exchange == "two_level":
-            slices = slices_spanned(device.mesh, tpu.count)["expert"]
+            slices = device.expert_slices
             exchange = exchange_costs.choose_exchange(
                 tpu.chip.device_kind, tpu.devices, top_k, devices // slices
             )
@@ -133,8 +133,8 @@ class Moe(Sublayer):
 
     def _price(self, device: DeviceShare, matmuls: list[Matmul]) -> Price:
         """The experts' grouped matmuls, and the tokens' way to them and back."""
-        tpu, top_k, devices = device.tpu, self.experts.top_k, device.mesh["expert"]
-        slices = slices_spanned(device.mesh, tpu.count)["expert"]
+        tpu, top_k, devices = device.tpu, self.experts.top_k, device.expert_axis
+        slices = device.expert_slices
         chunks = device.exchange_chunks if devices > 1 else 1
         rows, own_experts = device.tokens * top_k / chunks, self.experts.count // devices
 

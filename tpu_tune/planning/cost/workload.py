@@ -5,12 +5,13 @@ import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from tpu_tune.config.settings import Exchange, MeshShape, Recompute
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.attention import Attention
 from tpu_tune.model.layers.cost import DeviceShare, Matmul, SublayerCost
+from tpu_tune.model.layers.decoder_layer import LayerConfig
 from tpu_tune.model.pipeline import Pipeline
 from tpu_tune.model.weight_table import trained_paths, weights
 from tpu_tune.ops import tuning
@@ -20,6 +21,8 @@ from tpu_tune.sharding.layout import Layout
 from tpu_tune.sharding.mesh import GATHERED_AXES, axis_names, axis_size, row_shards, slices_spanned
 
 LayerCost = tuple[SublayerCost, ...]
+
+_layer_cost = lru_cache(4096)(LayerConfig.costs)  # Many of a plan's candidates give a device the same share.
 
 
 @dataclass
@@ -91,7 +94,10 @@ class Workload:
         is_converted = bool(self.model.quantize or self.matmul)
         return DeviceShare(
             tpu=self.tpu,
-            mesh=self.mesh,
+            model_axis=self.mesh["model"],
+            seq_axis=self.mesh["seq"],
+            expert_axis=self.mesh["expert"],
+            expert_slices=self.slices_spanned["expert"],
             hidden=self.model.hidden,
             rows=rows,
             seq_len=self.seq_len,
@@ -110,7 +116,7 @@ class Workload:
         A pipeline's stages wait for each other, so those of its slowest virtual stage count.
         """
         distinct, numbers = self.model.distinct_layers
-        costs = [layer.costs(self.device) for layer in distinct]
+        costs = [_layer_cost(layer, self.device) for layer in distinct]
         kernel_seconds = [sum(part.kernels.seconds for part in cost) for cost in costs]
         stages = {numbers[part.start : part.stop] for part in self.pipeline.virtual_stages(len(numbers))}
         slowest = max(stages, key=lambda stage: sum(kernel_seconds[number] for number in stage))
@@ -207,11 +213,11 @@ class Workload:
         """Whether the matrix unit takes 8-bit operands. A tile must span each sum: see `ops/matmul.py`."""
         if self.tpu.chip.gain(self.matmul) <= 1:
             return False
-        whole = dataclasses.replace(self.device, mesh=dict(self.mesh, model=1))
+        whole = dataclasses.replace(self.device, model_axis=1)
         longest = max(
             max(matmul.inputs, matmul.outputs) / part.pieces
             for layer in self.model.distinct_layers[0]
-            for part, unsplit in zip(layer.costs(self.device), layer.costs(whole), strict=True)
+            for part, unsplit in zip(_layer_cost(layer, self.device), _layer_cost(layer, whole), strict=True)
             for matmul in unsplit.matmuls
             if not matmul.experts
         )
