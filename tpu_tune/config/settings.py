@@ -27,7 +27,7 @@ DATA_HELP = (
     "tfds:NAME:SPLIT or hf:NAME:SPLIT. Repeat it to mix several."
 )
 DATA_WEIGHTS_HELP = "Each source's share of the tokens, such as 0.8,0.2. Default: each once an epoch."
-ENCODING_HELP = "The encoding of every text file in the data, such as cp1252 or utf-16. Default: UTF-8."
+ENCODING_HELP = "The encoding of all data files without a byte-order mark, such as cp1252. Default: UTF-8."
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,9 +30,10 @@ def require_file(path: Path) -> None:
 
 
 def read_text(path: Path) -> str:
-    """The text of a UTF-8 file, without a byte-order mark. Line ends are kept."""
+    """The text of a file in UTF-8, or in what its byte-order mark says. Line ends are kept."""
+    raw = _read_bytes(path)
     try:
-        text = _read_bytes(path).decode("utf-8-sig")
+        text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         raise _not_utf8(path, error.object, error.start) from None
     if "\0" in text:

@@ -25,7 +25,9 @@ def read(path, content, **settings):
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
 def test_csv_cells_are_text(tmp_path, encoding, delimiter):
     text = 'Prompt |response\r\nNA|007\r\n\r\n"two\r\nlines"|null\r\né|\r\n'.replace("|", delimiter)
-    rows = read(tmp_path / "a.csv", text.encode(encoding), encoding=None if "utf-8" in encoding else encoding)
+    rows = read(
+        tmp_path / "a.csv", text.encode(encoding), encoding="cp1252" if encoding == "cp1252" else None
+    )
     assert [(row.line, row.text("prompt"), row.text("response")) for row in rows] == [
         (2, "NA", "007"),
         (4, "two\nlines", "null"),
@@ -95,7 +97,7 @@ BAD = [
     ("a.tsv", b'text\tb\tc\n"x\t1\t2\n\n5 ft 2"\t3\t4\n', "line 2: a double quote there joins lines 2 to 4"),
     ("a.txt", b'{"text": "a"}\n{"text": \n', "line 2: bad JSON"),
     *(
-        (name, '{"text": "a"}\n'.encode("utf-16"), "this is not UTF-8.*--encoding utf-16 ")
+        (name, '{"text": "thé"}\n'.encode("cp1252"), "this is not UTF-8.*--encoding cp1252 ")
         for name in ("a.jsonl", "a.json", "a.csv", "a.txt", "a.py")
     ),
     ("a.csv", b"question,answer\na,b\nAnswer,Question\nc,d\n", "line 3: .*names in another order"),
@@ -117,7 +119,7 @@ def test_a_byte_order_mark_is_not_text(tmp_path, name, content, encoding):
 
 
 def test_excels_unicode_text_is_a_table_whatever_its_columns(tmp_path):
-    (row,) = read(tmp_path / "a.txt", "Frage\tAntwort\r\nWo?\tHier.\r\n".encode("utf-16"), encoding="utf-16")
+    (row,) = read(tmp_path / "a.txt", "Frage\tAntwort\r\nWo?\tHier.\r\n".encode("utf-16"))
     assert row.cells == {"Frage": "Wo?", "Antwort": "Hier."}
 
 
@@ -135,8 +137,8 @@ def test_a_wrong_encoding_is_named(tmp_path, encoding, message):
 
 
 def test_an_encoding_gives_the_tokens_of_utf8_and_leaves_python_data_alone(tmp_path, llama):
-    (tmp_path / "a.csv").write_text("text\nthé\n", encoding="utf-16")
-    mixed = data.corpus([tmp_path / "a.csv", ["thé"]], data.tokenizer_in(llama), encoding="utf-16")
+    (tmp_path / "a.csv").write_text("text\nthé\n", encoding="cp1252")
+    mixed = data.corpus([tmp_path / "a.csv", ["thé"]], data.tokenizer_in(llama), encoding="cp1252")
     plain = data.corpus(["thé"], data.tokenizer_in(llama))
     assert [source.fingerprint() for source in mixed.sources] == [plain.fingerprint()] * 2
 

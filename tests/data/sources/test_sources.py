@@ -48,7 +48,7 @@ def test_a_folder_of_code(tmp_path, tokenizer, capsys):
     data.corpus(tmp_path, tokenizer).fitted(8)
     warnings = capsys.readouterr().err
     assert "passed over .git" in warnings
-    assert f"1 binary or UTF-16 file(s) passed over ({tmp_path}/b/logo.png" in warnings
+    assert f"1 binary file(s) passed over ({tmp_path}/b/logo.png" in warnings
 
 
 def test_parquet_adds_no_nulls_to_tool_calls(tmp_path, llama):

@@ -31,7 +31,7 @@ def test_the_digest_of_rows_follows_their_cells_and_nothing_else(tmp_path, llama
     table = "prompt,response,note\nthé,1.50,x\n"
     row = json.dumps({"note": "x", "prompt": "thé", "response": "1.50"})
     plain = digest("a.csv", table.encode())
-    assert digest("b.csv", table.replace("\n", "\r\n").encode("utf-16"), encoding="utf-16") == plain
+    assert digest("b.csv", table.replace("\n", "\r\n").encode("utf-16")) == plain
     assert digest("c.jsonl", row.encode()) == plain
     assert digest("a.csv", table.encode(), gemma) == plain
     assert digest("a.csv", table.encode(), system="Be brief.") == plain

@@ -1,10 +1,10 @@
 """One data file, on disk or in a bucket, as a stream of bytes or of text."""
 
-import codecs
 import contextlib
 import gzip
 import hashlib
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -22,6 +22,9 @@ TOO_LONG = f"the row is over the limit of {ROW_LIMIT:,} characters. Split it, or
 JSON = (".jsonl", ".ndjson", ".json")
 WORKBOOKS = (".xlsx", ".xlsm")
 TABLES = (*JSON, *WORKBOOKS, ".csv", ".tsv", ".parquet")
+
+_WITH_A_MARK = ("utf-8-sig", "utf-16", "utf-32")
+"""Excel's "Unicode Text" and PowerShell's `>` write UTF-16, and say so in the file's first bytes."""
 
 _BAD_BYTE = re.compile("[\udc80-\udcff]")
 """What `errors="surrogateescape"` makes of a byte that cannot be decoded."""
@@ -87,13 +90,15 @@ def decompressed(raw: IO[bytes]) -> Any:
 
 @contextlib.contextmanager
 def decoded(file: DataFile, stream: IO[bytes], encoding: str | None) -> Iterator[io.TextIOWrapper]:
-    """The text of `stream`, with \\n for each line end. `encoding` is UTF-8 by default.
+    """The text of `stream`, with \\n for each line end. `encoding` is for a file with no byte-order mark.
 
     Bytes that cannot be decoded are left for `find_bad_bytes`, so that an error can name their line.
     """
+    marked = json.detect_encoding(stream.read(4))
+    stream.seek(0)
+    codec = marked if marked in _WITH_A_MARK else encoding or "utf-8"
     try:
-        codec = codecs.lookup(encoding or "utf-8").name
-        text = io.TextIOWrapper(stream, "utf-8-sig" if codec == "utf-8" else codec, errors="surrogateescape")
+        text = io.TextIOWrapper(stream, codec, errors="surrogateescape")
     except LookupError:
         raise UserError(f"There is no text encoding '{encoding}'. Try --encoding cp1252.") from None
     try:
@@ -115,10 +120,10 @@ def find_bad_bytes(text: str, encoding: str | None) -> tuple[int, str] | None:
 def wrong_encoding(encoding: str | None) -> str:
     if encoding:
         return (
-            f"this is not {encoding} text, and --encoding applies to every file. Name the right one, or save "
-            "the files as UTF-8 and drop it."
+            f"this is not {encoding} text, and --encoding applies to every file without a byte-order mark. "
+            "Name the right one, or save the files as UTF-8 and drop it."
         )
     return (
         "this is not UTF-8 text. Save the file as UTF-8, or name its encoding: --encoding cp1252 for "
-        "Excel's CSV on a Western Windows, or --encoding utf-16 for its Unicode Text and for PowerShell."
+        "Excel's CSV on a Western Windows."
     )

@@ -19,7 +19,7 @@ def read(file: DataFile, text: IO[str], options: ReadOptions) -> Iterator[Row | 
     chunks = iter(lambda: text.read(options.part_size), "")
     for part, is_last in parts(chunks, options.part_size):
         if is_first and line == 1 and "\0" in part and file.suffix not in (".txt", ".md"):
-            options.note(file, 1, "binary or UTF-16 file(s) passed over")
+            options.note(file, 1, "binary file(s) passed over")
             return
         bad_bytes = find_bad_bytes(part, options.encoding)
         if bad_bytes:
