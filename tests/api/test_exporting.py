@@ -25,21 +25,23 @@ def tuned(tmp_path_factory, llama, id_rows):
     }
 
 
-def write_narrow_model(folder, template=models.CHATML_STYLE):
+def write_bfloat16_model(folder, template=models.CHATML_STYLE):
     tensors = {name: t.astype(ml_dtypes.bfloat16) for name, t in models.random_tensors(models.LLAMA).items()}
     return models.write_model(folder, models.LLAMA | {"torch_dtype": "bfloat16"}, template, tensors)
 
 
 @pytest.fixture(scope="module")
-def narrow(tmp_path_factory):
-    return write_narrow_model(tmp_path_factory.mktemp("narrow"))
+def bfloat16_model(tmp_path_factory):
+    return write_bfloat16_model(tmp_path_factory.mktemp("bfloat16_model"))
 
 
 @pytest.fixture(scope="module")
-def slightly_tuned(tmp_path_factory, narrow, id_rows):
+def slightly_tuned(tmp_path_factory, bfloat16_model, id_rows):
     """Their updates are smaller than the spacing of bfloat16, and most are smaller than that of float16."""
     return {
-        m: runs.train(narrow, id_rows, tmp_path_factory.mktemp(m), method=m, steps=2, learning_rate=rate)
+        m: runs.train(
+            bfloat16_model, id_rows, tmp_path_factory.mktemp(m), method=m, steps=2, learning_rate=rate
+        )
         for m, rate in {"lora": 2e-5, "full": 1e-5}.items()
     }
 
@@ -56,8 +58,8 @@ def share_kept(base, exact, rounded):
 
 @pytest.mark.parametrize("method", ["lora", "full"])
 @pytest.mark.parametrize("dtype", [None, "float16"])
-def test_a_narrow_export_keeps_small_updates(slightly_tuned, narrow, tmp_path, method, dtype):
-    run, base = slightly_tuned[method], flat(narrow)
+def test_a_16_bit_export_keeps_small_updates(slightly_tuned, bfloat16_model, tmp_path, method, dtype):
+    run, base = slightly_tuned[method], flat(bfloat16_model)
     exact = flat(run.export(tmp_path / "exact", dtype="float32"))
     once, again = (run.export(tmp_path / name, dtype=dtype) for name in ("once", "again"))
     assert reference.read_model(once)[0]["torch_dtype"] == (dtype or "bfloat16")
@@ -69,11 +71,11 @@ def test_a_narrow_export_keeps_small_updates(slightly_tuned, narrow, tmp_path, m
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
-def test_growing_rounds_as_an_export_does(slightly_tuned, tmp_path, method):
+def test_upcycling_rounds_as_an_export_does(slightly_tuned, tmp_path, method):
     run = slightly_tuned[method]
     exported = reference.read_model(run.export(tmp_path / "hf"))[1]
-    grown = tpu_tune.grow(run.path, tmp_path / "grown", drop_layers=0, dtype="bfloat16")
-    tensors = reference.read_model(grown)[1]
+    upcycled = tpu_tune.grow(run.path, tmp_path / "upcycled", drop_layers=0, dtype="bfloat16")
+    tensors = reference.read_model(upcycled)[1]
     for name, tensor in exported.items():
         np.testing.assert_array_equal(tensors[name.replace("layers.1", "layers.3")], tensor)
 
@@ -89,10 +91,10 @@ def test_a_full_run_loads_in_bfloat16_as_its_export_does(slightly_tuned, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_run_in_bfloat16_exports_the_weights_that_it_computed_with(narrow, id_rows, tmp_path):
+def test_a_run_in_bfloat16_exports_the_weights_that_it_computed_with(bfloat16_model, id_rows, tmp_path):
     slight = {"steps": 2, "learning_rate": 1e-4, "dtype": "bfloat16"}
-    full = runs.train(narrow, id_rows, tmp_path / "full", method="full", **slight)
-    masters = flat(full.export(tmp_path / "wide", dtype="float32"))
+    full = runs.train(bfloat16_model, id_rows, tmp_path / "full", method="full", **slight)
+    masters = flat(full.export(tmp_path / "float32", dtype="float32"))
     computed_with = masters.astype("bfloat16").astype(np.float64)
     np.testing.assert_array_equal(flat(full.export(tmp_path / "hf")), computed_with)
     on_top = runs.train(full.path, id_rows, tmp_path / "lora", **slight)
@@ -212,7 +214,7 @@ def test_peft_adapters_give_the_tuned_logits(tuned, llama, tmp_path):
 
 @pytest.mark.slow
 def test_a_base_model_keeps_its_dtype_and_gains_the_template_it_was_trained_with(tmp_path):
-    base = write_narrow_model(tmp_path / "base", template=None)
+    base = write_bfloat16_model(tmp_path / "base", template=None)
     data = models.write_rows(tmp_path / "a.jsonl", [{"prompt": "a", "response": "b"}])
     run = runs.train(base, data, tmp_path / "run", steps=1)
     for asked, expected in ((None, "bfloat16"), ("float32", "float32")):

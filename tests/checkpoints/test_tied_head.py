@@ -14,7 +14,7 @@ EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def read_back(model, output):
-    """The config and tensors as tpu-tune understood them. The second copy of the blocks does no harm here."""
+    """The config and tensors as tpu-tune understood them. The second copy of the layers does no harm here."""
     return reference.read_model(tpu_tune.grow(model, output, drop_layers=0))
 
 

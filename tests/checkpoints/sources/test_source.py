@@ -23,7 +23,7 @@ def test_several_bfloat16_files_load(tmp_path):
     np.testing.assert_allclose(logits[0], reference.logits(models.LLAMA, tensors, np.arange(20)), atol=1e-4)
 
 
-def test_a_large_shard_arrives_a_few_blocks_at_a_time(tmp_path, monkeypatch):
+def test_a_large_shard_arrives_a_few_layers_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "_PIECE_BYTES", 2 * 48 * 32 * 4)
     config = models.LLAMA | {"num_hidden_layers": 3}
     logits = tpu_tune.load(models.write_model(tmp_path, config), mesh="batch=2,model=2", simulate=4)(

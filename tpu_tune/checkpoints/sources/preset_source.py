@@ -49,11 +49,11 @@ class PresetSource(Source):
     @functools.cached_property
     def tokenizer_files(self) -> list[Path]:
         """As the preset has them, with those of its preprocessor."""
-        if not (files := self.config_location.files(["tokenizer.json"])):
+        files = self.config_location.files(["tokenizer.json"])
+        if not files:
             return []
-        files += self.config_location.required(
-            tokenizer_import.read_class(self.config_location.folder)[0].assets
-        )
+        kind, _ = tokenizer_import.read_class(self.config_location.folder)
+        files += self.config_location.required(kind.assets)
         optional = ["preprocessor.json", "image_converter.json", templates.FILE, ORIGINAL]
         return files + self.config_location.files(optional)
 
@@ -71,7 +71,9 @@ class PresetSource(Source):
         return sorted(cached("tokenizers", f"3-{digest}-{with_template:d}", convert).iterdir())
 
     def untuned_tensors(self) -> Iterator[tuple[str, np.ndarray]]:
-        for keras, hf, axes in self.vision_tower.tensor_pairs() if self.vision_tower else ():
+        if not self.vision_tower:
+            return
+        for keras, hf, axes in self.vision_tower.tensor_pairs():
             if keras not in self.tensors:
                 raise UserError(f"{self.name} lacks the tensor {keras}. Download or copy the preset again.")
             tensor = self.tensors[keras].map()
@@ -86,6 +88,6 @@ class PresetSource(Source):
         return {name: tensor for file in files for name, tensor in h5_files.list_tensors(file).items()}
 
     def _may_be_unused(self, name: str) -> bool:
-        return "seed_generator" in name or bool(
-            self.vision_tower and name.startswith(self.vision_tower.GROUP)
-        )
+        if self.vision_tower and name.startswith(self.vision_tower.GROUP):
+            return True
+        return "seed_generator" in name
