@@ -1,4 +1,5 @@
 import ast
+import collections
 import graphlib
 import subprocess
 import sys
@@ -60,6 +61,12 @@ def test_a_folder_imports_only_from_those_below_it():
 def test_no_modules_import_each_other_in_a_circle():
     graph = imports()
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def test_no_two_classes_share_a_name():
+    trees = (ast.parse(path.read_text()) for path in Path(tpu_tune.__file__).parent.rglob("*.py"))
+    names = [node.name.lstrip("_") for tree in trees for node in tree.body if isinstance(node, ast.ClassDef)]
+    assert [name for name, count in collections.Counter(names).items() if count > 1] == []
 
 
 def test_help_and_data_import_nothing_heavy():
