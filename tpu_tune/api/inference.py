@@ -7,7 +7,7 @@ import jax
 from tpu_tune.api.batch_sizing import row_lengths
 from tpu_tune.api.data_loading import read_corpus
 from tpu_tune.api.device_memory import free_devices
-from tpu_tune.api.keras_model import Decoder
+from tpu_tune.api.keras.causal_lm import CausalLM
 from tpu_tune.checkpoints.loading import load_weights
 from tpu_tune.checkpoints.opening import open_from_settings
 from tpu_tune.checkpoints.sources import in_memory
@@ -35,7 +35,7 @@ from tpu_tune.train.compiling import is_out_of_memory
 from tpu_tune.train.evaluation import evaluate_batches
 
 
-def load(model: Any, **settings: Any) -> Decoder:
+def load(model: Any, **settings: Any) -> CausalLM:
     """A model as a sharded `keras.Model` that maps token ids to logits, and has `generate`.
 
     `model` is anything that `--model` takes, or a KerasHub `CausalLM`. Takes `mesh`, `layout`, `dtype`,
@@ -90,13 +90,13 @@ def _evaluate(given: EvalSettings) -> dict[str, Any]:
     return {**result.metrics, "tokens": result.normalizers["loss"], "skipped": corpus.skipped}
 
 
-def _load(settings: LoadSettings, stored: StoredModel, needs_tokenizer: bool) -> Decoder:
+def _load(settings: LoadSettings, stored: StoredModel, needs_tokenizer: bool) -> CausalLM:
     execution, layout = inference_setup(settings, stored, rows=None)
     if needs_tokenizer:
         stored.tokenizer().encode("a")  # A missing or damaged one is reported before the weights are fetched.
     with hosts.together():
         params = load_weights(stored, stored.model_config, layout.arrays)
-    return Decoder(stored.model_config, execution, params, stored.tokenizer)
+    return CausalLM(stored, execution, params)
 
 
 def inference_setup(

@@ -8,7 +8,7 @@ import jax
 
 from tpu_tune.api.device_memory import release_on_demand
 from tpu_tune.api.exporting import export
-from tpu_tune.api.keras_model import Decoder
+from tpu_tune.api.keras.causal_lm import CausalLM
 from tpu_tune.checkpoints.loading import load_weights
 from tpu_tune.checkpoints.opening import detached, open_run
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
@@ -46,7 +46,7 @@ class Run:
         release_on_demand(self, Run._leave_devices)
 
     @cached_property
-    def model(self) -> Decoder:
+    def model(self) -> CausalLM:
         """The tuned model, as `tpu_tune.load` gives it."""
         stored = self._stored = self._stored or self._open()
         config, layout = stored.model_config, self._job.layout
@@ -62,7 +62,7 @@ class Run:
         params |= load_weights(
             stored, config, {path: like for path, like in wanted.items() if path not in held}
         )
-        return Decoder(config, execution, {path: params[path] for path in wanted}, stored.tokenizer)
+        return CausalLM(stored, execution, {path: params[path] for path in wanted})
 
     @property
     def metrics(self) -> list[dict[str, Any]]:

@@ -1,16 +1,16 @@
 """The decoder as a `keras.Model`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import keras
 
+from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import SamplingSettings
 from tpu_tune.data.chat.prompts import from_python, is_chat
-from tpu_tune.data.tokenization.tokenizer import Tokenizer
 from tpu_tune.generation.engine import Generation
 from tpu_tune.model import forward
 from tpu_tune.model.config import ModelConfig
@@ -37,21 +37,17 @@ def _variable(path: str, array: jax.Array, trainable: bool) -> keras.Variable:
         return keras.Variable(array, name=name, trainable=trainable, autocast=False, layout=array.sharding)
 
 
-class Decoder(keras.Model):
+class CausalLM(keras.Model):
     """A causal language model: token ids (rows, tokens) to float32 logits (rows, tokens, vocab).
 
     For packed rows, call it with a dict of `token_ids`, `positions` and `segment_ids`.
     """
 
-    def __init__(
-        self,
-        model_config: ModelConfig,
-        execution: Execution,
-        params: Params,
-        tokenizer: Callable[[], Tokenizer],
-    ) -> None:
-        super().__init__(name="decoder")
-        self._model_config, self._execution, self._tokenizer = model_config, execution, tokenizer
+    def __init__(self, stored: StoredModel, execution: Execution, params: Params) -> None:
+        super().__init__(name="causal_lm")
+        model_config = stored.model_config
+        self._stored, self._tokenizer = stored, stored.tokenizer
+        self._model_config, self._execution = model_config, execution
         self._shardings = {path: array.sharding for path, array in params.items()}
         trained = trained_paths(model_config)
         # Keras has no 4-bit variables, so quantized kernels are held beside its own.
@@ -100,6 +96,10 @@ class Decoder(keras.Model):
             params
         )
         return completions[0] if is_single else completions
+
+    def snapshot(self) -> tuple[StoredModel, ModelConfig, Params]:
+        """What the model was loaded from, its present config, and its present arrays by path."""
+        return self._stored, self._model_config, self._params()
 
     def _params(self) -> Params:
         # On one device, Keras's `assign` leaves an array off the mesh, which would compile everything again.

@@ -1,0 +1,1 @@
+"""The model as a `keras.Model`, with the interface of KerasHub's `CausalLM`."""
