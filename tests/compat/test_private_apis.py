@@ -10,6 +10,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import keras
 import numpy as np
 import openpyxl
 import pytest
@@ -86,6 +87,12 @@ def test_orbax_gives_its_default_handler_the_same_store():
 
     default = ocp.type_handlers.get_type_handler(jax.Array)._array_metadata_store
     assert type(private_apis.orbax_array_metadata_store()) is type(default)
+
+
+def test_a_model_parallel_distribution_gives_its_layout_map_back():
+    layout_map = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((8,), ("model",)))
+    distribution = keras.distribution.ModelParallel(layout_map=layout_map)
+    assert private_apis.keras_layout_map(distribution) is layout_map
 
 
 def test_the_chat_environment_is_new_each_time_and_has_the_helpers_of_transformers():

@@ -14,7 +14,6 @@ from tpu_tune.checkpoints.sources import in_memory
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.commands import EvalSettings
 from tpu_tune.config.mesh_shape import mesh_text
-from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import LoadSettings
 from tpu_tune.console.display import say
 from tpu_tune.data.batching.sizing import step_sizes, with_least_padding
@@ -25,9 +24,10 @@ from tpu_tune.model.execution import Execution
 from tpu_tune.model.variables import lay_out
 from tpu_tune.objectives import DEFAULT_OBJECTIVE, OBJECTIVES
 from tpu_tune.sharding import hosts
-from tpu_tune.sharding.devices import find_devices, find_target
+from tpu_tune.sharding.devices import find_target
+from tpu_tune.sharding.distribution import devices_for, parse_with_distribution
 from tpu_tune.sharding.layout import Layout
-from tpu_tune.sharding.mesh import make_mesh
+from tpu_tune.sharding.mesh import ArrangedDevices, make_mesh
 from tpu_tune.sharding.rules import read_rules
 from tpu_tune.train import defaults
 from tpu_tune.train.batch_source import eval_batches
@@ -44,8 +44,8 @@ def load(model: Any, **settings: Any) -> CausalLM:
     with in_memory.as_preset(model) as name:
         has_preprocessor = getattr(model, "preprocessor", None) is not None
         needs_tokenizer = in_memory.is_keras_hub_model(model) and has_preprocessor
-        given = parse(LoadSettings, {"model": name, **settings})
-        return _load(given, open_from_settings(given), needs_tokenizer)
+        given, arranged = parse_with_distribution(LoadSettings, {"model": name, **settings})
+        return _load(given, arranged, open_from_settings(given), needs_tokenizer)
 
 
 def evaluate(model: Any, data: Any, **settings: Any) -> dict[str, Any]:
@@ -55,13 +55,13 @@ def evaluate(model: Any, data: Any, **settings: Any) -> dict[str, Any]:
     """
     with in_memory.as_preset(model) as name:
         named = python_objects.with_names({"model": name, "data": data, **settings})
-        return _evaluate(parse(EvalSettings, named))
+        return _evaluate(*parse_with_distribution(EvalSettings, named))
 
 
-def _evaluate(given: EvalSettings) -> dict[str, Any]:
+def _evaluate(given: EvalSettings, arranged: ArrangedDevices | None) -> dict[str, Any]:
     require_data(given.data)
     stored = open_from_settings(given).with_chat_settings(given)
-    execution, layout = inference_setup(given, stored, given.batch_size)
+    execution, layout = inference_setup(given, stored, given.batch_size, arranged)
     defaults.check_seq_len(given.seq_len, stored.model_config)
     with hosts.together():
         corpus = read_corpus(given.data, given, stored)
@@ -90,8 +90,10 @@ def _evaluate(given: EvalSettings) -> dict[str, Any]:
     return {**result.metrics, "tokens": result.normalizers["loss"], "skipped": corpus.skipped}
 
 
-def _load(settings: LoadSettings, stored: StoredModel, needs_tokenizer: bool) -> CausalLM:
-    execution, layout = inference_setup(settings, stored, rows=None)
+def _load(
+    settings: LoadSettings, arranged: ArrangedDevices | None, stored: StoredModel, needs_tokenizer: bool
+) -> CausalLM:
+    execution, layout = inference_setup(settings, stored, rows=None, arranged=arranged)
     if needs_tokenizer:
         stored.tokenizer().encode("a")  # A missing or damaged one is reported before the weights are fetched.
     with hosts.together():
@@ -100,11 +102,11 @@ def _load(settings: LoadSettings, stored: StoredModel, needs_tokenizer: bool) ->
 
 
 def inference_setup(
-    settings: LoadSettings, stored: StoredModel, rows: int | None
+    settings: LoadSettings, stored: StoredModel, rows: int | None, arranged: ArrangedDevices | None = None
 ) -> tuple[Execution, Layout]:
     """Finds and frees the devices, and lays the model out on them for batches of `rows`, if known."""
     rules = read_rules(settings.layout)
-    devices = find_devices(settings.device, settings.simulate, settings)
+    devices = devices_for(settings, arranged)
     target = find_target(devices, settings.simulate)
     free_devices()
     shape = settings.mesh or defaults.inference_mesh(len(devices), rows, rules, stored.model_config)

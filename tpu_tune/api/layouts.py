@@ -5,13 +5,14 @@ from typing import Any
 
 from tpu_tune.api.auto_config import slice_of
 from tpu_tune.config.commands import LayoutSettings
-from tpu_tune.config.parsing import PathLike, parse
+from tpu_tune.config.parsing import PathLike
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.model.tuned_config import tuned_config
 from tpu_tune.model.variables import lay_out
 from tpu_tune.planning.search import ranked
 from tpu_tune.planning.sizes import model_config_of
-from tpu_tune.sharding.devices import find_devices, find_target
+from tpu_tune.sharding.devices import find_target
+from tpu_tune.sharding.distribution import devices_for, parse_with_distribution
 from tpu_tune.sharding.layout import Layout
 from tpu_tune.sharding.mesh import absent_mesh
 from tpu_tune.sharding.rules import read_rules
@@ -23,19 +24,23 @@ def describe_layout(model: PathLike, **settings: Any) -> Layout:
 
     Takes the settings of `tpu-tune layout` as keywords.
     """
-    given = parse(LayoutSettings, {"model": model, **settings})
+    given, arranged = parse_with_distribution(LayoutSettings, {"model": model, **settings})
     rules = read_rules(given.layout)
     model_config = model_config_of(given.model, given.checkpoint, given.use_ema)
     platform: str
-    if given.mesh and not given.simulate:
+    if given.mesh and not (given.simulate or arranged):
         platform = "tpu" if given.device == "auto" else given.device
         shape = given.mesh
     else:
-        devices = find_devices(given.device, given.simulate, given)
+        devices = devices_for(given, arranged)
         job = JobSettings(**dataclasses.asdict(given))
         target = find_target(devices, given.simulate)
         platform = target.platform
-        shape = ranked(job, model_config, slice_of(target, devices))[0].workload.mesh
+        shape = (
+            arranged.shape
+            if arranged
+            else ranked(job, model_config, slice_of(target, devices))[0].workload.mesh
+        )
     model_config = tuned_config(model_config, defaults.with_method(given, model_config))
     return lay_out(
         model_config, rules, absent_mesh(shape), defaults.dtype(given.dtype, platform), training=True

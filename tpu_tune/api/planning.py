@@ -1,5 +1,6 @@
 """`plan`: what fits on a TPU that need not be here, and how fast it would run."""
 
+import dataclasses
 import math
 import os
 from pathlib import Path
@@ -13,8 +14,8 @@ from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.compat.dependencies import pip_for_tpu
 from tpu_tune.config.commands import PlanSettings
 from tpu_tune.config.mesh_shape import mesh_text
-from tpu_tune.config.parsing import PathLike, parse
-from tpu_tune.console.display import warn
+from tpu_tune.config.parsing import PathLike
+from tpu_tune.console.display import say, warn
 from tpu_tune.data.sources import python_objects
 from tpu_tune.data.sources.formatted import open_sources
 from tpu_tune.data.sources.source import read_options, require_data
@@ -26,6 +27,7 @@ from tpu_tune.planning.precision import precision_notes
 from tpu_tune.planning.report import Plan, make_plan
 from tpu_tune.planning.search import Candidate, ranked
 from tpu_tune.planning.sizes import model_config_of
+from tpu_tune.sharding.distribution import parse_with_distribution
 from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.storage.files import user_path
 from tpu_tune.train import defaults
@@ -40,7 +42,13 @@ def plan(config: PathLike | None = None, **settings: Any) -> Plan:
     Takes every setting of `tpu-tune plan` as a keyword. Those that are given stay fixed.
     """
     with in_memory.as_preset(settings.get("model"), config_only=True) as name:
-        return _plan(parse(PlanSettings, python_objects.with_names(settings | {"model": name}), config))
+        named = python_objects.with_names(settings | {"model": name})
+        given, arranged = parse_with_distribution(PlanSettings, named, config)
+        tpu = parse_slice(given.tpu, given.slices)
+        if arranged and arranged.is_inherited and len(arranged) != tpu.all_devices:
+            say(f"That mesh has {len(arranged)} device(s), so the plan chooses another for {tpu.label}.")
+            given = dataclasses.replace(given, mesh=None)
+        return _plan(given)
 
 
 def _plan(given: PlanSettings) -> Plan:

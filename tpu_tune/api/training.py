@@ -14,7 +14,7 @@ from tpu_tune.checkpoints.runs import locking, saving
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.runs.state import TrainState
 from tpu_tune.checkpoints.sources import in_memory
-from tpu_tune.config.parsing import PathLike, parse
+from tpu_tune.config.parsing import PathLike
 from tpu_tune.config.settings import TrainSettings
 from tpu_tune.console.display import say
 from tpu_tune.data.sources import python_objects
@@ -22,7 +22,7 @@ from tpu_tune.errors import UserError
 from tpu_tune.model.weight import Params
 from tpu_tune.planning.cost.timing import move_cost
 from tpu_tune.sharding import hosts
-from tpu_tune.sharding.devices import find_devices
+from tpu_tune.sharding.distribution import devices_for, parse_with_distribution
 from tpu_tune.train.callbacks.trackers import require_trackers
 from tpu_tune.train.loop import CheckpointExtras, Loop, StopReason
 from tpu_tune.train.optimizer import learning_rates
@@ -48,9 +48,10 @@ def finetune(config: PathLike | None = None, **settings: Any) -> Run:
 def _finetune(config: PathLike | None, settings: dict[str, Any]) -> Run:
     started, model = time.monotonic(), settings.get("model")
     with in_memory.as_preset(model) as name:
-        given = parse(TrainSettings, python_objects.with_names(settings | {"model": name}), config)
+        named = python_objects.with_names(settings | {"model": name})
+        given, arranged = parse_with_distribution(TrainSettings, named, config)
         deadline = started + given.max_time.seconds if given.max_time else None
-        devices = find_devices(given.device, given.simulate, given)
+        devices = devices_for(given, arranged)
         with hosts.together():
             given, folder = normalized(given), RunFolder(given.output)
             folder.require_usable()

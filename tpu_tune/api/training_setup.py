@@ -14,7 +14,7 @@ from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.config.fields import setting_names
 from tpu_tune.config.parsing import as_config, flag
 from tpu_tune.config.settings import ChatSettings, TrainSettings
-from tpu_tune.config.values import Sources
+from tpu_tune.config.values import InlineRules, Sources
 from tpu_tune.console.display import warn
 from tpu_tune.data.batching.sizing import require_room
 from tpu_tune.data.sources.source import full_name, require_data
@@ -40,7 +40,8 @@ def normalized(settings: TrainSettings) -> TrainSettings:
             changed[name] = Sources(map(full_name, names))
     for reads in ("folder", "file"):
         for name in setting_names(TrainSettings, reads=reads):
-            if value := getattr(settings, name):
+            value = getattr(settings, name)
+            if value and not isinstance(value, InlineRules):
                 path = user_path(value)
                 is_local = path.is_dir() if reads == "folder" else path.is_file()
                 if is_local:

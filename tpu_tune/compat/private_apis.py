@@ -102,6 +102,14 @@ def megablox_kernels() -> tuple[Callable[..., Any], Callable[..., Any]]:
     return gmm, tgmm
 
 
+# Keras
+
+
+def keras_layout_map(model_parallel: Any) -> Any:
+    """The `LayoutMap` of a `ModelParallel`, which itself only looks up one path at a time."""
+    return model_parallel._layout_map
+
+
 # Orbax
 
 

@@ -9,7 +9,7 @@ from tpu_tune.config import trl_names
 from tpu_tune.config.fields import REQUIRED, properties_of
 from tpu_tune.config.mesh_shape import mesh_text
 from tpu_tune.config.settings import REQUIRED_AXIS
-from tpu_tune.config.values import Duration, NotText, Sources, checked_value
+from tpu_tune.config.values import Duration, InlineRules, NotText, Sources, checked_value
 from tpu_tune.console import spelling
 from tpu_tune.errors import UserError, brief, suggest
 from tpu_tune.storage.files import read_yaml, user_path
@@ -33,6 +33,12 @@ def parse(kind: type[Settings], given: Mapping[str, Any], config: PathLike | Non
         fix = "See --help for what each takes." if spelling.is_command_line() else "Give each as a keyword."
         raise UserError(f"Missing {' and '.join(missing)}. {fix}")
     return kind(**values)
+
+
+def values_given(given: Mapping[str, Any], config: PathLike | None = None) -> dict[str, Any]:
+    """What `given` or else the file `config` states, unchecked. Only the other settings take a default."""
+    stored = {} if config is None else read_yaml(user_path(config))
+    return {name: value for values in (stored, given) for name, value in values.items() if value is not None}
 
 
 def _from_file(fields: _Fields, config: PathLike, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -103,6 +109,8 @@ def as_config(settings: Any) -> dict[str, Any]:
 def _yaml_value(value: Any) -> Any:
     if isinstance(value, Sources):
         return value[0] if len(value) == 1 else list(value)
+    if isinstance(value, InlineRules):
+        return value.mapping
     if isinstance(value, Duration):
         return str(value)
     return value

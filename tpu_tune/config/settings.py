@@ -9,7 +9,7 @@ from typing import Literal
 
 from tpu_tune.config.fields import REQUIRED, properties_of, setting
 from tpu_tune.config.mesh_shape import MeshShape
-from tpu_tune.config.values import Duration, Simulation, Sources, Step
+from tpu_tune.config.values import Duration, LayoutText, Simulation, Sources, Step
 from tpu_tune.errors import UserError, suggest
 
 Dtype = Literal["float32", "bfloat16"]
@@ -55,9 +55,9 @@ class ModelSettings:
         "Quantize the decoder layers' frozen weights, for QLoRA or inference. Default: as the run did, or "
         "none.",
     )
-    layout: str = setting(
+    layout: LayoutText = setting(
         "default",
-        "A shipped layout's name, or a YAML file of sharding rules.",
+        "A shipped layout's name, a YAML file of sharding rules, or the rules themselves as JSON.",
         group="devices",
         may_change_on_resume=True,
         may_differ_by_host=True,

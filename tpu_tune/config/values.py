@@ -1,6 +1,7 @@
 """The types of settings, and how a value of each is read from a flag, a YAML key or a Python keyword."""
 
 import dataclasses
+import json
 import os
 import re
 import types
@@ -16,6 +17,7 @@ from tpu_tune.errors import suggest
 Step = int | Literal["best"]
 Simulation = int | str
 """A number of plain CPU devices, or the name of a TPU slice."""
+LayoutText = Annotated[str, "A shipped layout's name, a file's path, or `InlineRules`."]
 
 _MOST_SIMULATED = 1024
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -39,6 +41,23 @@ class Duration(str):
 
 class Sources(tuple[str, ...]):
     """Names of data. Its flag is repeated for several, since a path may hold any separator."""
+
+
+class InlineRules(str):
+    """A layout's rules in place of its name. As a flag they are JSON, and in a YAML file a mapping."""
+
+    origin: str | None = None
+    """How messages tell where they are from, if not from an argument."""
+
+    @classmethod
+    def of(cls, rules: Mapping[str, Any], origin: str | None = None) -> "InlineRules":
+        inline = cls(json.dumps(dict(rules)))
+        inline.origin = origin
+        return inline
+
+    @property
+    def mapping(self) -> dict[str, Any]:
+        return json.loads(self)
 
 
 class NotText(ValueError):
@@ -96,6 +115,23 @@ def _text(value: Any) -> str:
         raise ValueError("It must not be empty.")
     spelling.keep_verbatim(text)
     return text
+
+
+def _layout(value: Any) -> str:
+    """The rules themselves are checked where a file's are."""
+    fix = "It must be a layout's name, a file, or a mapping from each regex to a list of axes."
+    if isinstance(value, InlineRules):
+        return value
+    is_json = isinstance(value, str) and value.startswith("{")
+    if not (is_json or isinstance(value, Mapping)):
+        if not isinstance(value, str | os.PathLike):
+            raise ValueError(fix)
+        return _text(value)
+    try:
+        rules = json.loads(value) if is_json else value
+    except (ValueError, RecursionError):
+        raise ValueError(f"{fix} As text, write that mapping in JSON.") from None
+    return InlineRules.of(_validated(rules, dict[str, list[str | None]], fix))
 
 
 def _sources(value: Any) -> Sources:
@@ -172,6 +208,7 @@ def _mesh(value: Any) -> MeshShape:
 _READERS: dict[Any, Callable[[Any], Any]] = {
     bool: _switch,
     str: _text,
+    LayoutText: _layout,
     Sources: _sources,
     tuple[str, ...]: _names,
     tuple[float, ...]: _shares,

@@ -16,7 +16,7 @@ from tpu_tune.checkpoints.sources import kaggle
 from tpu_tune.config.fields import setting_names
 from tpu_tune.config.parsing import as_config
 from tpu_tune.config.settings import TrainSettings
-from tpu_tune.config.values import Sources
+from tpu_tune.config.values import InlineRules, Sources
 from tpu_tune.data.sources import catalogs
 from tpu_tune.data.sources.listing import find_files
 from tpu_tune.data.sources.source import open_data
@@ -67,6 +67,8 @@ def local_inputs(settings: TrainSettings) -> tuple[TrainSettings, dict[str, Path
         if names := getattr(settings, key):
             changed[key] = Sources(pack(name, f"inputs/{key}-{n}", key) for n, name in enumerate(names))
     for key in (*_FOLDER_SETTINGS, *_FILE_SETTINGS):
+        if isinstance(getattr(settings, key), InlineRules):
+            continue
         path = user_path(getattr(settings, key) or os.devnull)
         is_local = path.is_dir() if key in _FOLDER_SETTINGS else path.is_file()
         if is_local:

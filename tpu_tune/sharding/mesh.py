@@ -1,7 +1,7 @@
 """The device mesh: its sizes, its arrangement, and how arrays are split over it."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -31,6 +31,17 @@ _BETWEEN_SLICES = ("batch", "stage", "fsdp", "expert")
 
 Axes = str | tuple[str, ...] | None
 """The mesh axes that split one dimension of an array."""
+
+
+class ArrangedDevices(list[jax.Device]):
+    """The devices of a user's `DeviceMesh`, in its order, which `make_mesh` keeps."""
+
+    def __init__(self, devices: Iterable[jax.Device], shape: MeshShape, is_inherited: bool = False) -> None:
+        super().__init__(devices)
+        self.shape = shape or {"batch": 1}
+        """The axes under our names, in the user's order."""
+        self.is_inherited = is_inherited
+        """Whether the mesh is the current distribution's, and not an argument."""
 
 
 def require_jax_backend() -> None:
@@ -76,6 +87,8 @@ def make_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> keras.distribu
     """A mesh with every axis. Those that communicate the most get the nearest chips."""
     require_jax_backend()
     check_mesh_size(shape, len(devices))
+    if isinstance(devices, ArrangedDevices):
+        return _as_arranged(devices)
     shape, slices = every_axis(shape), slice_count(devices)
     across = slices_spanned(shape, slices)
     outer = [across[axis] for axis in _FARTHEST_FIRST]
@@ -86,6 +99,14 @@ def make_mesh(shape: MeshShape, devices: Sequence[jax.Device]) -> keras.distribu
         arranged = mesh_utils.create_hybrid_device_mesh(inner, outer, devices, allow_split_physical_axes=True)
     arranged = arranged.transpose([_FARTHEST_FIRST.index(axis) for axis in MESH_AXES])
     return keras.distribution.DeviceMesh(tuple(shape.values()), MESH_AXES, arranged)
+
+
+def _as_arranged(devices: ArrangedDevices) -> keras.distribution.DeviceMesh:
+    """The user's axes keep their order, since JAX mixes only arrays whose meshes list devices alike."""
+    own = iter(devices.shape)
+    axes = tuple(next(own) if axis in devices.shape else axis for axis in MESH_AXES)
+    sizes = tuple(devices.shape.get(axis, 1) for axis in axes)
+    return keras.distribution.DeviceMesh(sizes, axes, list(devices))
 
 
 def slices_spanned(shape: Mapping[str, int], slices: int) -> MeshShape:

@@ -11,6 +11,8 @@ import keras
 
 from tpu_tune.config.mesh_shape import MESH_AXES
 from tpu_tune.config.parsing import PathLike
+from tpu_tune.config.values import InlineRules
+from tpu_tune.console import spelling
 from tpu_tune.errors import UserError, brief, suggest
 from tpu_tune.sharding import regex_timeout
 from tpu_tune.storage.files import read_yaml, user_path
@@ -36,15 +38,12 @@ class Rules:
     """A shipped layout serves many models, so a rule that one of them does not need is no surprise."""
     unchecked: Mapping[str, tuple[str | None, ...]] = field(default_factory=dict)
     """Axes that suit any model. They replace those of the same rules when there is no model to check."""
+    is_mapping: bool = False
+    """Whether it was written in Python, and not in a YAML file."""
 
     @property
     def named_axes(self) -> set[str]:
         return {axis for axes in self.axes.values() for axis in axes if axis}
-
-    @property
-    def is_mapping(self) -> bool:
-        """Whether it was written in Python, and not in a YAML file."""
-        return self.name == _FROM_PYTHON
 
     @property
     def null(self) -> str:
@@ -89,6 +88,11 @@ def read_rules(layout: LayoutSource) -> Rules:
     """The rules of a shipped layout, a YAML file or a mapping."""
     if isinstance(layout, Mapping):
         return _checked(_FROM_PYTHON, layout, adapt=False)
+    if isinstance(layout, InlineRules):
+        if layout.origin is None and spelling.is_command_line():
+            return _checked("given inline", layout.mapping, adapt=False)
+        rules = _checked(_FROM_PYTHON, layout.mapping, adapt=False)
+        return dataclasses.replace(rules, name=layout.origin or rules.name)
     name = str(layout)
     shipped = {
         p.relative_to(_SHIPPED).with_suffix("").as_posix(): p for p in sorted(_SHIPPED.rglob("*.yaml"))
@@ -139,4 +143,5 @@ def _checked(name: str, rules: Mapping[Any, Any], adapt: bool) -> Rules:
                 f"{where} has the axes {brief(axes)}. Give a list with an entry for each dimension, such as "
                 f"{example}, which splits only the first."
             )
-    return Rules(name, {pattern: tuple(axes) for pattern, axes in rules.items()}, adapt)
+    as_tuples = {pattern: tuple(axes) for pattern, axes in rules.items()}
+    return Rules(name, as_tuples, adapt, is_mapping=name == _FROM_PYTHON)
