@@ -25,6 +25,7 @@ def test_keywords_win_over_the_file(tmp_path):
         ({"steps": 0}, "--steps. It must be at least 1"),
         ({"steps": 1.5}, "whole number"),
         ({"steps": True}, "whole number"),
+        ({"steps": np.True_}, "whole number"),
         ({"steps": 1e30}, "too large"),
         ({"ema": 1}, "It must be below 1"),
         ({"lora_alpha": 0}, "It must be above 0"),
@@ -102,6 +103,11 @@ def test_aliases_of_a_usual_size_work(tmp_path):
     )
     settings = parse(TrainSettings, {}, tmp_path / "run.yaml")
     assert (settings.steps, settings.eval_data) == (3, ("a", "b"))
+
+
+def test_an_empty_list_of_data_weights_is_no_weights(tmp_path):
+    (tmp_path / "run.yaml").write_text("data_weights: []\n")
+    assert not parse(TrainSettings, NEEDED, tmp_path / "run.yaml").data_weights
 
 
 def test_a_huge_value_is_not_echoed():

@@ -1,6 +1,7 @@
 """The types of settings, and how a value of each is read from a flag, a YAML key or a Python keyword."""
 
 import dataclasses
+import numbers
 import os
 import re
 import types
@@ -78,7 +79,8 @@ def _validated(value: Any, kind: Any, fix: str, **constraints: Any) -> Any:
 
 def _number(value: Any, kind: type, **limits: float | None) -> Any:
     fix = "It must be a whole number." if kind is int else "It must be a number."
-    if isinstance(value, bool):  # pydantic would take YAML's `steps: yes` as 1.
+    # pydantic would take YAML's `steps: yes` as 1, and NumPy's booleans too.
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise ValueError(fix)
     number = _validated(value, float, fix, allow_inf_nan=False)  # As a float first, so that 1e3 is whole.
     return _validated(number, kind, fix, **limits)
@@ -120,6 +122,8 @@ def _names(value: Any) -> tuple[str, ...]:
 
 def _shares(value: Any) -> tuple[float, ...]:
     fix = "It must be a list of numbers above 0, such as 0.8,0.2."
+    if isinstance(value, list | tuple) and not value:  # No weights, as a run's config.yaml may say.
+        return ()
     try:
         return tuple(_number(share, float, gt=0) for share in _items(value, fix))
     except ValueError:
