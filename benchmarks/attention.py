@@ -59,8 +59,10 @@ def main():
     for step in range(given.steps):
         lengths = batches.lengths(step)
         orders = (), balance_rows(attention_work(lengths, [None]), size, devices)
-        plain, dealt = (np.asarray(computed_blocks(batches.batch(step, order=o).segments)) for o in orders)
-        busiest.append([blocks.reshape(devices, -1).sum(axis=1).max() for blocks in (plain, dealt)])
+        plain, balanced = (
+            np.asarray(computed_blocks(batches.batch(step, order=order).segments)) for order in orders
+        )
+        busiest.append([blocks.reshape(devices, -1).sum(axis=1).max() for blocks in (plain, balanced)])
         bounds.append(lower_bounds(plain, devices))
         real_rows += [blocks for blocks, row in zip(plain, lengths, strict=True) if len(row)]
     side = seq_len // splash_block(seq_len)
@@ -71,7 +73,7 @@ def main():
         f"{1 - np.mean(real_rows) / causal:.1%}."
     )
     print("| Busiest device | Blocks | Over the bound | Over the bound for equal numbers of rows |")
-    for name, most in zip(("Without dealing", "With dealing"), np.transpose(busiest), strict=True):
+    for name, most in zip(("As packed", "Balanced"), np.transpose(busiest), strict=True):
         free, equal = np.mean(most / np.transpose(bounds), axis=1) - 1
         print(f"| {name} | {most.mean():.1f} | {free:.1%} | {equal:.1%} |")
 

@@ -56,11 +56,11 @@ def main():
     )
     for line in (line for group in groups for line in LINES[group]):
         started = time.perf_counter()
-        lowered, execution = lower(*line, devices)
+        lowered, run_as = lower(*line, devices)
         verdict = compiler.try_compile(lowered.compile)
         seconds = time.perf_counter() - started
         step = f"{price(verdict.hlo, TPU).seconds:.3f}" if verdict.hlo else "does not fit"
-        cells = (*line, execution, f"{verdict.peak_bytes / GIB:.1f}", step, f"{seconds:.0f}")
+        cells = (*line, run_as, f"{verdict.peak_bytes / GIB:.1f}", step, f"{seconds:.0f}")
         print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 

@@ -39,7 +39,7 @@ def compiled(candidate, keep):
 def describe(candidate):
     s = candidate.settings
     job = f"{s.model} {s.method} on {s.tpu}, {s.batch_size}×{s.seq_len}"
-    return f"{job}, {mesh_text(s.mesh)}, {s.microbatch_size} a pass, {s.recompute}"
+    return f"{job}, {mesh_text(s.mesh)}, microbatch {s.microbatch_size}, {s.recompute}"
 
 
 def row(*cells):

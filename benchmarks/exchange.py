@@ -55,14 +55,14 @@ def hidden(given):
 def payload(given):
     """Records Granite's routing of 4 packed rows of 512 tokens, and replays it on 2 hosts of 4 devices."""
     model, batches = granite_batches(given.gsm8k)
-    recorded, plan = [], layer.plan
+    recorded, route = [], layer.route
 
     def recording(experts, x, router, bias, real):
-        routed = plan(experts, x, router, bias, real)
+        routed = route(experts, x, router, bias, real)
         jax.debug.callback(lambda c, r: recorded.append(np.where(r, c, -1)), routed[0], real)
         return routed
 
-    layer.plan, batch = recording, batches.batch(0)
+    layer.route, batch = recording, batches.batch(0)
     run = jax.jit(lambda *arrays: forward.hidden_states(model._model_config, model._execution, *arrays))
     jax.block_until_ready(run(model._params(), batch.tokens, SequenceLayout(batch.positions, batch.segments)))
     jax.effects_barrier()
@@ -79,7 +79,7 @@ def payload(given):
             for n in range(2)
         ]
         reports = [json.loads(host.communicate()[0].splitlines()[-1]) for host in hosts]
-    print(f"MB a block, there and back, in bfloat16; the mean of {len(recorded)} blocks")
+    print(f"MB a layer, there and back, in bfloat16; the mean of {len(recorded)} layers")
     for way in reports[0]:
         crossed, buffers = (sum(report[way][part] for report in reports) / 1e6 for part in (0, 1))
         print(f"{way}: {crossed:.2f} between the hosts; {buffers:.1f} in all devices' padded buffers")
@@ -95,7 +95,7 @@ def host(given):
     jax.distributed.initialize(
         f"127.0.0.1:{given.port}", 2, given.number, cluster_detection_method="deactivate"
     )
-    mesh, blocks, counts = make_mesh({"expert": DEVICES}, jax.devices()).backend_mesh, np.load(given.file), []
+    mesh, layers, counts = make_mesh({"expert": DEVICES}, jax.devices()).backend_mesh, np.load(given.file), []
     hosts = np.array([device.process_index for device in mesh.devices.flat])
 
     def note(groups, to_each, padded=0):
@@ -115,13 +115,13 @@ def host(given):
 
         return run
 
-    def send(x, way, back, rows, own_rows, devices, transport):
+    def send(x, way, back, rows, own_rows, group, transport):
         if transport == "gather":
-            return real_send(x, way, back, rows, own_rows, devices, transport)
+            return real_send(x, way, back, rows, own_rows, group, transport)
         row = x[0].size * x.dtype.itemsize
-        to_each = way.send_sizes.reshape(devices.count, -1).sum(axis=1) * row
-        note(devices.axis_kwargs["axis_index_groups"], to_each, (rows + own_rows) * row)
-        uncounted = _Uncounted(*dataclasses.astuple(devices))
+        to_each = way.send_sizes.reshape(group.count, -1).sum(axis=1) * row
+        note(group.axis_kwargs["axis_index_groups"], to_each, (rows + own_rows) * row)
+        uncounted = _Uncounted(*dataclasses.astuple(group))
         first_column = real_send(x[:, 0, 0], way, back, rows, own_rows, uncounted, "gather")
         return jax.numpy.broadcast_to(first_column[:, None, None], (rows, *x.shape[1:]))
 
@@ -145,9 +145,9 @@ def host(given):
             return jax.lax.pmin((y[:, 0] == (slots >= 0).sum(axis=0)).all().astype("int32"), "expert")
 
         run = jax.jit(on_each_device(returns, mesh, PartitionSpec(None, "expert"), PartitionSpec()))
-        assert all(run(slots) for slots in blocks), "A token did not come back from each of its experts."
+        assert all(run(slots) for slots in layers), "A token did not come back from each of its experts."
         jax.effects_barrier()
-        report[way] = (np.sum(counts, axis=0) / len(blocks)).tolist()
+        report[way] = (np.sum(counts, axis=0) / len(layers)).tolist()
         counts.clear()
     print(json.dumps(report))
 

@@ -29,21 +29,21 @@ def layer(_):
 
     device = find_devices()[0]
     x = np.random.default_rng(0).normal(size=(4, 512, 1024)).astype("float32")
-    blocks = {
+    layers = {
         "keras-hub": Qwen3SparseMoeBlock(1024, 512, num_experts=32, top_k=8, norm_top_k_prob=True),
         "tpu-tune": tpu_tune.MixtureOfExperts(32, 8, 512),
     }
-    for name, block in blocks.items():
-        block.build(x.shape)
+    for name, moe in layers.items():
+        moe.build(x.shape)
 
-        def loss(trainable, x, block=block):
-            outputs, _ = block.stateless_call(trainable, block.non_trainable_variables, x)
+        def loss(trainable, x, moe=moe):
+            outputs, _ = moe.stateless_call(trainable, moe.non_trainable_variables, x)
             return (jax.tree.leaves(outputs)[0] ** 2).sum()
 
         step, seconds = jax.jit(jax.value_and_grad(loss, (0, 1))), []
         for _ in range(4):
             started = time.perf_counter()
-            jax.block_until_ready(step([variable.value for variable in block.trainable_variables], x))
+            jax.block_until_ready(step([variable.value for variable in moe.trainable_variables], x))
             seconds.append(time.perf_counter() - started)
         print(f"{name}: {statistics.median(seconds[1:]):.2f} s on {device.device_kind}")
 

@@ -82,7 +82,7 @@ def measure(name, trained, scored, folder):
         assert weights_of(default) == weights_of(again)
         exported = loss_in_transformers(default, scored)
         nearest = loss_in_transformers(
-            run.export(Path(scratch) / "wide", dtype="float32"), scored, "bfloat16"
+            run.export(Path(scratch) / "float32", dtype="float32"), scored, "bfloat16"
         )
     gain = before - after
     print(

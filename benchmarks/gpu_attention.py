@@ -37,18 +37,18 @@ def main():
     random = np.random.default_rng(0)
     for length in (1024, 4096, 8192):
         rows = TOKENS // length
-        wide = [
+        float32 = [
             jnp.asarray(random.normal(0, 0.3, (rows, heads, length, HEAD_DIM)), jnp.bfloat16).astype("f")
             for heads in (HEADS, KV_HEADS, KV_HEADS)
         ]
-        narrow = [array.astype(jnp.bfloat16) for array in wide]
+        bfloat16 = [array.astype(jnp.bfloat16) for array in float32]
         segments = np.sort(random.integers(0, 4, (rows, length)))
         allowed = jnp.tril(segments[:, :, None] == segments[:, None, :])
         with jax.default_matmul_precision("highest"):
-            exact = jax.jit(functools.partial(both_passes, attention.attend))(wide, allowed)
+            exact = jax.jit(functools.partial(both_passes, attention.attend))(float32, allowed)
         for name, way in WAYS.items():
-            compiled = jax.jit(functools.partial(both_passes, way)).lower(narrow, allowed).compile()
-            run = functools.partial(compiled, narrow, allowed)
+            compiled = jax.jit(functools.partial(both_passes, way)).lower(bfloat16, allowed).compile()
+            run = functools.partial(compiled, bfloat16, allowed)
             error = max(
                 jnp.linalg.norm(ours - theirs) / jnp.linalg.norm(theirs)
                 for ours, theirs in zip(run(), exact, strict=True)

@@ -65,10 +65,10 @@ def _attention(target, window, cap):
     slots = np.arange(tokens)
     segments = np.stack([np.ones(tokens), 1 + slots // (tokens * 3 // 8)]).astype("int32")
     allowed = (segments[:, :, None] == segments[:, None]) & causal(slots, slots, window)
-    execution = {"target": target, "saved_as": "a"}
+    options = {"target": target, "saved_as": "a"}
     return Check(
         f"Splash attention, packed{', with a window and a soft cap' if window else ''}",
-        functools.partial(splash.attention, segments=segments, window=window, cap=cap, **execution),
+        functools.partial(splash.attention, segments=segments, window=window, cap=cap, **options),
         functools.partial(attend, allowed=allowed, cap=cap),
         [(2, heads, tokens, 128) for heads in (4, 2, 2)],
     )
@@ -76,11 +76,11 @@ def _attention(target, window, cap):
 
 def _grouped(target):
     sizes = np.array([300, 0, 13, 199], "int32")
-    execution = Grouping(target, 512)
+    grouping = Grouping(target, 512)
     owner = np.eye(4, dtype="f")[np.repeat(range(4), sizes)]
     return Check(
         "Megablox",
-        lambda x, kernel: grouped_matmul(x, [kernel], Groups(jnp.asarray(sizes)), execution)[0],
+        lambda x, kernel: grouped_matmul(x, [kernel], Groups(jnp.asarray(sizes)), grouping)[0],
         lambda x, kernel: jnp.einsum("tg,ti,gio->to", owner, x, kernel),
         [(512, 256), (4, 256, 384)],
     )
@@ -96,9 +96,9 @@ def _experts(devices, target, way, chunks):
     router = np.eye(256, count, dtype="f")
 
     def ours(x, *kernels):
-        execution = {"activation": "silu", "mesh": mesh, "target": target, "exchange": way, "chunks": chunks}
+        options = {"activation": "silu", "mesh": mesh, "target": target, "exchange": way, "chunks": chunks}
         return mixture(
-            experts, MoeWeights(router, *map(ExpertWeights, kernels)), x + leads.astype(x.dtype), **execution
+            experts, MoeWeights(router, *map(ExpertWeights, kernels)), x + leads.astype(x.dtype), **options
         )[0]
 
     def plain(x, gate, up, down):

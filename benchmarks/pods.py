@@ -49,7 +49,7 @@ def pipeline_ticks(hlo):
 
 
 def stages():
-    """All stages run one program, and only their blocks' windows make them take different branches."""
+    """All stages run one program, and only their layers' windows make them take different branches."""
     for model, more in (("llama3.1_8b", {"mtp_weight": 0.3}), ("gemma3_12b_text", {})):
         first, hlo = first_choice({"model": model, **PIPELINED, **more})
         model_config, pipeline = (

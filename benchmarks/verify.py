@@ -30,7 +30,7 @@ from tpu_tune.sharding.devices import find_devices, find_target, peak_memory
 from tpu_tune.sharding.hardware import GIB
 from tpu_tune.train.jobs import make_job
 
-# Model, the blocks that are kept of it, and settings. Each has 8 rows of 2,048 tokens.
+# Model, the layers that are kept of it, and settings. Each has 8 rows of 2,048 tokens.
 JOBS = {
     "lora": ("llama3.2_1b", None, {}),
     "full": ("llama3.2_1b", None, FULL),

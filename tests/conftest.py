@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 os.environ.update(TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", JAX_PLATFORMS="cpu")
-# Messages then keep their flags, as they are written. tests/test_spelling.py tests what Python callers read.
+# Messages then keep their flags, as written. tests/console/test_spelling.py tests what Python callers read.
 os.environ["TPUTUNE_CALLER"] = "command"
 # kagglehub then talks to a port of this machine, where tests/support/kaggle.py may be listening.
 os.environ["KAGGLE_API_ENVIRONMENT"] = "TEST"

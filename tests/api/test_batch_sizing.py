@@ -16,7 +16,7 @@ from tpu_tune.config.settings import JobSettings, TrainSettings
 from tpu_tune.families import known_config
 from tpu_tune.sharding.hardware import parse_slice
 
-SPEC = dataclasses.replace(known_config("gemma_2b_en"), max_positions=2**17)
+GEMMA = dataclasses.replace(known_config("gemma_2b_en"), max_positions=2**17)
 
 
 def chats(*lengths):
@@ -24,7 +24,7 @@ def chats(*lengths):
     return [{"input_ids": [5] * n, "labels": [-100] + [5] * (n - 1)} for n in lengths]
 
 
-def choose(rows, tpu="v5e-1", held_out=None, model_config=SPEC, **settings):
+def choose(rows, tpu="v5e-1", held_out=None, model_config=GEMMA, **settings):
     corpus = data.corpus(rows)
     given = parse(JobSettings, {"model": "m", **settings})
     s = with_batch_shape(given, model_config, parse_slice(tpu), corpus, held_out and data.corpus(held_out))
@@ -73,7 +73,7 @@ def test_held_out_chats_are_kept_too():
 
 
 def test_examples_beyond_the_positions_are_refused_with_the_flag_that_accepts_that():
-    rows, model_config = chats(60, 3000, 60), dataclasses.replace(SPEC, max_positions=2048)
+    rows, model_config = chats(60, 3000, 60), dataclasses.replace(GEMMA, max_positions=2048)
     with pytest.raises(UserError, match=r"1 of 3 examples \(.*2\).* 3,000 .* give --seq-len 2048 to go on"):
         choose(rows, model_config=model_config)
     assert choose(rows, model_config=model_config, seq_len=2048)[2] == 1

@@ -44,8 +44,8 @@ def reference_logits(folder):
 def test_logits_and_decoding_match_the_reference(mixtral):
     model = tpu_tune.load(mixtral, mesh="expert=4,model=2")
     np.testing.assert_allclose(model(IDS), reference_logits(mixtral), atol=1e-4)
-    bank = runs.weights(model)["decoder_block/experts/ffw_linear/kernel"]
-    assert bank.addressable_shards[0].data.shape == (2, 2, 8, 48)
+    kernels = runs.weights(model)["decoder_block/experts/ffw_linear/kernel"]
+    assert kernels.addressable_shards[0].data.shape == (2, 2, 8, 48)
     (new,) = decoding.complete(
         model._model_config,
         model._execution,

@@ -65,7 +65,7 @@ def test_windows_and_experts_survive_a_split_sequence_and_four_microbatches(ten_
 
 
 @pytest.mark.slow
-def test_each_block_keeps_its_own_window_in_a_pipeline_of_many_microbatches(ten_steps):
+def test_each_layer_keeps_its_own_window_in_a_pipeline_of_many_microbatches(ten_steps):
     more = {"batch_size": 16, "mtp_weight": 0.3, "eval_split": 0.2}
     schedule = {"virtual_stages": 4, "pipeline_microbatches": 4, "microbatch_size": 8}
     run = ten_steps("qwen", "full", "stage=2,fsdp=2,seq=2", **more, **schedule)

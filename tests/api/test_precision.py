@@ -56,9 +56,9 @@ def test_a_quantized_base(tmp_path, id_rows, capsys, monkeypatch, config, kind, 
         learning_rate=1e-3,
     )
     assert ("Moving experts" in capsys.readouterr().err) == ("expert" in mesh)
-    wide = runs.train(by_hand, id_rows, tmp_path / "wide", steps=3, learning_rate=1e-3)
-    np.testing.assert_allclose(runs.losses(run), runs.losses(wide), atol=1e-4)
-    assert tpu_tune.load(run.path, simulate=1).generate("a", max_new_tokens=4) == wide.generate(
+    plain = runs.train(by_hand, id_rows, tmp_path / "plain", steps=3, learning_rate=1e-3)
+    np.testing.assert_allclose(runs.losses(run), runs.losses(plain), atol=1e-4)
+    assert tpu_tune.load(run.path, simulate=1).generate("a", max_new_tokens=4) == plain.generate(
         "a", max_new_tokens=4
     )
     exported = reference.logits(*reference.read_model(run.export(tmp_path / "out")), IDS[0])
@@ -83,12 +83,12 @@ def test_8_bit_matmuls_train_like_full_precision(request, id_rows, tmp_path, cap
         request.getfixturevalue(name),
         {"steps": 8, "method": settings.get("method", "lora"), "learning_rate": 3e-3},
     )
-    narrow = runs.train(model, id_rows, tmp_path / "narrow", **common | settings)
-    wide = runs.train(model, id_rows, tmp_path / "wide", **common)
-    apart = np.abs(np.divide(runs.losses(narrow), runs.losses(wide)) - 1)
+    quantized = runs.train(model, id_rows, tmp_path / "quantized", **common | settings)
+    plain = runs.train(model, id_rows, tmp_path / "plain", **common)
+    apart = np.abs(np.divide(runs.losses(quantized), runs.losses(plain)) - 1)
     assert 1e-5 < apart.mean() < 0.01
     assert apart.max() < worst
-    assert {str(array.dtype) for array in runs.stored_weights(narrow.path).values()} == {"float32"}
+    assert {str(array.dtype) for array in runs.stored_weights(quantized.path).values()} == {"float32"}
     assert "gains nothing on cpu" in capsys.readouterr().err
 
 

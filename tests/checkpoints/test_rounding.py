@@ -27,7 +27,7 @@ def test_every_value_that_the_type_holds_keeps_its_bits(dtype):
     np.testing.assert_array_equal(rounded(bits.view(dtype), dtype).view(np.uint16), bits)
 
 
-def test_the_noise_depends_on_the_name_and_the_block_but_not_on_the_order_in_memory():
+def test_the_noise_depends_on_the_name_and_the_layer_but_not_on_the_order_in_memory():
     values = np.random.default_rng(0).normal(size=(30, 20)).astype(np.float32)
     first, second = rounding.stochastically([values, values], "bfloat16", "a")
     np.testing.assert_array_equal(rounded(np.asfortranarray(values), "bfloat16"), first)

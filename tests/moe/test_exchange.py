@@ -82,8 +82,8 @@ def test_two_levels_in_chunks_inside_a_pipelines_axes(slices):
     experts, mesh = USUAL, mesh_of({"stage": 2, "expert": 4})
 
     def on_a_stage(weights, x, real):
-        execution = {"activation": "silu", "mesh": mesh, "target": CPU, "exchange": "two_level", "chunks": 2}
-        return layer.mixture(experts, weights, x, real, **execution)[0]
+        options = {"activation": "silu", "mesh": mesh, "target": CPU, "exchange": "two_level", "chunks": 2}
+        return layer.mixture(experts, weights, x, real, **options)[0]
 
     rows = PartitionSpec("stage")
     staged = jax.shard_map(

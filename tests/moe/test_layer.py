@@ -75,14 +75,14 @@ def mesh_of(shape):
 
 
 def assert_matches_dense(experts, shape, exchange, chunks=1, target=CPU):
-    execution = {
+    options = {
         "activation": "silu",
         "mesh": mesh_of(shape),
         "target": target,
         "exchange": exchange,
         "chunks": chunks,
     }
-    ours = with_gradients(lambda *a: mixture(experts, *a, **execution)[0])
+    ours = with_gradients(lambda *a: mixture(experts, *a, **options)[0])
     for routing in ("usual", "all pick the same", "one gets none", "padding"):
         given = inputs(experts, routing)
         for got, expected in zip(ours(*given), reference(experts)(*given), strict=True):

@@ -13,13 +13,13 @@ def test_each_group_meets_its_own_matrix_and_spare_rows_are_never_read(megablox)
         random.normal(size=shape).astype("f") for shape in ((200, 24), (4, 24, 16), (200, 16))
     )
     x[174:] = d_y[174:] = np.nan
-    execution = Grouping(SIMULATED_V5E if megablox else CPU, usual_rows=200)
+    grouping = Grouping(SIMULATED_V5E if megablox else CPU, usual_rows=200)
     stack = jax.device_put(random.normal(size=(3, 4, 24, 16)).astype("f"))
 
     @jax.jit
     def run(x, matrices):
         ys, backward = jax.vjp(
-            lambda x, m: grouped_matmul(x, [m, stack], Groups(sizes, 1), execution), x, matrices
+            lambda x, m: grouped_matmul(x, [m, stack], Groups(sizes, 1), grouping), x, matrices
         )
         return *ys, *backward([d_y, d_y])
 

@@ -62,12 +62,12 @@ def test_each_product_has_the_recipes_tiles(way):
         rounded(d_y, 1, tile) @ rounded(kernel, block, tile).T,
         rounded(x, tile, 1).T @ rounded(d_y, tile, 1),
     )
-    execution = Grouping(CPU, 200, quantization=way)
+    grouping = Grouping(CPU, 200, quantization=way)
 
     @jax.jit
     def grouped_products(x, kernel, d_y):
         y, backward = jax.vjp(
-            lambda x, k: grouped_matmul(x, [k[None]], Groups(jnp.array([200])), execution)[0], x, kernel
+            lambda x, k: grouped_matmul(x, [k[None]], Groups(jnp.array([200])), grouping)[0], x, kernel
         )
         return y, *backward(d_y)
 

@@ -149,10 +149,10 @@ def test_8_bit_operands_travel_and_reach_the_matrix_unit(tmp_path, case, kind, g
         recompute="projections",
     )
     assert re.search(rf"= {kind}\[3072,6144\]\S* all-gather", hlo)
-    wide, _ = plan_and_hlo(
+    plain, _ = plan_and_hlo(
         tmp_path, **COMPILED[case.partition("-")[0]], seq_len=2048, recompute="projections"
     )
-    assert wide.step_seconds > gain * plan.step_seconds
+    assert plain.step_seconds > gain * plan.step_seconds
 
 
 @pytest.mark.slow

@@ -69,8 +69,8 @@ def array(shape, *axes):
     return jax.ShapeDtypeStruct(shape, "bfloat16", sharding=NamedSharding(mesh, PartitionSpec(*axes)))
 
 def loss(weights, x):
-    how = {"mesh": mesh, "target": target, "exchange": way, "chunks": chunks}
-    y, _ = mixture(Experts(32, 2), weights, x, activation="silu", **how)
+    options = {"mesh": mesh, "target": target, "exchange": way, "chunks": chunks}
+    y, _ = mixture(Experts(32, 2), weights, x, activation="silu", **options)
     return (y**2).sum()
 
 weights = MoeWeights(array((width, 32)), *[ExpertWeights(array((32, width, width), "expert"))] * 3)

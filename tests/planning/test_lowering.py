@@ -139,7 +139,7 @@ def test_dense_jobs(m, settings, choice, loops):
 @pytest.mark.parametrize(
     ("tpu", "matmul", "operands"), [("v5e-8", "int8", "i8"), ("v7x-8", "fp8", "f8E4M3FN")]
 )
-def test_every_kernel_of_a_block_meets_8_bit_operands(tpu, matmul, operands):
+def test_every_kernel_of_a_layer_meets_8_bit_operands(tpu, matmul, operands):
     fixed = ("fsdp=8", 8, "projections")
     chosen, work = lowered(case(GEMMA.name, tpu, 2048, 8, *fixed, matmul=matmul, matmul_tile=65536, **QV))
     kernels = 4 * 3072 * 4096 + 3 * 3072 * 24_576
@@ -201,9 +201,9 @@ def test_every_generation_lowers_a_step_with_all_its_kernels(tpu, slices, exchan
     config = models.MIXTRAL | {"hidden_size": 256, "head_dim": 128, "intermediate_size": 256}
     model_config = recognize(config, "mixtral")[1].with_experts(Experts(8, 4))
     devices = parse_slice(tpu, slices).all_devices
-    execution = {"slices": slices, "exchange": exchange, "exchange_chunks": 1}
+    options = {"slices": slices, "exchange": exchange, "exchange_chunks": 1}
     chosen, work = lowered(
-        case("m", tpu, 256, 8, f"expert={devices}", 8, "ffw", **execution, **FULL), model_config
+        case("m", tpu, 256, 8, f"expert={devices}", 8, "ffw", **options, **FULL), model_config
     )
     assert work.kernels == kernels_by_hand(2, chosen, grouped=FROZEN_EXPERTS + 3)
     assert exchange == "two_level" or work.collectives["ragged_all_to_all"] == 2 * 5

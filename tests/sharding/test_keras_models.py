@@ -101,16 +101,16 @@ def test_an_adapting_layout_is_fitted_to_the_model(mesh, tmp_path, capsys):
     assert "replicated, so that every device holds all of it: up/kernel" in notes
 
 
-def test_three_dimensional_banks_are_sharded(mesh):
-    def bank():
+def test_three_dimensional_expert_weights_are_sharded(mesh):
+    def experts():
         layer = keras.layers.EinsumDense("bh,ehf->bef", (8, 32), name="experts")
         layer.build((1, 16))
         return layer
 
     with keras.distribution.ModelParallel(
-        layout_map=tpu_tune.layout_map(mesh, {".*kernel": ["model", None, None]}, bank)
+        layout_map=tpu_tune.layout_map(mesh, {".*kernel": ["model", None, None]}, experts)
     ).scope():
-        assert shards(bank().weights) == {"experts/kernel": (2, 16, 32)}
+        assert shards(experts().weights) == {"experts/kernel": (2, 16, 32)}
 
 
 def test_a_shipped_layout_by_name(mesh):

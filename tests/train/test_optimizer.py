@@ -60,6 +60,6 @@ def test_bfloat16_moments_keep_learning():
         return jax.lax.scan(step, state, 3 * inputs[0] + inputs)[1].reshape(6, 100).mean(axis=1)
 
     classes = np.arange(16)
-    wide, narrow = losses("float32"), losses("bfloat16")
-    assert (narrow[1:] < 0.6 * narrow[:-1]).all()
-    assert (narrow[1:] < wide[:-1]).all(), "more than 100 steps behind float32 moments"
+    float32, bfloat16 = losses("float32"), losses("bfloat16")
+    assert (bfloat16[1:] < 0.6 * bfloat16[:-1]).all()
+    assert (bfloat16[1:] < float32[:-1]).all(), "more than 100 steps behind float32 moments"

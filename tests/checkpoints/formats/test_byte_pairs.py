@@ -81,7 +81,7 @@ def test_a_hugging_face_export_has_them_too(tmp_path, case, original):
     assert exported(TEXTS, add_special_tokens=False).input_ids == [original().encode(t).ids for t in TEXTS]
 
 
-def test_qwens_thoughts_are_trained_with_their_tags_as_tokens(tmp_path):
+def test_qwens_reasoning_is_trained_with_its_tags_as_tokens(tmp_path):
     ours = as_preset(tmp_path / "qwen3_small", "qwen3", qwen())
     labels = data.encode_chat(ours, data.turns("Who?", "<think>so</think>Me."))[1]
     assert qwen().token_to_id("<think>") in labels

@@ -45,7 +45,7 @@ def shards(tmp_path, monkeypatch):
     for name, content in files.items():
         (folder / name).write_bytes(content)
     monkeypatch.setattr(kagglehub.clients, "CHUNK_SIZE", 1024)
-    monkeypatch.setattr(downloads, "_PAUSE_SECONDS", 0, raising=False)
+    monkeypatch.setattr(downloads, "_PAUSE_SECONDS", 0)
     return folder
 
 
