@@ -96,9 +96,8 @@ class Decoder(keras.Model):
             asked = [from_python(prompts, "The prompt", template)]
         else:
             asked = [from_python(value, f"prompts[{n}]", template) for n, value in enumerate(prompts)]
-        completions = Generation(self._model_config, self._execution, params, tokenizer, asked, sampling).run(
-            params
-        )
+        generation = Generation(self._model_config, self._execution, params, tokenizer, asked, sampling)
+        completions = generation.run(params)
         return completions[0] if is_single else completions
 
     def _params(self) -> Params:

@@ -15,8 +15,7 @@ from tpu_tune.checkpoints.merging import read_merged, read_rounded
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.model import lora, multi_token
 from tpu_tune.model.config import ModelConfig
-from tpu_tune.model.layers.moe import ROUTER_BIAS
-from tpu_tune.model.weight import Weight
+from tpu_tune.model.weight import Role, Weight
 from tpu_tune.model.weight_table import weights
 from tpu_tune.ops.quantized import SCALES, LazyQuantized
 
@@ -68,7 +67,7 @@ def _read_or_initialize(
         return [multi_token.initial_weight(model_config, weight, seed)]
     if weight.is_adapter and not stored.adapters:
         return lora.initial_adapter(weight, seed)
-    if weight.path == ROUTER_BIAS and ROUTER_BIAS not in weights(stored.model_config):
+    if weight.role is Role.ROUTER_BIAS and weight.path not in weights(stored.model_config):
         return np.zeros(weight.array_shape)
     if model_config.lora:
         return read_rounded(stored, weight, dtype)

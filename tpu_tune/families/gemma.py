@@ -10,12 +10,7 @@ from typing import Any
 from tpu_tune.families.common import hf, preset
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family, HfIds
-from tpu_tune.families.common.layers import (
-    attention_of,
-    local_and_global,
-    mlp_of,
-    window_of,
-)
+from tpu_tune.families.common.layers import attention_of, local_and_global, mlp_of, window_of
 from tpu_tune.families.common.tokenizer_class import TokenizerClass
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.attention import Attention

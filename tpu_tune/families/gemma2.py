@@ -11,11 +11,7 @@ from tpu_tune.families import gemma
 from tpu_tune.families.common import hf
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family, HfIds
-from tpu_tune.families.common.layers import (
-    attention_of,
-    local_and_global,
-    window_of,
-)
+from tpu_tune.families.common.layers import attention_of, local_and_global, window_of
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.attention import Attention
 from tpu_tune.model.layers.decoder_layer import LayerConfig

@@ -6,10 +6,7 @@ from typing import Any
 from tpu_tune.families.common import hf
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family
-from tpu_tune.families.common.layers import (
-    attention_of,
-    mlp_of,
-)
+from tpu_tune.families.common.layers import attention_of, mlp_of
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.attention import Attention
 from tpu_tune.model.layers.decoder_layer import LayerConfig

@@ -7,9 +7,7 @@ from tpu_tune.families import llama
 from tpu_tune.families.common import hf
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family
-from tpu_tune.families.common.layers import (
-    attention_of,
-)
+from tpu_tune.families.common.layers import attention_of
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.decoder_layer import LayerConfig
 from tpu_tune.model.layers.mlp import Mlp

@@ -6,11 +6,7 @@ from typing import Any
 from tpu_tune.families.common import hf, preset
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family, HfIds
-from tpu_tune.families.common.layers import (
-    attention_of,
-    mlp_of,
-    rope_of,
-)
+from tpu_tune.families.common.layers import attention_of, mlp_of, rope_of
 from tpu_tune.families.common.tokenizer_class import BpeRules, TokenizerClass, word_pattern
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.attention import Attention

@@ -7,10 +7,7 @@ from tpu_tune.families import mistral
 from tpu_tune.families.common import hf, preset
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family, HfIds
-from tpu_tune.families.common.layers import (
-    as_experts,
-    moe_of,
-)
+from tpu_tune.families.common.layers import as_experts, moe_of
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.attention import Attention
 from tpu_tune.model.layers.decoder_layer import LayerConfig

@@ -8,10 +8,7 @@ from tpu_tune.families import qwen2, qwen3
 from tpu_tune.families.common import hf, preset
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family
-from tpu_tune.families.common.layers import (
-    attention_of,
-    moe_of,
-)
+from tpu_tune.families.common.layers import attention_of, moe_of
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.attention import Attention
 from tpu_tune.model.layers.decoder_layer import LayerConfig

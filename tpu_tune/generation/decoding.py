@@ -44,12 +44,12 @@ def complete(
     rows = rows_at_once(len(prompts), sampling)
     by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
     completions: dict[int, list[int]] = {}
-    with ProgressBar(len(prompts)) if len(prompts) > rows else contextlib.nullcontext() as meter:
+    with ProgressBar(len(prompts)) if len(prompts) > rows else contextlib.nullcontext() as bar:
         for first in range(0, len(prompts), rows):
             group = {index: prompts[index] for index in by_length[first : first + rows]}
             completions |= _complete_batch(config, execution, params, group, rows, stop_ids, sampling)
-            if meter:
-                meter.show(len(completions), f"{len(completions):,} of {len(prompts):,} prompts")
+            if bar:
+                bar.show(len(completions), f"{len(completions):,} of {len(prompts):,} prompts")
     return [completions[index] for index in range(len(prompts))]
 
 
@@ -205,6 +205,5 @@ def _generate(
         write_token,
         (prompt_end, tokens, jnp.zeros(rows, jnp.int32), limits == 0, read),
     )
-    return constrain(tokens, execution.mesh, None, None), constrain(
-        lengths, execution.mesh, None
-    )  # For every host.
+    # Replicated, so that every host can read them.
+    return constrain(tokens, execution.mesh, None, None), constrain(lengths, execution.mesh, None)

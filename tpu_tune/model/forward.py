@@ -143,15 +143,16 @@ def _stacks(
             infos[path] = StackInfo(weight.name, weight.layers)
             infos[path + SCALES] = StackInfo(weight.name + SCALES, weight.layers)
     frozen = {path: array for path, array in params.items() if path in infos}
-    whole = {path: frozen.pop(path) for path in _kernels_in_place(config, execution, params) if in_place}
+    read_in_place = _kernels_in_place(config, execution, params) if in_place else []
+    whole = {path: frozen.pop(path) for path in read_in_place}
     trained = {path: frozen.pop(path) for path in trained_paths(config) if path in frozen}
 
     every_layer = tuple(range(len(config.layers)))
     order = execution.stack_order(len(every_layer))
     for name, array in layer_inputs.items():
         infos[name] = StackInfo(name, every_layer)
-        takes_gradient = jnp.issubdtype(array.dtype, jnp.floating)
-        (trained if takes_gradient else frozen)[name] = array[order] if execution.pipeline else array
+        group = trained if jnp.issubdtype(array.dtype, jnp.floating) else frozen
+        group[name] = array[order] if execution.pipeline else array
     for index, kind in enumerate(patterns.layer_kinds(config)):
         if len(kind.variants) > 1:
             variants = np.array([kind.variants.index(config.layers[n].mixer) for n in kind.layers], np.int32)
@@ -168,7 +169,8 @@ def _stacks(
 def _kernels_in_place(config: ModelConfig, execution: Execution, params: Params) -> list[str]:
     """The experts' kernels, if every device holds its part of them just as the grouped matmul takes it."""
     mesh = execution.mesh.shape
-    is_gathered = axis_size(mesh, WEIGHT_AXES) > (execution.pipeline.stages if execution.pipeline else 1)
+    stage_count = execution.pipeline.stages if execution.pipeline else 1
+    is_gathered = axis_size(mesh, WEIGHT_AXES) > stage_count
     if not config.moe or is_gathered or execution.quantization or config.moe.width % mesh["model"]:
         return []
     kernels = [path for path, w in weights(config).items() if w.per_expert and w.role is Role.PROJECTION]

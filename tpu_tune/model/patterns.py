@@ -72,10 +72,12 @@ def find_pattern(kinds: Sequence[int]) -> Pattern:
     """
     if not kinds:
         return ()
-    options = [(length, _repeats(kinds, length)) for length in range(1, len(kinds) // 2 + 1)]
-    length, count = max(((n, c) for n, c in options if c > 1), key=lambda o: o[0] * o[1], default=(1, 1))
-    first = Repeat(count, find_pattern(kinds[:length])) if count > 1 else kinds[0]
-    return (first, *find_pattern(kinds[length * count :]))
+    repeating = [length for length in range(1, len(kinds) // 2 + 1) if _repeats(kinds, length) > 1]
+    if not repeating:
+        return (kinds[0], *find_pattern(kinds[1:]))
+    length = max(repeating, key=lambda length: length * _repeats(kinds, length))
+    count = _repeats(kinds, length)
+    return (Repeat(count, find_pattern(kinds[:length])), *find_pattern(kinds[length * count :]))
 
 
 def layer_count(pattern: Pattern) -> int:

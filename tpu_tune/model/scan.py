@@ -57,7 +57,7 @@ class LayerLoops:
     ) -> None:
         """Without an `execution` there is no gradient checkpointing, as in decoding."""
         self._kinds, self._programs, self._stacks, self._infos = kinds, programs, stacks, infos
-        self._checkpointed = execution.checkpointed if execution else lambda run_layer, _=True: run_layer
+        self._execution = execution
         self._sources = jax.lax.stop_gradient(stacks.trained)
         self._indexed_layer = functools.cache(self._make_indexed_layer)
 
@@ -91,8 +91,10 @@ class LayerLoops:
                 state, balance = self._indexed_layer(item, is_scanned)(state, jnp.int32(first))
                 balances.append(jax.tree.map(lambda part: part[None], balance))
             first += layer_count((item,))
-        present = [balance for balance in balances if balance]
-        return state, jax.tree.map(lambda *parts: jnp.concatenate(parts), *present) if present else None
+        present = [balance for balance in balances if balance is not None]
+        if not present:
+            return state, None
+        return state, jax.tree.map(lambda *parts: jnp.concatenate(parts), *present)
 
     def _make_indexed_layer(self, kind: int, is_scanned: bool) -> Callable[..., Any]:
         def own(stacks: Params) -> dict[str, jax.Array]:
@@ -112,6 +114,9 @@ class LayerLoops:
 
         # Around the slicing too, or every layer would save a copy of its weights.
         return self._checkpointed(one_layer, is_scanned)
+
+    def _checkpointed(self, run_layer: Callable[..., Any], is_scanned: bool = True) -> Callable[..., Any]:
+        return self._execution.checkpointed(run_layer, is_scanned) if self._execution else run_layer
 
     def _by_name(self, params: Params) -> Params:
         return {self._infos[path].name: array for path, array in params.items()}

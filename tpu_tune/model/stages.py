@@ -82,7 +82,8 @@ def _on_a_stage(
         # Microbatches go in groups of one for each stage, so the first is back just when the last has left.
         arrived, states, sinks = carry
         turn = jnp.clip(time - stage, 0, pipeline.busy_ticks - 1)
-        repeat, microbatch = turn // stages % repeats, turn // (stages * repeats) * stages + turn % stages
+        repeat = turn // stages % repeats
+        microbatch = turn // (stages * repeats) * stages + turn % stages
         own_segments = jnp.where(turn == time - stage, segments[microbatch], 0)  # An idle tick is padding.
         loops = make_loops(stacks, SequenceLayout(positions[microbatch], own_segments))
 
@@ -98,7 +99,9 @@ def _on_a_stage(
     with jax.named_scope("pipeline"):  # For whoever reads the HLO.
         (_, states, _), (balances, repeat) = jax.lax.scan(tick, start, jnp.arange(pipeline.ticks))
     y = _between_stages(jax.lax.psum_scatter, mesh, jnp.where(stage == stages - 1, states, 0))
-    return y, balances and _summed(balances, repeats, repeat)
+    if balances is None:
+        return y, None
+    return y, _summed(balances, repeats, repeat)
 
 
 def _microbatch_axes(a: jax.Array) -> tuple[Axes, ...]:
@@ -108,8 +111,8 @@ def _microbatch_axes(a: jax.Array) -> tuple[Axes, ...]:
 
 def _between_stages(collective: Callable[..., jax.Array], mesh: Mesh, a: jax.Array) -> jax.Array:
     """On each device's own part. Left to itself, XLA would first gather the array over the other axes."""
-    config = fitting_spec(mesh, a.shape, None, *_microbatch_axes(a))
-    return on_each_device(lambda own: collective(own, AXIS, tiled=True), mesh, config, config)(a)
+    spec = fitting_spec(mesh, a.shape, None, *_microbatch_axes(a))
+    return on_each_device(lambda own: collective(own, AXIS, tiled=True), mesh, spec, spec)(a)
 
 
 def _summed(balances: RouterStats, repeats: int, repeat: jax.Array) -> RouterStats:

@@ -31,8 +31,10 @@ def meshes(tpu: Slice, most_row_shards: int, model_config: ModelConfig, seq_len:
     heads = min(attention.heads for attention in model_config.attentions)
     for shards in reversed(divisors(most_row_shards)):
         rest = tpu.all_devices // shards
-        has_room = tpu.is_tpu and rest <= heads
-        for seq in divisors(math.gcd(rest, math.gcd(seq_len, seq_len // LANES or 1)) if has_room else 1):
+        most_seq = 1
+        if tpu.is_tpu and rest <= heads:
+            most_seq = math.gcd(rest, seq_len, seq_len // LANES or 1)
+        for seq in divisors(most_seq):
             for stage in divisors(math.gcd(shards, most_stages)):
                 for expert in reversed(divisors(math.gcd(shards // stage, experts))):
                     for batch in divisors(shards // (stage * expert)):
@@ -137,10 +139,10 @@ def exchanges(
     slices = slices_spanned(mesh, tpu.count)["expert"]
     if way == "two_level" and tpu.is_tpu and slices == 1:  # Elsewhere, only the devices themselves can tell.
         spanning = {"expert": devices, "model": tpu.all_devices // devices}
+        fix = f"give --mesh {mesh_text(spanning)}" if tpu.count > 1 else "take several slices"
         raise UserError(
-            f"--exchange two_level needs an expert axis that runs over more than one slice, and that of "
-            f"{mesh_text(mesh)} lies within one. Leave --exchange out, or "
-            + (f"give --mesh {mesh_text(spanning)}." if tpu.count > 1 else "take several slices.")
+            "--exchange two_level needs an expert axis that runs over more than one slice, and that of "
+            f"{mesh_text(mesh)} lies within one. Leave --exchange out, or {fix}."
         )
     is_refused = has_kernels(kind) and tpu.is_tpu and not has_ragged_exchange(kind, tpu.devices)
     if way == "all_to_all" and is_refused:
@@ -151,8 +153,10 @@ def exchanges(
     ways = [way or choose_exchange(kind, tpu.devices, top_k, devices)]
     if not way and slices > 1:
         ways = ["two_level", "gather"] if is_refused else ["two_level", "gather", "all_to_all"]
-    return [
-        (each, count)
-        for each in ways
-        for count in ([chunks] if chunks else _CHUNKS if can_hide(tpu, each, devices, slices) else [1])
-    ]
+    if chunks:
+        return [(each, chunks) for each in ways]
+    found = []
+    for each in ways:
+        counts = _CHUNKS if can_hide(tpu, each, devices, slices) else (1,)
+        found += [(each, count) for count in counts]
+    return found

@@ -8,8 +8,6 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tpu_tune.model.stages import AXIS
-from tpu_tune.model.weight_table import weights
-from tpu_tune.ops.quantized import SCALES
 from tpu_tune.sharding.mesh import ring_take
 from tpu_tune.train.step import Job
 
@@ -27,10 +25,10 @@ def to_model_order(job: Job, arrays: Arrays) -> Arrays:
 
 def _reordered(job: Job, arrays: Any, order: Callable[[int], np.ndarray]) -> Any:
     """`order` gives, for a stack of so many rows, the old row for each new one."""
-    stacks = {path for path, weight in weights(job.model_config).items() if weight.stacked}
+    stacks = {placement.variable.path for placement in job.layout.placements if placement.variable.stacked}
 
     def reordered(keys: Any, array: jax.Array) -> jax.Array:
-        if getattr(keys[-1], "key", "").removesuffix(SCALES) not in stacks:
+        if getattr(keys[-1], "key", None) not in stacks:
             return array
         sharding = array.sharding
         on_devices = sharding.with_memory_kind("device")  # An average of the weights is in host memory.

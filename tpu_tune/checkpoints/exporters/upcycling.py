@@ -56,10 +56,13 @@ def with_experts(source: Source, read: ReadWeight, experts: Experts, seed: int) 
     family, config = families.describe(model_config, ("mixtral", "granitemoe", "qwen3_moe"))
     config |= {name: value for name, value in source.as_hf()[1].items() if name in _KEPT_CONFIG_FIELDS}
 
+    originals = weights(dense)
+    projections = {weight.lora_target: weight for weight in originals.values() if weight.lora_target}
+
     def read_upcycled(weight: Weight) -> Iterable[np.ndarray]:
         if weight.path == ROUTER:
             return np.random.default_rng(seed).normal(0, 0.02, weight.array_shape)
-        arrays = read(weights(dense)[weight.path.replace("/experts/", "/")])
+        arrays = read(projections[weight.lora_target] if weight.lora_target else originals[weight.path])
         if weight.role is Role.SCALE:
             return (np.asarray(array, np.float32) + dense.norm.offset for array in arrays)
         return (np.broadcast_to(array, weight.shape) for array in arrays)

@@ -13,6 +13,7 @@ import numpy as np
 from tpu_tune.families.common.hf import HfFamily, torch_groups
 from tpu_tune.families.common.stored_tensors import StoredTensor
 from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.layers.mlp import DOWN
 from tpu_tune.model.weight import Weight
 from tpu_tune.model.weight_table import weights
 
@@ -74,7 +75,7 @@ def modules(family: HfFamily, model_config: ModelConfig) -> list[PeftModule]:
         if weight.lora_target:
             name = family.module(weight)
             if weight.per_expert:
-                parameter = "down_proj" if weight.lora_target == "ffw_linear" else "gate_up_proj"
+                parameter = "down_proj" if weight.lora_target == DOWN else "gate_up_proj"
                 name = f"model.layers.{{}}.{family.experts_module}.{parameter}"
             kernels.setdefault((name.replace(*family.loaded_as, 1), weight.layers), []).append(weight)
     return [PeftModule(name, tuple(parts)) for (name, _), parts in kernels.items()]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tpu_tune.families.common.config_reader import ConfigReader
-from tpu_tune.families.common.layers import attention_of, attentions, linear_rope, mlp_of, moe_of, rope_of
+from tpu_tune.families.common.layers import attention_of, linear_rope, mlp_of, moe_of, rope_of
 from tpu_tune.families.common.stored_tensors import DimGroups, StoredTensor, is_bias, stored_tensors
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.attention import Attention
@@ -223,7 +223,7 @@ def write_experts(model: ModelConfig, count_field: str = "num_local_experts") ->
 
 
 def write_layer_types(model: ModelConfig) -> list[str]:
-    return [LOCAL if attention.window else GLOBAL for attention in attentions(model)]
+    return [LOCAL if attention.window else GLOBAL for attention in model.attentions]
 
 
 def write_rope(rope: Rope) -> dict[str, Any]:
@@ -242,7 +242,7 @@ def with_rope_theta(config: dict[str, Any], model: ModelConfig) -> dict[str, Any
 
     That spelling has one rotation, so a model with several stays as it is.
     """
-    ropes = {attention.rope for attention in attentions(model)}
+    ropes = {attention.rope for attention in model.attentions}
     if not config.get("rope_parameters") or len(ropes) > 1:
         return config
     return config | {name: value for name, value in write_rope(rope_of(model)).items() if value}

@@ -31,19 +31,15 @@ def local_and_global(
     return [local if flag else attention for flag in is_local]
 
 
-def attentions(model: ModelConfig) -> list[Attention]:
-    return [layer.mixer for layer in model.layers if isinstance(layer.mixer, Attention)]
-
-
 def attention_of(model: ModelConfig) -> Attention:
     """That of a global layer, if the model has one."""
-    every = attentions(model)
+    every = model.attentions
     return next((attention for attention in every if not attention.window), every[0])
 
 
 def local_attention_of(model: ModelConfig) -> Attention:
     """That of a layer with a sliding window, if the model has one."""
-    every = attentions(model)
+    every = model.attentions
     return next((attention for attention in every if attention.window), every[0])
 
 

@@ -125,16 +125,22 @@ class Attention(Mixer):
             rotations = [
                 jax.tree.map(lambda *each: jax.lax.select_n(layer.params[VARIANT], *each), *rotations)
             ]
-        parts = []
-        for name, scale in (("query", self.scale or self.head_dim**-0.5), ("key", 1.0), ("value", None)):
-            y = layer.project(f"attention/{name}", x)
-            if self.query_key_norm:  # A norm's gradient needs its input, so that is saved and not its result.
-                y = checkpoint_name(y, "qkv")
-            if scale is not None:
-                y = layer.normalize(f"attention/{name}_norm", y) if self.query_key_norm else y
-                y = rotations[0](y, scale) if rotations else y * scale
-            parts.append(y if self.query_key_norm else checkpoint_name(y, "qkv"))
-        return parts
+
+        def rotated(y: jax.Array, scale: float) -> jax.Array:
+            return rotations[0](y, scale) if rotations else y * scale
+
+        def query_or_key(module: str, scale: float) -> jax.Array:
+            y = layer.project(module, x)
+            if not self.query_key_norm:
+                return checkpoint_name(rotated(y, scale), "qkv")
+            # A norm's gradient needs its input, so that is saved and not its result.
+            return rotated(layer.normalize(f"{module}_norm", checkpoint_name(y, "qkv")), scale)
+
+        return [
+            query_or_key("attention/query", self.scale or self.head_dim**-0.5),
+            query_or_key("attention/key", 1.0),
+            checkpoint_name(layer.project("attention/value", x), "qkv"),
+        ]
 
     def cache_arrays(self, rows: int, slots: int, dtype: str) -> dict[str, CacheArray]:
         array = CacheArray((rows, self.kv_heads, slots, self.head_dim), dtype, _CACHE_AXES)
@@ -175,7 +181,7 @@ class Attention(Mixer):
     def _kernel_seconds(self, device: DeviceShare, heads: int, is_fused: bool) -> float:
         chip, tokens, runs_twice = device.tpu.chip, device.seq_len, device.recomputes("attention")
         if not is_fused:  # Two matmuls forward and four backward, and the scores again unless they are saved.
-            matmuls = 6 + device.recomputes("others") + runs_twice
+            matmuls = 6 + [device.recomputes("others"), runs_twice].count(True)
             return matmuls * heads * costs.matmul_seconds(chip, tokens, tokens, self.head_dim, device.width)
         matmuls = sum(costs.SPLASH_MATMULS.values()) + (costs.SPLASH_MATMULS["fwd"] if runs_twice else 0)
         block = tuning.splash_block(tokens)

@@ -143,18 +143,21 @@ class Moe(Sublayer):
                 tpu.chip, rows, own_experts, int(inputs), int(outputs), device.width
             )
 
+        products = 2 if device.lora else 3  # The result, the input's gradient, and a trained kernel's.
         work, trained = 0.0, 0.0
         for m in matmuls:
-            work += seconds(m.inputs, m.outputs) * ((2 if device.lora else 3) + m.is_recomputed)
+            reruns = 1 if m.is_recomputed else 0
+            work += seconds(m.inputs, m.outputs) * (products + reruns)
             if m.rank:
-                work += (seconds(m.inputs, m.rank) + seconds(m.rank, m.outputs)) * (3 + m.is_recomputed / 2)
-            trained += own_experts * (
-                m.rank * (m.inputs + m.outputs) if device.lora else m.inputs * m.outputs
-            )
+                work += (seconds(m.inputs, m.rank) + seconds(m.rank, m.outputs)) * (3 + reruns / 2)
+            trained_in_one = m.rank * (m.inputs + m.outputs) if device.lora else m.inputs * m.outputs
+            trained += own_experts * trained_in_one
 
         size = device.tokens * device.hidden * device.width
-        each = exchange_costs.exchange_seconds(tpu, device.exchange, size / chunks, top_k, devices, slices)
-        links, copies = each[0] * chunks, each[1] * chunks
+        chunk_links, chunk_copies = exchange_costs.exchange_seconds(
+            tpu, device.exchange, size / chunks, top_k, devices, slices
+        )
+        links, copies = chunk_links * chunks, chunk_copies * chunks
         hidden_share = 0.0
         if chunks > 1 and exchange_costs.can_hide(tpu, device.exchange, devices, slices):
             forward = sum(seconds(m.inputs, m.outputs) for m in matmuls)

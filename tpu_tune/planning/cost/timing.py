@@ -62,7 +62,8 @@ def _layer_matmul_seconds(w: Workload) -> float:
         if matmul.experts:
             return 0
         once = costs.matmul_seconds(w.tpu.chip, matmul.rows, matmul.inputs, matmul.outputs, w.width)
-        return once * (_products(w) + matmul.is_recomputed)
+        reruns = 1 if matmul.is_recomputed else 0
+        return once * (_products(w) + reruns)
 
     return w.per_layer_matmuls(seconds)
 
@@ -71,7 +72,9 @@ def _streamed_bytes(w: Workload) -> float:
     """HBM traffic outside the shadow of a matmul. Each factor counts the trips that a kind of array makes."""
 
     def adapter_bytes(matmul: Matmul) -> float:
-        trips = 2.5 * (4 / 3 if matmul.is_recomputed else 1) if matmul.rank else 0
+        if not matmul.rank:
+            return 0
+        trips = 2.5 * (4 / 3 if matmul.is_recomputed else 1)
         return trips * matmul.rows * (matmul.inputs + matmul.outputs) * w.width
 
     activations = w.per_layer(lambda part: part.streamed_bytes) + w.per_layer_matmuls(adapter_bytes)
@@ -88,15 +91,16 @@ def _streamed_bytes(w: Workload) -> float:
 
 def _quantization_bytes(w: Workload) -> float:
     """For a microbatch: dequantizing kernels, and finding and applying the scales of 8-bit matmuls."""
-    uses, stored = 3 if w.device.recomputes("qkv") else 2, w.parameters.layers
-    values = 0.0
+    uses = 3 if w.device.recomputes("qkv") else 2
+    stored, values = w.parameters.layers, 0.0
     if w.model.quantize:
         is_gathered_first = w.parameters.gathered and not w.matmul
-        values += (
-            _DEQUANTIZING_TRIPS * uses * (w.layers * w.parameters.gathered if is_gathered_first else stored)
-        )
+        dequantized = w.layers * w.parameters.gathered if is_gathered_first else stored
+        values += _DEQUANTIZING_TRIPS * uses * dequantized
     if w.matmul:
         activations = w.layers * w.per_layer_matmuls(lambda m: m.rows * (m.inputs + m.outputs))
-        trips = (_NATIVE_TRIPS if w.is_native else _QUANTIZING_TRIPS) * (2 if w.is_full_tuning else 1)
+        trips = _NATIVE_TRIPS if w.is_native else _QUANTIZING_TRIPS
+        if w.is_full_tuning:
+            trips *= 2
         values += _QUANTIZING_TRIPS * uses * stored + trips * activations
     return values * w.width

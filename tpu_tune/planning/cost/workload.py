@@ -15,7 +15,6 @@ from tpu_tune.model.layers.decoder_layer import LayerConfig
 from tpu_tune.model.pipeline import Pipeline
 from tpu_tune.model.weight_table import trained_paths, weights
 from tpu_tune.ops import tuning
-from tpu_tune.ops.quantized import SCALES
 from tpu_tune.sharding.hardware import Slice
 from tpu_tune.sharding.layout import Layout
 from tpu_tune.sharding.mesh import GATHERED_AXES, axis_names, axis_size, row_shards, slices_spanned
@@ -44,9 +43,9 @@ class ParameterCounts:
         counts, mesh = cls(), layout.mesh_shape
         table, trained = weights(model_config), set(trained_paths(model_config))
         for placement in layout.placements:
-            if placement.variable.path.endswith(SCALES):  # They count in the width of their kernel.
+            weight = table.get(placement.variable.path)
+            if weight is None:  # A quantized kernel's scales count in `stored_itemsize`.
                 continue
-            weight = table[placement.variable.path]
             count = math.prod(weight.array_shape) / layout.shards(placement)
             if weight.is_multi_token:
                 counts.multi_token += count
@@ -180,12 +179,8 @@ class Workload:
     @cached_property
     def trained(self) -> float:
         """Parameters on one device."""
-        own = (
-            self.parameters.layers + self.parameters.tables
-            if self.is_full_tuning
-            else self.parameters.adapters
-        )
-        return own + self.parameters.multi_token
+        tables = self.parameters.tables if self.is_full_tuning else 0
+        return self.trained_in_layers + tables + self.parameters.multi_token
 
     @cached_property
     def trained_in_layers(self) -> float:
