@@ -7,6 +7,7 @@ import keras
 from tpu_tune.errors import UserError
 from tpu_tune.model import patterns
 from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.layers.mlp import GATE
 from tpu_tune.model.weight import FIRST_STACK, Role, Weight
 from tpu_tune.model.weight_table import MTP_JOIN, quantized_paths, trained_paths, weights
 from tpu_tune.ops.quantized import SCALES, block_size
@@ -89,5 +90,5 @@ def _following(weight: Weight, leader: Weight) -> tuple[str, tuple[int | None, .
 
 def _stacked_counterpart(config: ModelConfig, weight: Weight) -> Weight:
     """The multi-token layer's kernels are split as the other layers' are, whatever a layout calls those."""
-    target = "ffw_gating" if weight.path == MTP_JOIN else weight.module.rpartition("/")[2]
+    target = GATE if weight.path == MTP_JOIN else weight.short_name
     return next(other for other in weights(config).values() if other.lora_target == target)

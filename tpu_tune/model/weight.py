@@ -65,6 +65,11 @@ class Weight:
         return self.name.rpartition("/")[0]
 
     @property
+    def short_name(self) -> str:
+        """The last part of `module`: `query`."""
+        return self.module.rpartition("/")[2]
+
+    @property
     def kernel_path(self) -> str:
         """For an adapter or a bias: the path of its projection."""
         return f"{self.prefix}/{self.module}/kernel"
@@ -119,7 +124,7 @@ class Weight:
     def lora_target(self) -> str | None:
         """What `--lora-targets` calls it, if it can take an adapter."""
         is_target = self.role is Role.PROJECTION and not self.is_multi_token
-        return self.module.rpartition("/")[2] if is_target else None
+        return self.short_name if is_target else None
 
     def adapters(self, rank: int) -> tuple["Weight", "Weight"]:
         """A projection's LoRA factors A and B."""

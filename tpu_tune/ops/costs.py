@@ -43,10 +43,10 @@ class Price:
         return Price(*(part * times for part in vars(self).values()))
 
 
-def matmul_seconds(chip: Chip, rows: float, inputs: float, outputs: float, width: int) -> float:
+def matmul_seconds(chip: Chip, rows: float, inputs: float, outputs: float, itemsize: int) -> float:
     """At the peak rate. Sizes are padded to the matrix unit, and with few rows it waits for the weights."""
     padded = chip.padded(inputs) * chip.padded(outputs)
-    return max(2 * rows * padded / chip.flops, inputs * outputs * width / chip.hbm_bandwidth)
+    return max(2 * rows * padded / chip.flops, inputs * outputs * itemsize / chip.hbm_bandwidth)
 
 
 def splash_seconds(
@@ -60,9 +60,9 @@ def splash_seconds(
     return 2 * matmuls * heads * blocks * block**2 * width / (chip.flops * _SPLASH_EFFICIENCY)
 
 
-def grouped_seconds(chip: Chip, rows: float, groups: int, inputs: int, outputs: int, width: int) -> float:
+def grouped_seconds(chip: Chip, rows: float, groups: int, inputs: int, outputs: int, itemsize: int) -> float:
     """Megablox on `rows` in all. A tile that two groups share is computed for each of them."""
-    tile, tile_inputs, tile_outputs = grouped_tiles(int(rows / groups), inputs, outputs, width)
+    tile, tile_inputs, tile_outputs = grouped_tiles(int(rows / groups), inputs, outputs, itemsize)
     visits = math.ceil(rows / tile) + groups - 1
     padded = chip.padded(inputs) * chip.padded(outputs)
     matrix_reads = groups if tile_inputs == inputs else visits
@@ -71,7 +71,7 @@ def grouped_seconds(chip: Chip, rows: float, groups: int, inputs: int, outputs: 
         + matrix_reads * inputs * outputs
     )
     return (
-        max(2 * visits * tile * padded / chip.flops, moved * width / chip.hbm_bandwidth)
+        max(2 * visits * tile * padded / chip.flops, moved * itemsize / chip.hbm_bandwidth)
         / _MEGABLOX_EFFICIENCY
     )
 

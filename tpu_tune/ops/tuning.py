@@ -18,11 +18,11 @@ def has_kernels(device_kind: str) -> bool:
     return "v2" not in device_kind
 
 
-def has_fused_attention(tpu: Slice, width: int) -> bool:
-    """For activations of `width` bytes: Splash, or cuDNN."""
+def has_fused_attention(tpu: Slice, itemsize: int) -> bool:
+    """For activations of `itemsize` bytes: Splash, or cuDNN."""
     if tpu.is_tpu:
         return has_kernels(tpu.chip.device_kind)
-    return tpu.chip.name == "gpu" and width == 2
+    return tpu.chip.name == "gpu" and itemsize == 2
 
 
 def kernels_need_float32(device_kind: str) -> bool:
@@ -37,7 +37,7 @@ def splash_block(tokens: int) -> int:
 
 
 def grouped_tiles(
-    group_rows: int, inputs: int, outputs: int, width: int, outer: bool = False
+    group_rows: int, inputs: int, outputs: int, itemsize: int, outer: bool = False
 ) -> tuple[int, int, int]:
     """Megablox's tile of rows, inputs and outputs. Each group wastes one tile of rows.
 
@@ -48,7 +48,7 @@ def grouped_tiles(
         return size if size <= most else next((s for s in range(most, 0, -LANES) if size % s == 0), most)
 
     rows = 512 if group_rows >= 2048 else 256 if group_rows >= 256 else LANES
-    most = 2048 // width
+    most = 2048 // itemsize
     return rows, side(inputs, most), side(outputs, 512 if outer or rows == 512 else most)
 
 

@@ -31,7 +31,7 @@ Settings = TypeVar("Settings", bound=JobSettings)
 SAFE_SHARE = 0.95
 """An estimate that fills more of a device's memory than this is too close to call."""
 
-_WIDTHS = {"float32": 4, "bfloat16": 2}
+_ITEMSIZES = {"float32": 4, "bfloat16": 2}
 _TIE = 1.02  # The cost model cannot tell times this close apart, so the plainer and smaller wins.
 
 
@@ -116,8 +116,8 @@ def _candidates(given: Settings, model_config: ModelConfig, tpu: Slice) -> Itera
                 mesh=mesh,
                 model=model_config,
                 parameters=parameters,
-                width=_WIDTHS[dtype],
-                moment_width=_WIDTHS[given.moments],
+                itemsize=_ITEMSIZES[dtype],
+                moment_itemsize=_ITEMSIZES[given.moments],
                 seq_len=seq_len,
                 batch_size=batch,
                 matmul=given.matmul,

@@ -159,10 +159,10 @@ class Attention(Mixer):
 
         # A TPU pads a narrow head to whole lanes.
         padded_dim = max(self.head_dim, tuning.LANES) if device.tpu.is_tpu else self.head_dim
-        head_bytes = device.tokens * device.width * padded_dim
-        query_bytes = device.tokens * device.width * heads * self.head_dim
+        head_bytes = device.tokens * device.itemsize * padded_dim
+        query_bytes = device.tokens * device.itemsize * heads * self.head_dim
         attended_heads = device.rows * math.ceil(heads / device.seq_axis)  # Each of them has whole rows.
-        is_fused = tuning.has_fused_attention(device.tpu, device.width)
+        is_fused = tuning.has_fused_attention(device.tpu, device.itemsize)
         score_bytes = 0 if is_fused else 4 * attended_heads * device.seq_len**2
         score_traffic = 0 if is_fused else 11 * device.tokens * device.seq_len * heads
         return SublayerCost(
@@ -181,8 +181,12 @@ class Attention(Mixer):
     def _kernel_seconds(self, device: DeviceShare, heads: int, is_fused: bool) -> float:
         chip, tokens, runs_twice = device.tpu.chip, device.seq_len, device.recomputes("attention")
         if not is_fused:  # Two matmuls forward and four backward, and the scores again unless they are saved.
-            matmuls = 6 + [device.recomputes("others"), runs_twice].count(True)
-            return matmuls * heads * costs.matmul_seconds(chip, tokens, tokens, self.head_dim, device.width)
+            matmuls = 7 if device.recomputes("others") else 6
+            if runs_twice:
+                matmuls += 1
+            return (
+                matmuls * heads * costs.matmul_seconds(chip, tokens, tokens, self.head_dim, device.itemsize)
+            )
         matmuls = sum(costs.SPLASH_MATMULS.values()) + (costs.SPLASH_MATMULS["fwd"] if runs_twice else 0)
         block = tuning.splash_block(tokens)
         reach = math.ceil((self.window or tokens) / block) + 1
@@ -194,7 +198,7 @@ class Attention(Mixer):
         if devices == 1:
             return 0
         sent_kv_heads = max(kv_heads, devices) if heads % devices == 0 else heads
-        size = 2 * (heads + sent_kv_heads) * device.tokens * self.head_dim * device.width
+        size = 2 * (heads + sent_kv_heads) * device.tokens * self.head_dim * device.itemsize
         return 3 * costs.all_to_all_seconds(device.tpu, size, devices)
 
 

@@ -64,8 +64,8 @@ class DeviceShare:
     hidden: int
     rows: int
     seq_len: int
-    width: int
-    """Bytes of an activation."""
+    itemsize: int
+    """Bytes of one value of an activation."""
     recompute: Recompute
     lora: Lora | None
     reads_stacks_in_place: bool

@@ -49,7 +49,7 @@ class LayerConfig:
 
     def costs(self, device: DeviceShare) -> tuple[SublayerCost, ...]:
         """Of the mixer, of the MLP, and of the norms and sums around them."""
-        whole = device.tokens * device.hidden * device.width
+        whole = device.tokens * device.hidden * device.itemsize
         split = whole / device.model_axis
         branches = (1 + len(self.post_norms)) * split
         around = SublayerCost(

@@ -64,7 +64,7 @@ class Mlp(Sublayer):
         # Without a norm after it, the backward pass does not need the last matmul's result.
         matmuls.append(device.matmul(down, "residual" if has_post_norm else None))
 
-        array_bytes = device.tokens * device.local(self.width) * device.width
+        array_bytes = device.tokens * device.local(self.width) * device.itemsize
         pieces = ffw_pieces(self.width, device.model_axis) if device.tpu.is_tpu else 1
         stays_in_vector_memory = pieces > 1 and array_bytes / pieces <= _VECTOR_MEMORY_BYTES
         trips = 0.35 if stays_in_vector_memory else 1.4

@@ -107,9 +107,9 @@ class Moe(Sublayer):
         matmuls.append(device.matmul(down, None))
         matmuls = [dataclasses.replace(matmul, rows=rows, experts=count // devices) for matmul in matmuls]
 
-        ffw_bytes = rows * device.local(self.width) * device.width
-        hidden_bytes = rows * device.hidden * device.width
-        routed_bytes = self._rows_seen(device) * device.hidden * device.width
+        ffw_bytes = rows * device.local(self.width) * device.itemsize
+        hidden_bytes = rows * device.hidden * device.itemsize
+        routed_bytes = self._rows_seen(device) * device.hidden * device.itemsize
         return SublayerCost(
             matmuls=tuple(matmuls),
             saved_bytes={} if may_overflow else {"ffw": 2 * ffw_bytes, "others": 4 * ffw_bytes},
@@ -140,7 +140,7 @@ class Moe(Sublayer):
 
         def seconds(inputs: float, outputs: float) -> float:
             return chunks * grouped_seconds(
-                tpu.chip, rows, own_experts, int(inputs), int(outputs), device.width
+                tpu.chip, rows, own_experts, int(inputs), int(outputs), device.itemsize
             )
 
         products = 2 if device.lora else 3  # The result, the input's gradient, and a trained kernel's.
@@ -153,7 +153,7 @@ class Moe(Sublayer):
             trained_in_one = m.rank * (m.inputs + m.outputs) if device.lora else m.inputs * m.outputs
             trained += own_experts * trained_in_one
 
-        size = device.tokens * device.hidden * device.width
+        size = device.tokens * device.hidden * device.itemsize
         chunk_links, chunk_copies = exchange_costs.exchange_seconds(
             tpu, device.exchange, size / chunks, top_k, devices, slices
         )
@@ -167,7 +167,7 @@ class Moe(Sublayer):
         needs_inputs = trained or chunks > 1 or any(m.is_recomputed for m in matmuls)
         round_trips = 2.5 if needs_inputs else 2
         # Each chunk has its own gradient of what is trained, and they are added up.
-        sums = chunks * trained * device.width / tpu.chip.streaming_bandwidth if chunks > 1 else 0
+        sums = chunks * trained * device.itemsize / tpu.chip.streaming_bandwidth if chunks > 1 else 0
         traffic = round_trips * links
         waiting = traffic * (1 - hidden_share)
         return Price(round_trips * copies + sums, work, waiting, traffic, waiting, traffic)

@@ -16,7 +16,9 @@ def price(w: Workload, cover: float) -> Price:
     calls = w.layers * w.runs_per_layer
     gathers = 0.0
     if w.parameters.gathered:
-        gathers = 2 * calls * _ring(w, w.parameters.gathered * w.gathered_width / w.width, GATHERED_AXES)
+        gathers = (
+            2 * calls * _ring(w, w.parameters.gathered * w.gathered_itemsize / w.itemsize, GATHERED_AXES)
+        )
     in_a_layer = _tensor_parallel_seconds(w) + w.per_layer(lambda part: part.collective_seconds)
     blocking = calls * in_a_layer + _pipeline_seconds(w) + _head_seconds(w)
     gradients = _gradient_seconds(w)
@@ -31,7 +33,7 @@ def price(w: Workload, cover: float) -> Price:
 
 def _ring(w: Workload, count: float, axes: tuple[str, ...]) -> float:
     slices = axis_size(w.slices_spanned, axes) if w.tpu.count > 1 else 1
-    return costs.ring_seconds(w.tpu, count * w.width, axis_size(w.mesh, axes), slices)
+    return costs.ring_seconds(w.tpu, count * w.itemsize, axis_size(w.mesh, axes), slices)
 
 
 def _tensor_parallel_seconds(w: Workload) -> float:
@@ -45,7 +47,7 @@ def _pipeline_seconds(w: Workload) -> float:
     count = w.tokens * w.model.hidden / w.mesh["model"]
     send = costs.network_seconds if w.slices_spanned["stage"] > 1 else costs.permute_seconds
     ends = 2 * _ring(w, w.pipeline_microbatches * count, ("stage",))
-    return 2 * (w.pipeline.ticks * send(w.tpu, count * w.width) + ends)
+    return 2 * (w.pipeline.ticks * send(w.tpu, count * w.itemsize) + ends)
 
 
 def _head_seconds(w: Workload) -> float:
@@ -60,7 +62,7 @@ def _gradient_seconds(w: Workload) -> float:
     replicas: tuple[str, ...] = () if w.parameters.gathered else GATHERED_AXES
     dense, seconds = w.trained - w.parameters.trained_experts, 0.0
     if w.mesh["stage"] > 1:  # The sums over `batch` are of float32 totals.
-        seconds = 2 * _ring(w, w.trained * 4 / w.width, ("batch",))
+        seconds = 2 * _ring(w, w.trained * 4 / w.itemsize, ("batch",))
     else:
         replicas = ("batch", *replicas)
     each = 2 * (_ring(w, w.parameters.trained_experts, replicas) + _ring(w, dense, (*replicas, "expert")))

@@ -24,17 +24,19 @@ class Memory:
 
 def memory(w: Workload) -> Memory:
     parameters = w.parameters
-    weights = parameters.layers * w.stored_width + parameters.tables * (4 if w.is_full_tuning else w.width)
+    weights = parameters.layers * w.stored_itemsize + parameters.tables * (
+        4 if w.is_full_tuning else w.itemsize
+    )
     weights += 4 * (parameters.adapters + parameters.multi_token)
     gradients = 4 if w.microbatches == 1 else 8  # Gradient accumulation holds a sum as well.
-    optimizer = w.trained * (2 * w.moment_width + gradients)
+    optimizer = w.trained * (2 * w.moment_itemsize + gradients)
 
     largest_layer = max(_layer_bytes(w, cost) for cost, _ in w.layer_costs)
     working = 2 * w.copied + max(_loss_bytes(w), largest_layer)
     if w.mesh["stage"] > 1:  # Every stage has room for all of its microbatches, and for their gradients.
         working += 2 * w.pipeline_microbatches * _residual_bytes(w, w.tokens)
     if w.recompute == "none" and len(patterns.layer_kinds(w.model)) > 1:  # Each layer saves its rows.
-        working += parameters.layers * w.width
+        working += parameters.layers * w.itemsize
     return Memory(weights, optimizer, w.layer_runs * saved_bytes(w) + working)
 
 
@@ -48,14 +50,14 @@ def saved_bytes(w: Workload) -> float:
 
 
 def _residual_bytes(w: Workload, tokens: int) -> float:
-    return tokens * w.model.hidden * w.width / w.mesh["model"]
+    return tokens * w.model.hidden * w.itemsize / w.mesh["model"]
 
 
 def _loss_bytes(w: Workload) -> float:
-    logits = w.loss_chunk * w.local_vocab * (4 + w.width)
+    logits = w.loss_chunk * w.local_vocab * (4 + w.itemsize)
     head = w.local_vocab * w.model.hidden
     # The head is copied to be split by vocabulary alone, and full tuning sums its gradient in float32.
-    copy = head * w.width if w.weight_shards * w.mesh["stage"] > 1 else 0
+    copy = head * w.itemsize if w.weight_shards * w.mesh["stage"] > 1 else 0
     gradient = head * 4 if w.is_full_tuning else 0
     return logits + copy + gradient + 3 * _residual_bytes(w, w.own_tokens)
 
@@ -73,4 +75,4 @@ def _layer_bytes(w: Workload, cost: LayerCost) -> float:
         copies *= 2
     if any(part.copies_weights for part in cost):
         copies += mean_layer
-    return sum(part.working_bytes for part in cost) + copies * relative_size * w.width
+    return sum(part.working_bytes for part in cost) + copies * relative_size * w.itemsize

@@ -34,7 +34,7 @@ def timing(w: Workload) -> Price:
 
 def matmul_seconds(w: Workload) -> float:
     """The step's matmuls at the chip's peak rate, apart from those in kernels."""
-    head = costs.matmul_seconds(w.tpu.chip, w.loss_tokens, w.model.hidden, w.local_vocab, w.width)
+    head = costs.matmul_seconds(w.tpu.chip, w.loss_tokens, w.model.hidden, w.local_vocab, w.itemsize)
     layers = w.layer_runs * _layer_matmul_seconds(w) / w.matmul_gain
     return w.microbatches * (layers + w.head_runs * head * _products(w))
 
@@ -44,8 +44,8 @@ def move_cost(w: Workload) -> float:
     if not w.model.experts:
         return math.inf
     chip, devices = w.tpu.chip, w.mesh["expert"]
-    frozen = 0 if w.is_full_tuning else w.parameters.layers * w.stored_width
-    size = frozen + w.parameters.trained_experts * (4 + 2 * w.moment_width)
+    frozen = 0 if w.is_full_tuning else w.parameters.layers * w.stored_itemsize
+    size = frozen + w.parameters.trained_experts * (4 + 2 * w.moment_itemsize)
     # Each device's experts go once round the ring, and are looked through at every stop.
     seconds = devices * size * (1 / chip.link_bandwidth + 3 / chip.streaming_bandwidth)
     work = w.per_layer(lambda part: part.kernels.kernels if any(m.experts for m in part.matmuls) else 0)
@@ -61,7 +61,7 @@ def _layer_matmul_seconds(w: Workload) -> float:
     def seconds(matmul: Matmul) -> float:
         if matmul.experts:
             return 0
-        once = costs.matmul_seconds(w.tpu.chip, matmul.rows, matmul.inputs, matmul.outputs, w.width)
+        once = costs.matmul_seconds(w.tpu.chip, matmul.rows, matmul.inputs, matmul.outputs, w.itemsize)
         reruns = 1 if matmul.is_recomputed else 0
         return once * (_products(w) + reruns)
 
@@ -75,17 +75,17 @@ def _streamed_bytes(w: Workload) -> float:
         if not matmul.rank:
             return 0
         trips = 2.5 * (4 / 3 if matmul.is_recomputed else 1)
-        return trips * matmul.rows * (matmul.inputs + matmul.outputs) * w.width
+        return trips * matmul.rows * (matmul.inputs + matmul.outputs) * w.itemsize
 
     activations = w.per_layer(lambda part: part.streamed_bytes) + w.per_layer_matmuls(adapter_bytes)
     copies = 2 if w.is_full_tuning else 0
     if w.parameters.gathered or any(part.copies_weights for part in w.sublayer_costs):
         copies += 2 if w.pieces > 1 else 1  # They are sliced from their stack, and then into pieces.
-    weights = 1.1 * copies * w.parameters.layers * min(w.width, w.stored_width) + _quantization_bytes(w)
+    weights = 1.1 * copies * w.parameters.layers * min(w.itemsize, w.stored_itemsize) + _quantization_bytes(w)
     gradient_sums = 8 * (w.runs_per_layer - 1) * w.trained_in_layers
     logits = 3.2 * w.head_runs * w.loss_tokens * w.local_vocab
     microbatch = w.layer_runs * activations + w.runs_per_layer * weights + gradient_sums + logits
-    state = 6 * w.copied + w.trained * (16 + 4 * w.moment_width + 12 * (w.microbatches - 1))
+    state = 6 * w.copied + w.trained * (16 + 4 * w.moment_itemsize + 12 * (w.microbatches - 1))
     return w.microbatches * microbatch + state
 
 
@@ -103,4 +103,4 @@ def _quantization_bytes(w: Workload) -> float:
         if w.is_full_tuning:
             trips *= 2
         values += _QUANTIZING_TRIPS * uses * stored + trips * activations
-    return values * w.width
+    return values * w.itemsize

@@ -70,9 +70,9 @@ class Workload:
     tpu: Slice
     mesh: MeshShape
     parameters: ParameterCounts
-    width: int
-    """Bytes of an activation."""
-    moment_width: int
+    itemsize: int
+    """Bytes of one value of an activation."""
+    moment_itemsize: int
     seq_len: int
     batch_size: int
     microbatch_size: int
@@ -100,7 +100,7 @@ class Workload:
             hidden=self.model.hidden,
             rows=rows,
             seq_len=self.seq_len,
-            width=self.width,
+            itemsize=self.itemsize,
             recompute=self.recompute,
             lora=self.model.lora,
             reads_stacks_in_place=not (self.is_full_tuning or self.weight_shards > 1 or is_converted),
@@ -197,11 +197,11 @@ class Workload:
         return slices_spanned(self.mesh, self.tpu.count)
 
     @cached_property
-    def stored_width(self) -> float:
+    def stored_itemsize(self) -> float:
         """Bytes for each of the layers' parameters."""
         if self.model.quantize:
             return {"int8": 1, "int4": 0.5}[self.model.quantize] + 2 / tuning.QUANTIZED_BLOCK
-        return 4 if self.is_full_tuning else self.width
+        return 4 if self.is_full_tuning else self.itemsize
 
     @cached_property
     def is_native(self) -> bool:
@@ -226,11 +226,11 @@ class Workload:
         return gain if gradient_gains else 3 / (2 / gain + 1)
 
     @cached_property
-    def gathered_width(self) -> float:
+    def gathered_itemsize(self) -> float:
         """Bytes for each parameter that travels."""
         if self.matmul:
-            return 1 if self.is_native and not self.model.experts else self.width
-        return self.stored_width if self.model.quantize else self.width
+            return 1 if self.is_native and not self.model.experts else self.itemsize
+        return self.stored_itemsize if self.model.quantize else self.itemsize
 
     @cached_property
     def copied(self) -> float:
@@ -240,8 +240,8 @@ class Workload:
         """
         if self.model.quantize:
             return 0
-        is_float32 = self.is_full_tuning or self.width == 4
-        multiplies_bfloat16 = self.tpu.is_tpu or self.width == 2
+        is_float32 = self.is_full_tuning or self.itemsize == 4
+        multiplies_bfloat16 = self.tpu.is_tpu or self.itemsize == 2
         is_copied = (is_float32 and multiplies_bfloat16) or self.tpu.chip.name == "v7x"
         return self.parameters.layers if is_copied else 0
 
