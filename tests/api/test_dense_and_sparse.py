@@ -1,11 +1,26 @@
 """Qwen3-MoE with dense layers among its sparse ones. tests/peers holds it against transformers."""
 
+import dataclasses
+import functools
+import json
+
+import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import tpu_tune
 from tests.support import models, reference, runs
 from tpu_tune import UserError
+from tpu_tune.checkpoints.exporters.peft_export import write_adapter
+from tpu_tune.checkpoints.opening import open_model
+from tpu_tune.families import recognize
+from tpu_tune.generation import decoding
+from tpu_tune.model.execution import Execution
+from tpu_tune.model.lora import Lora, initial_adapter
+from tpu_tune.model.weight_table import weights
+from tpu_tune.sharding.mesh import make_mesh
+from tpu_tune.sharding.target import Target
 
 MESH = {"mesh": "fsdp=2,expert=2,model=2", "simulate": 8}
 IDS = np.random.default_rng(0).integers(4, models.VOCAB, (2, 12))
@@ -28,8 +43,46 @@ def test_full_tuning_is_the_same_on_a_mesh_and_in_an_interleaved_pipeline(tmp_pa
     np.testing.assert_allclose(runs.losses(pipelined), runs.losses(on_a_mesh), atol=1e-4)
     assert np.shape(pipelined.metrics[0]["expert_load"]) == (4, 4)
     assert pipelined.metrics[0]["expert_load"] == on_a_mesh.metrics[0]["expert_load"]
+    assert pipelined.metrics[0]["expert_layers"] == [1, 3, 5, 7]
     exported = reference.read_model(pipelined.export(tmp_path / "export", dtype="float32"))
     np.testing.assert_allclose(on_a_mesh.model(IDS)[0], reference.logits(*exported, IDS[0]), atol=2e-3)
+
+
+def test_decoding_ignores_the_exchange_that_was_chosen_for_training():
+    config, devices = recognize(models.QWEN3_MOE, "qwen")[1], jax.devices()[:2]
+    plain = Execution(make_mesh({"expert": 2}, devices).backend_mesh, Target.of_devices(devices), "float32")
+    params = {path: np.zeros(weight.array_shape, "f") for path, weight in weights(config).items()}
+
+    def program(execution):
+        cache = jax.eval_shape(lambda: decoding.empty_cache(config, execution, 2, 16))
+        extend = functools.partial(decoding.extend, config, execution)
+        return jax.jit(extend).lower(params, cache, IDS, 0, np.zeros(2, int)).as_text()
+
+    is_same = program(dataclasses.replace(plain, exchange="all_to_all", exchange_chunks=2)) == program(plain)
+    assert is_same
+
+
+@pytest.fixture
+def gate_adapter(tmp_path):
+    base = models.write_model(tmp_path / "base", models.QWEN3_MOE)
+    family, config, _ = recognize(models.QWEN3_MOE, "qwen")
+    config = dataclasses.replace(config, lora=Lora(2, 4.0, ("query", "ffw_gating")))
+    write_adapter(tmp_path, family, config, lambda w: initial_adapter(w, 0), "float32", (str(base), None))
+    return tmp_path
+
+
+def test_a_peft_export_names_the_dense_mlps_so_that_peft_does_not_take_them_for_experts(gate_adapter):
+    written = json.loads((gate_adapter / "adapter_config.json").read_text())
+    assert written["target_modules"] == ["mlp.gate_proj", "q_proj"]
+    assert written["target_parameters"] == ["mlp.experts.gate_up_proj"]
+
+
+def test_a_peft_adapter_of_the_dense_mlps_alone_says_that_the_experts_get_adapters(gate_adapter, capsys):
+    file = gate_adapter / "adapter_model.safetensors"
+    tensors = safetensors.numpy.load_file(file)
+    safetensors.numpy.save_file({name: t for name, t in tensors.items() if "experts" not in name}, file)
+    assert open_model(str(gate_adapter)).model_config.lora.targets == ("query", "ffw_gating")
+    assert "ranks or layers are uneven" in "".join(capsys.readouterr())
 
 
 def plan(folder, config, **settings):

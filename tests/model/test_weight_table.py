@@ -76,7 +76,7 @@ def test_lora_targets_take_the_usual_names(model, names, targets):
 def test_all_linear_is_all_and_a_missing_projection_is_refused():
     ungated = known_config("ibm-granite/granite-34b-code-base")
     assert lora_targets(["all-linear"], ungated) == lora_targets(["all"], QWEN)
-    with pytest.raises(UserError, match="'ffw_gating_2' matches no kernel"):
+    with pytest.raises(UserError, match="'up_proj' matches no kernel"):
         lora_targets(["q_proj", "up_proj"], ungated)
 
 

@@ -109,12 +109,22 @@ def test_the_start_is_found_after_its_run_has_trained_on(llama, id_rows, tmp_pat
 def test_runs_are_compared_and_experts_get_a_heat_map(run, mixtral, id_rows, tmp_path, monkeypatch):
     other = runs.train(mixtral, id_rows, tmp_path / "experts", steps=20, lora_rank=2)
     drawn, draw = [], charts.heat_map
-    monkeypatch.setattr(charts, "heat_map", lambda title, load: drawn.append(load) or draw(title, load))
+    monkeypatch.setattr(charts, "heat_map", lambda *given: drawn.append(given[1]) or draw(*given))
     page = Page(tpu_tune.report(run.path, other.path, samples=0, output=tmp_path / "both.html").path)
     assert page.row("lora_rank") == ["16", "2"]
     assert page.row("Steps") == ["30 of 30", "20 of 20"]
     assert "Expert load, steps 19 to 20" in page.pictures
     np.testing.assert_array_equal(drawn, [np.add(*(line["expert_load"] for line in other.metrics[-2:]))])
+
+
+@pytest.mark.parametrize(("more", "labels"), [({}, ["0", "1"]), ({"expert_layers": [1, 3]}, ["1", "3"])])
+def test_the_heat_map_numbers_layers_as_the_model_does(tmp_path, monkeypatch, more, labels):
+    shutil.copytree(Path(__file__).parent.parent / "fixtures/run-v1", tmp_path / "run")
+    models.write_rows(tmp_path / "run/metrics.jsonl", [{"step": 1, "expert_load": [[1, 2], [3, 0]], **more}])
+    shown = []
+    monkeypatch.setattr(charts, "_image", lambda axes, _: shown.extend(axes.get_yticklabels()) or "")
+    tpu_tune.report(tmp_path / "run", samples=0)
+    assert [label.get_text() for label in shown] == labels
 
 
 def test_a_stored_run_without_its_data_gets_a_page_that_says_so(tmp_path, capsys):
@@ -135,6 +145,7 @@ def test_a_stored_run_without_its_data_gets_a_page_that_says_so(tmp_path, capsys
         ("metrics.jsonl", '{"step": 1, "loss": null, "skipped": true, "seconds": 0}\n', "1 skipped"),
         ("metrics.jsonl", "[1]\n", "Remove that line"),
         ("metrics.jsonl", '{"step": 1, "expert_load": [[1], "x"]}\n', "expert_load in"),
+        ("metrics.jsonl", '{"step": 1, "expert_load": [[1]], "expert_layers": [1, 2]}\n', "expert_load in"),
         ("layout.json", '{"title": 1}', "only reports use it"),
     ],
 )

@@ -16,6 +16,7 @@ COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#00
 """The palette of Okabe and Ito, which colour-blind readers can tell apart, with grey for its yellow."""
 
 _MOST_POINTS = 500
+_MOST_LABELS = 10
 
 
 class Curve(NamedTuple):
@@ -41,14 +42,15 @@ def lines(title: str, curves: Sequence[Curve], from_zero: bool = False) -> str:
     return _image(axes, title)
 
 
-def heat_map(title: str, load: np.ndarray) -> str:
-    """`load` is (layers, experts). Each layer is shown against its own mean."""
+def heat_map(title: str, load: np.ndarray, layers: Sequence[int]) -> str:
+    """`load` is (layers, experts), and `layers` has their numbers. Each is shown against its own mean."""
     axes = _axes(title, (7, min(6, 1.8 + 0.12 * len(load))))
     relative = load / np.maximum(load.mean(axis=1, keepdims=True), 1e-9)
     cells = axes.imshow(relative, aspect="auto", cmap="viridis", vmin=0, interpolation="none")
     axes.figure.colorbar(cells, label="Times the mean load")
     axes.set(xlabel="Expert", ylabel="Layer")
-    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    rows = range(0, len(layers), math.ceil(len(layers) / _MOST_LABELS))
+    axes.set_yticks(rows, [str(layers[row]) for row in rows])
     return _image(axes, title)
 
 

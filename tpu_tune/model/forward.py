@@ -74,6 +74,8 @@ def decode(
     config: ModelConfig, execution: Execution, params: Params, tokens: jax.Array, step: DecodingStep
 ) -> tuple[jax.Array, tuple[dict[str, jax.Array], ...]]:
     """What the head takes (rows, hidden) for the last of tokens (rows, n), and the caches with all n."""
+    # A run's exchange was chosen for thousands of tokens on each device, and here there are a few.
+    execution = dataclasses.replace(execution, exchange=None, exchange_chunks=1)
     positions = step.slot + jnp.arange(tokens.shape[1]) - step.starts[:, None]
     layout = SequenceLayout(positions, (positions >= 0).astype(jnp.int32))
     kinds, order = patterns.layer_kinds(config), patterns.kind_of_each_layer(config)

@@ -67,7 +67,8 @@ def lora_targets(names: Sequence[str], config: ModelConfig) -> tuple[str, ...]:
     present = {weight.lora_target for weight in weights(config).values()}
     absent = [target for target in targets if target not in present]
     if absent and len(targets) < len(spellings):
-        raise UserError(f"The LoRA target '{absent[0]}' matches no kernel: this model lacks it. Drop it.")
+        name = next(name for name in names if name in spellings[absent[0]])
+        raise UserError(f"The LoRA target '{name}' matches no kernel: this model lacks it. Drop it.")
     return targets
 
 

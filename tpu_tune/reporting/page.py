@@ -79,6 +79,6 @@ def _heat_map(run: RunSummary) -> Markup | None:
     found = run.expert_load()
     if not found:
         return None
-    steps, load = found
+    steps, layers, load = found
     span = f"steps {steps[0]:,} to {steps[-1]:,}" if len(steps) > 1 else f"step {steps[0]:,}"
-    return Markup(charts.heat_map(f"Expert load, {span}", load))
+    return Markup(charts.heat_map(f"Expert load, {span}", load, layers))

@@ -23,6 +23,14 @@ class Sample(NamedTuple):
     after: str
 
 
+class ExpertLoad(NamedTuple):
+    steps: range
+    layers: list[int]
+    """The numbers of the layers that have experts."""
+    tokens: np.ndarray
+    """(those layers, experts), summed over the steps."""
+
+
 @dataclass
 class RunSummary:
     folder: RunFolder
@@ -53,19 +61,20 @@ class RunSummary:
         timed = [(n, s) for n, s in zip(*self.series("seconds"), strict=True) if s > 0 and n in tokens]
         return [step for step, _ in timed], [tokens[step] / seconds for step, seconds in timed]
 
-    def expert_load(self) -> tuple[range, np.ndarray] | None:
-        """The last tenth of the steps, and their tokens by layer and expert."""
+    def expert_load(self) -> ExpertLoad | None:
+        """Over the last tenth of the steps."""
         lines = [line for line in self.metrics if "expert_load" in line]
         if not lines:
             return None
         lines = lines[-max(1, len(lines) // 10) :]
         try:
             load = np.array([line["expert_load"] for line in lines], float).sum(axis=0)
+            layers = [int(number) for number in lines[-1].get("expert_layers", range(len(load)))]
         except (TypeError, ValueError):
-            load = np.zeros(0)
-        if load.ndim != 2 or not load.size:
+            load, layers = np.zeros(0), []
+        if load.ndim != 2 or not load.size or len(layers) != len(load):
             raise UserError(f"An expert_load in {self.folder.metrics_file} is damaged. Restore that file.")
-        return range(lines[0]["step"], lines[-1]["step"] + 1), load
+        return ExpertLoad(range(lines[0]["step"], lines[-1]["step"] + 1), layers, load)
 
     def overview(self) -> dict[str, str]:
         s = self.settings

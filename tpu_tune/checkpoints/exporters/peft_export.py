@@ -80,4 +80,7 @@ def _suffix(module: PeftModule, every: list[PeftModule]) -> str:
     """The end of the module's name that tells it from the others."""
     last = module.name.rpartition(".")[2]
     namesakes = [other for other in every if other.name.endswith(f".{last}")]
-    return last if len(namesakes) == 1 else module.name_in_layer
+    # PEFT takes a bare `gate_proj` or `up_proj` to mean the experts' too, and refuses one without the other.
+    expert_targets = {kernel.lora_target for other in every if other.per_expert for kernel in other.kernels}
+    is_dense_among_experts = not module.per_expert and module.kernels[0].lora_target in expert_targets
+    return module.name_in_layer if len(namesakes) > 1 or is_dense_among_experts else last

@@ -73,11 +73,10 @@ class PeftAdapter:
         Lower ranks are padded to the highest, and each module's scale goes into its B.
         """
         found = self._find_pairs(source)
-        modules = list(dict.fromkeys(module for module, _ in found))
         ranks = {key: int(self._pattern("rank_pattern", *key, "r")) for key in found}
         rank = max(ranks.values())
         usual_scale = self._scale(self._config.number("lora_alpha"), self._config.count("r"))
-        names = [str(kernel.lora_target) for module in modules for kernel in module.kernels]
+        names = [str(kernel.lora_target) for module, _ in found for kernel in module.kernels]
         lora = Lora(rank, usual_scale * rank, lora_targets(names, source.model_config))
         table = weights(dataclasses.replace(source.model_config, lora=lora))
         self._arrays = {path: initial_adapter(w, 0) for path, w in table.items() if w.is_adapter}
@@ -85,7 +84,8 @@ class PeftAdapter:
             own_rank = ranks[module, layer]
             own_scale = self._scale(self._pattern("alpha_pattern", module, layer, "lora_alpha"), own_rank)
             self._fill(module, layer, own_rank, pair, own_scale / usual_scale)
-        skips_layers = len(found) < sum(len(module.layers) for module in modules)
+        # A target covers the dense MLPs and the experts alike, where PEFT may have adapted only one of them.
+        skips_layers = len(names) < sum(len(w.layers) for w in table.values() if lora.adapts(w))
         if skips_layers or len(set(ranks.values())) > 1:
             say(f"The adapter's ranks or layers are uneven. All get rank {rank}, with the same logits.")
         return lora

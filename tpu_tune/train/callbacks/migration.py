@@ -1,7 +1,7 @@
 """Moves experts between devices during a run, so that each device has about the same work.
 
 The step reads the placement from an array, so a move compiles nothing and changes no result beyond rounding.
-A placement is `slots` (layers, experts): the place of each expert along the sharded expert weights.
+A placement is `slots` (layers with experts, experts): each one's place along the sharded expert weights.
 Checkpoints and finished runs have the original placement, where expert n is in slot n.
 """
 
@@ -83,6 +83,9 @@ class ExpertMigration(Callback):
         if (step - 1) % steps_between_tables == 0:
             metrics["expert_load"] = load.tolist()
             metrics["device_load"] = placement.device_load(load, self._slots, self._devices).tolist()
+            config = self._job.model_config
+            if len(config.expert_layers) < len(config.layers):  # Dense layers have no row.
+                metrics["expert_layers"] = list(config.expert_layers)
         return metrics
 
     def before_save(self, loop: Loop, extras: CheckpointExtras) -> None:
