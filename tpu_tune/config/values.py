@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import numbers
 import os
 import re
 import types
@@ -97,7 +98,8 @@ def _validated(value: Any, kind: Any, fix: str, **constraints: Any) -> Any:
 
 def _number(value: Any, kind: type, **limits: float | None) -> Any:
     fix = "It must be a whole number." if kind is int else "It must be a number."
-    if isinstance(value, bool):  # pydantic would take YAML's `steps: yes` as 1.
+    # pydantic would take YAML's `steps: yes` as 1, and NumPy's booleans too.
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
         raise ValueError(fix)
     number = _validated(value, float, fix, allow_inf_nan=False)  # As a float first, so that 1e3 is whole.
     return _validated(number, kind, fix, **limits)
@@ -156,6 +158,8 @@ def _names(value: Any) -> tuple[str, ...]:
 
 def _shares(value: Any) -> tuple[float, ...]:
     fix = "It must be a list of numbers above 0, such as 0.8,0.2."
+    if isinstance(value, list | tuple) and not value:  # No weights, as a run's config.yaml may say.
+        return ()
     try:
         return tuple(_number(share, float, gt=0) for share in _items(value, fix))
     except ValueError:

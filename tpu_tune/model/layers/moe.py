@@ -107,9 +107,9 @@ class Moe(Sublayer):
         matmuls.append(device.matmul(down, None))
         matmuls = [dataclasses.replace(matmul, rows=rows, experts=count // devices) for matmul in matmuls]
 
-        ffw_bytes = rows * device.local(self.width) * device.width
-        hidden_bytes = rows * device.hidden * device.width
-        routed_bytes = self._rows_seen(device) * device.hidden * device.width
+        ffw_bytes = rows * device.local(self.width) * device.itemsize
+        hidden_bytes = rows * device.hidden * device.itemsize
+        routed_bytes = self._rows_seen(device) * device.hidden * device.itemsize
         return SublayerCost(
             matmuls=tuple(matmuls),
             saved_bytes={} if may_overflow else {"ffw": 2 * ffw_bytes, "others": 4 * ffw_bytes},
@@ -140,21 +140,24 @@ class Moe(Sublayer):
 
         def seconds(inputs: float, outputs: float) -> float:
             return chunks * grouped_seconds(
-                tpu.chip, rows, own_experts, int(inputs), int(outputs), device.width
+                tpu.chip, rows, own_experts, int(inputs), int(outputs), device.itemsize
             )
 
+        products = 2 if device.lora else 3  # The result, the input's gradient, and a trained kernel's.
         work, trained = 0.0, 0.0
         for m in matmuls:
-            work += seconds(m.inputs, m.outputs) * ((2 if device.lora else 3) + m.is_recomputed)
+            reruns = 1 if m.is_recomputed else 0
+            work += seconds(m.inputs, m.outputs) * (products + reruns)
             if m.rank:
-                work += (seconds(m.inputs, m.rank) + seconds(m.rank, m.outputs)) * (3 + m.is_recomputed / 2)
-            trained += own_experts * (
-                m.rank * (m.inputs + m.outputs) if device.lora else m.inputs * m.outputs
-            )
+                work += (seconds(m.inputs, m.rank) + seconds(m.rank, m.outputs)) * (3 + reruns / 2)
+            trained_in_one = m.rank * (m.inputs + m.outputs) if device.lora else m.inputs * m.outputs
+            trained += own_experts * trained_in_one
 
-        size = device.tokens * device.hidden * device.width
-        each = exchange_costs.exchange_seconds(tpu, device.exchange, size / chunks, top_k, devices, slices)
-        links, copies = each[0] * chunks, each[1] * chunks
+        size = device.tokens * device.hidden * device.itemsize
+        chunk_links, chunk_copies = exchange_costs.exchange_seconds(
+            tpu, device.exchange, size / chunks, top_k, devices, slices
+        )
+        links, copies = chunk_links * chunks, chunk_copies * chunks
         hidden_share = 0.0
         if chunks > 1 and exchange_costs.can_hide(tpu, device.exchange, devices, slices):
             forward = sum(seconds(m.inputs, m.outputs) for m in matmuls)
@@ -164,7 +167,7 @@ class Moe(Sublayer):
         needs_inputs = trained or chunks > 1 or any(m.is_recomputed for m in matmuls)
         round_trips = 2.5 if needs_inputs else 2
         # Each chunk has its own gradient of what is trained, and they are added up.
-        sums = chunks * trained * device.width / tpu.chip.streaming_bandwidth if chunks > 1 else 0
+        sums = chunks * trained * device.itemsize / tpu.chip.streaming_bandwidth if chunks > 1 else 0
         traffic = round_trips * links
         waiting = traffic * (1 - hidden_share)
         return Price(round_trips * copies + sums, work, waiting, traffic, waiting, traffic)

@@ -15,7 +15,6 @@ from tpu_tune.model.layers.decoder_layer import LayerConfig
 from tpu_tune.model.pipeline import Pipeline
 from tpu_tune.model.weight_table import trained_paths, weights
 from tpu_tune.ops import tuning
-from tpu_tune.ops.quantized import SCALES
 from tpu_tune.sharding.hardware import Slice
 from tpu_tune.sharding.layout import Layout
 from tpu_tune.sharding.mesh import GATHERED_AXES, axis_names, axis_size, row_shards, slices_spanned
@@ -44,9 +43,9 @@ class ParameterCounts:
         counts, mesh = cls(), layout.mesh_shape
         table, trained = weights(model_config), set(trained_paths(model_config))
         for placement in layout.placements:
-            if placement.variable.path.endswith(SCALES):  # They count in the width of their kernel.
+            weight = table.get(placement.variable.path)
+            if weight is None:  # A quantized kernel's scales count in `stored_itemsize`.
                 continue
-            weight = table[placement.variable.path]
             count = math.prod(weight.array_shape) / layout.shards(placement)
             if weight.is_multi_token:
                 counts.multi_token += count
@@ -71,9 +70,9 @@ class Workload:
     tpu: Slice
     mesh: MeshShape
     parameters: ParameterCounts
-    width: int
-    """Bytes of an activation."""
-    moment_width: int
+    itemsize: int
+    """Bytes of one value of an activation."""
+    moment_itemsize: int
     seq_len: int
     batch_size: int
     microbatch_size: int
@@ -101,7 +100,7 @@ class Workload:
             hidden=self.model.hidden,
             rows=rows,
             seq_len=self.seq_len,
-            width=self.width,
+            itemsize=self.itemsize,
             recompute=self.recompute,
             lora=self.model.lora,
             reads_stacks_in_place=not (self.is_full_tuning or self.weight_shards > 1 or is_converted),
@@ -180,12 +179,8 @@ class Workload:
     @cached_property
     def trained(self) -> float:
         """Parameters on one device."""
-        own = (
-            self.parameters.layers + self.parameters.tables
-            if self.is_full_tuning
-            else self.parameters.adapters
-        )
-        return own + self.parameters.multi_token
+        tables = self.parameters.tables if self.is_full_tuning else 0
+        return self.trained_in_layers + tables + self.parameters.multi_token
 
     @cached_property
     def trained_in_layers(self) -> float:
@@ -202,11 +197,11 @@ class Workload:
         return slices_spanned(self.mesh, self.tpu.count)
 
     @cached_property
-    def stored_width(self) -> float:
+    def stored_itemsize(self) -> float:
         """Bytes for each of the layers' parameters."""
         if self.model.quantize:
             return {"int8": 1, "int4": 0.5}[self.model.quantize] + 2 / tuning.QUANTIZED_BLOCK
-        return 4 if self.is_full_tuning else self.width
+        return 4 if self.is_full_tuning else self.itemsize
 
     @cached_property
     def is_native(self) -> bool:
@@ -231,11 +226,11 @@ class Workload:
         return gain if gradient_gains else 3 / (2 / gain + 1)
 
     @cached_property
-    def gathered_width(self) -> float:
+    def gathered_itemsize(self) -> float:
         """Bytes for each parameter that travels."""
         if self.matmul:
-            return 1 if self.is_native and not self.model.experts else self.width
-        return self.stored_width if self.model.quantize else self.width
+            return 1 if self.is_native and not self.model.experts else self.itemsize
+        return self.stored_itemsize if self.model.quantize else self.itemsize
 
     @cached_property
     def copied(self) -> float:
@@ -245,8 +240,8 @@ class Workload:
         """
         if self.model.quantize:
             return 0
-        is_float32 = self.is_full_tuning or self.width == 4
-        multiplies_bfloat16 = self.tpu.is_tpu or self.width == 2
+        is_float32 = self.is_full_tuning or self.itemsize == 4
+        multiplies_bfloat16 = self.tpu.is_tpu or self.itemsize == 2
         is_copied = (is_float32 and multiplies_bfloat16) or self.tpu.chip.name == "v7x"
         return self.parameters.layers if is_copied else 0
 
