@@ -95,6 +95,11 @@ def test_a_model_parallel_distribution_gives_its_layout_map_back():
     assert private_apis.keras_layout_map(distribution) is layout_map
 
 
+def test_a_model_gives_the_layers_inside_its_layers():
+    inner = keras.layers.Dense(2)
+    assert inner in private_apis.keras_sublayers(keras.Sequential([keras.layers.TimeDistributed(inner)]))
+
+
 def test_the_chat_environment_is_new_each_time_and_has_the_helpers_of_transformers():
     environment = private_apis.chat_template_environment()
     assert environment.sandboxed

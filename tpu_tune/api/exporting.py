@@ -1,23 +1,30 @@
-"""Exporting a run. The weights stay on the host, so no accelerator is needed."""
+"""Exporting a run or a model. Files are made on the host, so a run's folder needs no accelerator."""
 
 import contextlib
 import dataclasses
 import functools
+import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tpu_tune.api.live import folder_or_live, is_model, is_run
 from tpu_tune.checkpoints.exporters import hf_export, model_card, peft_export, preset_export
 from tpu_tune.checkpoints.formats.peft_modules import BASE_FOLDER
+from tpu_tune.checkpoints.live_model import LiveModel
+from tpu_tune.checkpoints.live_weights import LiveWeights
 from tpu_tune.checkpoints.merging import read_merged
-from tpu_tune.checkpoints.opening import open_model, open_run
+from tpu_tune.checkpoints.opening import open_model, open_run, open_source
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.sources.hf_source import HfSource
+from tpu_tune.checkpoints.sources.location import Location
+from tpu_tune.checkpoints.sources.preset_source import PresetSource
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.commands import ExportSettings
 from tpu_tune.config.parsing import PathLike, parse
-from tpu_tune.console.display import say
+from tpu_tune.console.display import say, warn
+from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.errors import UserError
 from tpu_tune.families import hf_id
 from tpu_tune.sharding import hosts
@@ -25,17 +32,29 @@ from tpu_tune.storage.folders import cache_folder, whole_or_nothing
 from tpu_tune.storage.places import Place
 
 
-def export(run: PathLike, output: PathLike, **settings: Any) -> Any:
-    """Writes the run's model to the new folder `output`, and gives that as a `Path`, or as text for gs://.
+def export(run: Any, output: PathLike, **settings: Any) -> Any:
+    """Writes a model to the new folder `output`, and gives that as a `Path`, or as text for gs://.
 
-    Takes the settings of `tpu-tune export`. Of several hosts, the first writes and the others wait.
+    `run` is a run's folder, or else a run or a model from `load`, whose present weights are written. Takes
+    the settings of `tpu-tune export`. Of several hosts, the first writes and the others wait.
     """
     given = parse(ExportSettings, {"output": output, **settings})
     destination = Place.of(given.output)
     hosts.join(given, on_tpu=False)
+    live = None
+    if is_run(run) or is_model(run):
+        run, live = folder_or_live(run, settings)
+    elif not isinstance(run, str | os.PathLike):
+        raise UserError(
+            f"Cannot export a {type(run).__name__}. Give a run, its folder, or a model from tpu_tune.load, "
+            "which also takes KerasHub's."
+        )
+    in_memory = _from_memory(live, destination, given) if live else None
     with hosts.together():
-        if hosts.is_first():
-            _export(RunFolder(run), destination, given)
+        if hosts.is_first() and in_memory:
+            _export(in_memory, _facts_in_memory(in_memory), destination, given)
+        elif hosts.is_first():
+            _export_run(RunFolder(run), destination, given)
     return destination.path or destination.name
 
 
@@ -83,7 +102,29 @@ def _written_to(destination: Place) -> Iterator[Path]:
         staged.remove()
 
 
-def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) -> None:
+def _from_memory(live: LiveModel, destination: Place, given: ExportSettings) -> StoredModel:
+    """All hosts must call this. What can be refused is, before any weight is read."""
+    if given.model:
+        raise UserError(
+            "--model is for a run's folder whose base has moved. These weights are in memory. Drop it."
+        )
+    if given.format == "peft" and not live.model_config.lora:
+        raise UserError(
+            "This model has no adapters for --format peft to hold. Use --format hf, or call "
+            "backbone.enable_lora before training."
+        )
+    with hosts.together():
+        require_nothing_lost(live.without_weights(), given.drop_router_bias)
+        require_new(destination)
+    stored = live.as_stored()
+    if given.base and isinstance(stored.tuned, LiveWeights):
+        warn(
+            f"the weights under these adapters are not known to be stored. Check that {given.base} has them."
+        )
+    return stored
+
+
+def _export_run(run_folder: RunFolder, destination: Place, given: ExportSettings) -> None:
     moved = open_model(given.model).source if given.model else None  # The run checks its weights.
     stored = open_run(run_folder, given.checkpoint, moved, given.use_ema)
     if given.format == "peft" and not stored.adapters:
@@ -93,18 +134,23 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
         )
     require_nothing_lost(stored, given.drop_router_bias)
     require_new(destination)
+    _export(stored, _facts_of_run(stored, run_folder, given), destination, given)
+
+
+def _export(stored: StoredModel, training: dict[str, Any], destination: Place, given: ExportSettings) -> None:
+    """`training` is what the model card says of how the weights came about."""
     source = stored.source
-    facts = _card_facts(stored, run_folder, given)
+    facts = _card_facts(stored, training, given)
     if "note" in facts:
         say(f"{facts['note']} Eval with --quantize none gives this export's loss.")
     with _written_to(destination) as folder:
         if given.format == "keras-hub":
-            dtype = given.dtype or source.dtype
+            dtype = given.dtype or _source_dtype(stored)
             read = functools.partial(read_merged, stored, dtype=dtype)
             backbone = preset_export.write_preset(folder, source, read, dtype, stored.chat_tokenizer())
             say(f"The preset is a {backbone}.")
         elif given.format == "hf":
-            _write_hf(folder, stored, given.dtype or source.dtype)
+            _write_hf(folder, stored, given.dtype or _source_dtype(stored))
         else:
             base = (given.base, None) if given.base else _adapter_base(folder, destination, stored)
             peft_export.write_adapter(
@@ -114,6 +160,59 @@ def _export(run_folder: RunFolder, destination: Place, given: ExportSettings) ->
         model_card.write_card(
             folder, given.format, source.name, _hub_id(stored)[0], facts, bool(stored.prompting.chat)
         )
+
+
+def _source_dtype(stored: StoredModel) -> str:
+    """Or else that of a model in memory, whose source need not have its weights any more."""
+    if not isinstance(stored.tuned, LiveWeights):
+        return stored.source.dtype
+    try:
+        return stored.source.dtype
+    except (UserError, OSError):
+        return stored.tuned.dtype
+
+
+def write_as_source(folder: Path, stored: StoredModel, merges: bool) -> StoredModel:
+    """Writes the model in its source's format, and gives it as read from there.
+
+    Its adapters stay apart, unless it `merges` them.
+    """
+    config, source = stored.model_config, stored.source
+    keeps_adapters = bool(stored.adapters) and not merges
+    if config.experts and config.experts.bias_rate and not keeps_adapters:
+        raise UserError(
+            "This model's routers have a bias, for which no file format of its family has a place. Give the "
+            "folder of the run that trained it as --model."
+        )
+    written = _without_adapters(stored) if keeps_adapters else stored
+    written = dataclasses.replace(written, prompting=Prompting())  # The run records that.
+    if isinstance(stored.tuned, LiveWeights):
+        dtype = stored.tuned.dtype
+    else:
+        dtype = "float32" if stored.tuned or merges else source.dtype
+    prompting = stored.prompting
+    if isinstance(source, PresetSource):  # Its template and its prompts' form may follow from its name.
+        tokenizer = written.tokenizer() if source.has_tokenizer else None
+        read = functools.partial(read_merged, written, dtype=dtype)
+        preset_export.write_preset(folder, source, read, dtype, tokenizer)
+        if prompting.chat is None:
+            prompting = dataclasses.replace(prompting, chat=source.chat)
+    else:
+        _write_hf(folder, written, dtype)
+    return dataclasses.replace(
+        stored,
+        source=open_source(Location(str(folder))),
+        model_config=config if keeps_adapters else dataclasses.replace(config, lora=None),
+        tuned=None,
+        adapters=stored.adapters if keeps_adapters else None,
+        prompting=prompting,
+    )
+
+
+def _without_adapters(stored: StoredModel) -> StoredModel:
+    return dataclasses.replace(
+        stored, model_config=dataclasses.replace(stored.model_config, lora=None), adapters=None
+    )
 
 
 def _write_hf(folder: Path, stored: StoredModel, dtype: str) -> None:
@@ -142,8 +241,8 @@ def _hub_id(stored: StoredModel) -> tuple[str | None, str | None]:
 def _adapter_base(folder: Path, destination: Place, stored: StoredModel) -> tuple[str, str | None]:
     """The name and revision of the adapters' base model. If transformers could load none, it is written."""
     source = stored.source
-    is_edited = (source.location.folder / "config.json").read_bytes() != source.small_files["config.json"]
-    if not (stored.tuned or is_edited):
+    config_file = source.location.folder / "config.json"
+    if not stored.tuned and config_file.read_bytes() == source.small_files["config.json"]:
         name, revision = _hub_id(stored)
         if name:
             return name, revision
@@ -156,18 +255,34 @@ def _adapter_base(folder: Path, destination: Place, stored: StoredModel) -> tupl
         "--base names one instead."
     )
     (folder / BASE_FOLDER).mkdir()
-    bare = dataclasses.replace(
-        stored, model_config=dataclasses.replace(stored.model_config, lora=None), adapters=None
-    )
-    assert stored.run_settings
-    training_dtype = stored.run_settings.dtype or "float32"
-    dtype = training_dtype if stored.tuned else source.dtype
-    _write_hf(folder / BASE_FOLDER, bare, dtype)
+    if isinstance(stored.tuned, LiveWeights):
+        dtype = stored.tuned.dtype
+    elif stored.tuned:
+        assert stored.run_settings
+        dtype = stored.run_settings.dtype or "float32"
+    else:
+        dtype = source.dtype
+    _write_hf(folder / BASE_FOLDER, _without_adapters(stored), dtype)
     return str(base), None
 
 
-def _card_facts(stored: StoredModel, run: RunFolder, given: ExportSettings) -> dict[str, Any]:
-    """What the model card says about the run."""
+def _facts_in_memory(stored: StoredModel) -> dict[str, Any]:
+    """Nothing records how such a model was trained."""
+    facts: dict[str, Any] = {
+        "system": stored.prompting.system,
+        "prompt_template": stored.prompting.prompt_template,
+    }
+    if lora := stored.model_config.lora:
+        facts |= {
+            "method": "lora",
+            "lora_rank": lora.rank,
+            "lora_alpha": lora.alpha,
+            "lora_targets": lora.targets,
+        }
+    return facts | {"weights": "those of a model in memory"}
+
+
+def _facts_of_run(stored: StoredModel, run: RunFolder, given: ExportSettings) -> dict[str, Any]:
     settings, step = stored.run_settings, stored.step
     assert settings
     names = ("method", "lora_rank", "lora_alpha", "lora_targets", "seq_len", "batch_size", "learning_rate")
@@ -181,11 +296,17 @@ def _card_facts(stored: StoredModel, run: RunFolder, given: ExportSettings) -> d
     if not given.use_ema:  # The losses in the metrics are not those of the moving average.
         line = next((line for line in run.metrics() if line["step"] == step), {})
         facts |= {name: round(line[name], 4) for name in ("loss", "eval_loss") if line.get(name) is not None}
+    return facts
+
+
+def _card_facts(stored: StoredModel, training: dict[str, Any], given: ExportSettings) -> dict[str, Any]:
+    facts = dict(training)
     if given.drop_router_bias:
         facts["left_out"] = "The routers' bias, with which it was trained and its losses were measured."
     if given.use_ema:
         facts["weights"] = "a moving average"
-    if quantized := stored.model_config.quantize:
+    quantized = stored.model_config.quantize
+    if quantized and stored.adapters and not isinstance(stored.tuned, LiveWeights):
         verb = "are for" if given.format == "peft" else "are merged into"
         facts["note"] = (
             f"The adapters were trained on an {quantized} copy of the base, and {verb} its original weights."

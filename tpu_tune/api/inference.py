@@ -1,5 +1,6 @@
 """Loading a model, and evaluating it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,13 +8,13 @@ import jax
 from tpu_tune.api.batch_sizing import row_lengths
 from tpu_tune.api.data_loading import read_corpus
 from tpu_tune.api.device_memory import free_devices
+from tpu_tune.api.given_model import GivenModel, given_model
 from tpu_tune.api.keras.causal_lm import CausalLM
 from tpu_tune.checkpoints.loading import load_weights
-from tpu_tune.checkpoints.opening import open_from_settings
-from tpu_tune.checkpoints.sources import in_memory
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.commands import EvalSettings
 from tpu_tune.config.mesh_shape import mesh_text
+from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import LoadSettings
 from tpu_tune.console.display import say
 from tpu_tune.data.batching.sizing import step_sizes, with_least_padding
@@ -34,46 +35,58 @@ from tpu_tune.train.batch_source import eval_batches
 from tpu_tune.train.compiling import is_out_of_memory
 from tpu_tune.train.evaluation import evaluate_batches
 
+_PLACING = ("mesh", "layout", "dtype", "quantize", "device", "simulate")
+"""The settings that say how a model lies on the devices."""
+
 
 def load(model: Any, **settings: Any) -> CausalLM:
     """A model as a sharded `keras.Model` that maps token ids to logits, and has `generate`.
 
-    `model` is anything that `--model` takes, or a KerasHub `CausalLM`. Takes `mesh`, `layout`, `dtype`,
-    `checkpoint`, `device` and `simulate`.
+    `model` is anything that `--model` takes. A run, or our or KerasHub's `CausalLM`, is copied as it is now.
+    Takes `mesh`, `layout`, `dtype`, `checkpoint`, `device` and `simulate`.
     """
-    with in_memory.as_preset(model) as name:
-        has_preprocessor = getattr(model, "preprocessor", None) is not None
-        needs_tokenizer = in_memory.is_keras_hub_model(model) and has_preprocessor
-        given, arranged = parse_with_distribution(LoadSettings, {"model": name, **settings})
-        return _load(given, arranged, open_from_settings(given), needs_tokenizer)
+    with given_model(model, settings) as source:
+        given, arranged = parse_with_distribution(LoadSettings, {"model": source.name, **settings})
+        return _load(given, arranged, source)
 
 
 def evaluate(model: Any, data: Any, **settings: Any) -> dict[str, Any]:
     """The mean `loss` per target token of `data`, the count of those `tokens`, and the examples `skipped`.
 
-    Takes the settings of `tpu-tune eval` as keywords.
+    Takes the settings of `tpu-tune eval` as keywords. A model that is on the devices is evaluated where it
+    lies, unless they ask for another mesh, layout or type.
     """
-    with in_memory.as_preset(model) as name:
-        named = python_objects.with_names({"model": name, "data": data, **settings})
-        return _evaluate(*parse_with_distribution(EvalSettings, named))
+    with given_model(model, settings) as source:
+        named = python_objects.with_names({"model": source.name, "data": data, **settings})
+        live = source.live
+        if live and live.is_on_devices and all(settings.get(name) is None for name in _PLACING):
+            given = parse(EvalSettings, named)
+            require_data(given.data)
+            return _evaluate(given, live.without_weights(), live.execution, lambda: dict(live.arrays))
+        given, arranged = parse_with_distribution(EvalSettings, named)
+        require_data(given.data)
+        stored = source.open(given)
+        execution, layout = inference_setup(given, stored, given.batch_size, arranged)
+        return _evaluate(given, stored, execution, lambda: _load_together(stored, layout))
 
 
-def _evaluate(given: EvalSettings, arranged: ArrangedDevices | None) -> dict[str, Any]:
-    require_data(given.data)
-    stored = open_from_settings(given).with_chat_settings(given)
-    execution, layout = inference_setup(given, stored, given.batch_size, arranged)
+def _evaluate(
+    given: EvalSettings, stored: StoredModel, execution: Execution, get_params: Callable[[], Any]
+) -> dict[str, Any]:
+    """`get_params` is called once the data has been checked."""
+    stored = stored.with_chat_settings(given)
     defaults.check_seq_len(given.seq_len, stored.model_config)
     with hosts.together():
         corpus = read_corpus(given.data, given, stored)
         # A run's own row length plays no part, so that it and its base are scored on the same examples.
         lengths = row_lengths(given, stored.model_config, [corpus])
-        rows = defaults.eval_batch_size(given.batch_size, layout.mesh_shape, lengths[0])
+        rows = defaults.eval_batch_size(given.batch_size, dict(execution.mesh.shape), lengths[0])
         seq_len, _ = with_least_padding(corpus, step_sizes(lengths, [rows]), given.packing)
         defaults.require_possible_batch(seq_len, rows)
         corpus = corpus.fitted(seq_len)
         batches = corpus.batches(seq_len, rows, given.packing, pack_len=given.pack_len)
         say(f"Evaluating {sum(map(len, corpus.sources)):,} examples in {batches.per_epoch:,} batches.")
-        params = load_weights(stored, stored.model_config, layout.arrays)
+    params = get_params()
     if hosts.count() > 1:
         hosts.require_same({"their data": corpus.fingerprint()})
     objective = OBJECTIVES[DEFAULT_OBJECTIVE]()
@@ -90,15 +103,18 @@ def _evaluate(given: EvalSettings, arranged: ArrangedDevices | None) -> dict[str
     return {**result.metrics, "tokens": result.normalizers["loss"], "skipped": corpus.skipped}
 
 
-def _load(
-    settings: LoadSettings, arranged: ArrangedDevices | None, stored: StoredModel, needs_tokenizer: bool
-) -> CausalLM:
+def _load(settings: LoadSettings, arranged: ArrangedDevices | None, source: GivenModel) -> CausalLM:
+    stored = source.open_with_adapters(settings)
     execution, layout = inference_setup(settings, stored, rows=None, arranged=arranged)
-    if needs_tokenizer:
-        stored.tokenizer().encode("a")  # A missing or damaged one is reported before the weights are fetched.
+    if source.is_keras_hub and stored.source.tokenizer_files:
+        stored.tokenizer().encode("a")  # A damaged one is reported before the weights are loaded.
+    params = _load_together(stored, layout)
+    return CausalLM(source.lasting(stored), execution, params)
+
+
+def _load_together(stored: StoredModel, layout: Layout) -> dict[str, jax.Array]:
     with hosts.together():
-        params = load_weights(stored, stored.model_config, layout.arrays)
-    return CausalLM(stored, execution, params)
+        return load_weights(stored, stored.model_config, layout.arrays)
 
 
 def inference_setup(

@@ -4,8 +4,7 @@ import dataclasses
 from typing import Any
 
 from tpu_tune.api.data_loading import read_corpus
-from tpu_tune.checkpoints.opening import open_model
-from tpu_tune.checkpoints.sources import in_memory
+from tpu_tune.api.given_model import given_model
 from tpu_tune.config.commands import InspectSettings
 from tpu_tune.config.parsing import parse
 from tpu_tune.data.inspection import Inspection, inspect
@@ -15,9 +14,10 @@ from tpu_tune.train import defaults
 
 def inspect_data(model: Any, data: Any, **settings: Any) -> Inspection:
     """What `finetune` would train on. Takes the settings of `tpu-tune data inspect`, and loads no weights."""
-    with in_memory.as_preset(model) as name:
-        given = parse(InspectSettings, python_objects.with_names({"model": name, "data": data, **settings}))
-        stored = open_model(given.model).with_chat_settings(given)
+    with given_model(model, settings) as source:
+        named = source.training_settings(InspectSettings, {"data": data, **settings})
+        given = parse(InspectSettings, python_objects.with_names(named))
+        stored = source.without_weights(given).with_chat_settings(given)
         defaults.check_seq_len(given.seq_len, stored.model_config)
         if given.fim_rate:
             given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, stored.model_config))

@@ -4,13 +4,12 @@ import dataclasses
 from typing import Any
 
 from tpu_tune.api.auto_config import slice_of
+from tpu_tune.api.given_model import given_model
 from tpu_tune.config.commands import LayoutSettings
-from tpu_tune.config.parsing import PathLike
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.model.tuned_config import tuned_config
 from tpu_tune.model.variables import lay_out
 from tpu_tune.planning.search import ranked
-from tpu_tune.planning.sizes import model_config_of
 from tpu_tune.sharding.devices import find_target
 from tpu_tune.sharding.distribution import devices_for, parse_with_distribution
 from tpu_tune.sharding.layout import Layout
@@ -19,14 +18,16 @@ from tpu_tune.sharding.rules import read_rules
 from tpu_tune.train import defaults
 
 
-def describe_layout(model: PathLike, **settings: Any) -> Layout:
+def describe_layout(model: Any, **settings: Any) -> Layout:
     """The layout that `finetune` would use. A mesh that is given needs no devices, so any size can be tried.
 
     Takes the settings of `tpu-tune layout` as keywords.
     """
-    given, arranged = parse_with_distribution(LayoutSettings, {"model": model, **settings})
-    rules = read_rules(given.layout)
-    model_config = model_config_of(given.model, given.checkpoint, given.use_ema)
+    with given_model(model, settings, config_only=True) as source:
+        named = source.training_settings(LayoutSettings, settings)
+        given, arranged = parse_with_distribution(LayoutSettings, named)
+        rules = read_rules(given.layout)
+        model_config = source.model_config(given)
     platform: str
     if given.mesh and not (given.simulate or arranged):
         platform = "tpu" if given.device == "auto" else given.device

@@ -8,8 +8,7 @@ from typing import Any
 
 from tpu_tune.api.batch_sizing import with_batch_shape
 from tpu_tune.api.data_loading import training_data
-from tpu_tune.checkpoints.opening import open_model
-from tpu_tune.checkpoints.sources import in_memory
+from tpu_tune.api.given_model import GivenModel, given_model
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.compat.dependencies import pip_for_tpu
 from tpu_tune.config.commands import PlanSettings
@@ -26,7 +25,6 @@ from tpu_tune.planning.advice import advice
 from tpu_tune.planning.precision import precision_notes
 from tpu_tune.planning.report import Plan, make_plan
 from tpu_tune.planning.search import Candidate, ranked
-from tpu_tune.planning.sizes import model_config_of
 from tpu_tune.sharding.distribution import parse_with_distribution
 from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.storage.files import user_path
@@ -41,17 +39,17 @@ def plan(config: PathLike | None = None, **settings: Any) -> Plan:
 
     Takes every setting of `tpu-tune plan` as a keyword. Those that are given stay fixed.
     """
-    with in_memory.as_preset(settings.get("model"), config_only=True) as name:
-        named = python_objects.with_names(settings | {"model": name})
+    with given_model(settings.get("model"), settings, config_only=True) as model:
+        named = python_objects.with_names(model.training_settings(PlanSettings, settings, config))
         given, arranged = parse_with_distribution(PlanSettings, named, config)
         tpu = parse_slice(given.tpu, given.slices)
         if arranged and arranged.is_inherited and len(arranged) != tpu.all_devices:
             say(f"That mesh has {len(arranged)} device(s), so the plan chooses another for {tpu.label}.")
             given = dataclasses.replace(given, mesh=None)
-        return _plan(given)
+        return _plan(given, model)
 
 
-def _plan(given: PlanSettings) -> Plan:
+def _plan(given: PlanSettings, model: GivenModel) -> Plan:
     tpu = parse_slice(given.tpu, given.slices)
     hlo_file = _hlo_file(given.save_hlo)
     if given.simulate or given.device not in ("auto", "tpu"):
@@ -61,11 +59,14 @@ def _plan(given: PlanSettings) -> Plan:
             f"The mesh {mesh_text(given.mesh)} takes {math.prod(given.mesh.values())} device(s), but "
             f"{tpu.label} has {tpu.all_devices}. Change --mesh, or leave it out, in the config too."
         )
-    model_config = model_config_of(given.model, given.checkpoint, given.use_ema)
+    model_config = model.model_config(given)
+    notes: list[str] = []
+    if model.live:  # The compiler's process and the command know the model only by its name.
+        given = dataclasses.replace(defaults.with_method(given, model_config), model=model.lasting_name)
+        notes.append("The command starts from stored weights. For those in memory, give finetune the model.")
     defaults.check_seq_len(given.seq_len, model_config)
     candidates = ranked(given, model_config, tpu)
-    notes: list[str] = []
-    fitted, steps = _fitted_to_data(given, candidates[0], model_config, notes)
+    fitted, steps = _fitted_to_data(given, candidates[0], model, model_config, notes)
     if fitted != given:
         given, candidates = fitted, ranked(fitted, model_config, tpu)
     if not given.seq_len:
@@ -135,13 +136,17 @@ def _options(
 
 
 def _fitted_to_data(
-    given: PlanSettings, usual: Candidate[PlanSettings], model_config: ModelConfig, notes: list[str]
+    given: PlanSettings,
+    usual: Candidate[PlanSettings],
+    model: GivenModel,
+    model_config: ModelConfig,
+    notes: list[str],
 ) -> tuple[PlanSettings, int | None]:
     """The settings as `train` would fill them in from the data, and the run's length if that is known."""
     require_data([*(given.data or ()), *(given.eval_data or ())])
     if not given.data or (given.steps and given.seq_len and given.batch_size):
         return given, given.steps
-    stored = _model_for_tokenizing(given)
+    stored = _model_for_tokenizing(given, model)
     if stored is None:
         notes.append(f"The tokenizer is not at hand, so the data counts as {_BYTES_PER_TOKEN} bytes a token.")
         return given, _steps_by_bytes(usual.settings)
@@ -153,10 +158,10 @@ def _fitted_to_data(
     return s, defaults.steps(s.steps, s.epochs, batches.per_epoch)
 
 
-def _model_for_tokenizing(given: PlanSettings) -> StoredModel | None:
+def _model_for_tokenizing(given: PlanSettings, model: GivenModel) -> StoredModel | None:
     """None for a model that is known only by its sizes, or that lacks a tokenizer which the data needs."""
     try:
-        stored = open_model(given.model, given.checkpoint)
+        stored = model.without_weights(given)
         has_tokenizer = stored.source.has_tokenizer
     except UserError:
         return None

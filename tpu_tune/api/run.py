@@ -1,6 +1,8 @@
 """The result of `finetune`."""
 
 import dataclasses
+import gc
+import weakref
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -9,15 +11,20 @@ import jax
 from tpu_tune.api.device_memory import release_on_demand
 from tpu_tune.api.exporting import export
 from tpu_tune.api.keras.causal_lm import CausalLM
+from tpu_tune.api.live import live_model
+from tpu_tune.checkpoints.live_model import LiveModel
+from tpu_tune.checkpoints.live_weights import Arrays
 from tpu_tune.checkpoints.loading import load_weights
 from tpu_tune.checkpoints.opening import detached, open_run
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.sources.source import Source
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.parsing import PathLike
+from tpu_tune.errors import UserError
+from tpu_tune.model.execution import Execution
 from tpu_tune.model.variables import lay_out
 from tpu_tune.model.weight import Params
-from tpu_tune.model.weight_table import weights
+from tpu_tune.model.weight_table import trained_paths, weights
 from tpu_tune.train.step import Job
 
 if TYPE_CHECKING:
@@ -40,7 +47,13 @@ class Run:
         self.path: Any = folder.place.path or folder.place.name
         self.finished = finished
         self._folder, self._job, self._source = folder, job, source
-        self._weights, self._only_in_folder = weights, only_in_folder
+        self._weights: Arrays = weights
+        self._only_in_memory = only_in_folder
+        self._has_changed = False
+        """Whether the weights had been written to when the model last left the devices."""
+        self._seq_len: int | None = None
+        self._digest: str | None = None
+        """Of the checkpoint that `_stored` was opened at."""
         # The weights belong to the run as it is now, whatever becomes of its folder.
         self._stored = self._open() if weights else None
         release_on_demand(self, Run._leave_devices)
@@ -50,8 +63,8 @@ class Run:
         """The tuned model, as `tpu_tune.load` gives it."""
         stored = self._stored = self._stored or self._open()
         config, layout = stored.model_config, self._job.layout
-        execution = dataclasses.replace(self._job.for_inference, pipeline=None)
-        if self._job.execution.pipeline:
+        execution = self._execution
+        if self._job.execution.pipeline or config.lora != self._job.model_config.lora:
             layout = lay_out(config, layout.rules, layout.mesh, execution.dtype, training=False)
         multi_token = [
             path for path, weight in weights(self._job.model_config).items() if weight.is_multi_token
@@ -62,7 +75,26 @@ class Run:
         params |= load_weights(
             stored, config, {path: like for path, like in wanted.items() if path not in held}
         )
-        return CausalLM(stored, execution, {path: params[path] for path in wanted})
+        self._weights = {path: params[path] for path in wanted}
+        return CausalLM(stored, execution, self._weights)
+
+    @property
+    def seq_len(self) -> int | None:
+        """The `sequence_length` that the model's preprocessor was given, if any."""
+        preprocessor = getattr(vars(self).get("model"), "preprocessor", None)
+        return preprocessor.sequence_length if preprocessor else self._seq_len
+
+    def unsaved_model(self) -> LiveModel | None:
+        """The run's present weights, unless they are those of its folder's last checkpoint."""
+        if self._stored is None:
+            return None
+        if "model" in vars(self):
+            live = live_model(self.model)
+        else:
+            config = self._stored.model_config
+            live = LiveModel(self._stored, config, self._weights, self._execution)
+        is_saved = not (self._has_changed or self._written_to(live)) and self._is_last_checkpoint()
+        return None if is_saved else live
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -74,24 +106,71 @@ class Run:
         return self.model.generate(prompts, **settings)
 
     def export(self, output: PathLike, **settings: Any) -> Any:
-        """Writes the model for other tools. See `tpu_tune.export`."""
-        return export(self.path, output, **settings)
+        """Writes the model for other tools, with its present weights. See `tpu_tune.export`."""
+        return export(self, output, **settings)
 
     def report(self, **settings: Any) -> "Report":
         """Writes report.html in the run's folder. See `tpu_tune.report`."""
         from tpu_tune.api.reporting import report  # It brings matplotlib.
 
-        return report(self.path, **settings)
+        return report(self, **settings)
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
+    @property
+    def _execution(self) -> Execution:
+        return dataclasses.replace(self._job.for_inference, pipeline=None)
+
     def _open(self) -> StoredModel:
-        return detached(open_run(self._folder, source=self._source))
+        stored = open_run(self._folder, source=self._source)
+        self._digest = stored.start_digest()
+        return detached(stored)
+
+    def _is_last_checkpoint(self) -> bool:
+        try:
+            return self._folder.checkpoint(None).digest() == self._digest
+        except UserError:
+            return False
+
+    def _written_to(self, live: LiveModel) -> set[str]:
+        """The weights that no longer lie in the memory that the run gave its model. They may have changed."""
+        return {
+            path for path, array in live.arrays.items() if not _shares_memory(array, self._weights.get(path))
+        }
 
     def _leave_devices(self) -> None:
-        """Some weights wait on the host, since the folder may move on. The rest can be loaded again."""
-        model = vars(self).pop("model", None)
-        weights = self._weights if model is None else model._params()
-        kept = {path: array for path, array in weights.items() if path in self._only_in_folder}
-        self._weights = jax.device_get(kept)
+        """Weights that have changed wait on the host, and so do those in the folder, which may move on."""
+        weights = self._weights
+        if "model" in vars(self):
+            live, self._seq_len = live_model(self.model), self.seq_len
+            model = weakref.ref(vars(self).pop("model"))
+            gc.collect()
+            if model() is not None:  # The user holds it too, so it stays on the devices, and stays the run's.
+                vars(self)["model"] = model()
+                return
+            self._note_changes(live)
+            weights = live.arrays
+        self._weights = jax.device_get(
+            {path: weights[path] for path in weights.keys() & self._only_in_memory}
+        )
+
+    def _note_changes(self, live: LiveModel) -> None:
+        written = self._written_to(live)
+        self._has_changed |= bool(written)
+        self._stored = dataclasses.replace(live.origin, model_config=live.model_config)
+        if live.model_config.lora:
+            self._only_in_memory |= set(trained_paths(live.model_config))
+        # Keras's `fit` gives frozen weights new memory too, so their values have to tell.
+        unsure = {path: live.arrays[path] for path in written - self._only_in_memory}
+        if dataclasses.replace(live, arrays=unsure).has_other_base():
+            self._only_in_memory |= written
+
+
+def _shares_memory(array: Any, other: Any) -> bool:
+    if array is other:
+        return True
+    if not isinstance(other, jax.Array) or other.is_deleted():
+        return False
+    first, others_first = (each.addressable_shards[0].data for each in (array, other))
+    return first.unsafe_buffer_pointer() == others_first.unsafe_buffer_pointer()

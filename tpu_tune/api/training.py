@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tpu_tune.api.device_memory import free_devices
+from tpu_tune.api.given_model import given_model
 from tpu_tune.api.run import Run
 from tpu_tune.api.training_output import prepare_folder
 from tpu_tune.api.training_setup import TrainingSetup, normalized
@@ -13,7 +14,6 @@ from tpu_tune.checkpoints.loading import load_weights
 from tpu_tune.checkpoints.runs import locking, saving
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.runs.state import TrainState
-from tpu_tune.checkpoints.sources import in_memory
 from tpu_tune.config.parsing import PathLike
 from tpu_tune.config.settings import TrainSettings
 from tpu_tune.console.display import say
@@ -34,8 +34,9 @@ def finetune(config: PathLike | None = None, **settings: Any) -> Run:
     """Fine-tunes `model` on `data` into the folder `output`. The same call again resumes.
 
     Takes every setting of `tpu-tune train` as a keyword. They win over those in the YAML file `config`.
-    `model` may also be a KerasHub `CausalLM`, which is then kept in the run's folder. `data` may also be a
-    list of texts or of rows, a DataFrame, a data set, or a list of sources.
+    `model` may also be a run, or our or KerasHub's `CausalLM`. Training then starts from a copy of its
+    present weights, with its LoRA and its sequence length. `data` may also be a list of texts or of rows, a
+    DataFrame, a data set, or a list of sources.
     """
     try:
         return _finetune(config, settings)
@@ -46,9 +47,9 @@ def finetune(config: PathLike | None = None, **settings: Any) -> Run:
 
 
 def _finetune(config: PathLike | None, settings: dict[str, Any]) -> Run:
-    started, model = time.monotonic(), settings.get("model")
-    with in_memory.as_preset(model) as name:
-        named = python_objects.with_names(settings | {"model": name})
+    started = time.monotonic()
+    with given_model(settings.get("model"), settings) as model:
+        named = python_objects.with_names(model.training_settings(TrainSettings, settings, config))
         given, arranged = parse_with_distribution(TrainSettings, named, config)
         deadline = started + given.max_time.seconds if given.max_time else None
         devices = devices_for(given, arranged)
@@ -57,10 +58,11 @@ def _finetune(config: PathLike | None, settings: dict[str, Any]) -> Run:
             folder.require_usable()
             require_trackers(given.trackers or ())
             saving.wait_for_abandoned_writes()
+        start = model.start_of_run(given)
         free_devices()
         with hosts.loss_explained(), locking.owning(folder.place) as check_owner:
             with hosts.together():
-                setup = TrainingSetup(given, folder, devices, in_memory.is_keras_hub_model(model))
+                setup = TrainingSetup(given, folder, devices, *start)
             with setup.auto_config.out_of_memory_explained():
                 setup.require_same_on_all_hosts()
                 return _train(setup, deadline, check_owner)

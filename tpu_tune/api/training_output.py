@@ -6,7 +6,9 @@ import uuid
 from typing import Any
 
 from tpu_tune.api.training_setup import TrainingSetup
-from tpu_tune.checkpoints.runs import saving, source_files
+from tpu_tune.checkpoints.live_weights import LiveWeights
+from tpu_tune.checkpoints.runs import saving, source_files, start_adapters
+from tpu_tune.checkpoints.runs.checkpoints import Checkpoint
 from tpu_tune.checkpoints.runs.run_folder import RunRecord
 from tpu_tune.console.display import say
 from tpu_tune.errors import UserError
@@ -44,7 +46,11 @@ def _write(setup: TrainingSetup, record: RunRecord, done: int) -> None:
         return
     if setup.keeps_source:
         Place.of(stored.source.location.folder).copy_to(folder.source)
-    if stored.tuned and record.base_step:  # The other run may prune that checkpoint, or be deleted.
+    if isinstance(stored.adapters, LiveWeights):
+        start_adapters.keep(stored.adapters, folder)
+    else:
+        folder.start_adapters.remove()  # Those of another run that never reached a checkpoint.
+    if isinstance(stored.tuned, Checkpoint) and record.base_step:  # Its run may prune it, or be deleted.
         folder.base.remove()
         stored.tuned.copy_to(folder.base)
 

@@ -9,8 +9,11 @@ import jax
 from tpu_tune.api.auto_config import AutoConfig, slice_of
 from tpu_tune.api.batch_sizing import with_batch_shape
 from tpu_tune.api.data_loading import announced_steps, training_data
+from tpu_tune.checkpoints.live_weights import LiveWeights
 from tpu_tune.checkpoints.opening import open_model
+from tpu_tune.checkpoints.runs import start_adapters
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
+from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.fields import setting_names
 from tpu_tune.config.parsing import as_config, flag
 from tpu_tune.config.settings import ChatSettings, TrainSettings
@@ -55,19 +58,26 @@ class TrainingSetup:
     """Making one reads the model's config and the data, which each host does alone. It writes nothing."""
 
     def __init__(
-        self, given: TrainSettings, folder: RunFolder, devices: Sequence[jax.Device], is_in_memory: bool
+        self,
+        given: TrainSettings,
+        folder: RunFolder,
+        devices: Sequence[jax.Device],
+        in_memory: StoredModel | None,
+        is_source_temporary: bool,
     ) -> None:
-        """`is_in_memory` says that the model was given as an object."""
+        """`in_memory` is the model, if it was given as an object."""
         self.folder = folder
         self.resume = find_resume_state(folder, given)
         may_skip_examples = bool(given.seq_len)
         if self.resume:
-            stored = self.resume.open_model(given)
+            stored = self.resume.open_model(given, in_memory)
             targets = given.lora_targets and lora_targets(given.lora_targets, stored.model_config)
             given = self.resume.continued_settings(dataclasses.replace(given, lora_targets=targets))
         else:
-            stored = open_model(given.model, given.checkpoint, given.use_ema)
-        self.keeps_source = self.resume.record.source == RunFolder.OWN_SOURCE if self.resume else is_in_memory
+            stored = in_memory or open_model(given.model, given.checkpoint, given.use_ema)
+        self.keeps_source = (
+            self.resume.record.source == RunFolder.OWN_SOURCE if self.resume else is_source_temporary
+        )
         """Whether the run's folder holds the pretrained model."""
         self.stored = stored.with_chat_settings(given)
         given = self._read_data(given, devices, may_skip_examples)
@@ -137,6 +147,9 @@ class TrainingSetup:
         }
         if self.keeps_source:
             resolved["model"] = str(self.folder.source)
+        is_resumed_from_memory = self.resume and start_adapters.are_in(self.resume.folder)
+        if is_resumed_from_memory or isinstance(self.stored.adapters, LiveWeights):
+            resolved["model"] = str(self.folder.start_adapters)
         if self.resume:  # They still hold where this command leaves them out.
             for field in dataclasses.fields(ChatSettings):
                 resolved[field.name] = getattr(given, field.name) or getattr(self.resume.settings, field.name)

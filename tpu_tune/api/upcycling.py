@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from tpu_tune.api.exporting import require_new, require_nothing_lost
+from tpu_tune.api.given_model import given_model
 from tpu_tune.checkpoints.exporters import hf_export, upcycling
 from tpu_tune.checkpoints.merging import read_merged
 from tpu_tune.checkpoints.opening import open_model
-from tpu_tune.checkpoints.sources import in_memory
 from tpu_tune.config.commands import GrowSettings
 from tpu_tune.config.parsing import PathLike, parse
 from tpu_tune.console.display import say, warn
@@ -24,9 +24,12 @@ def grow(model: Any, output: PathLike, **settings: Any) -> Path:
     With `experts` and `top_k` it is a mixture that starts with the dense `model`'s logits. With
     `drop_layers` it is two copies of the model, one after the other, less that many layers at the join.
     """
-    with in_memory.as_preset(model) as name:
-        given = parse(GrowSettings, {"model": name, "output": output, **settings})
-        stored = open_model(given.model, given.checkpoint, given.use_ema)
+    with given_model(model, settings) as source:
+        given = parse(GrowSettings, {"model": source.name, "output": output, **settings})
+        if source.live:
+            stored = source.live.as_stored()
+        else:
+            stored = open_model(given.model, given.checkpoint, given.use_ema)
         require_nothing_lost(stored, given.drop_router_bias)
         if quantized := stored.model_config.quantize:
             say(f"The run's adapters are merged into the original weights, not their {quantized} copy.")

@@ -115,6 +115,13 @@ def _with_rows(shard: jax.Array, piece: jax.Array, first: int) -> jax.Array:
     return jax.lax.dynamic_update_slice_in_dim(shard.view(bits), piece.view(bits), first, 0).view(shard.dtype)
 
 
+def assembled(layer: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """One layer on the host, with the values that `place` would give the devices."""
+    result = np.empty(shape, dtype)
+    _copy(result, layer, tuple(slice(0, size) for size in shape))
+    return result
+
+
 def _copy(destination: np.ndarray, layer: np.ndarray, index: tuple[slice, ...]) -> None:
     source = layer[index]
     # Stored kernels are transposed. In thin strips, both sides of the copy stay in the cache.

@@ -15,8 +15,7 @@ def read_rounded(stored: StoredModel, weight: Weight, dtype: str) -> Iterable[np
     layers = stored.read(weight)
     if not stored.tuned or dtype == "float32":
         return layers
-    computed_in = stored.tuned.facts().get("settings", {}).get("dtype")
-    if computed_in == dtype and not stored.tuned.use_ema:
+    if stored.tuned.computed_in == dtype:
         # Every step rounded these to nearest, so that is the model that was trained and evaluated.
         return (layer.astype(dtype) for layer in layers)
     return rounding.stochastically(layers, dtype, weight.path)

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from tpu_tune.checkpoints.runs import source_files
+from tpu_tune.checkpoints.runs import source_files, start_adapters
 from tpu_tune.checkpoints.runs.checkpoints import find_checkpoint
 from tpu_tune.checkpoints.runs.run_folder import RunFolder, RunRecord
 from tpu_tune.checkpoints.sources.hf_source import HfSource
@@ -16,13 +16,17 @@ from tpu_tune.config.values import Step
 from tpu_tune.console.display import say
 from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.errors import UserError
+from tpu_tune.model.layers.moe import ROUTER_BIAS
 from tpu_tune.model.tuned_config import tuned_config, with_quantization
 from tpu_tune.storage.files import read_json
 
 
 def open_from_settings(settings: ModelSettings) -> StoredModel:
     """`--model`, with the checkpoint, the moving average and the quantization that the settings choose."""
-    stored = open_model(settings.model, settings.checkpoint, settings.use_ema)
+    return with_quantize_setting(open_model(settings.model, settings.checkpoint, settings.use_ema), settings)
+
+
+def with_quantize_setting(stored: StoredModel, settings: ModelSettings) -> StoredModel:
     quantize = settings.quantize or stored.model_config.quantize
     return dataclasses.replace(stored, model_config=with_quantization(stored.model_config, quantize))
 
@@ -38,6 +42,8 @@ def open_model(name: str, step: Step | None = None, use_ema: bool = False) -> St
         )
     if step is not None:
         raise UserError(f"--checkpoint picks a step of a run, but {name} is not a run's folder. Drop it.")
+    if run := start_adapters.run_of(name):
+        return _open_start(run)
     location = Location(name)
     if not location.is_adapter:
         source = open_source(location)
@@ -78,8 +84,7 @@ def open_run(
         )
     checkpoint = dataclasses.replace(folder.checkpoint(step), use_ema=use_ema)
     try:
-        name = str(folder.source) if record.source == RunFolder.OWN_SOURCE else record.source
-        location = source.location if source else Location(name, record.revision)
+        location = source.location if source else _source_location(folder, record)
         base = None
         if record.base_step:
             base = find_checkpoint(folder.base, record.base_step)
@@ -100,6 +105,22 @@ def open_run(
         run_settings=settings,
         step=checkpoint.step,
     )
+
+
+def _open_start(folder: RunFolder) -> StoredModel:
+    """A run before its first step, with the adapters that it took from a model in memory."""
+    settings, record = folder.read()
+    source = _open_source_of_run(_source_location(folder, record), folder, record)
+    adapters = start_adapters.read(folder, record.start_sha256)
+    model_config = dataclasses.replace(tuned_config(source.model_config, settings), mtp_weight=0.0)
+    if model_config.experts and ROUTER_BIAS not in adapters.arrays:  # The run has added that bias.
+        model_config = model_config.with_experts(dataclasses.replace(model_config.experts, bias_rate=0.0))
+    return StoredModel(source, model_config, adapters=adapters, prompting=record.prompting)
+
+
+def _source_location(folder: RunFolder, record: RunRecord) -> Location:
+    name = str(folder.source) if record.source == RunFolder.OWN_SOURCE else record.source
+    return Location(name, record.revision)
 
 
 def _open_source_of_run(location: Location, folder: RunFolder, record: RunRecord) -> Source:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tpu_tune.checkpoints.live_weights import LiveWeights
 from tpu_tune.checkpoints.runs import source_files
 from tpu_tune.checkpoints.runs.checkpoints import Checkpoint
 from tpu_tune.checkpoints.runs.run_folder import RunRecord
@@ -22,7 +23,6 @@ from tpu_tune.data.tokenization.tokenizer import Tokenizer
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.weight import Weight
 from tpu_tune.model.weight_table import trained_paths
-from tpu_tune.storage.folders import key_of
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,9 @@ class StoredModel:
 
     source: Source
     model_config: ModelConfig
-    tuned: Checkpoint | None = None
-    """A fully tuned checkpoint, which holds every weight in place of the source's."""
-    adapters: Checkpoint | PeftAdapter | None = None
+    tuned: Checkpoint | LiveWeights | None = None
+    """A fully tuned checkpoint or a model in memory, which holds every weight in place of the source's."""
+    adapters: Checkpoint | PeftAdapter | LiveWeights | None = None
     prompting: Prompting = Prompting()
     run_settings: TrainSettings | None = None
     """Set, as is `step`, if the model is a run's."""
@@ -84,12 +84,11 @@ class StoredModel:
     def start_digest(self) -> str | None:
         """A digest of the adapter or checkpoint on top of the source, which does not depend on its path."""
         top = self.adapters or self.tuned
-        if isinstance(top, PeftAdapter):
-            return top.digest()
-        return key_of(top.facts().get("checksums")) if top else None
+        return top.digest() if top else None
 
     def record(self, corpus: Corpus) -> RunRecord:
         """The record of a run that starts from this model."""
+        assert not isinstance(self.tuned, LiveWeights), "They become the run's source first."
         prompting = dataclasses.asdict(self.prompting)
         if corpus.is_chat is not None:
             prompting |= {"chat": corpus.is_chat, "answer_opening": corpus.answer_opening}

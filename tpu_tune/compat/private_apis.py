@@ -110,6 +110,11 @@ def keras_layout_map(model_parallel: Any) -> Any:
     return model_parallel._layout_map
 
 
+def keras_sublayers(model: Any) -> list[Any]:
+    """Its layers at every depth. `layers` gives only a model's outermost."""
+    return model._flatten_layers(include_self=False)
+
+
 # Orbax
 
 

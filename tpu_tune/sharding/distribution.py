@@ -51,7 +51,8 @@ def parse_with_distribution(
     if inherited:
         say(f"Taking the {' and the '.join(inherited)} from {_CURRENT}.")
 
-    devices, names = None, {}
+    devices = None
+    names: dict[Any, str | None] = {}
     rules = _rules_in(layout)
     own_mesh = layout.device_mesh if isinstance(layout, LayoutMap) else None
     for each in filter(lambda each: isinstance(each, DeviceMesh), (own_mesh, mesh)):
@@ -102,7 +103,8 @@ def _rules_in(layout: Any) -> dict[str, Sequence[str | None]]:
     if isinstance(layout, LayoutMap):
         return {pattern: layout[pattern].axes for pattern in layout}
     if isinstance(layout, Mapping):
-        return dict(read_rules({key: getattr(axes, "axes", axes) for key, axes in layout.items()}).axes)
+        plain: dict[str, Any] = {key: getattr(axes, "axes", axes) for key, axes in layout.items()}
+        return dict(read_rules(plain).axes)
     return {}
 
 

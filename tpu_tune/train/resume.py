@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tpu_tune.checkpoints.opening import open_model, open_run
+from tpu_tune.checkpoints.runs import start_adapters
 from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, saved_steps
 from tpu_tune.checkpoints.runs.damage import DamagedCheckpoint, reading_together
 from tpu_tune.checkpoints.runs.run_folder import RunFolder, RunRecord
@@ -73,17 +74,17 @@ class ResumeState:
         say(f"Going on with other tokens: {causes}.")
         return False
 
-    def open_model(self, settings: TrainSettings) -> StoredModel:
-        """The run's model. `settings` may name another path for it, if that holds the same weights."""
-        if settings.model == self.settings.model:
+    def open_model(self, settings: TrainSettings, in_memory: StoredModel | None = None) -> StoredModel:
+        """The run's model. Another path in `settings`, or a model `in_memory`, must hold the same weights."""
+        if settings.model == self.settings.model and not in_memory:
             return open_run(self.folder)
         record = self.record
-        named = open_model(settings.model, settings.checkpoint, settings.use_ema)
+        named = in_memory or open_model(settings.model, settings.checkpoint, settings.use_ema)
         if named.source.fingerprint != record.source_sha256 or named.start_digest() != record.start_sha256:
-            raise self.refusal(
-                f"--model was {self.settings.model} and is now {settings.model}, with other weights"
-            )
-        return open_run(self.folder, source=None if record.source == RunFolder.OWN_SOURCE else named.source)
+            now = "a model in memory" if in_memory else settings.model
+            raise self.refusal(f"--model was {self.settings.model} and is now {now}, with other weights")
+        has_moved = not in_memory and record.source != RunFolder.OWN_SOURCE
+        return open_run(self.folder, source=named.source if has_moved else None)
 
     def restore(self, like: TrainState) -> tuple[Checkpoint, TrainState, Params]:
         """The newest checkpoint that is not damaged, with its state and any moving average of the weights."""
@@ -126,6 +127,8 @@ class ResumeState:
             return
         if self.record.source == RunFolder.OWN_SOURCE:
             self.folder.source.copy_to(output.source)
+        if start_adapters.are_in(self.folder):
+            self.folder.start_adapters.copy_to(output.start_adapters)
         if self.record.base_step:
             Checkpoint(self.folder.base, self.record.base_step).copy_to(output.base)
         for kept in worth_keeping([n for n in self.steps if n <= step], self.folder.eval_losses(), keep):

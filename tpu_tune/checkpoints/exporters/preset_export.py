@@ -10,7 +10,7 @@ import numpy as np
 
 from tpu_tune import families
 from tpu_tune.checkpoints.exporters import hf_export
-from tpu_tune.checkpoints.formats import h5_files
+from tpu_tune.checkpoints.formats import h5_files, merges_header
 from tpu_tune.checkpoints.formats.tokenizer_export import PresetTokenizerWriter, warn_if_split_differently
 from tpu_tune.checkpoints.formats.tokenizer_import import read_class
 from tpu_tune.checkpoints.sources.preset_source import PresetSource
@@ -59,6 +59,7 @@ def write_preset(
         write_json(folder / "task.json", task)
     elif chat:
         (folder / templates.FILE).write_text(chat.template, encoding="utf-8")
+    merges_header.write(folder)
 
     def read_untied(weight: Weight) -> Iterable[np.ndarray]:
         if weight.path == HEAD and source.model_config.tied_head:
@@ -92,7 +93,7 @@ def _converted(folder: Path, source: Source) -> tuple[KerasHubFamily, ModelConfi
         warn(f"{source.name} has no tokenizer that a {usual} can hold, so the preset takes token ids.")
         return family, model_config, config
     fields: dict[str, Any] = {
-        "tokenizer": writer.write(folder, name),
+        "tokenizer": writer.write(folder, writer.without_start(name)),
         "add_start_token": tokenizer.adds_start,
     }
     tower = family.vision_tower(config, source.name)

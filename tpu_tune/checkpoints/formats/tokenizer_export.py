@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_tune import families
-from tpu_tune.checkpoints.formats import sentencepieces
+from tpu_tune.checkpoints.formats import merges_header, sentencepieces
 from tpu_tune.console.display import warn
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
 from tpu_tune.families.common.preset import serialized
@@ -61,6 +61,25 @@ class PresetTokenizerWriter:
             return True
         return self._tokens >= {kind.start or kind.end, kind.end, *kind.required_tokens}
 
+    def without_start(self, name: str) -> str:
+        """The class to write in place of `name`, which differs if the model's texts have no start token.
+
+        KerasHub's `generate` puts its tokenizer's start token before every prompt, whatever
+        `add_start_token` says. Any byte-pair class can stand in for another, and Qwen's have no such token.
+        """
+        kind = families.TOKENIZER_CLASSES[name]
+        if self._tokenizer.adds_start or not kind.start:
+            return name
+        for other in self.classes:
+            its = families.TOKENIZER_CLASSES[other]
+            if not its.start and its.end == self._tokenizer.end_token:
+                return other
+        warn(
+            "KerasHub 0.32's generate puts a start token before every prompt, and this model's texts have "
+            "none. Give it token ids, with preprocessor=None."
+        )
+        return name
+
     def write(self, folder: Path, name: str) -> dict[str, Any]:
         """Writes it as the class `name`, and gives that tokenizer's config."""
         kind = families.TOKENIZER_CLASSES[name]
@@ -85,6 +104,10 @@ class PresetTokenizerWriter:
         (folder / MERGES).write_text(merges, encoding="utf-8")
         # KerasHub's files have no place for how it splits and normalizes text.
         self._backend.save(str(folder / ORIGINAL), pretty=False)
+        if kind.takes_start_and_end or not kind.start:  # The first forgets them, and the second takes none.
+            start = self._tokenizer.start_token
+            end = self._tokenizer.end_token if kind.takes_start_and_end else kind.end
+            merges_header.write(folder, bos_token=start, eos_token=end)
         if kind.bpe_rules and not kind.bpe_rules.pattern:
             steps = (self._stored["pre_tokenizer"] or {}).get("pretokenizers", ())
             patterns = (step["pattern"].get("Regex") for step in steps if "pattern" in step)

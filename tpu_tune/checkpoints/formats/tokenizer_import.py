@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import normalizers, pre_tokenizers
 
 from tpu_tune import families
-from tpu_tune.checkpoints.formats import sentencepieces
+from tpu_tune.checkpoints.formats import merges_header, sentencepieces
 from tpu_tune.data.chat import templates
 from tpu_tune.errors import UserError
 from tpu_tune.families.common.config_reader import ConfigReader
@@ -21,7 +21,7 @@ from tpu_tune.families.common.tokenizer_class import (
     BpeRules,
     TokenizerClass,
 )
-from tpu_tune.storage.files import read_json, read_text, write_json
+from tpu_tune.storage.files import read_json, write_json
 
 _CONTROL_TOKEN = re.compile(r"<\|\w+\|>", re.ASCII)
 
@@ -33,7 +33,9 @@ def read_class(preset: Path) -> tuple[TokenizerClass, ConfigReader]:
     if (name := str(stored.get("class_name"))) not in families.TOKENIZER_CLASSES:
         stored.refuse("class_name", f"tpu-tune knows {', '.join(families.TOKENIZER_CLASSES)}")
     config, usual = stored.part("config"), families.TOKENIZER_CLASSES[name]
-    start, end = config.get("bos_token", usual.start), config.get("eos_token", usual.end)
+    noted = merges_header.read(preset)
+    start = config.get("bos_token", noted.get("bos_token", usual.start))
+    end = config.get("eos_token", noted.get("eos_token", usual.end))
     return usual._replace(start=start, end=end), config
 
 
@@ -45,8 +47,8 @@ def convert(preset: Path, folder: Path, with_template: bool) -> None:
     kind, config = read_class(preset)
     markers = templates.markers(kind.template)
     markers_can_be_special = True
-    if (preset / ORIGINAL).is_file():
-        tokenizer = _original(preset / ORIGINAL)
+    if original := merges_header.original(preset):
+        tokenizer = _original(original, preset / (ORIGINAL if (preset / ORIGINAL).is_file() else MERGES))
     elif kind.bpe_rules:
         tokenizer = _bpe(preset, config, kind.bpe_rules)
     else:
@@ -62,8 +64,8 @@ def convert(preset: Path, folder: Path, with_template: bool) -> None:
     known = [marker for marker in markers if tokenizer.token_to_id(marker) is not None]
     tokenizer.add_special_tokens(start_and_end + known if markers_can_be_special else start_and_end)
     ids = _write_tokenizer(folder, tokenizer, kind, adds_start=bool(kind.start) and _adds_start(preset))
-    if (preset / templates.FILE).is_file():
-        shutil.copyfile(preset / templates.FILE, folder / templates.FILE)
+    if (template := merges_header.chat_template(preset)) is not None:
+        (folder / templates.FILE).write_text(template, encoding="utf-8")
     elif with_template and (known == markers or kind.template in templates.PLAIN_MARKERS):
         no_gap = "{%- set gap = '' -%}\n" if kind.template == "mistral" and known == markers else ""
         (folder / templates.FILE).write_text(no_gap + templates.shipped(kind.template), encoding="utf-8")
@@ -110,17 +112,16 @@ def _sentencepiece(proto: Any, file: Path) -> tokenizers.Tokenizer:
     return tokenizer
 
 
-def _original(file: Path) -> tokenizers.Tokenizer:
+def _original(text: str, file: Path) -> tokenizers.Tokenizer:
     try:
-        return tokenizers.Tokenizer.from_file(str(file))
+        return tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # tokenizers raises bare Exceptions.
         raise UserError(f"{file} is no tokenizer: {error}. Download or copy it again.") from None
 
 
 def _bpe(preset: Path, config: ConfigReader, rules: BpeRules) -> tokenizers.Tokenizer:
     vocabulary = read_json(preset / VOCABULARY)
-    lines = read_text(preset / MERGES).split("\n")
-    merges: Any = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version:")]
+    merges: Any = merges_header.merges(preset)
     pattern = config.get("split_pattern") or rules.pattern
     if not pattern:
         config.refuse("split_pattern", "this class of tokenizer needs one")

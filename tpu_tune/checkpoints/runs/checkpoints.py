@@ -24,6 +24,7 @@ from tpu_tune.checkpoints.runs.state import (
 from tpu_tune.errors import UserError
 from tpu_tune.model.weight import Weight
 from tpu_tune.storage import buckets
+from tpu_tune.storage.folders import key_of
 from tpu_tune.storage.places import Place
 
 _COMMITTED = "commit_success.txt"
@@ -55,6 +56,15 @@ class Checkpoint:
             return dict(json.loads(stored))
         except (ValueError, TypeError):
             raise damage.damaged(self.folder, "facts/metadata is cut or garbled") from None
+
+    def digest(self) -> str:
+        """It does not depend on the checkpoint's path."""
+        return key_of(self.facts().get("checksums"))
+
+    @property
+    def computed_in(self) -> str | None:
+        """The type to which every step rounded the weights, to nearest. No step saw their average."""
+        return None if self.use_ema else self.facts().get("settings", {}).get("dtype")
 
     def restore(self, like: TrainState) -> TrainState:
         """The state on the mesh of `like`, whichever it was saved from. A host reads only its own shards."""

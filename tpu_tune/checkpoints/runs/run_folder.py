@@ -63,6 +63,7 @@ class RunRecord(Prompting):
 class RunFolder:
     OWN_SOURCE = "./source"
     """`RunRecord.source` of a model that was given in memory, and so is kept in the run's folder."""
+    START_ADAPTERS = "start"
 
     def __init__(self, name: object) -> None:
         self.place = Place.of(name)
@@ -72,6 +73,7 @@ class RunFolder:
         self.memory_file = self.place / "memory.jsonl"
         self.base = self.place / "base"
         self.source = self.place / "source"
+        self.start_adapters = self.place / self.START_ADAPTERS
         self.source_files = self.place / "source_files"
 
     def __str__(self) -> str:
@@ -86,7 +88,7 @@ class RunFolder:
         others = [
             name for name in self.place.children() if not re.fullmatch(r"\.(lock|host-.*|.*draft)", name)
         ]
-        is_only_begun = set(others) <= {"config.yaml", "source", "base"}
+        is_only_begun = set(others) <= {"config.yaml", "source", "base", self.START_ADAPTERS}
         if self.exists() and (is_only_begun or "metrics.jsonl" in others):
             self.read()
         elif others or self.place.is_file():

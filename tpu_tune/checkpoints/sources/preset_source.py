@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tpu_tune import families
-from tpu_tune.checkpoints.formats import h5_files, tokenizer_import
+from tpu_tune.checkpoints.formats import h5_files, merges_header, tokenizer_import
 from tpu_tune.checkpoints.formats.mapped_tensors import MappedTensor
 from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.checkpoints.sources.source import Source
@@ -62,7 +62,7 @@ class PresetSource(Source):
         if not self.tokenizer_files:
             return []
         folder = self.config_location.folder
-        if not (self._is_instruct or folder / templates.FILE in self.tokenizer_files):
+        if not (self._is_instruct or merges_header.chat_template(folder) is not None):
             self.chat = False
         # A model that is known to be a base never learnt its family's markers, and gets the plain template.
         with_template = self._is_instruct or not families.official_preset(self.name)
