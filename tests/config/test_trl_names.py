@@ -82,7 +82,7 @@ def test_advice_names_only_settings_and_values_that_train_takes():
 def test_a_command_is_not_told_of_a_setting_that_it_lacks():
     with pytest.raises(UserError, match="--seq-len"):
         parse(EvalSettings, {"max_length": 8})
-    for name in ("max_length", "lora_dropout"):
+    for name in ("max_length", "init_lora_weights"):
         with pytest.raises(UserError, match=f"Unknown setting '{name}'"):
             parse(GenerateSettings, {name: 8})
 

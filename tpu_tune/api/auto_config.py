@@ -31,6 +31,7 @@ from tpu_tune.sharding.hardware import Slice, chip_of, stand_in
 from tpu_tune.sharding.target import Target
 from tpu_tune.train.compiling import is_out_of_memory
 from tpu_tune.train.jobs import make_job
+from tpu_tune.train.lora_variants import adapter_notes
 
 _SMALLER = "Rehearse with a smaller model or shorter rows, and check the real job with plan."
 
@@ -77,7 +78,7 @@ class AutoConfig:
         )
         if pipeline := job.execution.pipeline:
             say(f"Pipeline: {pipeline}.")
-        for note in precision_notes(self.workload, self.settings):
+        for note in (*adapter_notes(job.model_config), *precision_notes(self.workload, self.settings)):
             say(note)
         self._announce_experts()
 

@@ -285,7 +285,8 @@ def _facts_in_memory(stored: StoredModel) -> dict[str, Any]:
 def _facts_of_run(stored: StoredModel, run: RunFolder, given: ExportSettings) -> dict[str, Any]:
     settings, step = stored.run_settings, stored.step
     assert settings
-    names = ("method", "lora_rank", "lora_alpha", "lora_targets", "seq_len", "batch_size", "learning_rate")
+    names = ["method", "lora_rank", "lora_alpha", "lora_targets", "use_rslora", "use_dora", "lora_dropout"]
+    names += ["seq_len", "batch_size", "learning_rate"]
     facts = {
         "data": ", ".join(Path(name).name for name in settings.data),
         "system": stored.prompting.system,

@@ -29,6 +29,7 @@ from tpu_tune.sharding.distribution import parse_with_distribution
 from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.storage.files import user_path
 from tpu_tune.train import defaults
+from tpu_tune.train.lora_variants import adapter_notes
 
 _BYTES_PER_TOKEN = 4
 _NO_COMPILER = f"the TPU compiler is not installed. On Linux, {pip_for_tpu()} brings it."
@@ -82,6 +83,7 @@ def _plan(given: PlanSettings, model: GivenModel) -> Plan:
         warn(f"no step compiled, so {hlo_file} was not written.")
     if best.fits:
         notes += _caveats(best)
+    notes += adapter_notes(best.candidate.workload.model)
     notes += precision_notes(best.candidate.workload, given)
     changes = [] if best.fits else advice(given, model_config, best.candidate, best.peak_bytes)
     return make_plan(given, options, steps, changes, notes)

@@ -22,7 +22,6 @@ from tpu_tune.console.display import warn
 from tpu_tune.data.batching.sizing import require_room
 from tpu_tune.data.sources.source import full_name, require_data
 from tpu_tune.errors import UserError
-from tpu_tune.model.weight_table import lora_targets
 from tpu_tune.planning.search import ranked
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import find_target
@@ -71,8 +70,7 @@ class TrainingSetup:
         may_skip_examples = bool(given.seq_len)
         if self.resume:
             stored = self.resume.open_model(given, in_memory)
-            targets = given.lora_targets and lora_targets(given.lora_targets, stored.model_config)
-            given = self.resume.continued_settings(dataclasses.replace(given, lora_targets=targets))
+            given = self.resume.continued_settings(defaults.without_held(given, stored.model_config))
         else:
             stored = in_memory or open_model(given.model, given.checkpoint, given.use_ema)
         self.keeps_source = (
@@ -85,8 +83,8 @@ class TrainingSetup:
         self.source_files = self.stored.source.small_files
         self.auto_config = AutoConfig(given, self.stored.model_config, devices)
         self.auto_config.announce()
-        if self.stored.dropouts:
-            warn(f"tpu-tune trains without dropout, although the model has {', '.join(stored.dropouts)}.")
+        if rates := ", ".join(stored.source.dropouts):
+            warn(f"tpu-tune trains without the model's own dropout, although its config has {rates}.")
         job = self.auto_config.job
         self.batches = self.corpus.batches(
             job.seq_len, job.batch_size, given.packing, given.seed, given.pack_len

@@ -13,7 +13,7 @@ import numpy as np
 
 from tpu_tune.checkpoints.merging import read_merged, read_rounded
 from tpu_tune.checkpoints.stored_model import StoredModel
-from tpu_tune.model import lora, multi_token
+from tpu_tune.model import dora, lora, multi_token
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.weight import Role, Weight
 from tpu_tune.model.weight_table import weights
@@ -65,6 +65,8 @@ def _read_or_initialize(
         if checkpoint and stored.run_settings and stored.run_settings.mtp_weight:
             return checkpoint.read(weight)
         return [multi_token.initial_weight(model_config, weight, seed)]
+    if weight.role is Role.LORA_MAGNITUDE and not stored.adapters:
+        return _initial_magnitudes(stored, weights(model_config)[weight.kernel_path], model_config.quantize)
     if weight.is_adapter and not stored.adapters:
         return lora.initial_adapter(weight, seed)
     if weight.role is Role.ROUTER_BIAS and weight.path not in weights(stored.model_config):
@@ -72,6 +74,16 @@ def _read_or_initialize(
     if model_config.lora:
         return read_rounded(stored, weight, dtype)
     return read_merged(stored, weight, dtype)
+
+
+def _initial_magnitudes(stored: StoredModel, kernel: Weight, quantize: str | None) -> list[np.ndarray]:
+    def of_layer(layer: np.ndarray) -> np.ndarray:
+        norms = dora.host_norms(kernel, layer, quantize)
+        _release_pages(layer)
+        return norms
+
+    with ThreadPoolExecutor(8) as threads:
+        return list(threads.map(of_layer, stored.read(kernel)))
 
 
 def place(layers: Sequence[Any], target: jax.ShapeDtypeStruct) -> jax.Array:

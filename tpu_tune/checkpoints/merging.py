@@ -6,7 +6,7 @@ import numpy as np
 
 from tpu_tune.checkpoints import rounding
 from tpu_tune.checkpoints.stored_model import StoredModel
-from tpu_tune.model import lora
+from tpu_tune.model import dora, lora
 from tpu_tune.model.weight import Weight
 
 
@@ -22,11 +22,14 @@ def read_rounded(stored: StoredModel, weight: Weight, dtype: str) -> Iterable[np
 
 
 def read_merged(stored: StoredModel, weight: Weight, dtype: str) -> Iterable[np.ndarray]:
-    """As `read_rounded`, but a kernel with an adapter becomes `W + scale * A @ B`."""
+    """As `read_rounded`, but a kernel with an adapter becomes `W + scale * A @ B`, at DoRA's magnitudes."""
     kernels = read_rounded(stored, weight, dtype)
     adapters = stored.model_config.lora
     if not (adapters and adapters.adapts(weight)):
         return kernels
     a, b = map(stored.read, weight.adapters(adapters.rank))
     merged = (lora.merged(weight, *parts, scale=adapters.scale) for parts in zip(kernels, a, b, strict=True))
+    if adapters.use_dora:
+        magnitudes = stored.read(weight.magnitude())
+        merged = (dora.rescaled(weight, *parts) for parts in zip(merged, magnitudes, strict=True))
     return rounding.stochastically(merged, dtype, f"{weight.prefix}/{weight.module}/merged")

@@ -56,12 +56,6 @@ class StoredModel:
         """The tokenizer, if an export has to carry its template and end token."""
         return self.tokenizer() if self.prompting.chat or self.prompting.chat_template else None
 
-    @property
-    def dropouts(self) -> list[str]:
-        if isinstance(self.adapters, PeftAdapter):
-            return self.source.dropouts + self.adapters.dropouts
-        return self.source.dropouts
-
     def with_chat_settings(self, settings: ChatSettings) -> "StoredModel":
         """With the template and system message that `settings` give, and a date if it has none yet."""
         changed: dict[str, Any] = {

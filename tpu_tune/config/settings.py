@@ -130,12 +130,24 @@ class MethodSettings:
         group="main",
     )
     lora_alpha: float | None = setting(
-        None, "Adapters are scaled by alpha / rank. Default: twice the rank.", above=0
+        None, "Adapters are scaled by alpha / rank. Default: twice the rank, or 16 with rsLoRA.", above=0
     )
     lora_targets: tuple[str, ...] | None = setting(
         None,
         "Projections that get adapters, such as query,value. Hugging Face's names work too, such as "
         "q_proj,up_proj or all-linear. Default: all.",
+    )
+    lora_dropout: float | None = setting(
+        None,
+        "Share of the adapters' inputs to drop in training, such as 0.05. Default: 0, or the adapters' own.",
+        at_least=0,
+        below=1,
+    )
+    use_rslora: bool | None = setting(
+        None, "Rank-stabilized LoRA (rsLoRA): scale the adapters by alpha over the rank's square root."
+    )
+    use_dora: bool | None = setting(
+        None, "Weight-decomposed LoRA (DoRA): also train the magnitude of each adapted projection's outputs."
     )
     balance_weight: float | None = setting(
         None,
@@ -377,7 +389,7 @@ class JobSettings(StepSettings, MethodSettings, LoadSettings):
         required_axis="expert",
     )
     seed: int = setting(
-        0, "Seeds the adapters, the eval split and the order of the data.", at_least=0, below=2**32
+        0, "Seeds the adapters, dropout, the eval split and the order of the data.", at_least=0, below=2**32
     )
     migrate_every: int = setting(
         20,

@@ -46,11 +46,9 @@ ADVICE = {
     "use_peft": "LoRA is the default. For full fine-tuning, use {method=full}.",
     "r lora_r": "Use {lora_rank}, with the same value.",
     "target_modules lora_target_modules": "Use {lora_targets}, with the same names and commas between them.",
-    "use_rslora": "Multiply {lora_alpha} by the square root of the rank, which gives the same scale.",
-    "lora_dropout": "Drop it: tpu-tune trains without dropout.",
     "modules_to_save lora_modules_to_save": "LoRA trains only adapters. To train more, use {method=full}.",
     "task_type lora_task_type": "Drop it: the task is always CAUSAL_LM.",
-    "bias use_dora init_lora_weights": "Drop it: the adapters are plain LoRA, and biases stay frozen.",
+    "bias init_lora_weights": "Drop it: adapters start as PEFT's do by default, and biases stay frozen.",
     # Precision, memory and devices.
     "bf16": "Use {dtype=bfloat16}, the default on accelerators. For false, use {dtype=float32}.",
     "fp16": "There is no float16. Use {dtype=bfloat16}, the default on accelerators.",
@@ -80,7 +78,7 @@ ADVICE = {
 
 BAD_VALUE_HINTS = {
     "warmup_steps": "It counts steps, so multiply a ratio by the run's steps.",
-    "method": "For QLoRA, take lora and add {quantize=int4}.",
+    "method": "For QLoRA, take lora and add {quantize=int4}. For DoRA, take lora and switch on {use_dora}.",
 }
 """For settings of ours that people give a value from those libraries."""
 

@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding
 
 from tpu_tune.config.settings import SamplingSettings
 from tpu_tune.console.progress_bar import ProgressBar
-from tpu_tune.model import forward
+from tpu_tune.model import dora, forward
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.execution import Execution
 from tpu_tune.model.layers.cache import CacheArray
@@ -181,6 +181,7 @@ def _generate(
     (prompt_end, limits), (seeds, temperature, top_p) = bounds, sampling
     rows, slots = tokens.shape
     keys = jax.random.wrap_key_data(seeds, impl="threefry2x32")
+    params = dora.with_norms(config, execution, params)  # Once, and not for every token.
 
     def read_piece(index: jax.Array, state: tuple[jax.Array, Cache]) -> tuple[jax.Array, Cache]:
         piece = jax.lax.dynamic_slice_in_dim(tokens, index * _PIECE, _PIECE, axis=1)

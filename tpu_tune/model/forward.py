@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_tune.model import patterns, stages
+from tpu_tune.model import dora, patterns, stages
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.execution import Execution
 from tpu_tune.model.layers.cache import LayerCache
 from tpu_tune.model.layers.moe import EXPERT_ROW, SLOTS
 from tpu_tune.model.layers.scope import VARIANT, LayerScope
+from tpu_tune.model.lora import NORMS
+from tpu_tune.model.lora_dropout import LAYER_NUMBER
 from tpu_tune.model.patterns import LayerKind
 from tpu_tune.model.scan import Carried, LayerLoops, RunLayer, StackInfo, Stacks
 from tpu_tune.model.weight import FIRST_STACK, Params, Role
@@ -36,11 +38,19 @@ class DecodingStep(NamedTuple):
 
 
 def hidden_states(
-    config: ModelConfig, execution: Execution, params: Params, tokens: jax.Array, layout: SequenceLayout
+    config: ModelConfig,
+    execution: Execution,
+    params: Params,
+    tokens: jax.Array,
+    layout: SequenceLayout,
+    dropout_seeds: jax.Array | None = None,
 ) -> tuple[jax.Array, RouterStats | None]:
-    """What the head takes (rows, tokens, hidden) for tokens (rows, tokens), and the experts' balance."""
+    """What the head takes (rows, tokens, hidden) for tokens (rows, tokens), and the experts' balance.
+
+    LoRA dropout applies only with `dropout_seeds`, which `lora_dropout.token_seeds` makes from a key.
+    """
     x = embed_rows(config, execution, params, tokens, layout.positions)
-    x, balance = through_layers(config, execution, params, x, layout)
+    x, balance = through_layers(config, execution, params, x, layout, dropout_seeds=dropout_seeds)
     return finish(config, params, constrain(x, execution.mesh, ROW_AXES, TOKEN_AXES, None)), balance
 
 
@@ -51,22 +61,32 @@ def through_layers(
     x: jax.Array,
     layout: SequenceLayout,
     layer_inputs: Params | None = None,
+    dropout_seeds: jax.Array | None = None,
 ) -> tuple[jax.Array, RouterStats | None]:
     """Each of `layer_inputs` is (layers, ...), and a layer finds its own row among its params."""
+    layer_inputs = dict(layer_inputs or {})
+    if dropout_seeds is not None:
+        layer_inputs[LAYER_NUMBER] = jnp.arange(len(config.layers))
     # Without gradient checkpointing, JAX might save a copy of the whole stacks for every layer.
     in_place = bool(config.lora) and execution.recompute != "none"
-    stacks, infos = _stacks(config, execution, params, layer_inputs or {}, in_place)
+    stacks, infos = _stacks(config, execution, params, layer_inputs, in_place)
     kinds, order = patterns.layer_kinds(config), patterns.kind_of_each_layer(config)
 
-    def loops(stacks: Stacks, layout: SequenceLayout) -> LayerLoops:
-        programs = [_program(config, execution, kinds, index, layout) for index in range(len(kinds))]
+    def loops(stacks: Stacks, layout: SequenceLayout, seeds: jax.Array | None) -> LayerLoops:
+        programs = [
+            _program(config, execution, kinds, index, layout, dropout_seeds=seeds)
+            for index in range(len(kinds))
+        ]
         return LayerLoops(kinds, programs, stacks, infos, execution)
 
     shared = _no_shared_values(config, x)
     if execution.pipeline:
         assert not shared, "A pipeline sends only the residual stream from stage to stage."
-        return stages.through_stages(execution.pipeline, execution.mesh, order, loops, stacks, x, layout)
-    carried, balance = loops(stacks, layout).run_all(patterns.find_pattern(order), Carried(x, shared))
+        return stages.through_stages(
+            execution.pipeline, execution.mesh, order, loops, stacks, x, layout, dropout_seeds
+        )
+    pattern = patterns.find_pattern(order)
+    carried, balance = loops(stacks, layout, dropout_seeds).run_all(pattern, Carried(x, shared))
     return carried.x, balance
 
 
@@ -99,6 +119,7 @@ def _program(
     index: int,
     layout: SequenceLayout,
     step: DecodingStep | None = None,
+    dropout_seeds: jax.Array | None = None,
 ) -> RunLayer:
     """One layer of the kind at `index`."""
     kind = kinds[index]
@@ -111,6 +132,7 @@ def _program(
             weight.name: weight for weight in weights(config).values() if kind.layers[0] in weight.layers
         },
         prepared=kind.config.mixer.prepare(kind.variants, layout),
+        dropout_seeds=dropout_seeds,
     )
 
     def run_layer(carried: Carried, params: Params) -> tuple[Carried, RouterStats | None]:
@@ -142,8 +164,9 @@ def _stacks(
     infos = {SLOTS: StackInfo(SLOTS.removeprefix(f"{FIRST_STACK}/"), config.expert_layers)}
     for path, weight in weights(config).items():
         if weight.stacked:
-            infos[path] = StackInfo(weight.name, weight.layers)
-            infos[path + SCALES] = StackInfo(weight.name + SCALES, weight.layers)
+            for suffix in ("", SCALES, NORMS):
+                infos[path + suffix] = StackInfo(weight.name + suffix, weight.layers)
+    params = dora.with_norms(config, execution, params)
     frozen = {path: array for path, array in params.items() if path in infos}
     read_in_place = _kernels_in_place(config, execution, params) if in_place else []
     whole = {path: frozen.pop(path) for path in read_in_place}

@@ -22,7 +22,8 @@ from tpu_tune.sharding.mesh import TOKEN_AXES, Axes, constrain, fitting_spec, on
 
 AXIS = "stage"
 
-MakeLoops = Callable[[Stacks, SequenceLayout], LayerLoops]
+MakeLoops = Callable[[Stacks, SequenceLayout, jax.Array | None], LayerLoops]
+"""For some rows, from their layout and any seeds for dropout."""
 
 _MICROBATCH_ROWS = ("batch", "expert", "fsdp")
 
@@ -35,6 +36,7 @@ def through_stages(
     stacks: Stacks,
     x: jax.Array,
     layout: SequenceLayout,
+    dropout_seeds: jax.Array | None,
 ) -> tuple[jax.Array, RouterStats | None]:
     """x is (rows, tokens, hidden), and `kinds` has each layer's kind, which every virtual stage must repeat.
 
@@ -44,7 +46,7 @@ def through_stages(
     mapped = jax.shard_map(
         functools.partial(_on_a_stage, pipeline, mesh, kinds, make_loops),
         mesh=mesh,
-        in_specs=(PartitionSpec(AXIS), rows, rows, rows),
+        in_specs=(PartitionSpec(AXIS), rows),
         out_specs=(rows, PartitionSpec(AXIS)),
         axis_names={AXIS, "batch"},
         check_vma=False,
@@ -57,7 +59,7 @@ def through_stages(
         a = jnp.moveaxis(parts, (1, 3), (0, 1)).reshape(pipeline.microbatches, -1, *a.shape[1:])
         return constrain(a, mesh, AXIS, *_microbatch_axes(a))
 
-    y, balance = mapped(stacks, *map(as_microbatches, (x, *layout)))
+    y, balance = mapped(stacks, jax.tree.map(as_microbatches, (x, *layout, dropout_seeds)))
     parts = y.reshape(pipeline.stages, each, outer, mesh.shape["fsdp"], -1, *y.shape[2:])
     return jnp.moveaxis(parts, (0, 1), (1, 3)).reshape(x.shape), balance
 
@@ -68,12 +70,13 @@ def _on_a_stage(
     kinds: Sequence[int],
     make_loops: MakeLoops,
     stacks: Stacks,
-    *inputs: jax.Array,
+    inputs: tuple[jax.Array, jax.Array, jax.Array, jax.Array | None],
 ) -> tuple[jax.Array, RouterStats | None]:
     stages, repeats, stage = pipeline.stages, pipeline.repeats, jax.lax.axis_index(AXIS)
     length = len(kinds) // (stages * repeats)
     pattern = find_pattern(kinds[:length]) if length > 1 else (Repeat(1, (kinds[0],)),)
-    states, positions, segments = (_between_stages(jax.lax.all_gather, mesh, a) for a in inputs)
+    gathered = functools.partial(_between_stages, jax.lax.all_gather, mesh)
+    states, positions, segments, seeds = jax.tree.map(gathered, inputs)
 
     def split(x: jax.Array) -> jax.Array:
         return constrain(x, mesh, *[None] * (x.ndim - 3), _MICROBATCH_ROWS, TOKEN_AXES, None)
@@ -85,7 +88,8 @@ def _on_a_stage(
         repeat = turn // stages % repeats
         microbatch = turn // (stages * repeats) * stages + turn % stages
         own_segments = jnp.where(turn == time - stage, segments[microbatch], 0)  # An idle tick is padding.
-        loops = make_loops(stacks, SequenceLayout(positions[microbatch], own_segments))
+        own_seeds = None if seeds is None else seeds[microbatch]
+        loops = make_loops(stacks, SequenceLayout(positions[microbatch], own_segments), own_seeds)
 
         states, new = take(states, jax.lax.stop_gradient(states), microbatch)
         x = split(jnp.where((stage == 0) & (repeat == 0), new, arrived))

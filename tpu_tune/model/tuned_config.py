@@ -41,4 +41,11 @@ def _lora(settings: MethodSettings) -> Lora | None:
         raise UserError(
             "The run's config.yaml lacks lora_rank, lora_alpha or lora_targets. Restore that file."
         )
-    return Lora(settings.lora_rank, settings.lora_alpha, settings.lora_targets)
+    return Lora(
+        settings.lora_rank,
+        settings.lora_alpha,
+        settings.lora_targets,
+        use_rslora=bool(settings.use_rslora),
+        use_dora=bool(settings.use_dora),
+        dropout=settings.lora_dropout or 0.0,
+    )

@@ -31,6 +31,8 @@ class Role(enum.Enum):
     """Set by load balancing and not by a gradient, under LoRA too."""
     LORA_A = enum.auto()
     LORA_B = enum.auto()
+    LORA_MAGNITUDE = enum.auto()
+    """DoRA's length for each of a projection's outputs."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class Weight:
 
     @property
     def is_adapter(self) -> bool:
-        return self.role in (Role.LORA_A, Role.LORA_B)
+        return self.role in (Role.LORA_A, Role.LORA_B, Role.LORA_MAGNITUDE)
 
     @property
     def is_multi_token(self) -> bool:
@@ -114,7 +116,7 @@ class Weight:
     @property
     def decays(self) -> bool:
         """Whether weight decay applies to it."""
-        return self.role not in (Role.SCALE, Role.BIAS, Role.ROUTER_BIAS)
+        return self.role not in (Role.SCALE, Role.BIAS, Role.ROUTER_BIAS, Role.LORA_MAGNITUDE)
 
     @property
     def trains_under_lora(self) -> bool:
@@ -135,6 +137,11 @@ class Weight:
             self._beside("lora_a", Role.LORA_A, {dim: sizes[dim] for dim in a_dims}, self.inputs),
             self._beside("lora_b", Role.LORA_B, {dim: sizes[dim] for dim in b_dims}, ("rank",)),
         )
+
+    def magnitude(self) -> "Weight":
+        """A projection's DoRA magnitude."""
+        sizes = {dim: self.sizes[dim] for dim in self.outputs}
+        return self._beside("lora_magnitude", Role.LORA_MAGNITUDE, sizes, ())
 
     def bias(self) -> "Weight":
         """A projection's bias."""

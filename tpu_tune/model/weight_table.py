@@ -25,7 +25,7 @@ FINAL_NORM = "final_normalization"
 MTP_JOIN = f"{MULTI_TOKEN}/join/projection"
 
 _PREFIXES = (FIRST_STACK, *(f"{FIRST_STACK}_{letter}" for letter in string.ascii_lowercase[1:]))
-_EVERY_TARGET = ("all", "all-linear")
+EVERY_TARGET = ("all", "all-linear")
 
 
 @functools.lru_cache(64)
@@ -58,7 +58,7 @@ def lora_targets(names: Sequence[str], config: ModelConfig) -> tuple[str, ...]:
     spellings: dict[str, list[str]] = {}
     for layer in dict.fromkeys(config.layers):
         for target, usual in (*layer.mixer.LORA_TARGETS.items(), *layer.mlp.LORA_TARGETS.items()):
-            spellings.setdefault(target, [target, *_EVERY_TARGET]).extend(usual)
+            spellings.setdefault(target, [target, *EVERY_TARGET]).extend(usual)
     known = list(dict.fromkeys([*spellings, *(name for each in spellings.values() for name in each)]))
     for name in names:
         if name not in known:
@@ -117,6 +117,8 @@ def _stacks(config: ModelConfig) -> Iterator[Weight]:
         yield weight
         if config.lora and config.lora.adapts(weight):
             yield from weight.adapters(config.lora.rank)
+            if config.lora.use_dora:
+                yield weight.magnitude()
 
 
 def _fits(part: Iterable[Weight], taken: Mapping[str, Weight]) -> bool:

@@ -101,7 +101,8 @@ def make_plan(
     rows = [_row(option) for index, option in enumerate(options) if index < _SHOWN or option.compiled]
     best, candidate = rows[0], options[0].candidate
     taken, tpu = candidate.settings, candidate.workload.tpu
-    method = "full tuning" if taken.method == "full" else f"LoRA rank {taken.lora_rank}"
+    lora = candidate.workload.model.lora
+    method = f"{lora.name} rank {lora.rank}" if lora else "full tuning"
     if candidate.workload.model.quantize:
         method += f" on {taken.quantize}"
     if taken.matmul:

@@ -82,9 +82,10 @@ class RunSummary:
         speeds, memory = self.speed()[1], self.memory[1]
         skipped = sum(bool(line.get("skipped")) for line in self.metrics)
         steps = f"{len(self.metrics):,} of {s.steps or 0:,}"
+        adapters = f"{'DoRA' if s.use_dora else 'LoRA'} of rank {s.lora_rank}"
         return {
             "Model": s.model,
-            "Method": "Full tuning" if s.method == "full" else f"LoRA of rank {s.lora_rank}",
+            "Method": "Full tuning" if s.method == "full" else adapters,
             "Mesh": mesh_text(s.mesh or {}),
             "Steps": f"{steps}, {skipped:,} skipped" if skipped else steps,
             "Loss": _change(training[1]),

@@ -11,14 +11,18 @@ from tpu_tune.console.display import warn
 from tpu_tune.data.batching.sizing import USUAL_ROWS, USUAL_SEQ_LEN
 from tpu_tune.errors import UserError
 from tpu_tune.model.config import ModelConfig
-from tpu_tune.model.weight_table import lora_targets
+from tpu_tune.model.lora import Lora
 from tpu_tune.sharding.mesh import row_shards
 from tpu_tune.sharding.rules import Rules
+from tpu_tune.train.lora_variants import require_place_for_dropout, targets_under
 
 WithMethod = TypeVar("WithMethod", bound=MethodSettings)
 
 KEPT_CHECKPOINTS = 3
 LEARNING_RATES = {"lora": 2e-4, "full": 2e-5}
+
+_RSLORA_ALPHA = 16.0
+"""The same for every rank, which is the point of rsLoRA."""
 
 _MOST_STEPS = 10**8
 _MOST_TOKENS_A_STEP = 2**27
@@ -27,6 +31,8 @@ _MOST_TOKENS_A_STEP = 2**27
 def with_method(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
     """Checks and fills in the settings of LoRA, of the experts' routers and of QLoRA."""
     settings = _with_lora(settings, model_config)
+    if settings.lora_dropout and settings.lora_targets:
+        require_place_for_dropout(settings.lora_targets, model_config)
     settings = _with_routing(settings, model_config)
     return _with_quantization(settings, model_config)
 
@@ -78,32 +84,65 @@ def _require_no_expert_settings(settings: MethodSettings) -> None:
 
 def _with_lora(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
     """If the model has adapters already, training continues them, so their settings hold."""
-    given: dict[str, Any] = {
-        "lora_rank": settings.lora_rank,
-        "lora_alpha": settings.lora_alpha,
-        "lora_targets": settings.lora_targets and lora_targets(settings.lora_targets, model_config),
-    }
-    given = {name: value for name, value in given.items() if value}
+    given = _given_for_lora(settings, model_config)
     if settings.method == "full":
-        if given:
-            raise UserError(f"{flag(next(iter(given)))} has no effect with --method full. Drop one of them.")
+        if switched_on := [name for name, value in given.items() if value]:
+            raise UserError(f"{flag(switched_on[0])} has no effect with --method full. Drop one of them.")
         return settings
     if model_config.lora:
-        held = {f"lora_{name}": value for name, value in dataclasses.asdict(model_config.lora).items()}
+        held = _settings_of(model_config.lora)
+        plain_alpha = model_config.lora.scale * model_config.lora.rank
+        if not settings.use_rslora and math.isclose(settings.lora_alpha or 0, plain_alpha):
+            held |= {"lora_alpha": settings.lora_alpha, "use_rslora": False}  # The same scale, spelled so.
+        held["lora_dropout"] = given.get("lora_dropout", held["lora_dropout"])  # It is no part of a weight.
         for name, value in given.items():
             if value != held[name]:
                 raise UserError(
                     f"The model's adapters have {flag(name)} {held[name]}. Drop that setting to train them "
                     "on, or export the model as hf and start from the export."
                 )
-        return dataclasses.replace(settings, **held)
+        return dataclasses.replace(settings, **{name: value for name, value in held.items() if value})
     rank = settings.lora_rank or 16
     usual: dict[str, Any] = {
         "lora_rank": rank,
-        "lora_alpha": 2.0 * rank,
-        "lora_targets": lora_targets(["all"], model_config),
+        "lora_alpha": _RSLORA_ALPHA if settings.use_rslora else 2.0 * rank,
+        "lora_targets": targets_under(bool(settings.use_dora), ["all"], model_config),
     }
     return dataclasses.replace(settings, **(usual | given))
+
+
+def without_held(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
+    """Leaves open the settings of LoRA that only repeat what the model's adapters have, in any spelling."""
+    given = _given_for_lora(settings, model_config)
+    held = _settings_of(model_config.lora) if model_config.lora else {}
+    changed = {name: None if value == held.get(name, False) else value for name, value in given.items()}
+    return dataclasses.replace(settings, **changed)
+
+
+def _given_for_lora(settings: MethodSettings, model_config: ModelConfig) -> dict[str, Any]:
+    """With our names for the targets."""
+    names = settings.lora_targets
+    use_dora = bool(settings.use_dora or (model_config.lora and model_config.lora.use_dora))
+    given = {
+        "lora_rank": settings.lora_rank,
+        "lora_alpha": settings.lora_alpha,
+        "lora_targets": names and targets_under(use_dora, names, model_config),
+        "use_rslora": settings.use_rslora,
+        "use_dora": settings.use_dora,
+        "lora_dropout": settings.lora_dropout,
+    }
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _settings_of(lora: Lora) -> dict[str, Any]:
+    return {
+        "lora_rank": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_targets": lora.targets,
+        "use_rslora": lora.use_rslora,
+        "use_dora": lora.use_dora,
+        "lora_dropout": lora.dropout,
+    }
 
 
 def dtype(given: Dtype | None, platform: str) -> Dtype:

@@ -58,6 +58,7 @@ def _job(
         seq_len=s.seq_len,
         batch_size=s.batch_size,
         microbatch_size=s.microbatch_size,
+        dropout_seed=s.seed if s.lora_dropout else None,
     )
 
 

@@ -13,7 +13,7 @@ import optax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from tpu_tune.checkpoints.runs.state import TrainState
-from tpu_tune.model import forward, weight_table
+from tpu_tune.model import dora, forward, lora_dropout, weight_table
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.execution import Execution
 from tpu_tune.model.layers.moe import ROUTER_BIAS, SLOTS
@@ -50,6 +50,8 @@ class Job:
     seq_len: int
     batch_size: int
     microbatch_size: int
+    dropout_seed: int | None = None
+    """None without LoRA dropout, so that runs of any seed share a program."""
 
     @property
     def microbatches(self) -> int:
@@ -193,19 +195,25 @@ def train_step(
     """One update. If its loss or gradient is not finite, only the step's number changes."""
     objective, config, experts = job.objective, job.model_config, job.model_config.experts
 
+    params = dora.with_norms(config, job.execution, {**frozen, **state.weights})  # Once for all microbatches.
+
     def bound(weights: Params) -> BoundModel:
-        return BoundModel(config, job.execution, {**frozen, **weights}, training=True)
+        return BoundModel(config, job.execution, {**params, **weights}, training=True)
 
     # Every microbatch divides by the whole batch's counts, so that uneven ones add up to one large batch.
     normalizers = objective.normalizers(bound(state.weights), batch)
     normalizers = {name: jnp.maximum(count, 1) for name, count in normalizers.items()}
-    _, layout = objective.model_inputs(batch)
+    ids, layout = objective.model_inputs(batch)
     tokens = jnp.maximum(jnp.count_nonzero(layout.segments), 1)
+    seeds = None
+    if job.dropout_seed is not None:
+        seeds = lora_dropout.token_seeds(lora_dropout.step_key(job.dropout_seed, state.step), ids)
 
     @functools.partial(jax.grad, has_aux=True)
-    def microbatch_gradients(weights: Params, microbatch: Any) -> tuple[jax.Array, _MicrobatchResult]:
+    def microbatch_gradients(weights: Params, seeded: Any) -> tuple[jax.Array, _MicrobatchResult]:
+        microbatch, dropout_seeds = seeded
         model, inputs = bound(weights), objective.model_inputs(microbatch)
-        hidden, balance = forward.hidden_states(config, job.execution, model.params, *inputs)
+        hidden, balance = forward.hidden_states(config, job.execution, model.params, *inputs, dropout_seeds)
         sums = objective.sums(model, hidden, microbatch)
         metrics = {name: value / normalizers[name] for name, value in sums.items()}
         loss = objective.total_loss(model, metrics)
@@ -215,7 +223,9 @@ def train_step(
             loss += balance.penalty(experts, state.expert_load[job.expert_layer_order], tokens)
         return loss, _MicrobatchResult(metrics, balance)
 
-    gradients, (metrics, balance) = _accumulate(microbatch_gradients, state.weights, batch, job.microbatches)
+    gradients, (metrics, balance) = _accumulate(
+        microbatch_gradients, state.weights, (batch, seeds), job.microbatches
+    )
     metrics["grad_norm"] = optax.tree.norm(gradients)
     decays = {path: weight_table.weights(config)[path].decays for path in state.weights}
     new = job.optimizer.update(state, gradients, learning_rate, decays)

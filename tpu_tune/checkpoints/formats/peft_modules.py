@@ -52,6 +52,12 @@ class PeftModule:
             b_groups = (b_parts[0].outputs, ("rank", "experts"))
         return StoredTensor(self.name, (a,), a_groups), StoredTensor(self.name, b_parts, b_groups)
 
+    @property
+    def stored_magnitude(self) -> StoredTensor:
+        """How PEFT holds DoRA's magnitudes: one vector, in the order of the module's outputs."""
+        parts = tuple(kernel.magnitude() for kernel in self.kernels)
+        return StoredTensor(f"{PREFIX}{self.name}.lora_magnitude_vector", parts, torch_groups(parts[0]))
+
     def joined(
         self, adapters: Mapping[Weight, tuple[np.ndarray, np.ndarray]]
     ) -> tuple[np.ndarray, np.ndarray]:

@@ -16,8 +16,9 @@ from tpu_tune.console.display import say
 from tpu_tune.data.chat import templates
 from tpu_tune.errors import UserError
 from tpu_tune.families.common.config_reader import ConfigReader
+from tpu_tune.model import dora
 from tpu_tune.model.lora import Lora, initial_adapter
-from tpu_tune.model.weight import Weight
+from tpu_tune.model.weight import Role, Weight
 from tpu_tune.model.weight_table import lora_targets, weights
 from tpu_tune.storage.files import read_json, read_text
 from tpu_tune.storage.folders import key_of
@@ -36,7 +37,14 @@ class PeftAdapter:
         config = self._config = ConfigReader(
             read_json(location.folder / ADAPTER_CONFIG), f"{ADAPTER_CONFIG} of {location.name}"
         )
-        config.allow(_IGNORED_FIELDS + "|r|lora_alpha|use_rslora|(rank|alpha)_pattern|target_parameters")
+        config.allow(_IGNORED_FIELDS + "|r|lora_alpha|(rank|alpha)_pattern|target_parameters")
+        self._use_rslora = config.switch("use_rslora", False)
+        self._use_dora = config.switch("use_dora", False)
+        self._dropout = config.get("lora_dropout") or 0.0
+        if type(self._dropout) is not float or not 0 <= self._dropout < 1:
+            config.refuse("lora_dropout", "it must be a number from 0 to below 1")
+        if self._use_dora and config.get("target_parameters"):
+            config.refuse("target_parameters", "PEFT has no DoRA for parameters, and use_dora is on")
         if config.get("peft_type") != "LORA":
             config.refuse("peft_type", "tpu-tune reads LORA adapters only")
         if config.get("bias", "none") != "none":
@@ -51,7 +59,6 @@ class PeftAdapter:
         if not self.base or not isinstance(self.base, str):
             config.refuse("base_model_name_or_path", "it must name the model that the adapter was made for")
         config.refuse_unread()
-        self.dropouts = config.dropouts()
         self._arrays: dict[str, np.ndarray] = {}
 
     def template(self) -> str | None:
@@ -68,22 +75,28 @@ class PeftAdapter:
         return None
 
     def attach(self, source: Source) -> Lora:
-        """Reads the tensors as adapters of `source`, and gives their rank, alpha and targets.
+        """Reads the tensors as adapters of `source`, and gives their settings.
 
         Lower ranks are padded to the highest, and each module's scale goes into its B.
         """
-        found = self._find_pairs(source)
+        self._source = source
+        found = self._find_tensors(source)
         ranks = {key: int(self._pattern("rank_pattern", *key, "r")) for key in found}
         rank = max(ranks.values())
         usual_scale = self._scale(self._config.number("lora_alpha"), self._config.count("r"))
         names = [str(kernel.lora_target) for module, _ in found for kernel in module.kernels]
-        lora = Lora(rank, usual_scale * rank, lora_targets(names, source.model_config))
+        alpha = usual_scale * rank
+        if self._use_rslora:
+            alpha = self._config.number("lora_alpha") * math.sqrt(rank / self._config.count("r"))
+        targets = lora_targets(names, source.model_config)
+        lora = Lora(rank, alpha, targets, self._use_rslora, self._use_dora, self._dropout)
         table = weights(dataclasses.replace(source.model_config, lora=lora))
-        self._arrays = {path: initial_adapter(w, 0) for path, w in table.items() if w.is_adapter}
-        for (module, layer), pair in found.items():
+        self._arrays = {path: _unfilled(weight) for path, weight in table.items() if weight.is_adapter}
+        for (module, layer), tensors in found.items():
             own_rank = ranks[module, layer]
             own_scale = self._scale(self._pattern("alpha_pattern", module, layer, "lora_alpha"), own_rank)
-            self._fill(module, layer, own_rank, pair, own_scale / usual_scale)
+            self._fill(module, layer, own_rank, tensors, own_scale / usual_scale)
+        self._filled = {(kernel.path, layer) for module, layer in found for kernel in module.kernels}
         # A target covers the dense MLPs and the experts alike, where PEFT may have adapted only one of them.
         skips_layers = len(names) < sum(len(w.layers) for w in table.values() if lora.adapts(w))
         if skips_layers or len(set(ranks.values())) > 1:
@@ -91,13 +104,25 @@ class PeftAdapter:
         return lora
 
     def read(self, weight: Weight) -> np.ndarray:
+        if weight.role is Role.LORA_MAGNITUDE:
+            return self._read_magnitudes(weight)
         return self._arrays[weight.path]
+
+    def _read_magnitudes(self, weight: Weight) -> np.ndarray:
+        """A layer that the file has no adapter for gets its kernel's norms, which leave it as it is."""
+        stack = self._arrays[weight.path].copy()
+        kernel = weights(self._source.model_config)[weight.kernel_path]
+        missing = [row for row, layer in enumerate(weight.layers) if (kernel.path, layer) not in self._filled]
+        layers = list(self._source.read(kernel)) if missing else []
+        for row in missing:
+            stack[row] = dora.host_norms(kernel, layers[row])
+        return stack
 
     def digest(self) -> str:
         return key_of([hashlib.sha256(array.tobytes()).hexdigest() for array in self._arrays.values()])
 
-    def _find_pairs(self, source: Source) -> dict[tuple[PeftModule, int], list[MappedTensor]]:
-        """A and B, by module and layer. A file that holds anything else is refused."""
+    def _find_tensors(self, source: Source) -> dict[tuple[PeftModule, int], list[MappedTensor]]:
+        """A, B and DoRA's magnitudes, by module and layer. A file that holds anything else is refused."""
         (file,) = self._location.weight_files(ADAPTER_FILE, f"{ADAPTER_FILE}.index.json")
         family, _ = source.as_hf()
         listed = safetensors_files.list_tensors(file)
@@ -106,6 +131,7 @@ class PeftAdapter:
             if not tensors[name].map().any():  # Text gave this adapter no gradient, so it does nothing.
                 del tensors[name]
                 tensors.pop(name.replace(".lora_B.", ".lora_A."), None)
+                tensors.pop(name.replace(".lora_B.weight", ".lora_magnitude_vector"), None)
         every = peft_modules.modules(family, source.model_config)
         parameters = tuple(map(str, self._config.get("target_parameters") or ()))
         adapted = [module for module in every if not module.per_expert or module.name.endswith(parameters)]
@@ -115,6 +141,14 @@ class PeftAdapter:
                 names = peft_modules.tensor_names(module, adapted, layer)
                 if all(name in tensors for name in names):
                     found[module, layer] = [tensors.pop(name) for name in names]
+        for module, layer in found if self._use_dora else ():
+            (name,) = module.stored_magnitude.names(layer)
+            if name not in tensors:
+                raise UserError(
+                    f"{file} lacks {name}, although its {ADAPTER_CONFIG} has use_dora. Save the adapter "
+                    "again, or set use_dora to false if it is plain LoRA."
+                )
+            found[module, layer].append(tensors.pop(name))
         fix = f"Merge it into {source.name} with PEFT, and give that model."
         if tensors:
             raise UserError(f"{file} holds {min(tensors)}, which tpu-tune has no adapter for. {fix}")
@@ -123,11 +157,12 @@ class PeftAdapter:
         return found
 
     def _fill(
-        self, module: PeftModule, layer: int, rank: int, pair: list[MappedTensor], scale: float
+        self, module: PeftModule, layer: int, rank: int, tensors: list[MappedTensor], scale: float
     ) -> None:
-        """Writes one module's A and B of one layer into the first `rank` ranks of our adapters."""
+        """Writes one module's tensors of one layer into our adapters, at their first `rank` ranks."""
         a, b = module.stored(rank)
-        for stored, tensor in zip((a, b), pair, strict=True):
+        forms = (a, b, module.stored_magnitude) if self._use_dora else (a, b)
+        for stored, tensor in zip(forms, tensors, strict=True):
             if tensor.shape != stored.shape:
                 raise UserError(
                     f"{tensor.file}: an adapter of {module.name.format(layer)} has shape {tensor.shape}, not "
@@ -137,8 +172,11 @@ class PeftAdapter:
         row = module.layers.index(layer)
         for kernel in module.kernels:
             own_a, own_b = kernel.adapters(rank)
-            self._arrays[own_a.path][row][..., :rank] = a.part(pair[0].map(), a.parts[0])
-            self._arrays[own_b.path][row][ranks] = b.part(pair[1].map(), own_b).astype(np.float32) * scale
+            self._arrays[own_a.path][row][..., :rank] = a.part(tensors[0].map(), a.parts[0])
+            self._arrays[own_b.path][row][ranks] = b.part(tensors[1].map(), own_b).astype(np.float32) * scale
+            if self._use_dora:
+                magnitude = kernel.magnitude()
+                self._arrays[magnitude.path][row] = module.stored_magnitude.part(tensors[2].map(), magnitude)
 
     def _pattern(self, field: str, module: PeftModule, layer: int, usual: str) -> float:
         """The value of the first regex in `field` that matches the module's name, or else that of `usual`."""
@@ -152,4 +190,10 @@ class PeftAdapter:
         return self._config.number(usual)
 
     def _scale(self, alpha: float, rank: int) -> float:
-        return alpha / (math.sqrt(rank) if self._config.switch("use_rslora", False) else rank)
+        return alpha / (math.sqrt(rank) if self._use_rslora else rank)
+
+
+def _unfilled(weight: Weight) -> np.ndarray:
+    if weight.role is Role.LORA_MAGNITUDE:
+        return np.zeros(weight.array_shape, np.float32)
+    return initial_adapter(weight, 0)

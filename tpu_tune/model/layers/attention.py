@@ -130,16 +130,16 @@ class Attention(Mixer):
             return rotations[0](y, scale) if rotations else y * scale
 
         def query_or_key(module: str, scale: float) -> jax.Array:
-            y = layer.project(module, x)
-            if not self.query_key_norm:
-                return checkpoint_name(rotated(y, scale), "qkv")
-            # A norm's gradient needs its input, so that is saved and not its result.
-            return rotated(layer.normalize(f"{module}_norm", checkpoint_name(y, "qkv")), scale)
+            if not (self.query_key_norm or layer.has_dora(module)):
+                return checkpoint_name(rotated(layer.project(module, x), scale), "qkv")
+            # The gradients of a norm and of DoRA need their inputs, so those are saved and not the result.
+            y = layer.project(module, x, saved_as="qkv")
+            return rotated(layer.normalize(f"{module}_norm", y) if self.query_key_norm else y, scale)
 
         return [
             query_or_key("attention/query", self.scale or self.head_dim**-0.5),
             query_or_key("attention/key", 1.0),
-            checkpoint_name(layer.project("attention/value", x), "qkv"),
+            layer.project("attention/value", x, saved_as="qkv"),
         ]
 
     def cache_arrays(self, rows: int, slots: int, dtype: str) -> dict[str, CacheArray]:

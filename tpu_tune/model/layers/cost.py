@@ -24,6 +24,15 @@ class Matmul:
     rows: float
     experts: int = 0
     """How many matrices the device has, if each expert has its own. A kernel's price then covers them."""
+    has_dora: bool = False
+    has_dropout: bool = False
+    adapter_saved_bytes: float = 0.0
+    """What DoRA and dropout save for the backward pass, beyond what its layer counts."""
+
+    @property
+    def kernel_uses(self) -> int:
+        """In one pass. DoRA with dropout multiplies the dropped inputs apart from the others."""
+        return 2 if self.has_dora and self.has_dropout else 1
 
     @property
     def parameters(self) -> float:
@@ -89,17 +98,37 @@ class DeviceShare:
         """A dimension that the `model` axis does not divide is computed whole on each of its devices."""
         return size if size % self.model_axis else size // self.model_axis
 
-    def matmul(self, kernel: Weight, saved_as: str | None, **local_sizes: float) -> Matmul:
-        """`saved_as` names its result, if the backward pass needs that. `local_sizes` are the dimensions that
-        a device has another part of than `local` gives."""
+    def matmul(self, kernel: Weight, saved_as: str | None, terms: int = 1, **local_sizes: float) -> Matmul:
+        """`saved_as` names its result, if the backward pass needs that, and `terms` add up to that result.
+        `local_sizes` are the dimensions that a device has another part of than `local` gives."""
         sizes = {
             dim: self.local(size) if SPLIT_WHILE_USED.get(dim) == "model" else size
             for dim, size in kernel.sizes.items()
         } | local_sizes
+        inputs = math.prod(sizes[dim] for dim in kernel.inputs)
+        outputs = math.prod(sizes[dim] for dim in kernel.outputs)
+        lora = self.lora if self.lora and self.lora.adapts(kernel) else None
+        has_dora = bool(lora and lora.use_dora)
+        has_dropout = bool(lora and lora.dropout and not kernel.per_expert)
+        if has_dora:  # The magnitude's gradient needs the result.
+            saved_as = saved_as or "residual"
+        is_recomputed = saved_as is not None and self.recomputes(saved_as)
+
+        saved = 0.0  # Values for each token.
+        if has_dora and not is_recomputed:
+            if saved_as == "residual":
+                saved += terms * outputs / self.model_axis
+            elif has_dropout:  # Without dropout, DoRA saves its product in place of the layer's.
+                saved += outputs
+        if has_dropout and not self.recomputes("others"):  # The dropped inputs, and their mask.
+            saved += inputs * (1 + 1 / self.itemsize)
         return Matmul(
-            inputs=math.prod(sizes[dim] for dim in kernel.inputs),
-            outputs=math.prod(sizes[dim] for dim in kernel.outputs),
-            rank=self.lora.rank if self.lora and self.lora.adapts(kernel) else 0,
-            is_recomputed=saved_as is not None and self.recomputes(saved_as),
+            inputs=inputs,
+            outputs=outputs,
+            rank=lora.rank if lora else 0,
+            is_recomputed=is_recomputed,
             rows=self.tokens,
+            has_dora=has_dora,
+            has_dropout=has_dropout,
+            adapter_saved_bytes=saved * self.tokens * self.itemsize,
         )

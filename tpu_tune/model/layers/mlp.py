@@ -7,12 +7,12 @@ from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
 from tpu_tune.model.layers.cost import DeviceShare, SublayerCost
 from tpu_tune.model.layers.norm import Norm
 from tpu_tune.model.layers.scope import LayerScope
 from tpu_tune.model.layers.sublayer import Sublayer, SublayerOutput
+from tpu_tune.model.lora import NORMS
 from tpu_tune.model.weight import Role, Weight
 from tpu_tune.ops.activations import ACTIVATIONS, Activation
 from tpu_tune.ops.quantized import SCALES
@@ -48,24 +48,24 @@ class Mlp(Sublayer):
         execution = layer.execution
         is_cut = execution.target.is_tpu and not layer.cache
         count = ffw_pieces(self.width, execution.mesh.shape["model"]) if is_cut else 1
-        return SublayerOutput([self._piece_forward(piece, x) for piece in _pieces(layer, count)])
+        return SublayerOutput([self._piece_forward(piece, x) for piece in _pieces(layer, self.width, count)])
 
     def _piece_forward(self, layer: LayerScope, x: jax.Array) -> jax.Array:
-        gate = checkpoint_name(layer.project(GATE, x), "ffw")
+        gate = layer.project(GATE, x, saved_as="ffw")
         if not self.gated:
             return layer.project(DOWN, ACTIVATIONS[self.activation](gate))
-        up = checkpoint_name(layer.project(UP, x), "ffw")
+        up = layer.project(UP, x, saved_as="ffw")
         return layer.project(DOWN, ACTIVATIONS[self.activation](gate) * up)
 
     def cost(self, device: DeviceShare, has_post_norm: bool) -> SublayerCost:
         """The factors count the trips to HBM or the copies of an array, as fitted to the compiler."""
         *inputs, down = self._kernels(device.hidden)
+        pieces = ffw_pieces(self.width, device.model_axis) if device.tpu.is_tpu else 1
         matmuls = [device.matmul(kernel, "ffw") for kernel in inputs]
         # Without a norm after it, the backward pass does not need the last matmul's result.
-        matmuls.append(device.matmul(down, "residual" if has_post_norm else None))
+        matmuls.append(device.matmul(down, "residual" if has_post_norm else None, terms=pieces))
 
         array_bytes = device.tokens * device.local(self.width) * device.itemsize
-        pieces = ffw_pieces(self.width, device.model_axis) if device.tpu.is_tpu else 1
         stays_in_vector_memory = pieces > 1 and array_bytes / pieces <= _VECTOR_MEMORY_BYTES
         trips = 0.35 if stays_in_vector_memory else 1.4
         if device.recompute == "none":
@@ -81,17 +81,21 @@ class Mlp(Sublayer):
         )
 
 
-def _pieces(layer: LayerScope, count: int) -> list[LayerScope]:
+def _pieces(layer: LayerScope, width: int, count: int) -> list[LayerScope]:
     """`count` narrower MLPs, whose outputs add up to the whole one's."""
     pieces = [dict(layer.params) for _ in range(count)]
     for weight in layer.weights.values():
         if "ffw" not in weight.dims:
             continue
-        is_quantized = weight.name + SCALES in layer.params
-        for name in (weight.name, weight.name + SCALES) if is_quantized else (weight.name,):
+        for name in (weight.name, weight.name + SCALES, weight.name + NORMS):
+            if name not in layer.params:
+                continue
             parts = jnp.split(layer.params[name], count, weight.dims.index("ffw"))
             for piece, part in zip(pieces, parts, strict=True):
                 piece[name] = part
     for piece in pieces[1:]:
         piece.pop(f"{DOWN}/bias", None)
-    return [dataclasses.replace(layer, params=piece) for piece in pieces]
+    return [
+        dataclasses.replace(layer, params=piece, offsets={"ffw": index * width // count})
+        for index, piece in enumerate(pieces)
+    ]

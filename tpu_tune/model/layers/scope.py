@@ -11,7 +11,8 @@ from jax.ad_checkpoint import checkpoint_name
 from tpu_tune.model.execution import Execution
 from tpu_tune.model.layers.cache import LayerCache
 from tpu_tune.model.layers.norm import Norm
-from tpu_tune.model.lora import Lora
+from tpu_tune.model.lora import NORMS, Lora
+from tpu_tune.model.lora_dropout import LAYER_NUMBER, dropout
 from tpu_tune.model.weight import SPLIT_WHILE_USED, Params, Weight
 from tpu_tune.ops.matmul import matmul
 from tpu_tune.ops.quantized import SCALES, dequantized
@@ -40,6 +41,10 @@ class LayerScope:
     """What earlier layers have passed on. See `Mixer.shared_arrays`."""
     cache: LayerCache | None = None
     """Only in decoding."""
+    dropout_seeds: jax.Array | None = None
+    """(rows, tokens), only in training with LoRA dropout."""
+    offsets: Mapping[str, int] = field(default_factory=dict)
+    """If `params` have only a part of a named dimension: where that part starts."""
 
     def split(self, x: jax.Array, *axes: Axes) -> jax.Array:
         """Shards an activation, given the mesh axes for its dimensions after the rows."""
@@ -50,18 +55,56 @@ class LayerScope:
     def normalize(self, module: str, x: jax.Array) -> jax.Array:
         return self.norm(self.params, module, x)
 
-    def project(self, module: str, x: jax.Array) -> jax.Array:
+    def project(self, module: str, x: jax.Array, saved_as: str | None = None) -> jax.Array:
         """`x·W + (x·A)·B + bias`. The adapters are never added to W, so W needs no gradient.
 
         Tokens come before the last feature: (rows, tokens, hidden), or (rows, heads, tokens, head_dim).
+        `saved_as` is the result's name in `SAVED_ACTIVATIONS`.
         """
-        y = self._matmul(x, f"{module}/kernel")
-        if self.lora and f"{module}/lora_a" in self.params:
-            low_rank = checkpoint_name(self._matmul(x, f"{module}/lora_a") * self.lora.scale, "lora")
-            y += self._matmul(low_rank, f"{module}/lora_b")
+        dropped = self._dropped(module, x)
+        if self.has_dora(module):
+            y = self._with_dora(module, x, dropped, saved_as or "residual")
+            if dropped is None:  # The result follows from what DoRA has saved, without a matmul.
+                saved_as = None
+        else:
+            y = self._matmul(x, f"{module}/kernel")
+            if self._has_adapter(module):
+                y += self._low_rank(module, x if dropped is None else dropped)
         if f"{module}/bias" in self.params:
             y += jnp.expand_dims(self.params[f"{module}/bias"], -2).astype(y.dtype)
-        return y
+        return checkpoint_name(y, saved_as) if saved_as else y
+
+    def has_dora(self, module: str) -> bool:
+        return f"{module}/lora_magnitude" in self.params
+
+    def _has_adapter(self, module: str) -> bool:
+        return bool(self.lora) and f"{module}/lora_a" in self.params
+
+    def _low_rank(self, module: str, x: jax.Array) -> jax.Array:
+        assert self.lora
+        low_rank = checkpoint_name(self._matmul(x, f"{module}/lora_a") * self.lora.scale, "lora")
+        return self._matmul(low_rank, f"{module}/lora_b")
+
+    def _dropped(self, module: str, x: jax.Array) -> jax.Array | None:
+        """The adapter's input, if dropout applies to it."""
+        if not self.lora or self.dropout_seeds is None or not self._has_adapter(module):
+            return None
+        first_feature = self.offsets.get(self.weights[f"{module}/kernel"].inputs[-1], 0)
+        layer = self.params[LAYER_NUMBER]
+        return dropout(x, self.lora.dropout, self.dropout_seeds, layer, module, first_feature)
+
+    def _with_dora(self, module: str, x: jax.Array, dropped: jax.Array | None, saved_as: str) -> jax.Array:
+        """`m / ‖V‖ · x·V`, for V = W + A·B. The magnitude's gradient needs x·V, so that is saved.
+
+        With dropout it is PEFT's `x·W + (m / ‖V‖ · dropped·V - dropped·W)`, which takes W twice.
+        """
+        kernel, magnitude = f"{module}/kernel", f"{module}/lora_magnitude"
+        inputs = x if dropped is None else dropped
+        unscaled = checkpoint_name(self._matmul(inputs, kernel) + self._low_rank(module, inputs), saved_as)
+        # In float32, since the gains stay closer to 1 than bfloat16 can tell.
+        gains = jnp.expand_dims(self.params[magnitude] / self.params[magnitude + NORMS], -2)
+        y = (unscaled * gains).astype(unscaled.dtype)
+        return y if dropped is None else y + self._matmul(x - dropped, kernel)
 
     def kernel(self, name: str, dtype: Any) -> jax.Array:
         """A weight as it is stored, or in `dtype` if it is stored quantized."""

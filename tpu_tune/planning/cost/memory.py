@@ -46,7 +46,8 @@ def saved_bytes(w: Workload) -> float:
     def saved(part: SublayerCost) -> float:
         return sum(size for name, size in part.saved_bytes.items() if not w.device.recomputes(name))
 
-    return _residual_bytes(w, w.tokens) + w.per_layer(saved)
+    for_adapters = w.per_layer_matmuls(lambda matmul: matmul.adapter_saved_bytes)
+    return _residual_bytes(w, w.tokens) + w.per_layer(saved) + for_adapters
 
 
 def _residual_bytes(w: Workload, tokens: int) -> float:

@@ -21,6 +21,10 @@ _DEQUANTIZING_TRIPS, _QUANTIZING_TRIPS, _NATIVE_TRIPS = 1.7, 2.5, 0.7
 """Trips to HBM of a kernel that is dequantized, of an array that is quantized, and of an activation that goes
 straight on to an 8-bit matmul."""
 
+_DROPOUT_TRIPS, _DORA_TRIPS, _NORM_TRIPS = 4, 2, 2
+"""Counted, and not fitted. Dropout masks an input in each direction, which reads and writes it. DoRA reads a
+result and its gradient for the magnitude's gradient, and a kernel for ‖W‖² and for AᵀW."""
+
 
 def timing(w: Workload) -> Price:
     chip = w.tpu.chip
@@ -63,7 +67,7 @@ def _layer_matmul_seconds(w: Workload) -> float:
             return 0
         once = costs.matmul_seconds(w.tpu.chip, matmul.rows, matmul.inputs, matmul.outputs, w.itemsize)
         reruns = 1 if matmul.is_recomputed else 0
-        return once * (_products(w) + reruns)
+        return once * matmul.kernel_uses * (_products(w) + reruns)
 
     return w.per_layer_matmuls(seconds)
 
@@ -75,7 +79,12 @@ def _streamed_bytes(w: Workload) -> float:
         if not matmul.rank:
             return 0
         trips = 2.5 * (4 / 3 if matmul.is_recomputed else 1)
-        return trips * matmul.rows * (matmul.inputs + matmul.outputs) * w.itemsize
+        values = trips * matmul.rows * (matmul.inputs + matmul.outputs)
+        if matmul.has_dropout:
+            values += _DROPOUT_TRIPS * matmul.rows * matmul.inputs
+        if matmul.has_dora:
+            values += _DORA_TRIPS * matmul.rows * matmul.outputs
+        return values * w.itemsize
 
     activations = w.per_layer(lambda part: part.streamed_bytes) + w.per_layer_matmuls(adapter_bytes)
     copies = 2 if w.is_full_tuning else 0
@@ -86,7 +95,15 @@ def _streamed_bytes(w: Workload) -> float:
     logits = 3.2 * w.head_runs * w.loss_tokens * w.local_vocab
     microbatch = w.layer_runs * activations + w.runs_per_layer * weights + gradient_sums + logits
     state = 6 * w.copied + w.trained * (16 + 4 * w.moment_itemsize + 12 * (w.microbatches - 1))
-    return w.microbatches * microbatch + state
+    return w.microbatches * microbatch + state + _norm_bytes(w)
+
+
+def _norm_bytes(w: Workload) -> float:
+    """DoRA's norms: once a step, from the device's own part of each adapted kernel."""
+    adapted = w.per_layer_matmuls(lambda matmul: matmul.parameters if matmul.has_dora else 0)
+    share = adapted / w.per_layer_matmuls(lambda matmul: matmul.parameters)
+    trips = _NORM_TRIPS + (_DEQUANTIZING_TRIPS if w.model.quantize else 0)
+    return trips * share * w.parameters.layers * w.itemsize
 
 
 def _quantization_bytes(w: Workload) -> float:
