@@ -1,4 +1,4 @@
-"""Measures LoRA training on this machine: tpu-tune beside stock KerasHub and TRL.
+"""Measures LoRA training on this machine: tpu-tune's finetune and fit beside stock KerasHub and TRL.
 
 SmolLM2-135M-Instruct on GSM8K, in float32, with rank 8 on query and value, and 4 rows of up to 512 tokens.
 Every trainer gets the same token ids and labels, and a process of its own. Padding does not count as tokens.
@@ -37,6 +37,37 @@ def tpu_tune_steps(folder, data, steps):
     return [(line["tokens"], line["seconds"]) for line in run.metrics]
 
 
+def tpu_tune_fit_steps(folder, data, steps):
+    import tpu_tune  # isort: skip (It chooses Keras's backend.)
+    import keras
+
+    from tpu_tune.api.keras import batches
+
+    model = tpu_tune.load(folder, dtype="float32")
+    model.backbone.enable_lora(RANK)
+    model.preprocessor.sequence_length = LENGTH
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.AdamW(2e-4), loss, weighted_metrics=["accuracy"])
+    ends, clock = _clock()
+    model.fit(data, batch_size=ROWS, steps_per_epoch=steps, verbose=0, callbacks=[clock])
+    settings = batches.read_settings(data, ROWS, LENGTH, {})
+    packed = batches.corpus_of(model.backbone, data, settings).batches(LENGTH, ROWS, packing=True)
+    return list(zip((packed.counts(step)[0] for step in range(steps)), _differences(ends), strict=True))
+
+
+def _clock():
+    """A list of the times at which Keras's steps end, after that of the start, and the callback for it."""
+    import keras
+
+    ends = [time.perf_counter()]
+
+    def note_time(_, logs):
+        float(logs["loss"])  # Waits for the step.
+        ends.append(time.perf_counter())
+
+    return ends, keras.callbacks.LambdaCallback(on_train_batch_end=note_time)
+
+
 def keras_hub_steps(folder, data, steps):
     os.environ["KERAS_BACKEND"] = "jax"
     import keras
@@ -56,12 +87,7 @@ def keras_hub_steps(folder, data, steps):
         np.array([row[name] + [fill] * (LENGTH + 1 - len(row[name])) for row in rows])
         for name, fill in (("input_ids", -1), ("labels", -100))
     )
-    ends = [time.perf_counter()]
-
-    def note_time(_, logs):
-        float(logs["loss"])  # Waits for the step.
-        ends.append(time.perf_counter())
-
+    ends, clock = _clock()
     # KerasHub's own fit adds only a preprocessing pipeline, which needs TensorFlow or Grain.
     keras.Model.fit(
         model,
@@ -71,7 +97,7 @@ def keras_hub_steps(folder, data, steps):
         batch_size=ROWS,
         shuffle=False,
         verbose=0,
-        callbacks=[keras.callbacks.LambdaCallback(on_train_batch_end=note_time)],
+        callbacks=[clock],
     )
     return list(zip((ids >= 0).reshape(steps, -1).sum(axis=1).tolist(), _differences(ends), strict=True))
 
@@ -120,6 +146,7 @@ def trl_steps(folder, data, steps, packing=False):
 
 TRAINERS = {
     "tpu-tune": tpu_tune_steps,
+    "tpu-tune fit": tpu_tune_fit_steps,
     "keras-hub": keras_hub_steps,
     "trl": trl_steps,
     "trl-packed": lambda *arguments: trl_steps(*arguments, packing=True),

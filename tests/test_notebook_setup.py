@@ -19,6 +19,7 @@ def test_the_cells_that_notebooks_share_are_alike():
     assert sorted(path.stem for path in notebooks.FOLDER.glob("*.ipynb")) == NAMES
     for mark, count in (('"pip"', 5), ("kaggle_secrets", 3), ("upload_folder", 3)):
         found = [cell.source for name in NAMES for cell in notebooks.cells_of(name) if mark in cell.source]
+        found = [source.rpartition("format=FORMAT)")[2] for source in found]  # A run or a model is exported.
         assert len(found) == count
         assert (
             len({re.sub(r"(?m)^(wanted \+= |from importlib.util ).*\n", "", source) for source in found}) == 1

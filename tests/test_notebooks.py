@@ -69,25 +69,19 @@ def test_the_install_cell_asks_for_a_restart_after_an_upgrade(execute):
 
 
 @pytest.mark.parametrize(
-    ("devices", "more", "written"),
-    [
-        (8, {}, "peft-200/adapter_model.safetensors"),
-        (1, {}, "peft-200/adapter_model.safetensors"),
-        (8, {"METHOD": "full", "FORMAT": "keras-hub"}, "keras-hub-200/config.json"),
-    ],
+    ("devices", "kind", "written"),
+    [(8, "keras-hub", "config.json"), (1, "peft", "adapter_model.safetensors")],
 )
-def test_the_gemma_tutorial_runs_on_a_preset(execute, tmp_path, devices, more, written):
+def test_the_gemma_tutorial_runs_on_a_preset(execute, tmp_path, devices, kind, written):
     presets.causal_lm("gemma", num_key_value_heads=8).save_to_preset(str(tmp_path / "preset"))
     data = models.write_rows(tmp_path / "reviews.jsonl", [{"text": text} for text in presets.TEXT[:4]])
-    done = execute("gemma", devices, MODEL="preset", DATA=str(data), STEPS=200, **more)
-    assert f"Layout gemma-tutorial on the mesh {'model=8' if devices == 8 else 'batch=1'}" in printed(done)
-    assert re.findall(r"(Before|After): Best comedy movies in the 90s .+", printed(done)) == [
-        "Before",
-        "After",
-    ]
-    first, *_, last = map(json.loads, (tmp_path / "runs/gemma/metrics.jsonl").read_text().splitlines())
-    assert last["loss"] < first["loss"] - 0.02
-    assert (tmp_path / f"runs/gemma-{written}").is_file()
+    done = printed(execute("gemma", devices, MODEL="preset", DATA=str(data), EPOCHS=200, FORMAT=kind))
+    assert f"as the mesh {'model=8' if devices == 8 else 'batch=1'}" in " ".join(done.split())
+    assert re.search(r"decoder_block_1/ffw_linear/kernel +\(48, 64\) +\w+\('model', None\)", done)
+    assert re.findall(r"(Before|After): Best comedy movies in the 90s .+", done) == ["Before", "After"]
+    first, *_, last = json.loads(re.search(r"Loss: (.*)", done)[1])
+    assert last < first - 0.02
+    assert (tmp_path / f"runs/gemma-{kind}" / written).is_file()
 
 
 def test_the_experts_notebook_keeps_its_run_on_colabs_drive(execute, mixtral, tmp_path):

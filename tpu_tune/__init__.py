@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tpu_tune.api.exporting import export
     from tpu_tune.api.inference import evaluate, load
     from tpu_tune.api.inspecting import inspect_data
+    from tpu_tune.api.keras.causal_lm import CausalLM
     from tpu_tune.api.layouts import describe_layout
     from tpu_tune.api.planning import plan
     from tpu_tune.api.reporting import report
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from tpu_tune.sharding.keras_models import check_layout, layout_map
 
 __all__ = [
+    "CausalLM",
     "MixtureOfExperts",
     "UserError",
     "check_layout",
@@ -43,6 +45,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "CausalLM": "api.keras.causal_lm",
     "FlaxMixtureOfExperts": "moe.flax_module",  # Not in __all__, since it needs the extra `flax`.
     "MixtureOfExperts": "moe.keras_layer",
     "grow": "api.upcycling",

@@ -46,6 +46,28 @@ def test_the_key_value_store_gives_back_what_was_set(monkeypatch):
         state.shutdown()
 
 
+def test_a_keras_variable_takes_another_dtype():
+    variable = keras.Variable(jnp.ones(2, jnp.bfloat16))
+    private_apis.retype_keras_variable(variable, jnp.full(2, 1.001, jnp.float32))
+    variable.assign_add(0.001)
+    assert variable.dtype == "float32"
+    np.testing.assert_allclose(variable.numpy(), 1.002)
+
+
+def test_a_keras_optimizer_tells_its_weights():
+    optimizer, variable = keras.optimizers.SGD(), keras.Variable(1.0)
+    optimizer.build([variable])
+    assert list(map(id, private_apis.keras_optimizer_weights(optimizer))) == [id(variable)]
+
+
+def test_keras_variables_get_the_trainers_state_back():
+    model = keras.Sequential(
+        [keras.Input((1,)), keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")]
+    )
+    private_apis.return_keras_state(model, {"trainable": [jnp.full((1, 1), 3.0)]})
+    assert model.weights[0].numpy() == 3
+
+
 def test_jax_is_told_to_write_kernels_for_the_installed_libtpu(monkeypatch):
     monkeypatch.setattr(cloud_tpu_init, "running_in_cloud_tpu_vm", False)
     private_apis.assume_installed_libtpu()

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.lowered import work_of
 from tests.support.targets import CPU
-from tpu_tune.ops.loss import cross_entropy, token_logprobs
+from tpu_tune.ops.loss import cross_entropy, token_logprobs, weighted_cross_entropy
 from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.sharding.mesh import absent_mesh, make_mesh
 from tpu_tune.sharding.target import Target
@@ -106,3 +106,24 @@ def test_logprobs_lower_for_a_tpu_at_the_size_of_gemma(trained, matmuls):
     work = work_of(traced.lower(lowering_platforms=("tpu",)), mesh.shape)
     assert work.flops_by_type == {"bf16": matmuls * 2 * tokens * width * vocab}
     assert work.loops == [16, 16]
+
+
+def test_the_weighted_loss_and_its_likeliest_tokens_match_whole_logits():
+    shape = {"batch": 2, "fsdp": 2, "model": 2}
+    hidden, table, targets = random_inputs(203)
+    hidden[0], targets[0] = 0, np.arange(13) % 2 * 150  # All ids tie, and the first wins.
+    targets[1] = (hidden[1] @ table.T).argmax(-1)
+    weights = np.random.default_rng(1).integers(0, 4, targets.shape).astype("f")
+
+    def whole(hidden, table):
+        logits = 30 * jnp.tanh(hidden @ table.T / 30)
+        each = optax.softmax_cross_entropy_with_integer_labels(logits, np.maximum(targets, 0))
+        return jnp.sum(each * weights * (targets >= 0)), logits.argmax(-1) == targets
+
+    def chunked(hidden, table):
+        where = {"mesh": mesh_of(shape), "target": CPU}
+        return weighted_cross_entropy(hidden, table, targets, weights, cap=30, chunk=16, **where)
+
+    ours, expected = (jax.jit(jax.value_and_grad(f, (0, 1), True))(hidden, table) for f in (chunked, whole))
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4)

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from tpu_tune.api.inference import inference_setup
+from tpu_tune.api.inference_setup import inference_setup
 from tpu_tune.checkpoints.loading import load_weights
 from tpu_tune.checkpoints.opening import open_from_settings
 from tpu_tune.checkpoints.stored_model import StoredModel

@@ -7,13 +7,14 @@ import jax
 
 from tpu_tune.api.batch_sizing import row_lengths
 from tpu_tune.api.data_loading import read_corpus
-from tpu_tune.api.device_memory import free_devices
 from tpu_tune.api.given_model import GivenModel, given_model
+from tpu_tune.api.inference_setup import inference_setup
+from tpu_tune.api.keras import saving
+from tpu_tune.api.keras.backbone import Backbone
 from tpu_tune.api.keras.causal_lm import CausalLM
 from tpu_tune.checkpoints.loading import load_weights
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.commands import EvalSettings
-from tpu_tune.config.mesh_shape import mesh_text
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import LoadSettings
 from tpu_tune.console.display import say
@@ -22,14 +23,11 @@ from tpu_tune.data.sources import python_objects
 from tpu_tune.data.sources.source import require_data
 from tpu_tune.errors import UserError
 from tpu_tune.model.execution import Execution
-from tpu_tune.model.variables import lay_out
 from tpu_tune.objectives import DEFAULT_OBJECTIVE, OBJECTIVES
 from tpu_tune.sharding import hosts
-from tpu_tune.sharding.devices import find_target
-from tpu_tune.sharding.distribution import devices_for, parse_with_distribution
+from tpu_tune.sharding.distribution import parse_with_distribution
 from tpu_tune.sharding.layout import Layout
-from tpu_tune.sharding.mesh import ArrangedDevices, make_mesh
-from tpu_tune.sharding.rules import read_rules
+from tpu_tune.sharding.mesh import ArrangedDevices
 from tpu_tune.train import defaults
 from tpu_tune.train.batch_source import eval_batches
 from tpu_tune.train.compiling import is_out_of_memory
@@ -42,9 +40,11 @@ _PLACING = ("mesh", "layout", "dtype", "quantize", "device", "simulate")
 def load(model: Any, **settings: Any) -> CausalLM:
     """A model as a sharded `keras.Model` that maps token ids to logits, and has `generate`.
 
-    `model` is anything that `--model` takes. A run, or our or KerasHub's `CausalLM`, is copied as it is now.
-    Takes `mesh`, `layout`, `dtype`, `checkpoint`, `device` and `simulate`.
+    `model` is anything that `--model` takes, or a `.keras` file. A run, or our or KerasHub's `CausalLM`, is
+    copied as it is now. Takes `mesh`, `layout`, `dtype`, `checkpoint`, `device` and `simulate`.
     """
+    if saving.is_keras_file(model):
+        return saving.load_file(model, settings)
     with given_model(model, settings) as source:
         given, arranged = parse_with_distribution(LoadSettings, {"model": source.name, **settings})
         return _load(given, arranged, source)
@@ -109,27 +109,9 @@ def _load(settings: LoadSettings, arranged: ArrangedDevices | None, source: Give
     if source.is_keras_hub and stored.source.tokenizer_files:
         stored.tokenizer().encode("a")  # A damaged one is reported before the weights are loaded.
     params = _load_together(stored, layout)
-    return CausalLM(source.lasting(stored), execution, params)
+    return CausalLM(Backbone(source.lasting(stored), execution, layout, params), source.seq_len)
 
 
 def _load_together(stored: StoredModel, layout: Layout) -> dict[str, jax.Array]:
     with hosts.together():
         return load_weights(stored, stored.model_config, layout.arrays)
-
-
-def inference_setup(
-    settings: LoadSettings, stored: StoredModel, rows: int | None, arranged: ArrangedDevices | None = None
-) -> tuple[Execution, Layout]:
-    """Finds and frees the devices, and lays the model out on them for batches of `rows`, if known."""
-    rules = read_rules(settings.layout)
-    devices = devices_for(settings, arranged)
-    target = find_target(devices, settings.simulate)
-    free_devices()
-    shape = settings.mesh or defaults.inference_mesh(len(devices), rows, rules, stored.model_config)
-    mesh = make_mesh(shape, devices)
-    dtype = defaults.dtype(settings.dtype, target.platform)
-    layout = lay_out(stored.model_config, rules, mesh, dtype, training=False)
-    say(f"Devices: {target}, mesh {mesh_text(layout.mesh_shape)}, {dtype}.")
-    for note in layout.warnings():
-        say(note)
-    return Execution(mesh.backend_mesh, target, dtype), layout

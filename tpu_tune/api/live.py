@@ -21,7 +21,7 @@ def is_model(value: Any) -> bool:
 def live_model(model: Any) -> LiveModel:
     """Of a `CausalLM`."""
     origin, model_config, arrays = model.snapshot()
-    return LiveModel(origin, model_config, arrays, model._execution)
+    return LiveModel(origin, model_config, arrays, model.execution)
 
 
 def folder_or_live(model: Any, settings: Mapping[str, Any]) -> tuple[Any, LiveModel | None]:

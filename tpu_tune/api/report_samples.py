@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tpu_tune.api.data_loading import training_data
-from tpu_tune.api.inference import inference_setup
+from tpu_tune.api.inference_setup import inference_setup
 from tpu_tune.checkpoints.loading import load_weights
 from tpu_tune.checkpoints.opening import open_model, open_run
 from tpu_tune.checkpoints.runs.checkpoints import saved_steps

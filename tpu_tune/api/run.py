@@ -10,6 +10,7 @@ import jax
 
 from tpu_tune.api.device_memory import release_on_demand
 from tpu_tune.api.exporting import export
+from tpu_tune.api.keras.backbone import Backbone
 from tpu_tune.api.keras.causal_lm import CausalLM
 from tpu_tune.api.live import live_model
 from tpu_tune.checkpoints.live_model import LiveModel
@@ -76,7 +77,7 @@ class Run:
             stored, config, {path: like for path, like in wanted.items() if path not in held}
         )
         self._weights = {path: params[path] for path in wanted}
-        return CausalLM(stored, execution, self._weights)
+        return CausalLM(Backbone(stored, execution, layout, self._weights), self._seq_len)
 
     @property
     def seq_len(self) -> int | None:

@@ -80,13 +80,21 @@ class StoredModel:
         top = self.adapters or self.tuned
         return top.digest() if top else None
 
+    def prompting_after(self, corpus: Corpus) -> Prompting:
+        """How prompts are written once the model has been trained on `corpus`."""
+        if corpus.is_chat is None:
+            return self.prompting
+        return dataclasses.replace(
+            self.prompting,
+            chat=corpus.is_chat,
+            answer_opening=corpus.answer_opening,
+            prompt_template=corpus.prompt_template,
+        )
+
     def record(self, corpus: Corpus) -> RunRecord:
         """The record of a run that starts from this model."""
         assert not isinstance(self.tuned, LiveWeights), "They become the run's source first."
-        prompting = dataclasses.asdict(self.prompting)
-        if corpus.is_chat is not None:
-            prompting |= {"chat": corpus.is_chat, "answer_opening": corpus.answer_opening}
-            prompting["prompt_template"] = corpus.prompt_template
+        prompting = dataclasses.asdict(self.prompting_after(corpus))
         return RunRecord(
             source=self.source.name,
             revision=self.source.location.revision,

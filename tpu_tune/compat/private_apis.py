@@ -115,6 +115,27 @@ def keras_sublayers(model: Any) -> list[Any]:
     return model._flatten_layers(include_self=False)
 
 
+def retype_keras_variable(variable: Any, value: Any) -> None:
+    """Gives `variable` a value of another dtype. Whoever holds the variable goes on holding it."""
+    variable._dtype = value.dtype.name
+    variable.assign(value)
+
+
+def keras_optimizer_weights(optimizer: Any) -> list[Any]:
+    """The variables that an optimizer was built for."""
+    return list(optimizer._trainable_variables)
+
+
+def return_keras_state(model: Any, state: dict[str, list[Any]]) -> None:
+    """Gives the variables their values back, which the trainer took before a step that then failed.
+
+    `state` has any of the keys trainable, non_trainable, optimizer and metrics.
+    """
+    model._jax_state = {f"{group}_variables": values for group, values in state.items()}
+    model._jax_state_synced = False
+    model.jax_state_sync()
+
+
 # Orbax
 
 

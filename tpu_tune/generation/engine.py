@@ -36,7 +36,9 @@ class Generation:
         tokenizer: Tokenizer,
         prompts: Sequence[Prompt],
         sampling: SamplingSettings,
+        max_length: int | None = None,
     ) -> None:
+        """`max_length` limits a prompt and its completion together, in place of `max_new_tokens`."""
         self._config, self._execution, self._tokenizer, self._prompts = config, execution, tokenizer, prompts
         if sampling.max_new_tokens > max(config.max_positions, _DEFAULTS.max_new_tokens):
             raise UserError(
@@ -45,17 +47,40 @@ class Generation:
             )
         as_chats = _as_chats(prompts, sampling)
         self._ids = [self._encoded(prompt, as_chats) for prompt in prompts]
+        self._max_length = max_length
+        if max_length:
+            sampling = dataclasses.replace(sampling, max_new_tokens=self._room_within(max_length))
         self._sampling = self._fitted(
             sampling, _device_bytes(execution.mesh) - _bytes_on_each_device(weights)
         )
 
-    def run(self, params: Params) -> list[str]:
+    def run(
+        self, params: Params, stop_ids: Sequence[int] | None = None, with_prompts: bool = False
+    ) -> list[str]:
+        """By default, completions stop at the model's own end tokens, and come without their prompts."""
         tokenizer = self._tokenizer
-        new = decoding.complete(
-            self._config, self._execution, params, self._ids, tokenizer.stop_ids, self._sampling
-        )
+        stop_ids = tokenizer.stop_ids if stop_ids is None else stop_ids
+        new = decoding.complete(self._config, self._execution, params, self._ids, stop_ids, self._sampling)
+        if self._max_length:
+            new = [tokens[: self._max_length - len(ids)] for tokens, ids in zip(new, self._ids, strict=True)]
         self._tell_of_cuts(new)
-        return [tokenizer.decode(tokens, after) for tokens, after in zip(new, self._ids, strict=True)]
+        texts = [tokenizer.decode(tokens, after) for tokens, after in zip(new, self._ids, strict=True)]
+        if with_prompts:
+            prompts = (
+                ids[len(tokenizer.start) :] if ids[:1] == tokenizer.start else ids for ids in self._ids
+            )
+            texts = [tokenizer.decode(prompt) + text for prompt, text in zip(prompts, texts, strict=True)]
+        return texts
+
+    def _room_within(self, max_length: int) -> int:
+        """The new tokens of the shortest prompt."""
+        for prompt, ids in zip(self._prompts, self._ids, strict=True):
+            if len(ids) >= max_length:
+                raise UserError(
+                    f"{prompt.place} has {len(ids):,} tokens, and max_length={max_length} counts them too. "
+                    "Raise it, or give max_new_tokens instead."
+                )
+        return max_length - min(map(len, self._ids), default=0)
 
     def _encoded(self, prompt: Prompt, as_chat: bool | None) -> list[int]:
         asked, positions = prompt.asked, self._config.max_positions
@@ -122,7 +147,7 @@ class Generation:
         if at_the_end:
             first = f" The first is for {at_the_end[0]}." if len(new) > 1 else ""
             warn(f"{len(at_the_end):,} answer(s) were cut off at the model's {positions:,} positions.{first}")
-        if at_the_limit and limit == _DEFAULTS.max_new_tokens:
+        if at_the_limit and limit == _DEFAULTS.max_new_tokens and not self._max_length:
             say(f"{at_the_limit:,} answer(s) were cut off at {limit} tokens. --max-new-tokens allows more.")
 
 

@@ -1,6 +1,7 @@
 """The interface between an objective and the train step."""
 
 import abc
+import functools
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -33,11 +34,19 @@ class BoundModel:
         """The summed loss of targets (rows, tokens) that are not negative. Faster than `token_logprobs`."""
         return self._through_head(loss.cross_entropy, hidden, targets)
 
+    def weighted_cross_entropy(
+        self, hidden: jax.Array, targets: jax.Array, weights: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """`cross_entropy` with a weight for each token, and whether each target has the largest logit."""
+        return self._through_head(
+            functools.partial(loss.weighted_cross_entropy, weights=weights), hidden, targets
+        )
+
     def token_logprobs(self, hidden: jax.Array, targets: jax.Array) -> jax.Array:
         """(rows, tokens) float32: each target's log-probability, and 0 where the target is negative."""
         return self._through_head(loss.token_logprobs, hidden, targets)
 
-    def _through_head(self, function: Any, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+    def _through_head(self, function: Any, hidden: jax.Array, targets: jax.Array) -> Any:
         execution = self.execution
         table = forward.output_table(self.config, self.params, execution.dtype)
         return function(

@@ -44,6 +44,28 @@ def cross_entropy(
     return _cross_entropy(*_padded(hidden, table, targets, mesh, target, cap, chunk))
 
 
+def weighted_cross_entropy(
+    hidden: jax.Array,
+    table: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array,
+    *,
+    mesh: Mesh,
+    target: Target,
+    cap: float | None = None,
+    chunk: int | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """`cross_entropy` with float32 `weights` (rows, tokens), which get no gradient. It is fused too.
+
+    Also gives whether each target has the largest logit, as (rows, tokens).
+    """
+    rows, tokens = targets.shape
+    hidden, table, targets, chunking = _padded(hidden, table, targets, mesh, target, cap, chunk)
+    weights = jnp.pad(weights, ((0, targets.shape[0] - rows), (0, targets.shape[1] - tokens)))
+    loss, is_likeliest = _weighted_cross_entropy(hidden, table, targets, weights, chunking)
+    return loss, is_likeliest[:rows, :tokens]
+
+
 def token_logprobs(
     hidden: jax.Array,
     table: jax.Array,
@@ -187,6 +209,11 @@ class _DeviceChunks:
         own = exps.sum(axis=1), jnp.where(is_target, logits, 0).sum(axis=1)
         return largest, exps, *jax.lax.psum(own, self._axes)
 
+    def likeliest(self, logits: jax.Array, largest: jax.Array) -> jax.Array:
+        """(chunk,) the first id that has the `largest` logit, as `argmax` would give it."""
+        ids = jnp.where(logits == largest[:, None], self._ids, self._chunking.vocab)
+        return jax.lax.pmin(ids.min(axis=1), self._axes)
+
     def zero_gradients(self, wanted: _Wanted) -> Gradients:
         return (
             jnp.zeros_like(self.hidden) if wanted.hidden else None,
@@ -324,3 +351,62 @@ def _logprobs_and_logsumexp(
     per_token, per_id = chunking.specs(targets)
     sharded = chunking.on_each_device(on_device, (per_token, per_id, per_token), (per_token, per_token))
     return sharded(hidden, table, targets)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _weighted_cross_entropy(
+    hidden: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array, chunking: _Chunking
+) -> tuple[jax.Array, jax.Array]:
+    return _weighted_loss_and_gradients(hidden, table, targets, weights, chunking, _Wanted(False, False))[0]
+
+
+def _weighted_forward(hidden: Any, table: Any, targets: Any, weights: Any, chunking: _Chunking) -> Any:
+    wanted = _Wanted(hidden.perturbed, table.perturbed)
+    return _weighted_loss_and_gradients(
+        hidden.value, table.value, targets.value, weights.value, chunking, wanted
+    )
+
+
+def _weighted_backward(chunking: _Chunking, gradients: Gradients, d_results: Any) -> tuple[Any, ...]:
+    return *_cross_entropy_backward(chunking, gradients, d_results[0]), None
+
+
+_weighted_cross_entropy.defvjp(_weighted_forward, _weighted_backward, symbolic_zeros=True)
+
+
+def _weighted_loss_and_gradients(
+    hidden: jax.Array,
+    table: jax.Array,
+    targets: jax.Array,
+    weights: jax.Array,
+    chunking: _Chunking,
+    wanted: _Wanted,
+) -> tuple[tuple[jax.Array, jax.Array], Gradients]:
+    def on_device(hidden: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array) -> Any:
+        chunks = _DeviceChunks(hidden, table, targets, chunking)
+        in_order = chunks.sorted(jnp.where(targets >= 0, weights, 0).reshape(-1))
+
+        def add_chunk(index: jax.Array, carry: Any) -> Any:
+            loss, is_likeliest, gradients = carry
+            x, y, weight = chunks.gather(index, chunks.hidden, chunks.targets, in_order)
+            logits, unmasked, is_target = chunks.logits(x, y)
+            largest, exps, total, target_logit = chunks.softmax_parts(logits, is_target)
+            loss += jnp.where(weight != 0, weight * (largest + jnp.log(total) - target_logit), 0).sum()
+            is_likeliest = chunks.store(index, is_likeliest, chunks.likeliest(logits, largest) == y)
+            exps = jax.lax.optimization_barrier(exps.astype(x.dtype))  # As without weights.
+            d_logits = exps * (weight / total)[:, None] - is_target * weight[:, None]
+            return loss, is_likeliest, chunks.add_gradients(index, gradients, d_logits, x, unmasked)
+
+        start = (
+            jnp.zeros((), jnp.float32),
+            jnp.zeros(chunks.targets.shape, bool),
+            chunks.zero_gradients(wanted),
+        )
+        loss, is_likeliest, gradients = chunks.loop(add_chunk, start)
+        results = jax.lax.psum(loss, chunking.other_axes), chunks.unsorted(is_likeliest)
+        return results, chunks.finished(gradients)
+
+    per_token, per_id = chunking.specs(targets)
+    out_specs = (PartitionSpec(), per_token), wanted.only(per_token, per_id)
+    sharded = chunking.on_each_device(on_device, (per_token, per_id, per_token, per_token), out_specs)
+    return sharded(hidden, table, targets, weights)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from tpu_tune.config.mesh_shape import every_axis, listed_axes
+from tpu_tune.config.mesh_shape import MeshShape, every_axis, listed_axes
 from tpu_tune.config.parsing import as_flags
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.errors import UserError
@@ -67,8 +67,11 @@ class Candidate(Generic[Settings]):
 
 
 def ranked(settings: Settings, model_config: ModelConfig, tpu: Slice) -> list[Candidate[Settings]]:
+    return best_first(list(_candidates(settings, model_config, tpu)))
+
+
+def best_first(candidates: list[Candidate[Settings]]) -> list[Candidate[Settings]]:
     """Those that safely fit, fastest first, and then the others, smallest first."""
-    candidates = list(_candidates(settings, model_config, tpu))
     fitting = sorted((c for c in candidates if c.is_safe), key=lambda c: c.price.seconds)
     if fitting:
         tied = [c for c in fitting if c.price.seconds <= _TIE * fitting[0].price.seconds]
@@ -109,22 +112,35 @@ def _candidates(given: Settings, model_config: ModelConfig, tpu: Slice) -> Itera
         raise layout_refusals[0] if layout_refusals else min(refusals, key=lambda refusal: refusal[0])[1]
 
     for layout, ways in usable:
-        mesh, parameters = layout.mesh_shape, ParameterCounts.of(model_config, layout)
-        for chosen in ways:
-            workload = Workload(
-                tpu=tpu,
-                mesh=mesh,
-                model=model_config,
-                parameters=parameters,
-                itemsize=_ITEMSIZES[dtype],
-                moment_itemsize=_ITEMSIZES[given.moments],
-                seq_len=seq_len,
-                batch_size=batch,
-                matmul=given.matmul,
-                matmul_tile=given.matmul_tile or MATMUL_TILES.get(given.matmul or "", 0),
-                **chosen,
-            )
-            yield Candidate(given, {"mesh": listed_axes(mesh)} | chosen, layout, workload, memory(workload))
+        yield from candidates_on(layout.mesh_shape, given, model_config, tpu, layout, ways)
+
+
+def candidates_on(
+    mesh: MeshShape,
+    given: Settings,
+    model_config: ModelConfig,
+    tpu: Slice,
+    layout: Layout,
+    ways: list[dict[str, Any]],
+) -> Iterator[Candidate[Settings]]:
+    """Prices each of the `ways` to run on one mesh."""
+    assert given.dtype and given.seq_len and given.batch_size
+    parameters = ParameterCounts.of(model_config, layout)
+    for chosen in ways:
+        workload = Workload(
+            tpu=tpu,
+            mesh=mesh,
+            model=model_config,
+            parameters=parameters,
+            itemsize=_ITEMSIZES[given.dtype],
+            moment_itemsize=_ITEMSIZES[given.moments],
+            seq_len=given.seq_len,
+            batch_size=given.batch_size,
+            matmul=given.matmul,
+            matmul_tile=given.matmul_tile or MATMUL_TILES.get(given.matmul or "", 0),
+            **chosen,
+        )
+        yield Candidate(given, {"mesh": listed_axes(mesh)} | chosen, layout, workload, memory(workload))
 
 
 def _splits_weights(layout: Layout) -> bool:

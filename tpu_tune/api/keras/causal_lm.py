@@ -1,115 +1,162 @@
-"""The decoder as a `keras.Model`."""
+"""The language model as a `keras.Model`: the backbone, its head, and the methods of KerasHub's class."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import keras
 
+from tpu_tune.api.keras import completions, summary
+from tpu_tune.api.keras.backbone import Backbone
+from tpu_tune.api.keras.inputs import token_ids as read_token_ids
+from tpu_tune.api.keras.preprocessor import Preprocessor
+from tpu_tune.api.keras.trainer import LabelledBatch, LanguageModelTrainer
+from tpu_tune.api.keras.unsupported import Refusals
 from tpu_tune.checkpoints.stored_model import StoredModel
-from tpu_tune.config.parsing import parse
-from tpu_tune.config.settings import SamplingSettings
-from tpu_tune.data.chat.prompts import from_python, is_chat
-from tpu_tune.generation.engine import Generation
-from tpu_tune.model import forward
+from tpu_tune.data.tokenization.tokenizer import Tokenizer
+from tpu_tune.errors import UserError
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.execution import Execution
 from tpu_tune.model.weight import Params
-from tpu_tune.model.weight_table import quantized_paths, trained_paths, weights
-from tpu_tune.ops.quantized import SCALES
-from tpu_tune.ops.sequence_layout import SequenceLayout
+from tpu_tune.objectives.base import BoundModel
+
+_token_logprobs = jax.jit(
+    lambda config, execution, params, *rest: BoundModel(config, execution, params, False).token_logprobs(
+        *rest
+    ),
+    static_argnums=(0, 1),
+)
 
 
-class Part(keras.layers.Layer):
-    """The variables whose paths start with this layer's name. It adopts the sharded arrays it is given."""
+@keras.saving.register_keras_serializable("tpu_tune")
+class CausalLM(Refusals, LanguageModelTrainer):
+    """Token ids (rows, tokens) to float32 logits (rows, tokens, vocab). `tpu_tune.load` makes one.
 
-    def __init__(self, name: str, arrays: Params, trained: Sequence[str]) -> None:
-        super().__init__(name=name)
-        self.held = [_variable(path, array, path in trained) for path, array in arrays.items()]
-        self.built = True
-
-
-def _variable(path: str, array: jax.Array, trainable: bool) -> keras.Variable:
-    *parents, layer, name = path.split("/")
-    with keras.name_scope(layer, override_parent="/".join(parents)):
-        # With a layout, later assignments are sharded the same way.
-        return keras.Variable(array, name=name, trainable=trainable, autocast=False, layout=array.sharding)
-
-
-class CausalLM(keras.Model):
-    """A causal language model: token ids (rows, tokens) to float32 logits (rows, tokens, vocab).
-
-    For packed rows, call it with a dict of `token_ids`, `positions` and `segment_ids`.
+    It also takes a dict of `token_ids` and any of `padding_mask`, and for packed rows `positions` and
+    `segment_ids`.
     """
 
-    def __init__(self, stored: StoredModel, execution: Execution, params: Params) -> None:
-        super().__init__(name="causal_lm")
-        model_config = stored.model_config
-        self._stored, self._tokenizer = stored, stored.tokenizer
-        self._model_config, self._execution = model_config, execution
-        self._shardings = {path: array.sharding for path, array in params.items()}
-        trained = trained_paths(model_config)
-        # Keras has no 4-bit variables, so quantized kernels are held beside its own.
-        apart = {
-            path: params[path]
-            for kernel in quantized_paths(model_config)
-            for path in (kernel, kernel + SCALES)
-        }
-        self._quantized = lambda: apart
-        params = {path: array for path, array in params.items() if path not in apart}
-        self.parts = [
-            Part(name, {path: a for path, a in params.items() if path.startswith(f"{name}/")}, trained)
-            for name in dict.fromkeys(path.partition("/")[0] for path in weights(model_config))
-        ]
+    def __init__(self, backbone: Backbone, sequence_length: int | None = None) -> None:
+        super().__init__(name="causal_lm", dtype="float32", autocast=False)
+        self.backbone = backbone
+        self.preprocessor = Preprocessor(lambda: backbone.stored.tokenizer(), sequence_length)
         self.built = True
 
-    def call(self, inputs: Any) -> jax.Array:
-        given = inputs if isinstance(inputs, dict) else {"token_ids": inputs}
-        if "token_ids" not in given or set(given) - {"token_ids", "positions", "segment_ids"}:
-            raise ValueError(f"Give token_ids, and optionally positions and segment_ids, not {list(given)}.")
-        tokens = jnp.asarray(given["token_ids"], jnp.int32)
-        if "positions" not in given:
-            self._model_config.require_positions(tokens.shape[1], "Give shorter rows.")
-        positions = given.get("positions", jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape))
-        segments = given.get("segment_ids", jnp.zeros_like(tokens)) + 1  # Inside, 0 would mean padding.
-        return _logits(
-            self._model_config, self._execution, self._params(), tokens, SequenceLayout(positions, segments)
-        )
+    def call(self, inputs: Any, training: bool = False) -> Any:
+        if isinstance(inputs, LabelledBatch):
+            return self.scores(inputs, training)
+        return self.backbone.token_embedding(self.backbone(inputs, training=training), reverse=True)
 
-    def generate(self, prompts: str | Mapping[str, Any] | Sequence[Any], **settings: Any) -> Any:
-        """The completion of a prompt, or a list of them for a list.
+    def compute_output_spec(self, inputs: Any, training: bool = False) -> keras.KerasTensor:
+        return keras.KerasTensor((*read_token_ids(inputs).shape, self.backbone.vocabulary_size), "float32")
+
+    def generate(
+        self,
+        prompts: Any,
+        max_length: int | None = None,
+        stop_token_ids: Sequence[int] | str | None = "auto",
+        strip_prompt: bool | None = None,
+        *,
+        prompt_column: str | None = None,
+        **settings: Any,
+    ) -> Any:
+        """The completion of a prompt, or a list of them for a list, a DataFrame or a data set.
 
         A prompt is a text, a chat's list of messages, or a dict with a row's columns: `messages` and `tools`,
         or a prompt (or a `prompt_template`'s fields) with any `system` and `history`.
         Takes `max_new_tokens`, `temperature`, `top_p`, `seed`, `batch_size` and `chat`.
+
+        With `max_length` it works as KerasHub's: that counts the prompt's tokens too, and the result starts
+        with the prompt unless `strip_prompt`.
         """
-        sampling = parse(SamplingSettings, settings)
-        tokenizer, params = self._tokenizer(), self._params()
-        template = tokenizer.prompting.prompt_template
-        is_single = isinstance(prompts, str | Mapping) or is_chat(prompts, template)
-        if is_single:
-            asked = [from_python(prompts, "The prompt", template)]
+        self.jax_state_sync()
+        sampling = {**self.sampling, **settings}
+        return completions.generate(
+            self.backbone, prompts, max_length, stop_token_ids, strip_prompt, prompt_column, sampling
+        )
+
+    def score(
+        self,
+        token_ids: Any,
+        padding_mask: Any = None,
+        scoring_mode: str = "logits",
+        layer_intercept_fn: Callable[[jax.Array, int], jax.Array] | None = None,
+        target_ids: Any = None,
+    ) -> jax.Array:
+        """Logits (rows, tokens, vocab), or for the mode "loss" that of each of `target_ids` (rows, tokens).
+
+        `layer_intercept_fn(x, index)` may replace the output of each block, and at index -1 the embeddings.
+        """
+        if scoring_mode not in ("logits", "loss"):
+            raise UserError(f"scoring_mode must be 'logits' or 'loss', and not {scoring_mode!r}.")
+        if (scoring_mode == "loss") != (target_ids is not None):
+            raise UserError("scoring_mode='loss' and target_ids go together. Give both, or neither.")
+        self.jax_state_sync()
+        backbone, config, ids = self.backbone, self.backbone.model_config, read_token_ids(token_ids)
+        if layer_intercept_fn:
+            hidden = self._block_by_block(ids, padding_mask, layer_intercept_fn)
         else:
-            asked = [from_python(value, f"prompts[{n}]", template) for n, value in enumerate(prompts)]
-        generation = Generation(self._model_config, self._execution, params, tokenizer, asked, sampling)
-        completions = generation.run(params)
-        return completions[0] if is_single else completions
+            hidden = backbone.call({"token_ids": ids, "padding_mask": padding_mask})
+        if target_ids is None:
+            return backbone.token_embedding(hidden, reverse=True)
+        targets = jnp.asarray(target_ids, jnp.int32)
+        if targets.shape != ids.shape:
+            raise UserError(f"target_ids has the shape {targets.shape}, and token_ids {ids.shape}.")
+        head = backbone.token_embedding.params()
+        return -_token_logprobs(config, backbone.execution, head, hidden * config.logit_scale, targets)
+
+    @property
+    def execution(self) -> Execution:
+        return self.backbone.execution
 
     def snapshot(self) -> tuple[StoredModel, ModelConfig, Params]:
         """What the model was loaded from, its present config, and its present arrays by path."""
-        return self._stored, self._model_config, self._params()
+        return self.backbone.stored, self._model_config, self._params()
+
+    def count_params(self) -> int:
+        return self.backbone.count_params()
+
+    def summary(self, *arguments: Any, **keywords: Any) -> None:
+        summary.show(self, self.backbone, *arguments, **keywords)
+
+    def __dir__(self) -> list[str]:
+        """Keras loads what it finds here. A second way to the backbone would hide the first one's error."""
+        return [name for name in super().__dir__() if name != "layers"]
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "backbone": keras.saving.serialize_keras_object(self.backbone),
+            "sequence_length": self.sequence_length,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "CausalLM":
+        return cls(keras.saving.deserialize_keras_object(config["backbone"]), config["sequence_length"])
+
+    def _block_by_block(
+        self, ids: jax.Array, padding_mask: Any, intercept: Callable[[jax.Array, int], jax.Array]
+    ) -> jax.Array:
+        backbone, config = self.backbone, self.backbone.model_config
+        x = intercept(backbone.token_embedding(ids), -1)
+        x = x * jnp.asarray(config.embedding_scale, x.dtype)
+        if config.learned_positions:
+            x += backbone.position_embedding(x)
+        for index, block in enumerate(backbone.transformer_layers):
+            x = intercept(block(x, padding_mask=padding_mask), index)
+        return backbone.layer_norm(x)
+
+    @property
+    def _model_config(self) -> ModelConfig:
+        return self.backbone.model_config
+
+    @property
+    def _execution(self) -> Execution:
+        return self.backbone.execution
+
+    def _tokenizer(self) -> Tokenizer:
+        return self.backbone.stored.tokenizer()
 
     def _params(self) -> Params:
-        # On one device, Keras's `assign` leaves an array off the mesh, which would compile everything again.
-        return {
-            v.path: jax.device_put(v.value, self._shardings[v.path]) for v in self.weights
-        } | self._quantized()
-
-
-@jax.jit(static_argnums=(0, 1))
-def _logits(
-    model_config: ModelConfig, execution: Execution, params: Params, tokens: jax.Array, layout: SequenceLayout
-) -> jax.Array:
-    hidden, _ = forward.hidden_states(model_config, execution, params, tokens, layout)
-    return forward.logits(model_config, params, hidden)
+        self.jax_state_sync()  # During `fit`, the trainer holds them.
+        return self.backbone.params()

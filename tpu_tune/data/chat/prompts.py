@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -119,6 +119,20 @@ def is_chat(value: Any, template: str | None) -> bool:
         return False
     is_filling = template and all(find_name(field, value[0]) for field in template_fields(template))
     return not is_filling and all("role" in message for message in value)
+
+
+def from_table(rows: Iterable[Mapping[str, Any]], columns: PromptColumns) -> list[Prompt]:
+    """A prompt for each row, without its answer. The tokenizer fills the template."""
+    prompts = []
+    for number, cells in enumerate(rows):
+        place = f"prompts[{number}]"
+        row = _InlineRow(DataFile("", place, "", 0, ""), 1, dict(cells))
+        data_format = columns.format_of(row)
+        if data_format.prompt_template and not data_format.also_used(row):
+            prompts.append(Prompt(cells, place))
+        else:
+            prompts.append(Prompt(_asked_and_answered(row, data_format)[0], place))
+    return prompts
 
 
 def from_python(value: Any, place: str, template: str | None) -> Prompt:

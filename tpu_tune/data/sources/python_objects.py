@@ -22,6 +22,7 @@ from tpu_tune.storage.folders import cache_folder, whole_or_nothing
 
 FILE = "rows.jsonl"
 
+_TABLE_ATTRIBUTES = ("as_numpy_iterator", "itertuples", "iter_rows", "to_batches", "features")
 _LIKE_A_PATH = re.compile(r"(gs://|tfds:|hf:)\S+|\S+(\.(jsonl?|[ct]sv|parquet|txt|gz)|/)")
 
 
@@ -36,6 +37,24 @@ def with_names(settings: Mapping[str, Any]) -> dict[str, Any]:
     return named
 
 
+def is_table(value: Any) -> bool:
+    """Whether it is a DataFrame or a data set. Iterating over one may give its columns, and not its rows."""
+    return any(hasattr(value, name) for name in _TABLE_ATTRIBUTES)
+
+
+def rows_of(table: Any) -> Iterator[dict[str, Any]]:
+    """Each row's cells, as they would come from a file."""
+    return (json.loads(_line(row, number)) for number, row in enumerate(_rows(table), start=1))
+
+
+def own_batch_size(value: Any) -> int | None:
+    """The size of a tf.data set's first batch of texts, if it is batched."""
+    if not hasattr(value, "as_numpy_iterator"):
+        return None
+    element = next(value.as_numpy_iterator(), None)
+    return _batch_size(_tensorflow_cells(element))
+
+
 def label(name: str) -> str | None:
     """What messages call the file `name`, if it is the cached copy of an object."""
     path = Path(name)
@@ -48,14 +67,18 @@ def write_rows(rows: Iterable[Any], path: Path) -> str:
     digest = hashlib.sha256()
     with path.open("wb") as file:
         for number, row in enumerate(rows, start=1):
-            cells = _cells(row)
-            try:
-                line = json.dumps(dict(cells), default=as_json).encode() + b"\n"
-            except (TypeError, ValueError, RecursionError) as error:
-                raise UserError(f"Row {number} of the data cannot be used: {error}.") from None
+            line = _line(row, number)
             digest.update(line)
             file.write(line)
     return digest.hexdigest()
+
+
+def _line(row: Any, number: int) -> bytes:
+    cells = _cells(row)
+    try:
+        return json.dumps(dict(cells), default=as_json).encode() + b"\n"
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UserError(f"Row {number} of the data cannot be used: {error}.") from None
 
 
 def as_json(value: Any) -> Any:
@@ -156,6 +179,21 @@ def _from_tensorflow(dataset: Any) -> Iterator[Any]:
     if dataset.cardinality() == -1:
         raise UserError("The data set repeats for ever. Leave out its repeat(), and set epochs or steps.")
     for element in dataset.as_numpy_iterator():
-        cells = element if isinstance(element, Mapping) else {"text": element}
-        is_batch = any(isinstance(cell, np.ndarray) and cell.dtype == object for cell in cells.values())
-        yield from _from_columns(cells) if is_batch else [cells]
+        cells = _tensorflow_cells(element)
+        yield from _from_columns(cells) if _batch_size(cells) is not None else [cells]
+
+
+def _tensorflow_cells(element: Any) -> Mapping[str, Any]:
+    if not isinstance(element, tuple):
+        return element if isinstance(element, Mapping) else {"text": element}
+    if len(element) == 2 and all(np.asarray(part).dtype.kind in "OS" for part in element):
+        return {"prompt": element[0], "response": element[1]}
+    raise UserError(
+        "The data set gives tuples that are not a prompt and its response. Map it to texts, as with "
+        "data.map(lambda text, label: text), or to dicts of columns."
+    )
+
+
+def _batch_size(cells: Mapping[str, Any]) -> int | None:
+    texts = (cell for cell in cells.values() if isinstance(cell, np.ndarray) and cell.dtype == object)
+    return next(map(len, texts), None)

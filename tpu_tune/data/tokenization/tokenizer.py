@@ -103,6 +103,12 @@ class Tokenizer:
     def end(self) -> int:
         return self._inner.eos_token_id
 
+    @property
+    def pad(self) -> int:
+        """The padding token, or else the end token."""
+        pad = self._inner.pad_token_id
+        return self.end if pad is None or pad >= self._vocab else pad
+
     @functools.cached_property
     def _own_named(self) -> dict[str, str]:
         """The model's chat templates by their names."""
