@@ -16,6 +16,7 @@ def test_a_resumed_run_keeps_what_decides_its_steps():
         *("balance_weight", "router_z_weight", "router_bias_rate", "mtp_weight"),
         *("seq_len", "packing", "pack_len", "fim_rate", "fim_spm_rate", "batch_size"),
         *("data_weights", "eval_split"),
+        "optimizer",
         *("learning_rate", "schedule", "warmup_steps", "weight_decay", "max_grad_norm", "moments"),
         *("ema", "ema_every"),
     }
@@ -23,7 +24,7 @@ def test_a_resumed_run_keeps_what_decides_its_steps():
 
 def test_a_run_stores_all_but_what_holds_for_one_command():
     hosts = {"coordinator", "num_processes", "process_id"}
-    assert names(is_stored=False) == hosts | {"resume_from", "allow_data_change"}
+    assert names(is_stored=False) == hosts | {"resume_from", "allow_data_change", "overwrite"}
     assert not names(is_stored=False, may_change_on_resume=False)
 
 

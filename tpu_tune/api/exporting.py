@@ -16,6 +16,7 @@ from tpu_tune.checkpoints.live_model import LiveModel
 from tpu_tune.checkpoints.live_weights import LiveWeights
 from tpu_tune.checkpoints.merging import read_merged
 from tpu_tune.checkpoints.opening import open_model, open_run, open_source
+from tpu_tune.checkpoints.runs.metrics_file import answer_scores
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.sources.hf_source import HfSource
 from tpu_tune.checkpoints.sources.location import Location
@@ -295,8 +296,13 @@ def _facts_of_run(stored: StoredModel, run: RunFolder, given: ExportSettings) ->
         "step": step,
     }
     if not given.use_ema:  # The losses in the metrics are not those of the moving average.
-        line = next((line for line in run.metrics() if line["step"] == step), {})
-        facts |= {name: round(line[name], 4) for name in ("loss", "eval_loss") if line.get(name) is not None}
+        lines = {line["step"]: line for line in run.metrics()}
+        line = lines.get(step, {})
+        if line.get("weights_replaced"):  # By a callback, after they were scored.
+            facts["step"] = line.get("restored_step", step)
+            line = lines.get(line.get("restored_step"), {})
+        scores = ("loss", "eval_loss", *(f"eval_{name}" for name in answer_scores(line)))
+        facts |= {name: round(line[name], 4) for name in scores if line.get(name) is not None}
     return facts
 
 

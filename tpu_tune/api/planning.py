@@ -14,6 +14,7 @@ from tpu_tune.compat.dependencies import pip_for_tpu
 from tpu_tune.config.commands import PlanSettings
 from tpu_tune.config.mesh_shape import mesh_text
 from tpu_tune.config.parsing import PathLike
+from tpu_tune.config.values import PythonOptimizer
 from tpu_tune.console.display import say, warn
 from tpu_tune.data.sources import python_objects
 from tpu_tune.data.sources.formatted import open_sources
@@ -30,6 +31,7 @@ from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.storage.files import user_path
 from tpu_tune.train import defaults
 from tpu_tune.train.lora_variants import adapter_notes
+from tpu_tune.train.python_optimizer import checked_optimizer, with_python_optimizer
 
 _BYTES_PER_TOKEN = 4
 _NO_COMPILER = f"the TPU compiler is not installed. On Linux, {pip_for_tpu()} brings it."
@@ -47,7 +49,7 @@ def plan(config: PathLike | None = None, **settings: Any) -> Plan:
         if arranged and arranged.is_inherited and len(arranged) != tpu.all_devices:
             say(f"That mesh has {len(arranged)} device(s), so the plan chooses another for {tpu.label}.")
             given = dataclasses.replace(given, mesh=None)
-        return _plan(given, model)
+        return _plan(with_python_optimizer(given, settings), model)
 
 
 def _plan(given: PlanSettings, model: GivenModel) -> Plan:
@@ -66,6 +68,8 @@ def _plan(given: PlanSettings, model: GivenModel) -> Plan:
         given = dataclasses.replace(defaults.with_method(given, model_config), model=model.lasting_name)
         notes.append("The command starts from stored weights. For those in memory, give finetune the model.")
     defaults.check_seq_len(given.seq_len, model_config)
+    if checked_optimizer(given, model_config):
+        notes.append("No command can carry the optax transformation, so give these settings to finetune.")
     candidates = ranked(given, model_config, tpu)
     fitted, steps = _fitted_to_data(given, candidates[0], model, model_config, notes)
     if fitted != given:
@@ -120,10 +124,16 @@ def _options(
 ) -> list[checking.RatedCandidate]:
     has_compiler = worker.has_compiler()
     reason = "--no-compile was given." if not given.compile else _NO_COMPILER
+    is_checked = given.compile
+    if isinstance(given.optimizer, PythonOptimizer):
+        is_checked, reason = (
+            False,
+            "the compiler runs in another process, which lacks the optax transformation.",
+        )
     try:
-        if given.compile and has_compiler:
+        if is_checked and has_compiler:
             return checking.checked(candidates)
-        if given.compile and candidates[0].fits:
+        if is_checked and candidates[0].fits:
             options = checking.lowered(candidates)
             notes.append(
                 "The first choice lowers for this TPU, kernels included, which says nothing of its memory. "

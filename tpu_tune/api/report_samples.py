@@ -18,7 +18,7 @@ from tpu_tune.config.commands import ReportSettings
 from tpu_tune.config.settings import LoadSettings, SamplingSettings, TrainSettings
 from tpu_tune.console.display import say
 from tpu_tune.data.batching.corpus import Corpus
-from tpu_tune.data.formats.dataset_format import NO_LOSS
+from tpu_tune.data.batching.questions import last_answer
 from tpu_tune.errors import UserError
 from tpu_tune.generation import decoding
 from tpu_tune.model.weight_table import parameter_count
@@ -120,12 +120,9 @@ def _prompts_and_answers(corpus: Corpus, count: int) -> list[tuple[list[int], li
         which = int(np.searchsorted(ends, number, side="right"))
         source = corpus.sources[which]
         ids, labels = source[number - ends[which] + len(source)]
-        is_trained = labels[1:] != NO_LOSS
-        answer_starts = 2 + np.flatnonzero(is_trained[1:] & ~is_trained[:-1])
         opening = max(1, min(_OPENING_TOKENS, len(ids) // 2))
-        first = int(answer_starts[-1]) if len(answer_starts) else opening
-        last = first + int(np.argmax(np.append(labels[first:], NO_LOSS) == NO_LOSS))
-        found.append((ids[:first].tolist(), ids[first:last].tolist()))
+        answer = last_answer(labels) or slice(opening, None)
+        found.append((ids[: answer.start].tolist(), ids[answer].tolist()))
     return found
 
 

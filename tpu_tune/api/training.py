@@ -1,5 +1,6 @@
 """`finetune`: everything that can be checked is checked, and then the weights load and the loop runs."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Callable
@@ -7,6 +8,9 @@ from typing import Any
 
 from tpu_tune.api.device_memory import free_devices
 from tpu_tune.api.given_model import given_model
+from tpu_tune.api.keras.callback_checks import listed_callbacks
+from tpu_tune.api.keras.callbacks import KerasCallbacks
+from tpu_tune.api.keras.training_model import TrainingModel
 from tpu_tune.api.run import Run
 from tpu_tune.api.training_output import prepare_folder
 from tpu_tune.api.training_setup import TrainingSetup, normalized
@@ -20,37 +24,42 @@ from tpu_tune.console.display import say
 from tpu_tune.data.sources import python_objects
 from tpu_tune.errors import UserError
 from tpu_tune.model.weight import Params
+from tpu_tune.planning.cost.memory import memory
 from tpu_tune.planning.cost.timing import move_cost
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.distribution import devices_for, parse_with_distribution
 from tpu_tune.train.callbacks.trackers import require_trackers
-from tpu_tune.train.loop import CheckpointExtras, Loop, StopReason
+from tpu_tune.train.inference_weights import InferenceWeights
+from tpu_tune.train.loop import STOPPED_EARLY, CheckpointExtras, Loop, StopReason
 from tpu_tune.train.optimizer import learning_rates
 from tpu_tune.train.pipeline_order import to_pipeline_order
 from tpu_tune.train.plan import TrainPlan
+from tpu_tune.train.python_optimizer import with_python_optimizer
 
 
-def finetune(config: PathLike | None = None, **settings: Any) -> Run:
+def finetune(config: PathLike | None = None, *, callbacks: Any = None, **settings: Any) -> Run:
     """Fine-tunes `model` on `data` into the folder `output`. The same call again resumes.
 
     Takes every setting of `tpu-tune train` as a keyword. They win over those in the YAML file `config`.
     `model` may also be a run, or our or KerasHub's `CausalLM`. Training then starts from a copy of its
     present weights, with its LoRA and its sequence length. `data` may also be a list of texts or of rows, a
-    DataFrame, a data set, or a list of sources.
+    DataFrame, a data set, or a list of sources. `optimizer` may also be an optax transformation, `metrics`
+    are functions of the generated answers, and `callbacks` are Keras's.
     """
     try:
-        return _finetune(config, settings)
+        return _finetune(config, settings, listed_callbacks(callbacks))
     except (KeyboardInterrupt, UserError) as error:
         # A notebook keeps the last traceback, whose frames would keep the weights on the devices.
         error.__context__ = None
         raise error.with_traceback(None) from None
 
 
-def _finetune(config: PathLike | None, settings: dict[str, Any]) -> Run:
+def _finetune(config: PathLike | None, settings: dict[str, Any], callbacks: list[Any]) -> Run:
     started = time.monotonic()
     with given_model(settings.get("model"), settings) as model:
         named = python_objects.with_names(model.training_settings(TrainSettings, settings, config))
         given, arranged = parse_with_distribution(TrainSettings, named, config)
+        given = with_python_optimizer(given, settings)
         deadline = started + given.max_time.seconds if given.max_time else None
         devices = devices_for(given, arranged)
         with hosts.together():
@@ -62,7 +71,7 @@ def _finetune(config: PathLike | None, settings: dict[str, Any]) -> Run:
         free_devices()
         with hosts.loss_explained(), locking.owning(folder.place) as check_owner:
             with hosts.together():
-                setup = TrainingSetup(given, folder, devices, *start)
+                setup = TrainingSetup(given, folder, devices, *start, callbacks)
             with setup.auto_config.out_of_memory_explained():
                 setup.require_same_on_all_hosts()
                 return _train(setup, deadline, check_owner)
@@ -71,7 +80,7 @@ def _finetune(config: PathLike | None, settings: dict[str, Any]) -> Run:
 def _train(setup: TrainingSetup, deadline: float | None, check_owner: Callable[[], None]) -> Run:
     first_job = setup.auto_config.job
     done, state, extras = _restore(setup)
-    if done >= setup.steps:
+    if done >= setup.steps or extras.facts.get(STOPPED_EARLY, 0) >= setup.steps:
         return _already_finished(setup, done)
     if setup.resume:
         _announce_resuming(setup, done)
@@ -80,7 +89,8 @@ def _train(setup: TrainingSetup, deadline: float | None, check_owner: Callable[[
     if job is not first_job:  # The first did not fit, and this one may be sharded differently.
         del state, extras
         _, state, extras = _restore(setup)
-    prepare_folder(setup, done)
+    if not setup.overwrites:
+        prepare_folder(setup, done)
 
     say("Loading the weights.")
     load = functools.partial(
@@ -94,6 +104,8 @@ def _train(setup: TrainingSetup, deadline: float | None, check_owner: Callable[[
         frozen = load(job.frozen)
         if state is None:
             state = job.initial_state(load(job.trained))
+    if setup.overwrites:  # The old run stays until the new one is sure to start.
+        prepare_folder(setup, done)
     if setup.resume:
         state, extras.ema = to_pipeline_order(job, (state, extras.ema))
     loop = _plan(setup, deadline, check_owner).loop(job, step_fn, state, frozen)
@@ -116,11 +128,21 @@ def _plan(setup: TrainingSetup, deadline: float | None, check_owner: Callable[[]
     held_out = None
     if setup.held_out:
         held_out = setup.held_out.batches(job.seq_len, job.microbatch_size, settings.packing)
+    inference, score_answers = InferenceWeights(job), None
+    if setup.answer_metrics:
+        workload = setup.auto_config.workload
+        free_bytes = workload.tpu.hbm_bytes - memory(workload).weights - memory(workload).optimizer
+        score_answers = functools.partial(
+            setup.answer_metrics.evaluate, weights=inference, free_bytes=free_bytes
+        )
     return TrainPlan(
         settings=settings,
         folder=setup.folder,
         batches=setup.batches,
         held_out=held_out,
+        eval_every=setup.eval_every,
+        score_answers=score_answers,
+        user_callback=_keras_callbacks(setup, inference) if setup.callbacks else None,
         learning_rates=setup.learning_rates,
         move_cost=move_cost(setup.auto_config.workload),
         deadline=deadline,
@@ -128,11 +150,19 @@ def _plan(setup: TrainingSetup, deadline: float | None, check_owner: Callable[[]
     )
 
 
+def _keras_callbacks(setup: TrainingSetup, inference: InferenceWeights) -> KerasCallbacks:
+    assert setup.eval_every
+    _, record = setup.folder.read()
+    stored = dataclasses.replace(setup.stored, model_config=inference.config, prompting=record.prompting)
+    model = TrainingModel(stored, inference)
+    return KerasCallbacks(setup.callbacks, model, setup.folder, setup.eval_every, bool(setup.held_out))
+
+
 def _announce_resuming(setup: TrainingSetup, done: int) -> None:
     assert setup.resume
     message = f"Resuming after step {done} of {setup.steps}"
     old_steps = setup.resume.settings.steps or 0
-    if setup.steps != old_steps:
+    if setup.steps != old_steps and setup.settings.learning_rate is not None:
         s, rates = setup.settings, setup.learning_rates
         old_rates = learning_rates(
             s.schedule, s.learning_rate or 0, s.warmup_steps or 0, max(old_steps, done)
@@ -151,9 +181,10 @@ def _already_finished(setup: TrainingSetup, done: int) -> Run:
     resume = setup.resume
     assert resume
     is_output = resume.folder.place == setup.folder.place
-    if not (is_output and resume.settings.steps == done and resume.steps[-1] <= done):
+    if not (is_output and resume.settings.steps == setup.steps and resume.steps[-1] <= done):
         prepare_folder(setup, done)
-    say(f"{setup.folder} has finished its {done} steps. Raise --steps or --epochs to train on.")
+    end = f"finished its {done} steps" if done == setup.steps else f"stopped early, after step {done}"
+    say(f"{setup.folder} has {end}. Raise --steps or --epochs to train on. --overwrite starts anew.")
     return _result(setup, {}, finished=True)
 
 
@@ -163,6 +194,8 @@ def _conclude(setup: TrainingSetup, loop: Loop, done_before: int) -> Run:
         seconds = [line["seconds"] for line in setup.folder.metrics() if line["step"] > done_before]
         setup.auto_config.report_speed(seconds)
     say(f"Saved step {loop.step} in {setup.folder}")
+    if loop.has_stopped_early:
+        say(f"A callback stopped the run early, {setup.steps - loop.step:,} steps before its end.")
     if not loop.is_finished:
         is_out_of_time = loop.stop_reason is StopReason.OUT_OF_TIME
         why = f" within --max-time {setup.settings.max_time}" if is_out_of_time else ""

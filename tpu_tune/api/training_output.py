@@ -36,6 +36,9 @@ def _write(setup: TrainingSetup, record: RunRecord, done: int) -> None:
     folder, stored, resume = setup.folder, setup.stored, setup.resume
     saving.remove_unfinished(folder.place)
     _require_space(setup, done)
+    if setup.overwrites:
+        say(f"Replacing the run in {folder}.")
+        folder.clear()
     if folder.exists():  # Its record must never name files that a kill has left unwritten.
         source_files.keep(setup.source_files, folder.source_files)
     layout = setup.auto_config.job.layout.table()
@@ -59,6 +62,7 @@ def _record(setup: TrainingSetup, done: int) -> RunRecord:
     settings = setup.settings
     before = setup.resume.record if setup.resume else None
     fields: dict[str, Any] = {"rows_sha256": setup.corpus.rows_digest()}
+    fields["optimizer_updates"] = setup.optimizer_updates
     if setup.keeps_source:
         fields["source"] = setup.folder.OWN_SOURCE
     if settings.method == "full":  # It holds every weight itself.
@@ -81,16 +85,16 @@ def _record(setup: TrainingSetup, done: int) -> RunRecord:
 def _require_space(setup: TrainingSetup, done: int) -> None:
     settings, job, resume = setup.settings, setup.auto_config.job, setup.resume
     planned = 1  # The last step's.
-    for period in (settings.checkpoint_every, settings.eval_every):
+    for period in (settings.checkpoint_every, setup.eval_every):
         if period:
             planned += (setup.steps - 1) // period - done // period
     if resume and resume.folder.place != setup.folder.place:  # Its checkpoints will be copied.
         planned += min(len(resume.steps), setup.keep_checkpoints)
     most_at_once = setup.keep_checkpoints + 1  # One is written before the oldest is removed.
-    if settings.eval_every:  # The best is kept too.
+    if setup.eval_every:  # The best is kept too.
         most_at_once += 1
     size = saving.size_of([job.state, job.trained if settings.ema else {}])
     export_size = sum(
         math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in setup.stored.source.tensors.values()
     )
-    saving.require_space(setup.folder.place, size, planned, most_at_once, export_size)
+    saving.require_space(setup.folder.place, size, planned, most_at_once, export_size, setup.overwrites)

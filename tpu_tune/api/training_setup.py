@@ -1,6 +1,7 @@
 """Reads and checks all that a run needs but its weights, and fills in the settings that were left open."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import jax
 from tpu_tune.api.auto_config import AutoConfig, slice_of
 from tpu_tune.api.batch_sizing import with_batch_shape
 from tpu_tune.api.data_loading import announced_steps, training_data
+from tpu_tune.api.keras.callback_checks import check_callbacks
+from tpu_tune.api.overwriting import require_nothing_read_from
 from tpu_tune.checkpoints.live_weights import LiveWeights
 from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.checkpoints.runs import start_adapters
@@ -17,8 +20,8 @@ from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.fields import setting_names
 from tpu_tune.config.parsing import as_config, flag
 from tpu_tune.config.settings import ChatSettings, TrainSettings
-from tpu_tune.config.values import InlineRules, Sources
-from tpu_tune.console.display import warn
+from tpu_tune.config.values import InlineRules, PythonOptimizer, Sources
+from tpu_tune.console.display import say, warn
 from tpu_tune.data.batching.sizing import require_room
 from tpu_tune.data.sources.source import full_name, require_data
 from tpu_tune.errors import UserError
@@ -28,8 +31,10 @@ from tpu_tune.sharding.devices import find_target
 from tpu_tune.storage.files import user_path
 from tpu_tune.storage.places import Place
 from tpu_tune.train import defaults
+from tpu_tune.train.answer_metrics import AnswerMetrics, check_best_metric
 from tpu_tune.train.callbacks.averaging import check_ema_settings
 from tpu_tune.train.optimizer import learning_rates
+from tpu_tune.train.python_optimizer import checked_optimizer, fingerprint, matrix_count
 from tpu_tune.train.resume import find_resume_state
 
 
@@ -63,21 +68,27 @@ class TrainingSetup:
         devices: Sequence[jax.Device],
         in_memory: StoredModel | None,
         is_source_temporary: bool,
+        callbacks: Sequence[Any] = (),
     ) -> None:
-        """`in_memory` is the model, if it was given as an object."""
-        self.folder = folder
+        """`in_memory` is the model, if it was given as an object. `callbacks` are Keras's."""
+        self.folder, self.callbacks = folder, callbacks
+        self.overwrites = given.overwrite and folder.exists()
         self.resume = find_resume_state(folder, given)
-        may_skip_examples = bool(given.seq_len)
+        may_skip_examples, optimizer = bool(given.seq_len), given.optimizer
         if self.resume:
             stored = self.resume.open_model(given, in_memory)
             given = self.resume.continued_settings(defaults.without_held(given, stored.model_config))
+            given = dataclasses.replace(given, optimizer=optimizer)  # The run has only its name.
         else:
             stored = in_memory or open_model(given.model, given.checkpoint, given.use_ema)
+        if self.overwrites:
+            require_nothing_read_from(folder, given, stored)
         self.keeps_source = (
             self.resume.record.source == RunFolder.OWN_SOURCE if self.resume else is_source_temporary
         )
         """Whether the run's folder holds the pretrained model."""
         self.stored = stored.with_chat_settings(given)
+        self.optimizer_updates = self._check_optimizer(given)
         given = self._read_data(given, devices, may_skip_examples)
         # Read now: they may be edited while the step compiles.
         self.source_files = self.stored.source.small_files
@@ -92,10 +103,13 @@ class TrainingSetup:
         self.steps = announced_steps(given, self.batches)
         if given.ema:
             check_ema_settings(given.ema, given.ema_every or 1, self.steps)
+        self._plan_evaluation(given)
         self.keep_checkpoints = given.keep_checkpoints or defaults.KEPT_CHECKPOINTS
         self._resolved = self._resolve(given)
         peak, warmup = self._resolved["learning_rate"], self._resolved["warmup_steps"]
-        self.learning_rates = learning_rates(given.schedule, peak, warmup, self.steps)
+        self.learning_rates = learning_rates(
+            given.schedule, math.nan if peak is None else peak, warmup, self.steps
+        )
 
     @property
     def settings(self) -> TrainSettings:
@@ -110,8 +124,39 @@ class TrainingSetup:
         facts["their model"] = repr(job.model_config)
         facts["their layout"] = job.layout.to_dict()
         facts["their data"] = [self.corpus.fingerprint(), self.held_out and self.held_out.fingerprint()]
+        facts["their callbacks"] = [type(callback).__name__ for callback in self.callbacks]
+        facts["their optimizer"] = self.optimizer_updates
         facts["their checkpoints"] = self.resume and self.resume.steps
         hosts.require_same(facts)
+
+    def _plan_evaluation(self, given: TrainSettings) -> None:
+        """Sets `answer_metrics`, and `eval_every`, which is also an epoch of Keras's callbacks."""
+        self.answer_metrics = None
+        if given.metrics:
+            assert self.held_out
+            self.answer_metrics = AnswerMetrics(given, self.stored, self.held_out)
+        scores = self.answer_metrics.names if self.answer_metrics else []
+        check_best_metric(given, scores)
+        self.eval_every = given.eval_every
+        if self.callbacks:
+            self.eval_every = given.eval_every or self.batches.per_epoch
+            held_out = [f"val_{name}" for name in ("loss", *scores)] if self.held_out else []
+            check_callbacks(self.callbacks, ["loss", *held_out], math.ceil(self.steps / self.eval_every))
+
+    def _check_optimizer(self, given: TrainSettings) -> list[float] | None:
+        """The fingerprint of one that is given in Python."""
+        optimizer = checked_optimizer(given, self.stored.model_config)
+        if not optimizer:
+            return None
+        updates = fingerprint(optimizer)
+        if self.resume:
+            self.resume.require_same_optimizer(updates)
+        if optimizer.stacks.is_coupled:
+            say(
+                f"The optimizer couples the weights, so each of the {matrix_count(optimizer):,} matrices is "
+                "compiled apart, which takes longer. --max-grad-norm clips by the global norm without that."
+            )
+        return updates
 
     def _read_data(
         self, given: TrainSettings, devices: Sequence[jax.Device], may_skip_examples: bool
@@ -135,7 +180,10 @@ class TrainingSetup:
 
     def _resolve(self, given: TrainSettings) -> dict[str, Any]:
         """The settings that do not shape the step's program."""
-        peak = defaults.LEARNING_RATES[given.method] if given.learning_rate is None else given.learning_rate
+        peak = given.learning_rate
+        has_own_rate = isinstance(given.optimizer, PythonOptimizer) and given.optimizer.has_own_rate
+        if peak is None and not has_own_rate:
+            peak = defaults.LEARNING_RATES[given.method]
         resolved: dict[str, Any] = {
             "steps": self.steps,
             "epochs": None,

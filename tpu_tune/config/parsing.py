@@ -9,7 +9,7 @@ from tpu_tune.config import trl_names
 from tpu_tune.config.fields import REQUIRED, properties_of
 from tpu_tune.config.mesh_shape import mesh_text
 from tpu_tune.config.settings import REQUIRED_AXIS
-from tpu_tune.config.values import Duration, InlineRules, NotText, Sources, checked_value
+from tpu_tune.config.values import InlineRules, NotText, Sources, checked_value
 from tpu_tune.console import spelling
 from tpu_tune.errors import UserError, brief, suggest
 from tpu_tune.storage.files import read_yaml, user_path
@@ -111,6 +111,8 @@ def _yaml_value(value: Any) -> Any:
         return value[0] if len(value) == 1 else list(value)
     if isinstance(value, InlineRules):
         return value.mapping
-    if isinstance(value, Duration):
+    if isinstance(value, tuple):
+        return tuple(map(_yaml_value, value))
+    if isinstance(value, str):  # YAML writes no subclass of it.
         return str(value)
     return value

@@ -9,7 +9,15 @@ from typing import Literal
 
 from tpu_tune.config.fields import REQUIRED, properties_of, setting
 from tpu_tune.config.mesh_shape import MeshShape
-from tpu_tune.config.values import Duration, LayoutText, Simulation, Sources, Step
+from tpu_tune.config.values import (
+    AnswerMetric,
+    Duration,
+    LayoutText,
+    OptimizerChoice,
+    Simulation,
+    Sources,
+    Step,
+)
 from tpu_tune.errors import UserError, suggest
 
 Dtype = Literal["float32", "bfloat16"]
@@ -322,9 +330,12 @@ class JobSettings(StepSettings, MethodSettings, LoadSettings):
     warmup_steps: int | None = setting(
         None, "Steps to reach the peak learning rate. Default: 5% of the steps, at most 100.", at_least=0
     )
-    weight_decay: float = setting(0.01, "AdamW's weight decay. Norms and biases get none.", at_least=0)
+    optimizer: OptimizerChoice = setting(
+        "adamw", "adafactor keeps almost no state. muon orthogonalizes the updates of the layers' matrices."
+    )
+    weight_decay: float = setting(0.01, "Decoupled weight decay. Norms and biases get none.", at_least=0)
     max_grad_norm: float = setting(1.0, "Clip gradients to this norm; 0 turns clipping off.", at_least=0)
-    moments: Dtype = setting("float32", "Type of Adam's moments. bfloat16 halves their memory.")
+    moments: Dtype = setting("float32", "Type of AdamW's and Muon's moments. bfloat16 halves their memory.")
     matmul: MatmulFormat | None = setting(
         None, "Quantized training: run the decoder layers' matmuls in 8 bits. Default: in --dtype."
     )
@@ -426,6 +437,12 @@ class JobSettings(StepSettings, MethodSettings, LoadSettings):
         is_stored=False,
         reads="folder",
     )
+    overwrite: bool = setting(
+        False,
+        "Start anew, in place of any run in --output. Without it, that run is resumed.",
+        may_change_on_resume=True,
+        is_stored=False,
+    )
     allow_data_change: bool = setting(
         False,
         "Resume from the same weights, moments and step although the data gives other tokens.",
@@ -455,12 +472,34 @@ class JobSettings(StepSettings, MethodSettings, LoadSettings):
         at_least=1,
         may_change_on_resume=True,
     )
+    metrics: tuple[AnswerMetric, ...] | None = setting(
+        None,
+        "At each evaluation, generate answers to the held-out prompts and score them: exact_match, or in "
+        "Python any functions.",
+        may_change_on_resume=True,
+    )
+    eval_max_new_tokens: int | None = setting(
+        None,
+        "The most tokens of such an answer. Default: half as many again as the longest reference has.",
+        at_least=1,
+        may_change_on_resume=True,
+    )
+    best_metric: str | None = setting(
+        None,
+        "What makes a checkpoint the best: loss, or one of --metrics. Default: loss, or the run's.",
+        may_change_on_resume=True,
+    )
+    best_mode: Literal["max", "min"] | None = setting(
+        None, "Which way --best-metric is better. Default: max, but min for loss.", may_change_on_resume=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in self.trackers or ():
             if name not in TRACKERS:
                 raise UserError(f"There is no tracker '{name}'. {suggest(name, TRACKERS)}")
+        if self.optimizer == "adafactor" and self.moments != "float32":
+            raise UserError("--moments has no effect on Adafactor, which keeps almost no state. Drop it.")
         if self.matmul_tile and not self.matmul:
             raise UserError("--matmul-tile is for --matmul fp8 or int8. Give that too.")
         if self.ema_every and not self.ema:
@@ -471,6 +510,12 @@ class JobSettings(StepSettings, MethodSettings, LoadSettings):
             raise UserError("Both --eval-data and --eval-split are set. Keep one of them.")
         if self.eval_every and not (self.eval_data or self.eval_split):
             raise UserError("--eval-every needs something to evaluate. Add --eval-data or --eval-split.")
+        if self.metrics and not (self.eval_data or self.eval_split):
+            raise UserError("--metrics needs held-out prompts. Add --eval-data or --eval-split.")
+        if self.eval_max_new_tokens and not self.metrics:
+            raise UserError("--eval-max-new-tokens is for the answers that --metrics scores. Give that too.")
+        if self.best_mode and not self.best_metric:
+            raise UserError("--best-mode says which way --best-metric is better. Give that too.")
 
 
 @dataclass(frozen=True, kw_only=True)

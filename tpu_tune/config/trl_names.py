@@ -39,8 +39,14 @@ ADVICE = {
         "of the peak rate, and not at 0."
     ),
     "warmup_ratio": "Use {warmup_steps}, with the ratio × the run's steps. The default is 5%, at most 100.",
-    "optim": "The optimizer is always AdamW. In place of an 8-bit one, use {moments=bfloat16}.",
-    "adam_beta1 adam_beta2 adam_epsilon": "Drop it: AdamW has betas of 0.9 and 0.999, and epsilon 1e-8.",
+    "optim": (
+        "Use {optimizer}: adamw, adafactor, muon, or in Python an optax transformation. In place of an 8-bit "
+        "AdamW, use {moments=bfloat16}."
+    ),
+    "adam_beta1 adam_beta2 adam_epsilon": (
+        "AdamW has betas of 0.9 and 0.999, and epsilon 1e-8. For others, give {optimizer} an optax "
+        "transformation in Python."
+    ),
     "router_aux_loss_coef": "Use {balance_weight}, with the same value.",
     # LoRA.
     "use_peft": "LoRA is the default. For full fine-tuning, use {method=full}.",
@@ -66,7 +72,11 @@ ADVICE = {
     "save_steps save_strategy": "Use {checkpoint_every}, with a number of steps.",
     "save_total_limit": "Use {keep_checkpoints}, with the same value. The best one is kept too.",
     "resume_from_checkpoint": "The same command again resumes. For another run's folder, use {resume_from}.",
+    "overwrite_output_dir": "Use {overwrite}. Without it, the same command resumes.",
     "load_best_model_at_end": "Drop it: the best checkpoint is kept. Export it with {checkpoint=best}.",
+    "metric_for_best_model": "Use {best_metric}: loss, or one of {metrics}, without eval_ in front.",
+    "greater_is_better": "Use {best_mode=max} for true and {best_mode=min} for false.",
+    "compute_metrics": "Use {metrics}, with functions of the generated answers and their references.",
     "eval_steps eval_strategy evaluation_strategy": (
         "Use {eval_every}, with a number of steps, and {eval_data} or {eval_split}."
     ),

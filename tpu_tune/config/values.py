@@ -8,7 +8,7 @@ import re
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from tpu_tune.config.fields import properties_of
 from tpu_tune.config.mesh_shape import MESH_AXES, MeshShape, every_axis, listed_axes
@@ -61,6 +61,33 @@ class InlineRules(str):
         return json.loads(self)
 
 
+class ObjectName(str):
+    """The name of a Python object, which it carries along. A run stores the name alone."""
+
+    source: Any = None
+    """None where only the name was given."""
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+class AnswerMetric(ObjectName):
+    """A function of generated answers."""
+
+
+class PythonOptimizer(ObjectName):
+    """An optax transformation, or a function from the learning rate to one."""
+
+    NAME = "optax"
+
+    @property
+    def has_own_rate(self) -> bool:
+        return hasattr(self.source, "init")
+
+
+OptimizerChoice = Literal["adamw", "adafactor", "muon"] | PythonOptimizer
+
+
 class NotText(ValueError):
     """In a YAML file, quotes are the fix."""
 
@@ -78,6 +105,8 @@ def plain_type(field: dataclasses.Field[Any]) -> Any:
 def checked_value(value: Any, field: dataclasses.Field[Any]) -> Any:
     """`value` in the field's type. Raises a ValueError that says what it must be."""
     kind, limits = plain_type(field), properties_of(field)
+    if field.type == OptimizerChoice:
+        return _optimizer(value, typing.get_args(kind))
     if kind in (int, float):
         return _number(value, kind, ge=limits.at_least, gt=limits.above, lt=limits.below, le=limits.at_most)
     if typing.get_origin(kind) is Literal:
@@ -190,6 +219,57 @@ def _simulation(value: Any) -> Simulation:
     return count
 
 
+def _optimizer(value: Any, names: tuple[str, ...]) -> str:
+    if isinstance(value, PythonOptimizer):
+        return value
+    if isinstance(value, str) and value.lower() in names:
+        return value.lower()
+    optimizer = PythonOptimizer(PythonOptimizer.NAME)
+    if isinstance(value, str) and value == optimizer:
+        return optimizer
+    fix = f"Choose from: {', '.join(names)}. In Python it may also be an optax transformation."
+    libraries = _libraries(value)
+    if "keras" in libraries:
+        raise ValueError(f"A Keras optimizer is for a model's compile and fit. {fix}")
+    is_transformation = hasattr(value, "init") and hasattr(value, "update")
+    if "torch" in libraries or not (is_transformation or callable(value)):
+        raise ValueError(fix)
+    optimizer.source = value
+    return optimizer
+
+
+def _metrics(value: Any) -> tuple[AnswerMetric, ...]:
+    fix = "It must be exact_match or, in Python, a list of functions or a dict of them by name."
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        items = [value] if callable(value) else _items(value, fix)
+        pairs = [(getattr(getattr(item, "func", item), "__name__", item), item) for item in items]
+    metrics = []
+    for name, item in pairs:
+        if "keras" in _libraries(item):
+            raise ValueError(
+                "A Keras metric is for a model's compile and fit. Give a function of the answers."
+            )
+        if not (callable(item) or (item is name and isinstance(item, str))):
+            raise ValueError(fix)
+        if not (isinstance(name, str) and re.fullmatch(r"\s*\w[\w.@-]*\s*", name)):
+            raise ValueError(
+                "Each needs a name of letters and digits. Give a dict, such as {'f1': my_function}."
+            )
+        metrics.append(AnswerMetric(name.strip()))
+        metrics[-1].source = item if callable(item) else getattr(item, "source", None)
+    if not metrics or len(set(metrics)) < len(metrics):
+        raise ValueError("It must have one or more, each with a name of its own.")
+    return tuple(metrics)
+
+
+def _libraries(value: Any) -> set[str]:
+    """Those that define the value's class or its bases."""
+    kind = value if isinstance(value, type) else type(value)
+    return {base.__module__.partition(".")[0] for base in kind.__mro__}
+
+
 def _mesh(value: Any) -> MeshShape:
     if isinstance(value, Mapping):
         pairs = list(value.items())
@@ -216,6 +296,7 @@ _READERS: dict[Any, Callable[[Any], Any]] = {
     Sources: _sources,
     tuple[str, ...]: _names,
     tuple[float, ...]: _shares,
+    tuple[AnswerMetric, ...]: _metrics,
     Duration: _duration,
     Step: _step,
     Simulation: _simulation,

@@ -79,7 +79,7 @@ def _changes(given: JobSettings, taken: JobSettings) -> Iterator[Change]:
     assert taken.seq_len and taken.batch_size
     for name, value, applies in (
         ("layout", "default", taken.layout != "default"),
-        ("moments", "bfloat16", taken.method == "full"),
+        ("moments", "bfloat16", taken.method == "full" and taken.optimizer in ("adamw", "muon")),
         ("dtype", "bfloat16", True),
         ("lora_rank", 16, (taken.lora_rank or 0) > 16),
     ):

@@ -18,6 +18,7 @@ from tpu_tune.ops.costs import Price
 from tpu_tune.ops.tuning import MATMUL_TILES
 from tpu_tune.planning import choices
 from tpu_tune.planning.cost.memory import Memory, memory
+from tpu_tune.planning.cost.optimizer import OptimizerCost
 from tpu_tune.planning.cost.timing import timing
 from tpu_tune.planning.cost.workload import ParameterCounts, Workload
 from tpu_tune.sharding.hardware import Slice
@@ -25,6 +26,7 @@ from tpu_tune.sharding.layout import Layout
 from tpu_tune.sharding.mesh import absent_mesh, axis_size, check_mesh_size
 from tpu_tune.sharding.rules import read_rules
 from tpu_tune.train import defaults
+from tpu_tune.train.matrix_optimizers import make_optimizer
 
 Settings = TypeVar("Settings", bound=JobSettings)
 
@@ -126,6 +128,7 @@ def candidates_on(
     """Prices each of the `ways` to run on one mesh."""
     assert given.dtype and given.seq_len and given.batch_size
     parameters = ParameterCounts.of(model_config, layout)
+    optimizer = OptimizerCost.of(make_optimizer(given, model_config), layout)
     for chosen in ways:
         workload = Workload(
             tpu=tpu,
@@ -133,7 +136,7 @@ def candidates_on(
             model=model_config,
             parameters=parameters,
             itemsize=_ITEMSIZES[given.dtype],
-            moment_itemsize=_ITEMSIZES[given.moments],
+            optimizer=optimizer,
             seq_len=given.seq_len,
             batch_size=given.batch_size,
             matmul=given.matmul,

@@ -1,5 +1,6 @@
 """Runs as one HTML page, which has no script and loads nothing."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -61,9 +62,15 @@ def _charts(runs: Sequence[RunSummary]) -> Iterator[str]:
         steps, sizes = run.memory
         return steps, [size / GIB for size in sizes]
 
+    def score(name: str, run: RunSummary) -> Series:
+        return run.scores().get(name, ([], []))
+
     held_out = curves(lambda run: loss_curves(run.metrics)[1], dotted=True)
     if training := curves(lambda run: run.series("loss")):
         yield charts.lines("Loss (dots: held out)" if held_out else "Loss", training + held_out)
+    for name in dict.fromkeys(name for run in runs for name in run.scores()):
+        if drawn := curves(functools.partial(score, name), dotted=True):
+            yield charts.lines(f"Held-out {name}", drawn)
     for title, drawn in (
         ("Learning rate", curves(lambda run: run.series("learning_rate"))),
         ("Tokens a second", curves(RunSummary.speed)),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tpu_tune.checkpoints.runs.metrics_file import Series, loss_curves, series
+from tpu_tune.checkpoints.runs.metrics_file import Series, answer_scores, held_out_curve, loss_curves, series
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.config.mesh_shape import mesh_text
 from tpu_tune.config.parsing import flag_value
@@ -55,6 +55,11 @@ class RunSummary:
     def series(self, name: str) -> Series:
         return series(self.metrics, name)
 
+    def scores(self) -> dict[str, Series]:
+        """The curve of each of `--metrics`."""
+        names = dict.fromkeys(name for line in self.metrics for name in answer_scores(line))
+        return {name: held_out_curve(self.metrics, name) for name in names}
+
     def speed(self) -> Series:
         """Tokens a second."""
         tokens = dict(zip(*self.series("tokens"), strict=True))
@@ -82,6 +87,10 @@ class RunSummary:
         speeds, memory = self.speed()[1], self.memory[1]
         skipped = sum(bool(line.get("skipped")) for line in self.metrics)
         steps = f"{len(self.metrics):,} of {s.steps or 0:,}"
+        if self.metrics and self.metrics[-1].get("stopped_early"):
+            steps += ", stopped early"
+        if self.metrics and (restored := self.metrics[-1].get("restored_step")):
+            steps += f", with the weights of step {restored}"
         adapters = f"{'DoRA' if s.use_dora else 'LoRA'} of rank {s.lora_rank}"
         return {
             "Model": s.model,
@@ -90,6 +99,7 @@ class RunSummary:
             "Steps": f"{steps}, {skipped:,} skipped" if skipped else steps,
             "Loss": _change(training[1]),
             "Held-out loss": _change(held_out[1]),
+            **{f"Held-out {name}": _change(values) for name, (_, values) in self.scores().items()},
             "Tokens": f"{sum(self.series('tokens')[1]):,.0f}",
             "Median tokens a second": f"{statistics.median(speeds):,.0f}" if speeds else "",
             "Time in steps": duration(sum(self.series("seconds")[1])),

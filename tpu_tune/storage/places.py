@@ -100,7 +100,7 @@ class Place:
                 for key in bucket.find(self.name):
                     with contextlib.suppress(FileNotFoundError):
                         bucket.rm_file(key)
-        elif self.path.is_dir():
+        elif self.path.is_dir() and not self.path.is_symlink():
             shutil.rmtree(self.path)
         else:
             self.path.unlink(missing_ok=True)

@@ -19,7 +19,7 @@ from tpu_tune.sharding.hardware import Slice, chip_of
 from tpu_tune.sharding.mesh import absent_mesh, make_mesh
 from tpu_tune.sharding.rules import read_rules
 from tpu_tune.sharding.target import Target
-from tpu_tune.train.optimizer import AdamW
+from tpu_tune.train.matrix_optimizers import make_optimizer
 from tpu_tune.train.step import Job
 
 
@@ -54,7 +54,7 @@ def _job(
         execution=_execution(s, mesh.backend_mesh, target),
         layout=lay_out(model_config, read_rules(s.layout), mesh, s.dtype, training=True),
         objective=OBJECTIVES[DEFAULT_OBJECTIVE](),
-        optimizer=AdamW(s.weight_decay, s.max_grad_norm, s.moments),
+        optimizer=make_optimizer(s, model_config),
         seq_len=s.seq_len,
         batch_size=s.batch_size,
         microbatch_size=s.microbatch_size,

@@ -20,6 +20,8 @@ from tpu_tune.train.step import Job
 from tpu_tune.train.step_log import Metrics, StepLog
 
 STEPS_AHEAD = 2
+STOPPED_EARLY = "stopped_early"
+"""In the last line of a run that a callback ended. In that checkpoint's facts, it has the planned steps."""
 
 
 class StopReason(enum.IntEnum):
@@ -63,6 +65,9 @@ class Callback:
     def after_step(self, loop: "Loop") -> None:
         """`loop.step` is queued, and `loop.state` is its future result."""
 
+    def after_evaluation(self, loop: "Loop", results: Metrics) -> None:
+        """`results` are about to join the line of `loop.step`, with anything that is added to them here."""
+
     def more_metrics(self, step: int, results: Metrics) -> Metrics:
         """What to add to the line of a finished step, given its results as NumPy arrays."""
         return {}
@@ -94,7 +99,7 @@ class Loop:
         learning_rates: np.ndarray,
         callbacks: Sequence[Callback],
     ) -> None:
-        """`learning_rates` has one for each step of the whole run."""
+        """`learning_rates` has one for each step of the whole run: NaN, if the optimizer has its own."""
         self.job, self.state, self.frozen = job, state, frozen
         self.source, self.callbacks = source, callbacks
         self._step_fn, self._learning_rates = step_fn, learning_rates
@@ -117,6 +122,16 @@ class Loop:
         """Whether no step follows this one."""
         return self.is_finished or self.stop_reason is not StopReason.NONE
 
+    @property
+    def has_stopped_early(self) -> bool:
+        return self.total_steps < len(self._learning_rates)
+
+    def finish_early(self) -> None:
+        """Makes this step the last of a finished run. All hosts call it, before its line is written."""
+        if not self.is_finished:
+            self.total_steps = self.step
+            self.log.wait_for_newest()[STOPPED_EARLY] = True
+
     def run(self) -> None:
         """Runs the steps that `state` has not had yet, until a callback stops it."""
         with contextlib.ExitStack() as stack:
@@ -136,9 +151,8 @@ class Loop:
             callback.before_step(self)
         queued_at = time.perf_counter()
         self.state, results = self._step_fn(self.state, self.frozen, batch.arrays, learning_rate)
-        self.log.expect(
-            self.step, results, queued_at, batch.metrics | {"learning_rate": float(learning_rate)}
-        )
+        known = batch.metrics | ({} if np.isnan(learning_rate) else {"learning_rate": float(learning_rate)})
+        self.log.expect(self.step, results, queued_at, known)
         self.log.flush(leave=STEPS_AHEAD)
         for callback in self.callbacks:
             callback.after_step(self)
@@ -155,6 +169,8 @@ class Loop:
         extras = CheckpointExtras()
         if source_state := self.source.state():
             extras.facts["batch_source"] = source_state
+        if self.has_stopped_early:
+            extras.facts[STOPPED_EARLY] = len(self._learning_rates)
         for callback in self.callbacks:
             callback.before_save(self, extras)
         return extras

@@ -23,6 +23,7 @@ from tpu_tune.train.callbacks.stopping import Stopping
 from tpu_tune.train.callbacks.trackers import Trackers
 from tpu_tune.train.loop import Callback, Loop
 from tpu_tune.train.step import Job
+from tpu_tune.train.step_log import Metrics
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class TrainPlan:
     folder: RunFolder
     batches: Batches
     held_out: Batches | None
+    eval_every: int | None
+    score_answers: Callable[[Loop], Metrics] | None
+    """Gives the values of `--metrics`."""
+    user_callback: Callback | None
     learning_rates: np.ndarray
     """One for each step of the whole run."""
     move_cost: float
@@ -54,14 +59,16 @@ class TrainPlan:
         that changes the state or asks for one. Signals are held back until the last one is on disk.
         """
         settings, folder = self.settings, self.folder
-        eval_losses = folder.eval_losses()
+        ranks = folder.ranks()
         callbacks: list[Callback] = []
         if settings.ema:
             callbacks.append(WeightAveraging(settings.ema, settings.ema_every or 1))
         if settings.profile:
             callbacks.append(Profiling(folder.place / "profile"))
+        if self.user_callback:
+            callbacks.append(self.user_callback)
         if self.held_out:
-            callbacks.append(Evaluation(self.held_out, settings.eval_every, eval_losses))
+            callbacks.append(Evaluation(self.held_out, self.eval_every, self.score_answers, settings, ranks))
         if job.model_config.experts:
             every = 0 if settings.ema else settings.migrate_every  # The average would not move with them.
             policy = MigrationPolicy(every, self.move_cost, settings.checkpoint_every)
@@ -69,7 +76,7 @@ class TrainPlan:
         return [
             *callbacks,
             Stopping(job.execution.mesh, self.deadline, settings.checkpoint_minutes),
-            Checkpointing(folder, settings, eval_losses, self.check_owner),
+            Checkpointing(folder, settings, ranks, self.check_owner),
             MetricsFiles(folder, job.execution.mesh),
             Trackers(folder),
             Progress(folder.metrics()),

@@ -9,7 +9,7 @@ from tpu_tune.checkpoints.runs import start_adapters
 from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, saved_steps
 from tpu_tune.checkpoints.runs.damage import DamagedCheckpoint, reading_together
 from tpu_tune.checkpoints.runs.run_folder import RunFolder, RunRecord
-from tpu_tune.checkpoints.runs.saving import worth_keeping
+from tpu_tune.checkpoints.runs.saving import KEPT_STEPS, worth_keeping
 from tpu_tune.checkpoints.runs.state import TrainState
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.fields import setting_names
@@ -21,6 +21,7 @@ from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.errors import UserError
 from tpu_tune.model.weight import Params
 from tpu_tune.train import data_changes
+from tpu_tune.train.python_optimizer import is_same_optimizer
 
 _FREE = setting_names(TrainSettings, may_change_on_resume=True)
 
@@ -56,6 +57,8 @@ class ResumeState:
         if differences:
             raise self.refusal("; ".join(differences))
         kept["keep_checkpoints"] = settings.keep_checkpoints or self.settings.keep_checkpoints
+        if not settings.best_metric:
+            kept |= {"best_metric": self.settings.best_metric, "best_mode": self.settings.best_mode}
         if not (settings.steps or settings.epochs):
             kept["steps"] = self.settings.steps
         return dataclasses.replace(settings, **kept)
@@ -73,6 +76,12 @@ class ResumeState:
             )
         say(f"Going on with other tokens: {causes}.")
         return False
+
+    def require_same_optimizer(self, updates: list[float] | None) -> None:
+        """`updates` are the `fingerprint` of an optimizer that is given in Python."""
+        before = self.record.optimizer_updates
+        if before and updates and not is_same_optimizer(before, updates):
+            raise self.refusal("--optimizer is another optax transformation, or one with other arguments")
 
     def open_model(self, settings: TrainSettings, in_memory: StoredModel | None = None) -> StoredModel:
         """The run's model. Another path in `settings`, or a model `in_memory`, must hold the same weights."""
@@ -131,21 +140,24 @@ class ResumeState:
             self.folder.start_adapters.copy_to(output.start_adapters)
         if self.record.base_step:
             Checkpoint(self.folder.base, self.record.base_step).copy_to(output.base)
-        for kept in worth_keeping([n for n in self.steps if n <= step], self.folder.eval_losses(), keep):
+        resumed = Checkpoint(output.place if step in saved_steps(output.place) else self.folder.place, step)
+        steps, needed = [n for n in self.steps if n <= step], resumed.facts().get(KEPT_STEPS, ())
+        for kept in worth_keeping(steps, self.folder.ranks(), keep, needed):
             if kept not in saved_steps(output.place):
                 Checkpoint(self.folder.place, kept).copy_to(output.place)
 
     def refusal(self, difference: str) -> UserError:
         return UserError(
             f"{self.folder} holds a different run: {difference}. Undo the change to resume that run, or "
-            "choose another --output, without --resume-from, to start a new one."
+            "choose another --output, without --resume-from, to start a new one. --overwrite replaces the "
+            "run in --output."
         )
 
 
 def find_resume_state(output: RunFolder, settings: TrainSettings) -> ResumeState | None:
     """The run in `output` or that in `--resume-from`, whichever is further. None starts a new run."""
     steps = saved_steps(output.place)
-    own = ResumeState(output, *output.read(), steps) if steps else None
+    own = ResumeState(output, *output.read(), steps) if steps and not settings.overwrite else None
     if not settings.resume_from:
         return own
     folder = RunFolder(settings.resume_from)

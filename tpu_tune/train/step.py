@@ -27,6 +27,7 @@ from tpu_tune.sharding.compile_cache import compile_or_load
 from tpu_tune.sharding.layout import Layout
 from tpu_tune.sharding.mesh import ROW_AXES
 from tpu_tune.train.compiling import Options, with_accepted_options
+from tpu_tune.train.matrix_optimizers import MatrixOptimizer
 from tpu_tune.train.optimizer import AdamW
 
 
@@ -46,7 +47,7 @@ class Job:
     layout: Layout = dataclasses.field(compare=False)
     """The step sees it only in its arguments' shardings."""
     objective: Objective[Any]
-    optimizer: AdamW
+    optimizer: AdamW | MatrixOptimizer
     seq_len: int
     batch_size: int
     microbatch_size: int
@@ -72,11 +73,13 @@ class Job:
     def state(self) -> TrainState:
         """The state's shapes and shardings. Each moment is sharded like its weight."""
         weights: Any = self.trained
+        step, load = self._array((), jnp.int32), self._per_expert if self.model_config.experts else None
+        if isinstance(self.optimizer, MatrixOptimizer):
+            return TrainState(step, weights, {}, {}, load, self.optimizer.stacks.state_like(weights))
         moments: Any = {
             path: w.update(dtype=jnp.dtype(self.optimizer.moments)) for path, w in weights.items()
         }
-        load = self._per_expert if self.model_config.experts else None
-        return TrainState(self._array((), jnp.int32), weights, moments, moments, load)
+        return TrainState(step, weights, moments, moments, load)
 
     @property
     def trained(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -95,8 +98,10 @@ class Job:
         return {SLOTS: self._per_expert}
 
     def initial_state(self, weights: Params) -> TrainState:
-        others = self.state._replace(weights={})
+        others = self.state._replace(weights={}, optimizer=None)
         zeros: TrainState = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype, device=a.sharding), others)
+        if isinstance(self.optimizer, MatrixOptimizer):
+            zeros = zeros._replace(optimizer=self.optimizer.initial_state(weights, self.state.optimizer))
         return zeros._replace(weights=weights)
 
     def put(self, batch: Any) -> Any:

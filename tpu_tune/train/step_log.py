@@ -52,10 +52,11 @@ class StepLog:
 
         self._pending.append(self._thread.submit(wait))
 
-    def wait_for_newest(self) -> None:
-        """Waits until the devices are idle, and writes every line but the newest, which can still grow."""
+    def wait_for_newest(self) -> Metrics:
+        """Waits until the devices are idle. Writes every line but the newest, which it gives: it can grow."""
         self.flush(leave=1)
-        self._pending[-1].result()
+        line, _ = self._pending[-1].result()
+        return line
 
     def flush(self, leave: int = 0) -> None:
         """Waits for all but the newest `leave` steps, and writes their lines."""

@@ -78,12 +78,17 @@ class Checkpoint:
         for name, total in device_checksums(arrays).items():
             self._verify(facts, name, total)
         weights, mu, nu = (
-            {path: arrays[f"{part}.{path}"] for path in like.weights} for part in ("weights", "mu", "nu")
+            {path: arrays[f"{part}.{path}"] for path in getattr(like, part)}
+            for part in ("weights", "mu", "nu")
         )
+        optimizer = like.optimizer and {
+            field: {path: arrays[f"optimizer.{field}.{path}"] for path in by_path}
+            for field, by_path in like.optimizer.items()
+        }
         load = arrays.get(_EXPERT_LOAD)
         if load is None and like.expert_load is not None:  # The format makes it optional.
             load = jnp.zeros_like(like.expert_load, device=like.expert_load.sharding)
-        return TrainState(arrays["step"], weights, mu, nu, load)
+        return TrainState(arrays["step"], weights, mu, nu, load, optimizer)
 
     def restore_average(self, like: Mapping[str, Any]) -> dict[str, jax.Array]:
         """The moving average of the weights, sharded as `like` but in host memory."""

@@ -11,12 +11,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from tpu_tune.config.settings import TrainSettings
 from tpu_tune.errors import UserError
 from tpu_tune.sharding import hosts
 from tpu_tune.storage.places import Place
 
 Series = tuple[list[int], list[float]]
 """Steps, and a value for each."""
+
+LOSSES = ("loss", "mtp_loss")
+"""What an evaluation gives without `--metrics`."""
 
 _SECONDS_BETWEEN_UPLOADS = 120
 
@@ -40,9 +44,35 @@ def series(metrics: Iterable[dict[str, Any]], name: str) -> Series:
 
 def loss_curves(metrics: Sequence[dict[str, Any]]) -> tuple[Series, Series]:
     """The training loss, and the held-out loss from step 0."""
-    _, initial = series(metrics, "initial_eval_loss")
-    steps, losses = series(metrics, "eval_loss")
-    return series(metrics, "loss"), ([0] * len(initial) + steps, initial + losses)
+    return series(metrics, "loss"), held_out_curve(metrics, "loss")
+
+
+def held_out_curve(metrics: Sequence[dict[str, Any]], name: str) -> Series:
+    """From step 0."""
+    _, initial = series(metrics, f"initial_eval_{name}")
+    steps, values = series(metrics, f"eval_{name}")
+    return [0] * len(initial) + steps, initial + values
+
+
+def answer_scores(line: dict[str, Any]) -> dict[str, Any]:
+    """What `--metrics` have added to a step's line, by their names."""
+    held_out = {name.removeprefix("eval_"): value for name, value in line.items() if name.startswith("eval_")}
+    return {name: value for name, value in held_out.items() if name not in LOSSES}
+
+
+def held_out_summary(line: dict[str, Any]) -> str:
+    scores = (f", {name}: {value:.4g}" for name, value in answer_scores(line).items())
+    return f"{line['eval_loss']:.4f}{''.join(scores)}"
+
+
+def rank_of(line: dict[str, Any], settings: TrainSettings) -> float | None:
+    """A step's `--best-metric`, negated where more is better. None if its checkpoint has no such score."""
+    name = settings.best_metric or "loss"
+    value = line.get(f"eval_{name}")
+    if not isinstance(value, int | float) or not math.isfinite(value) or line.get("weights_replaced"):
+        return None
+    mode = settings.best_mode or ("min" if name == "loss" else "max")
+    return value if mode == "min" else -value
 
 
 def as_lines(metrics: Iterable[dict[str, Any]]) -> bytes:

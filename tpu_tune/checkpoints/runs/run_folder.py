@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from tpu_tune.checkpoints.runs.checkpoints import Checkpoint, find_checkpoint, saved_steps
-from tpu_tune.checkpoints.runs.metrics_file import as_lines, read_metrics
+from tpu_tune.checkpoints.runs.metrics_file import as_lines, rank_of, read_metrics
 from tpu_tune.checkpoints.runs.saving import best_of
 from tpu_tune.config.fields import setting_names
 from tpu_tune.config.parsing import as_config, parse
@@ -52,6 +52,8 @@ class RunRecord(Prompting):
     """A digest of the held-out tokens. Losses on other tokens cannot be compared with the run's so far."""
     best_after: int = 0
     """The step after which the held-out tokens last changed."""
+    optimizer_updates: list[float] | None = None
+    """What tells an optimizer that was given in Python from another: its updates on made-up gradients."""
     wandb_id: str | None = None
     """The run's id in Weights & Biases, which it keeps when it resumes."""
 
@@ -131,6 +133,22 @@ class RunFolder:
             file.write(as_lines(line for line in lines if line["step"] <= done))
         self._layout.write(json.dumps(dataclasses.asdict(layout)).encode())
 
+    @property
+    def parts(self) -> list[Place]:
+        """All that a run writes. Anything else in its folder is the user's."""
+        on_request = [self.place / name for name in ("report.html", "tensorboard", "profile")]
+        copies = [self.place / "checkpoints", self.base, self.source, self.source_files, self.start_adapters]
+        return [*copies, *on_request, self._layout, self.memory_file, self.metrics_file, self._config]
+
+    def clear(self) -> None:
+        """Removes the run. A kill meanwhile leaves its last checkpoints, or a run that has none yet."""
+        for step in saved_steps(self.place):
+            Checkpoint(self.place, step).remove()
+        marks = (self._config, self.metrics_file)  # They make it a run's folder, and `start` replaces them.
+        for part in self.parts:
+            if part not in marks:
+                part.remove()
+
     def layout(self) -> Table | None:
         """The table of the layout that the run last had, if it has stored one."""
         if (stored := self._layout.read()) is None:
@@ -149,22 +167,21 @@ class RunFolder:
         """Peak memory by step. It is a file apart so that the metrics, but for `seconds`, reproduce."""
         return read_metrics(self.memory_file)
 
-    def eval_losses(self) -> dict[int, float]:
-        """The held-out losses by step, since the held-out data last changed."""
-        after = self.read()[1].best_after
-        return {
-            line["step"]: line["eval_loss"]
-            for line in self.metrics()
-            if line.get("eval_loss") is not None and line["step"] > after
-        }
+    def ranks(self) -> dict[int, float]:
+        """`rank_of` each checkpoint that was evaluated since the held-out data last changed."""
+        settings, record = self.read()
+        steps = {step for step in saved_steps(self.place) if step > record.best_after}
+        ranks = {line["step"]: rank_of(line, settings) for line in self.metrics() if line["step"] in steps}
+        return {step: rank for step, rank in ranks.items() if rank is not None}
 
     def checkpoint(self, step: Step | None) -> Checkpoint:
-        """The checkpoint of `step`. "best" is that with the lowest held-out loss, and None the last."""
+        """The checkpoint of `step`. "best" is by the run's `--best-metric`, and None the last."""
         if step != "best":
             return find_checkpoint(self.place, step)
-        if not (best := best_of(saved_steps(self.place), self.eval_losses())):
+        if not (best := best_of(saved_steps(self.place), self.ranks())):
+            name = self.read()[0].best_metric or "loss"
             raise UserError(
-                f"The run {self} has no best checkpoint, since none has a held-out loss. Drop --checkpoint, "
-                "or train with --eval-data or --eval-split."
+                f"The run {self} has no best checkpoint, since none has a held-out {name}. Drop "
+                "--checkpoint, or train with --eval-data or --eval-split."
             )
         return Checkpoint(self.place, best)

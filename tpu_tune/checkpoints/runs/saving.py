@@ -22,6 +22,9 @@ from tpu_tune.sharding import hosts
 from tpu_tune.storage import buckets
 from tpu_tune.storage.places import Place
 
+KEPT_STEPS = "kept_steps"
+"""In a checkpoint's facts: the earlier checkpoints that a run needs if it resumes from this one."""
+
 _CHUNK_BYTES = 2**26
 """Stacked weights are chunked between layers, so that an export reads a few at a time."""
 _SHARED_WRITE_BYTES = 2**23
@@ -62,14 +65,16 @@ def _writer(timeout: int) -> Any:
     )
 
 
-def best_of(steps: Sequence[int], losses: Mapping[int, float]) -> int | None:
-    return min((step for step in steps if step in losses), key=losses.__getitem__, default=None)
+def best_of(steps: Sequence[int], ranks: Mapping[int, float]) -> int | None:
+    return min((step for step in steps if step in ranks), key=ranks.__getitem__, default=None)
 
 
-def worth_keeping(steps: Sequence[int], losses: Mapping[int, float], keep: int) -> list[int]:
-    """The last `keep` of `steps`, and the best."""
-    best = best_of(steps, losses)
-    return [step for step in steps if step in steps[-keep:] or step == best]
+def worth_keeping(
+    steps: Sequence[int], ranks: Mapping[int, float], keep: int, needed: Sequence[int] = ()
+) -> list[int]:
+    """The last `keep` of `steps`, the best, and those that are `needed`."""
+    kept = {*steps[-keep:], best_of(steps, ranks), *needed}
+    return [step for step in steps if step in kept]
 
 
 def remove_unfinished(run: Place) -> None:
@@ -87,12 +92,20 @@ def wait_for_abandoned_writes() -> None:
             write.result()
 
 
-def require_space(run: Place, size: int, planned: int, most: int, export_size: int) -> None:
-    """Checks the disk for `planned` further checkpoints of `size` bytes, of which at most `most` are kept."""
+def require_space(
+    run: Place, size: int, planned: int, most: int, export_size: int, is_replaced: bool = False
+) -> None:
+    """Checks the disk for `planned` further checkpoints of `size` bytes, of which at most `most` are kept.
+
+    `is_replaced` says that the checkpoints in `run` will be removed first.
+    """
     if not run.path:
         return
     free = shutil.disk_usage(run.path).free
     unfilled = most - len(saved_steps(run))
+    if is_replaced:
+        old = run / "checkpoints"
+        free, unfilled = free + sum((old / name).size() for name in old.files()), most
     sure = max(1, min(unfilled, planned)) * size
     possible = max(1, unfilled) * size  # Stops and --checkpoint-minutes add checkpoints.
     fix = "Free some space, lower --keep-checkpoints, or choose another --output."
@@ -115,12 +128,12 @@ def require_space(run: Place, size: int, planned: int, most: int, export_size: i
 class Saver:
     """Saves through Orbax, one checkpoint at a time. Leaving the context waits for the last write.
 
-    `losses` are the held-out losses by step, which the caller keeps up to date.
+    `ranks` are the steps' held-out scores, with the lowest best, which the caller keeps up to date.
     """
 
-    def __init__(self, run: Place, keep: int, losses: Mapping[int, float], like: TrainState) -> None:
+    def __init__(self, run: Place, keep: int, ranks: Mapping[int, float], like: TrainState) -> None:
         buckets.choose_clients()
-        self._run, self._keep, self._losses = run, keep, losses
+        self._run, self._keep, self._ranks = run, keep, ranks
         self._timeout = _timeout_seconds(size_of(like))
         self._writer = _writer(self._timeout)
         self._finisher = ThreadPoolExecutor(1)
@@ -144,7 +157,7 @@ class Saver:
 
         self.wait()
         started = time.monotonic()
-        tree = {name: part for name, part in state._asdict().items() if part is not None}
+        tree = {name: part for name, part in state._asdict().items() if jax.tree.leaves(part)}
         if average:
             tree["ema"] = average
         sums = device_checksums(by_name(state)) | {
@@ -159,7 +172,7 @@ class Saver:
         )
         with self._explained(step):
             self._writer.save(Checkpoint(self._run, step).folder.name, args=parts)
-        self._pending = self._finisher.submit(self._finish, step, started)
+        self._pending = self._finisher.submit(self._finish, step, started, facts.get(KEPT_STEPS, ()))
         _writes.add(self._pending)
 
     def check(self) -> None:
@@ -172,17 +185,17 @@ class Saver:
         if pending:
             pending.result()
 
-    def _finish(self, step: int, started: float) -> None:
+    def _finish(self, step: int, started: float, needed: Sequence[int]) -> None:
         with self._explained(step):
             self._writer.wait_until_finished()
             if hosts.is_first():
-                self._remove_old()
+                self._remove_old(needed)
         self.seconds = time.monotonic() - started
 
-    def _remove_old(self) -> None:
+    def _remove_old(self, needed: Sequence[int]) -> None:
         # Orbax's CheckpointManager deletes in place, so a kill would leave half a checkpoint under its step.
         steps = saved_steps(self._run)
-        for old in set(steps) - set(worth_keeping(steps, self._losses, self._keep)):
+        for old in set(steps) - set(worth_keeping(steps, self._ranks, self._keep, needed)):
             Checkpoint(self._run, old).remove()
 
     @contextlib.contextmanager

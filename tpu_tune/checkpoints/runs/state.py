@@ -1,5 +1,6 @@
 """The arrays that a checkpoint holds, their stored names and their checksums."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +12,12 @@ from tpu_tune.sharding import hosts
 Shards = dict[str, np.ndarray]
 """The distinct parts of an array that this host has, by the text of their index."""
 
+OptimizerState = Mapping[str, Params]
+"""For each field of an optimizer's state, its arrays by the path of their weight."""
+
 
 class TrainState(NamedTuple):
-    """All that training changes. Adam's moments `mu` and `nu` mirror `weights`."""
+    """All that training changes. AdamW's moments `mu` and `nu` mirror `weights`."""
 
     step: jax.Array
     weights: Params
@@ -22,6 +26,8 @@ class TrainState(NamedTuple):
     expert_load: jax.Array | None = None
     """With experts: (layers, experts) the tokens that chose each in the last step that was not skipped, or
     zeros before it. It is in the model's order, wherever a pipeline or a migration puts the weights."""
+    optimizer: OptimizerState | None = None
+    """The state of any optimizer but AdamW. `mu` and `nu` are then empty."""
 
 
 def by_name(state: TrainState) -> dict[str, Any]:
@@ -31,6 +37,8 @@ def by_name(state: TrainState) -> dict[str, Any]:
         arrays |= {f"{part}.{path}": array for path, array in getattr(state, part).items()}
     if state.expert_load is not None:
         arrays["expert_load"] = state.expert_load
+    for field, by_path in (state.optimizer or {}).items():
+        arrays |= {f"optimizer.{field}.{path}": array for path, array in by_path.items()}
     return arrays
 
 

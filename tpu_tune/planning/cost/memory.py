@@ -13,7 +13,7 @@ class Memory:
 
     weights: float
     optimizer: float
-    """Adam's moments and the gradients."""
+    """Its state and the gradients."""
     activations: float
     """What is saved for the backward pass, and the largest working set."""
 
@@ -29,7 +29,7 @@ def memory(w: Workload) -> Memory:
     )
     weights += 4 * (parameters.adapters + parameters.multi_token)
     gradients = 4 if w.microbatches == 1 else 8  # Gradient accumulation holds a sum as well.
-    optimizer = w.trained * (2 * w.moment_itemsize + gradients)
+    optimizer = w.trained * (w.optimizer.state_itemsize + gradients)
 
     largest_layer = max(_layer_bytes(w, cost) for cost, _ in w.layer_costs)
     working = 2 * w.copied + max(_loss_bytes(w), largest_layer)
@@ -37,7 +37,7 @@ def memory(w: Workload) -> Memory:
         working += 2 * w.pipeline_microbatches * _residual_bytes(w, w.tokens)
     if w.recompute == "none" and len(patterns.layer_kinds(w.model)) > 1:  # Each layer saves its rows.
         working += parameters.layers * w.itemsize
-    return Memory(weights, optimizer, w.layer_runs * saved_bytes(w) + working)
+    return Memory(weights, optimizer, max(w.layer_runs * saved_bytes(w) + working, w.optimizer.working_bytes))
 
 
 def saved_bytes(w: Workload) -> float:

@@ -33,6 +33,7 @@ def timing(w: Workload) -> Price:
     compute += w.microbatches * w.layer_runs * _LAYER_SECONDS
     kernels = sum((part.kernels * share for cost, share in w.layer_costs for part in cost), Price())
     cover = _COVER * w.layers * w.runs_per_layer * _layer_matmul_seconds(w) / chip.matmul_share
+    compute += w.optimizer.flops / (chip.flops * chip.matmul_share)
     return Price(compute) + (kernels * w.layer_runs + communication.price(w, cover)) * w.microbatches
 
 
@@ -49,7 +50,7 @@ def move_cost(w: Workload) -> float:
         return math.inf
     chip, devices = w.tpu.chip, w.mesh["expert"]
     frozen = 0 if w.is_full_tuning else w.parameters.layers * w.stored_itemsize
-    size = frozen + w.parameters.trained_experts * (4 + 2 * w.moment_itemsize)
+    size = frozen + w.parameters.trained_experts * (4 + w.optimizer.state_itemsize)
     # Each device's experts go once round the ring, and are looked through at every stop.
     seconds = devices * size * (1 / chip.link_bandwidth + 3 / chip.streaming_bandwidth)
     work = w.per_layer(lambda part: part.kernels.kernels if any(m.experts for m in part.matmuls) else 0)
@@ -94,7 +95,7 @@ def _streamed_bytes(w: Workload) -> float:
     gradient_sums = 8 * (w.runs_per_layer - 1) * w.trained_in_layers
     logits = 3.2 * w.head_runs * w.loss_tokens * w.local_vocab
     microbatch = w.layer_runs * activations + w.runs_per_layer * weights + gradient_sums + logits
-    state = 6 * w.copied + w.trained * (16 + 4 * w.moment_itemsize + 12 * (w.microbatches - 1))
+    state = 6 * w.copied + w.trained * (16 + 2 * w.optimizer.state_itemsize + 12 * (w.microbatches - 1))
     return w.microbatches * microbatch + state + _norm_bytes(w)
 
 

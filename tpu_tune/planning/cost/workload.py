@@ -15,6 +15,7 @@ from tpu_tune.model.layers.decoder_layer import LayerConfig
 from tpu_tune.model.pipeline import Pipeline
 from tpu_tune.model.weight_table import trained_paths, weights
 from tpu_tune.ops import tuning
+from tpu_tune.planning.cost.optimizer import OptimizerCost
 from tpu_tune.sharding.hardware import Slice
 from tpu_tune.sharding.layout import Layout
 from tpu_tune.sharding.mesh import GATHERED_AXES, axis_names, axis_size, row_shards, slices_spanned
@@ -72,7 +73,7 @@ class Workload:
     parameters: ParameterCounts
     itemsize: int
     """Bytes of one value of an activation."""
-    moment_itemsize: int
+    optimizer: OptimizerCost
     seq_len: int
     batch_size: int
     microbatch_size: int

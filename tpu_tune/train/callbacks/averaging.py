@@ -38,14 +38,14 @@ class WeightAveraging(Callback):
         self._pending: collections.deque[Future[None]] = collections.deque()
 
     def restore(self, loop: Loop, extras: CheckpointExtras) -> None:
-        for path, array in _copied_to_host(extras.ema or loop.state.weights).items():
+        for path, array in copied_to_host(extras.ema or loop.state.weights).items():
             self._average[path] = {index: shard.copy() for index, shard in _shards_of(array).items()}
 
     def after_step(self, loop: Loop) -> None:
         """Queues a copy behind the step, and leaves the arithmetic to a thread."""
         if loop.step % self._every == 0:
             self._wait(leave=1)  # Or copies would pile up on a slow host.
-            self._pending.append(self._thread.submit(self._add, _copied_to_host(loop.state.weights)))
+            self._pending.append(self._thread.submit(self._add, copied_to_host(loop.state.weights)))
 
     def before_save(self, loop: Loop, extras: CheckpointExtras) -> None:
         self._wait(leave=0)
@@ -75,7 +75,7 @@ def _shards_of(array: jax.Array) -> Shards:
     return {index: np.asarray(shard.data) for index, shard in distinct.items()}
 
 
-def _copied_to_host(weights: Params) -> dict[str, jax.Array]:
+def copied_to_host(weights: Params) -> dict[str, jax.Array]:
     """The next step takes over the weights' memory, and waits for these copies before it writes there."""
     shardings = {path: array.sharding.with_memory_kind("pinned_host") for path, array in weights.items()}
     return jax.device_put(dict(weights), shardings, may_alias=False)

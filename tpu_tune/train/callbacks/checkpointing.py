@@ -17,17 +17,17 @@ class Checkpointing(Callback):
         self,
         folder: RunFolder,
         settings: TrainSettings,
-        eval_losses: Mapping[int, float],
+        ranks: Mapping[int, float],
         check_owner: Callable[[], None],
     ) -> None:
-        """`eval_losses` by step, which evaluation adds to, decide which checkpoint is kept as the best."""
+        """The `ranks` by step, which evaluation adds to, decide which checkpoint is kept as the best."""
         self._folder, self._settings = folder, settings
-        self._eval_losses, self._check_owner = eval_losses, check_owner
+        self._ranks, self._check_owner = ranks, check_owner
 
     def running(self, loop: Loop) -> contextlib.AbstractContextManager[object]:
         keep = self._settings.keep_checkpoints
         assert keep
-        self._saver = Saver(self._folder.place, keep, self._eval_losses, loop.job.state)
+        self._saver = Saver(self._folder.place, keep, self._ranks, loop.job.state)
         return self._saver
 
     def after_step(self, loop: Loop) -> None:

@@ -3,7 +3,10 @@
 import contextlib
 import math
 import time
+from collections.abc import Callable
 
+from tpu_tune.checkpoints.runs.metrics_file import held_out_summary, rank_of
+from tpu_tune.config.settings import TrainSettings
 from tpu_tune.console.display import say
 from tpu_tune.data.batching.batches import Batches
 from tpu_tune.train.batch_source import eval_batches
@@ -13,16 +16,25 @@ from tpu_tune.train.step_log import Metrics
 
 
 class Evaluation(Callback):
-    def __init__(self, held_out: Batches, every: int | None, eval_losses: dict[int, float]) -> None:
-        """Each new lowest loss is added to `eval_losses` under its step, and asks for a checkpoint."""
-        self._held_out, self._every, self._eval_losses = held_out, every, eval_losses
+    def __init__(
+        self,
+        held_out: Batches,
+        every: int | None,
+        score_answers: Callable[[Loop], Metrics] | None,
+        settings: TrainSettings,
+        ranks: dict[int, float],
+    ) -> None:
+        """Each new best `rank_of` is added to `ranks` under its step, and asks for a checkpoint."""
+        self._held_out, self._every, self._score_answers = held_out, every, score_answers
+        self._settings, self._ranks = settings, ranks
         self._unlogged: dict[int, Metrics] = {}
         self._seconds = 0.0
 
     def running(self, loop: Loop) -> contextlib.AbstractContextManager[object]:
         if loop.step == 0:
-            loss = self._evaluate(loop, "initial_eval_", log_at=1)
-            say(f"Held-out loss before training: {loss:.4f}")
+            results = self._evaluate(loop)
+            self._unlogged[1] = {f"initial_{name}": value for name, value in results.items()}
+            say(f"Held-out loss before training: {held_out_summary(results)}")
         return contextlib.nullcontext()
 
     def after_step(self, loop: Loop) -> None:
@@ -30,9 +42,13 @@ class Evaluation(Callback):
         if not (is_due or loop.is_finished):
             return
         loop.log.wait_for_newest()
-        loss = self._evaluate(loop, "eval_", log_at=loop.step)
-        if loss < min(self._eval_losses.values(), default=math.inf):
-            self._eval_losses[loop.step] = loss
+        results = self._evaluate(loop)
+        for callback in loop.callbacks:
+            callback.after_evaluation(loop, results)
+        self._unlogged.setdefault(loop.step, {}).update(results)
+        rank = rank_of(results, self._settings)
+        if rank is not None and rank < min(self._ranks.values(), default=math.inf):
+            self._ranks[loop.step] = rank
             loop.should_save = True
         loop.log.flush()
 
@@ -42,12 +58,10 @@ class Evaluation(Callback):
     def seconds_to_stop(self) -> float:
         return self._seconds
 
-    def _evaluate(self, loop: Loop, prefix: str, log_at: int) -> float:
-        """Returns the loss, and keeps all metrics for the line of step `log_at`."""
+    def _evaluate(self, loop: Loop) -> Metrics:
         job, started = loop.job, time.monotonic()
         batches = eval_batches(self._held_out, job.execution.mesh)
         result = evaluate_batches(job.objective, job.model_config, job.for_inference, loop.params, batches)
+        scores = self._score_answers(loop) if self._score_answers else {}
         self._seconds = time.monotonic() - started
-        line = self._unlogged.setdefault(log_at, {})
-        line.update({prefix + name: value for name, value in result.metrics.items()})
-        return result.metrics["loss"]
+        return {f"eval_{name}": value for name, value in (result.metrics | scores).items()}

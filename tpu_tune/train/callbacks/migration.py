@@ -54,8 +54,6 @@ class ExpertMigration(Callback):
         self._job, self._policy = job, policy
         self._devices = job.execution.mesh.shape["expert"]
         self._recent_loads: collections.deque[np.ndarray] = collections.deque(maxlen=_WINDOW)
-        paths = [path for path, weight in weights(config).items() if weight.per_expert]
-        self._expert_paths = {*paths, *(path + SCALES for path in paths)}
         self._original = np.tile(np.arange(config.experts.count), (len(config.expert_layers), 1))
         self._slots = self._original
 
@@ -140,14 +138,22 @@ class ExpertMigration(Callback):
 
     def _moved_state(self, state: TrainState, old: np.ndarray, new: np.ndarray) -> TrainState:
         moved, mu, nu = (self._moved(arrays, old, new) for arrays in (state.weights, state.mu, state.nu))
-        return state._replace(weights=moved, mu=mu, nu=nu)
+        optimizer = state.optimizer and {
+            field: self._moved(arrays, old, new) for field, arrays in state.optimizer.items()
+        }
+        return state._replace(weights=moved, mu=mu, nu=nu, optimizer=optimizer)
 
     def _moved(self, arrays: Params, old: np.ndarray, new: np.ndarray) -> Params:
-        """Donates the expert weights among `arrays`."""
-        if np.array_equal(old, new):
-            return arrays
         order = self._job.expert_layer_order
-        return {
-            path: placement.moved(array, old[order], new[order]) if path in self._expert_paths else array
-            for path, array in arrays.items()
-        }
+        return moved_experts(self._job, arrays, old[order], new[order])
+
+
+def moved_experts(job: Job, arrays: Params, old: np.ndarray, new: np.ndarray) -> Params:
+    """Donates the expert weights among `arrays`. The placements have their layers in the stacks' order."""
+    if np.array_equal(old, new):
+        return arrays
+    paths = {path for path, weight in weights(job.model_config).items() if weight.per_expert}
+    return {
+        path: placement.moved(array, old, new) if path.removesuffix(SCALES) in paths else array
+        for path, array in arrays.items()
+    }

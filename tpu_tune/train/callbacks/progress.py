@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 
-from tpu_tune.checkpoints.runs.metrics_file import loss_curves
+from tpu_tune.checkpoints.runs.metrics_file import held_out_summary, loss_curves
 from tpu_tune.console.display import NotebookOutput, duration, in_notebook, say
 from tpu_tune.console.progress_bar import ProgressBar
 from tpu_tune.train.loop import Callback, Loop
@@ -42,15 +42,15 @@ class Progress(Callback):
             f"step {step}/{self._total_steps}",
             f"epoch {line['epoch']:.2f}",
             f"loss {line['loss']:.4f}",
-            f"lr {line['learning_rate']:.2e}",
+            f"lr {line['learning_rate']:.2e}" if "learning_rate" in line else "",
             f"{speed:,.0f} tokens/s",
             f"{duration(seconds_left)} left",
         )
-        self._bar.show(step, "  ".join(parts), always=step == self._total_steps)
+        self._bar.show(step, "  ".join(filter(None, parts)), always=step == self._total_steps)
         if self._curve:
             self._curve.add(line)
         if "eval_loss" in line:
-            say(f"Held-out loss after step {step}: {line['eval_loss']:.4f}")
+            say(f"Held-out loss after step {step}: {held_out_summary(line)}")
 
 
 class _LossCurve:

@@ -1,0 +1,52 @@
+"""`overwrite` replaces a run, and nothing else."""
+
+import shutil
+
+import pytest
+
+from tests.support import runs
+from tpu_tune import UserError
+from tpu_tune.checkpoints.runs import locking
+from tpu_tune.cli.main import main
+from tpu_tune.storage.places import Place
+
+
+@pytest.fixture(scope="module")
+def first(llama, id_rows, tmp_path_factory):
+    return runs.train(llama, id_rows, tmp_path_factory.mktemp("run"), steps=3, overwrite=True)
+
+
+@pytest.fixture
+def run(first, tmp_path):
+    return shutil.copytree(first.path, tmp_path / "run")
+
+
+def test_the_run_is_replaced_and_the_users_files_stay(run, llama, id_rows):
+    data = shutil.copy(id_rows, run / "mine.jsonl")
+    (run / "report.html").write_text("of the old run")
+    assert main(["train", *runs.flags(llama, data, run, steps=2, seed=1, overwrite=True)]) == 0
+    assert runs.saved(run) == ["2"]
+    assert len((run / "metrics.jsonl").read_text().splitlines()) == 2
+    assert data.exists() and not (run / "report.html").exists()
+    assert "overwrite" not in (run / "config.yaml").read_text().replace(str(run), "")
+
+
+def test_whatever_is_refused_leaves_the_old_run_whole(run, llama, id_rows, tmp_path, monkeypatch):
+    def refused(message, **settings):
+        before = Place(str(run)).files() | {".lock": ""}
+        with pytest.raises(UserError, match=message):
+            runs.train(**{"model": llama, "data": id_rows, "output": run, "overwrite": True} | settings)
+        assert Place(str(run)).files() | {".lock": ""} == before
+
+    def fail(*args, **kwargs):
+        raise UserError("The weights are damaged.")
+
+    refused("the same folder", model=run)
+    refused("which the new run reads as its --resume-from", resume_from=run)
+    refused("which the new run reads as its --model", model=shutil.copytree(llama, run / "source"))
+    refused("matches no kernel", lora_targets="qproj")
+    refused("neither empty nor a run's folder", output=id_rows.parent)
+    with locking.owning(Place(str(run))):
+        refused("Another run is training")
+    monkeypatch.setattr("tpu_tune.api.training.load_weights", fail)
+    refused("The weights are damaged")

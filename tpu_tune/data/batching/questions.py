@@ -1,0 +1,85 @@
+"""Examples as questions to generate an answer for: each is cut before its last answer."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tpu_tune.config.settings import ReadSettings
+from tpu_tune.data.batching.corpus import Corpus
+from tpu_tune.data.batching.examples import Examples
+from tpu_tune.data.chat.messages import Chat, read_chat
+from tpu_tune.data.formats.dataset_format import NO_LOSS
+from tpu_tune.data.readers.data_file import ROW_LIMIT
+from tpu_tune.data.readers.rows import Row
+from tpu_tune.data.sources.source import read_options
+from tpu_tune.errors import UserError
+
+Decode = Callable[[Sequence[int], Sequence[int]], str]
+"""The text that some ids add to those before them."""
+
+
+class Question(NamedTuple):
+    ids: list[int]
+    """All that comes before the answer, with the chat template."""
+    prompt: str
+    """As its row has it: of a chat, the user's message before the answer."""
+    reference: str
+    reference_length: int
+    """In tokens."""
+
+
+def last_answer(labels: np.ndarray) -> slice | None:
+    """The last run of trained tokens, if any follows a prompt."""
+    is_trained = labels != NO_LOSS
+    starts = 1 + np.flatnonzero(is_trained[1:] & ~is_trained[:-1])
+    if not len(starts):
+        return None
+    first = int(starts[-1])
+    return slice(first, first + int(np.argmin(np.append(is_trained[first:], False))))
+
+
+def questions_of(
+    corpus: Corpus, settings: ReadSettings, decode: Decode, stop_ids: Collection[int]
+) -> list[Question]:
+    questions = []
+    for examples in corpus.sources:
+        chats = _chats(examples, settings) if examples.format.is_chat else {}
+        for index in range(len(examples)):
+            ids, labels = examples[index]
+            answer = last_answer(labels)
+            if answer is None:
+                raise UserError(
+                    f"--metrics scores answers to prompts, and {examples.place(index)} has no prompt. "
+                    "Hold out chats or rows with a prompt and a response, or drop --metrics."
+                )
+            before = ids[: answer.start].tolist()
+            expected = list(itertools.takewhile(lambda token: token not in stop_ids, ids[answer].tolist()))
+            reference = decode(expected, before)
+            prompt = _prompt_before(reference, chats[index]) if index in chats else decode(before, ())
+            questions.append(Question(before, prompt, reference, len(expected)))
+    return questions
+
+
+def _chats(examples: Examples, settings: ReadSettings) -> dict[int, Chat]:
+    """The chat that each example is from. It is read again, since the tokens hold it in its template."""
+    numbers = examples.store.index["row"][examples.numbers].tolist()
+    wanted, options = set(numbers), dataclasses.replace(read_options(settings), part_size=2 * ROW_LIMIT)
+    chats = {
+        number: read_chat(row, examples.format)
+        for number, row in enumerate(examples.source.rows(options))
+        if number in wanted and isinstance(row, Row)
+    }
+    return {index: chats[number] for index, number in enumerate(numbers)}
+
+
+def _prompt_before(reference: str, chat: Chat) -> str:
+    """A chat may have become several examples, so its answer is found by the text."""
+    texts = [message["content"].strip() for message in chat.messages]
+    roles = [message["role"] for message in chat.messages]
+    answers = [n for n, role in enumerate(roles) if role == "assistant" and n not in chat.untrained]
+    answer = max(answers, key=lambda n: (len(texts[n]) if texts[n] in reference else -1, n))
+    asked = [message["content"] for message in chat.messages[:answer] if message["role"] == "user"]
+    return asked[-1] if asked else ""

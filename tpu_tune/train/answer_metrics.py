@@ -1,0 +1,165 @@
+"""`--metrics`: functions that score the answers which the model generates for the held-out prompts."""
+
+import contextlib
+import inspect
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tpu_tune.checkpoints.runs.metrics_file import LOSSES
+from tpu_tune.checkpoints.stored_model import StoredModel
+from tpu_tune.config.settings import SamplingSettings, TrainSettings
+from tpu_tune.config.values import AnswerMetric
+from tpu_tune.data.batching.corpus import Corpus
+from tpu_tune.data.batching.questions import Question, questions_of
+from tpu_tune.errors import UserError, brief, suggest
+from tpu_tune.generation import decoding
+from tpu_tune.sharding import hosts
+from tpu_tune.train.inference_weights import InferenceWeights
+from tpu_tune.train.loop import Loop
+
+_COLUMNS = {
+    **dict.fromkeys(("answers", "completions", "predictions", "y_pred"), "answers"),
+    **dict.fromkeys(("references", "y_true"), "references"),
+    "prompts": "prompts",
+}
+"""What a function's parameter gets, by its name."""
+_TRIAL_EXAMPLES = 8
+_MOST_ROWS = 32
+_FEWEST_SPARE_TOKENS = 16
+
+
+def exact_match(answers: Sequence[str], references: Sequence[str]) -> list[bool]:
+    return [answer.strip() == right.strip() for answer, right in zip(answers, references, strict=True)]
+
+
+BUILT_IN: dict[str, Callable[..., Any]] = {"exact_match": exact_match}
+
+
+class AnswerMetrics:
+    """Making one tries each function on a few references, so that a faulty one fails before the run."""
+
+    def __init__(self, settings: TrainSettings, stored: StoredModel, held_out: Corpus) -> None:
+        """`stored` has the run's chat template."""
+        self._functions = {str(metric): _function_of(metric) for metric in settings.metrics or ()}
+        self._decode = stored.decode
+        self._stop_ids = stored.tokenizer().stop_ids if stored.source.has_tokenizer else []
+        self._questions = questions_of(held_out, settings, self._decode, self._stop_ids)
+        longest = max(question.reference_length for question in self._questions)
+        usual_limit = longest + max(longest // 2, _FEWEST_SPARE_TOKENS)
+        self._max_new_tokens = settings.eval_max_new_tokens or usual_limit
+        trial = self._questions[:_TRIAL_EXAMPLES]
+        self.names = list(self._scores([question.reference for question in trial], trial))
+
+    def evaluate(self, loop: Loop, weights: InferenceWeights, free_bytes: float) -> dict[str, float]:
+        """The scores of greedy answers. `free_bytes` are what the run leaves of each device's memory."""
+        prompts = [question.ids for question in self._questions]
+        sampling = self._sampling(weights, free_bytes)
+        with weights.in_model_order(loop):
+            new = decoding.complete(
+                weights.config, weights.execution, weights.params(loop), prompts, self._stop_ids, sampling
+            )
+        scores = None
+        with hosts.together():  # One host scores, so all see the same even if a function draws lots.
+            if hosts.is_first():
+                scores = self._scores(list(map(self._decode, new, prompts)), self._questions)
+        return hosts.gather(scores)[0]
+
+    def _sampling(self, weights: InferenceWeights, free_bytes: float) -> SamplingSettings:
+        """With as many rows at once as have their cache in half of the free memory."""
+        sampling = SamplingSettings(max_new_tokens=self._max_new_tokens)
+        lengths = [len(question.ids) for question in self._questions]
+        slots, rows = decoding.cache_slots(weights.config, lengths, sampling), _MOST_ROWS
+        while (
+            rows > 1
+            and decoding.working_bytes(weights.config, weights.execution, rows, slots) > free_bytes / 2
+        ):
+            rows //= 2
+        return SamplingSettings(max_new_tokens=self._max_new_tokens, batch_size=min(hosts.gather(rows)))
+
+    def _scores(self, answers: list[str], questions: Sequence[Question]) -> dict[str, float]:
+        columns = {
+            "answers": answers,
+            "references": [question.reference for question in questions],
+            "prompts": [question.prompt for question in questions],
+        }
+        scores: dict[str, float] = {}
+        for name, function in self._functions.items():
+            result = _called(name, function, columns)
+            for key, value in result.items() if isinstance(result, Mapping) else [(name, result)]:
+                if key in scores or key in LOSSES:
+                    raise UserError(f"The metric {name} gives '{key}', and that name is taken. Rename it.")
+                scores[str(key)] = _mean(value, str(key), len(answers))
+        return scores
+
+
+def check_best_metric(settings: TrainSettings, names: Sequence[str]) -> None:
+    """`names` are those of the scores that `--metrics` give."""
+    best = settings.best_metric
+    if best in (None, "loss", *names):
+        return
+    fix = suggest(best, ["loss", *names]) if names else "Give it in --metrics, or set --best-metric loss."
+    raise UserError(f"The run's --best-metric is '{best}', which is none of its --metrics. {fix}")
+
+
+def _function_of(metric: AnswerMetric) -> Callable[..., Any]:
+    if metric.source is not None:
+        return metric.source
+    if metric not in BUILT_IN:
+        raise UserError(
+            f"The metric '{metric}' is not built in, and a run does not store functions. Give it to finetune "
+            f"in Python, as in metrics=[my_function]. Built in: {', '.join(BUILT_IN)}."
+        )
+    return BUILT_IN[metric]
+
+
+def _called(name: str, function: Callable[..., Any], columns: Mapping[str, list[str]]) -> Any:
+    """A parameter gets the column of its name. Other required ones get the answers, then the references."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # A function of a C library may have no signature.
+        parameters = []
+    named = {_COLUMNS.get(parameter.name) for parameter in parameters}
+    unnamed = [column for column in ("answers", "references") if column not in named]
+    positional, keywords = [], {}
+    for parameter in parameters:
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        if parameter.name in _COLUMNS:
+            column = _COLUMNS[parameter.name]
+        elif parameter.default is not parameter.empty:
+            continue
+        elif unnamed:
+            column = unnamed.pop(0)
+        else:
+            raise UserError(
+                f"The metric {name} has the parameter '{parameter.name}', which nothing fills. It may take "
+                "answers, references and prompts: three lists of text."
+            )
+        if parameter.kind is parameter.POSITIONAL_ONLY:
+            positional.append(list(columns[column]))
+        else:
+            keywords[parameter.name] = list(columns[column])
+    if not (positional or keywords):
+        positional = [list(columns["answers"]), list(columns["references"])]
+    try:
+        return function(*positional, **keywords)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise UserError(
+            f"The metric {name} raised {type(error).__name__} at {place.filename}, line {place.lineno}: "
+            f"{error}. It gets lists of text, with an item for each held-out example."
+        ) from error
+
+
+def _mean(value: Any, name: str, examples: int) -> float:
+    with contextlib.suppress(ValueError):  # NumPy refuses lists of uneven lists.
+        numbers = np.asarray(value)
+        if numbers.dtype.kind in "biuf" and numbers.shape in ((), (examples,)):
+            return float(numbers.mean())
+    raise UserError(
+        f"The metric {name} gave {brief(value)}. It must give a number, a list with one for each answer, or "
+        "a dict of those."
+    )
