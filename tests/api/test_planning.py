@@ -35,7 +35,7 @@ def compiler_says(monkeypatch):
         asked = []
         monkeypatch.setattr(worker, "has_compiler", lambda: True)
         monkeypatch.setattr(
-            worker, "compile_in_subprocess", lambda s, _: asked.append(s) or verdicts[len(asked) - 1]
+            worker, "compile_in_subprocess", lambda s, *_: asked.append(s) or verdicts[len(asked) - 1]
         )
         return asked
 

@@ -13,6 +13,7 @@ def test_a_resumed_run_keeps_what_decides_its_steps():
         *("checkpoint", "use_ema", "dtype", "quantize", "matmul", "matmul_tile", "seed"),
         *("method", "lora_rank", "lora_alpha", "lora_targets"),
         *("lora_dropout", "use_rslora", "use_dora"),
+        *("modules_to_save", "add_tokens", "train_markers"),
         *("balance_weight", "router_z_weight", "router_bias_rate", "mtp_weight"),
         *("seq_len", "packing", "pack_len", "fim_rate", "fim_spm_rate", "batch_size"),
         *("data_weights", "eval_split"),

@@ -6,9 +6,11 @@ import numpy as np
 import optax
 import pytest
 
+from tests.support.cases import slow
 from tests.support.lowered import work_of
 from tests.support.targets import CPU
 from tpu_tune.ops.loss import cross_entropy, token_logprobs, weighted_cross_entropy
+from tpu_tune.ops.token_rows import TokenRows
 from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.sharding.mesh import absent_mesh, make_mesh
 from tpu_tune.sharding.target import Target
@@ -127,3 +129,27 @@ def test_the_weighted_loss_and_its_likeliest_tokens_match_whole_logits():
     ours, expected = (jax.jit(jax.value_and_grad(f, (0, 1), True))(hidden, table) for f in (chunked, whole))
     for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [(cross_entropy, {"fsdp": 4, "model": 2}), slow(token_logprobs, {"batch": 2, "fsdp": 2, "model": 2})],
+)
+def test_trained_rows_replace_those_of_a_padded_table(function, shape):
+    hidden, table, targets = random_inputs(203)
+    ids, vocab = (0, 101, 102, 199), 200
+    targets = np.where(targets >= vocab, 101, targets)
+    values = np.random.default_rng(1).normal(size=(4, 16)).astype("f")
+
+    def whole(hidden, values):
+        logits = hidden @ jnp.asarray(table).at[np.array(ids)].set(values)[:vocab].T
+        each = optax.softmax_cross_entropy_with_integer_labels(logits, np.maximum(targets, 0))
+        return jnp.sum(each * (targets >= 0))
+
+    def chunked(hidden, values):
+        options = {"mesh": mesh_of(shape), "target": CPU, "chunk": 16, "vocab": vocab}
+        return jnp.abs(function(hidden, table, targets, token_rows=TokenRows(values, ids), **options).sum())
+
+    ours, expected = (jax.jit(jax.value_and_grad(f, (0, 1)))(hidden, values) for f in (chunked, whole))
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5)

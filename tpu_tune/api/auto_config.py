@@ -76,6 +76,11 @@ class AutoConfig:
             f"Gradient accumulation: {job.microbatches} microbatch(es) of {job.microbatch_size} row(s). "
             f"Gradient checkpointing: --recompute {job.execution.recompute}."
         )
+        if self._model_config.tied_head and not job.model_config.tied_head:
+            say(
+                f"Training {job.model_config.modules_to_save[0]} alone unties the head from the embeddings. "
+                "With --modules-to-save embed_tokens,lm_head they stay one table."
+            )
         if pipeline := job.execution.pipeline:
             say(f"Pipeline: {pipeline}.")
         for note in (*adapter_notes(job.model_config), *precision_notes(self.workload, self.settings)):
@@ -114,6 +119,16 @@ class AutoConfig:
             warn(step.warning)
         say(f"Compiled the step in {duration(time.perf_counter() - started)}.")
         return step.run
+
+    def require_fit(self) -> None:
+        """Asks the compiler now, if the cost model is not sure that the step fits."""
+        if not self._chosen.is_safe:
+            self.compile()
+
+    def change_model(self, model_config: ModelConfig) -> None:
+        """Keeps the present choice, for a model that differs too little to need another."""
+        self._model_config = model_config
+        self._choose(self._chosen)
 
     @contextlib.contextmanager
     def out_of_memory_explained(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from tpu_tune.api.live import folder_or_live, is_model, is_run
 from tpu_tune.checkpoints.exporters import hf_export, model_card, peft_export, preset_export
+from tpu_tune.checkpoints.exporters.peft_table_export import export_tables
 from tpu_tune.checkpoints.formats.peft_modules import BASE_FOLDER
 from tpu_tune.checkpoints.live_model import LiveModel
 from tpu_tune.checkpoints.live_weights import LiveWeights
@@ -148,16 +149,18 @@ def _export(stored: StoredModel, training: dict[str, Any], destination: Place, g
         if given.format == "keras-hub":
             dtype = given.dtype or _source_dtype(stored)
             read = functools.partial(read_merged, stored, dtype=dtype)
-            backbone = preset_export.write_preset(folder, source, read, dtype, stored.chat_tokenizer())
+            backbone = preset_export.write_preset(folder, stored, read, dtype, stored.chat_tokenizer())
             say(f"The preset is a {backbone}.")
         elif given.format == "hf":
             _write_hf(folder, stored, given.dtype or _source_dtype(stored))
         else:
             base = (given.base, None) if given.base else _adapter_base(folder, destination, stored)
+            dtype = given.dtype or "float32"
+            tables = export_tables(stored, dtype)
             peft_export.write_adapter(
-                folder, source.as_hf()[0], stored.model_config, stored.read, given.dtype or "float32", base
+                folder, source.as_hf()[0], stored.model_config, stored.read, dtype, base, tables
             )
-            hf_export.write_tokenizer(folder, source, stored.chat_tokenizer())
+            hf_export.write_tokenizer_of(folder, stored)
         model_card.write_card(
             folder, given.format, source.name, _hub_id(stored)[0], facts, bool(stored.prompting.chat)
         )
@@ -195,7 +198,7 @@ def write_as_source(folder: Path, stored: StoredModel, merges: bool) -> StoredMo
     if isinstance(source, PresetSource):  # Its template and its prompts' form may follow from its name.
         tokenizer = written.tokenizer() if source.has_tokenizer else None
         read = functools.partial(read_merged, written, dtype=dtype)
-        preset_export.write_preset(folder, source, read, dtype, tokenizer)
+        preset_export.write_preset(folder, written, read, dtype, tokenizer)
         if prompting.chat is None:
             prompting = dataclasses.replace(prompting, chat=source.chat)
     else:
@@ -218,12 +221,12 @@ def _without_adapters(stored: StoredModel) -> StoredModel:
 
 def _write_hf(folder: Path, stored: StoredModel, dtype: str) -> None:
     source, read = stored.source, functools.partial(read_merged, stored, dtype=dtype)
-    family, config = source.as_hf()
+    family, config = hf_export.family_and_config(stored)
     positions = stored.model_config.max_positions
     if positions > source.model_config.max_positions:  # The run trained on longer rows.
         config = hf_export.with_positions(config, positions)
-    hf_export.write_model(folder, source, (family, config), source.model_config, read, dtype)
-    hf_export.write_tokenizer(folder, source, stored.chat_tokenizer())
+    hf_export.write_model(folder, source, (family, config), stored.merged_config, read, dtype)
+    hf_export.write_tokenizer_of(folder, stored)
 
 
 def _hub_id(stored: StoredModel) -> tuple[str | None, str | None]:
@@ -306,8 +309,19 @@ def _facts_of_run(stored: StoredModel, run: RunFolder, given: ExportSettings) ->
     return facts
 
 
+def _token_facts(stored: StoredModel, given: ExportSettings) -> dict[str, Any]:
+    config = stored.model_config
+    facts: dict[str, Any] = {
+        "modules_to_save": list(config.modules_to_save) or None,
+        "added_tokens": [token["content"] for token in stored.prompting.added_tokens or []] or None,
+    }
+    if given.format == "peft" and config.vocab != stored.source.model_config.vocab:
+        facts["resized"] = f"Before PeftModel.from_pretrained, call resize_token_embeddings({config.vocab})."
+    return facts
+
+
 def _card_facts(stored: StoredModel, training: dict[str, Any], given: ExportSettings) -> dict[str, Any]:
-    facts = dict(training)
+    facts = training | _token_facts(stored, given)
     if given.drop_router_bias:
         facts["left_out"] = "The routers' bias, with which it was trained and its losses were measured."
     if given.use_ema:

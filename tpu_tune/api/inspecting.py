@@ -5,6 +5,7 @@ from typing import Any
 
 from tpu_tune.api.data_loading import read_corpus
 from tpu_tune.api.given_model import given_model
+from tpu_tune.api.new_tokens import with_new_tokens
 from tpu_tune.config.commands import InspectSettings
 from tpu_tune.config.parsing import parse
 from tpu_tune.data.inspection import Inspection, inspect
@@ -17,7 +18,7 @@ def inspect_data(model: Any, data: Any, **settings: Any) -> Inspection:
     with given_model(model, settings) as source:
         named = source.training_settings(InspectSettings, {"data": data, **settings})
         given = parse(InspectSettings, python_objects.with_names(named))
-        stored = source.without_weights(given).with_chat_settings(given)
+        stored = with_new_tokens(source.without_weights(given), given)
         defaults.check_seq_len(given.seq_len, stored.model_config)
         if given.fim_rate:
             given = dataclasses.replace(given, seq_len=defaults.seq_len(given.seq_len, stored.model_config))

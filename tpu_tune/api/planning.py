@@ -1,14 +1,17 @@
 """`plan`: what fits on a TPU that need not be here, and how fast it would run."""
 
 import dataclasses
+import functools
 import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from tpu_tune.api.batch_sizing import with_batch_shape
 from tpu_tune.api.data_loading import training_data
 from tpu_tune.api.given_model import GivenModel, given_model
+from tpu_tune.api.new_tokens import with_new_tokens
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.compat.dependencies import pip_for_tpu
 from tpu_tune.config.commands import PlanSettings
@@ -21,6 +24,7 @@ from tpu_tune.data.sources.formatted import open_sources
 from tpu_tune.data.sources.source import read_options, require_data
 from tpu_tune.errors import UserError
 from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.tuned_config import table_fields, with_table_fields
 from tpu_tune.planning import checking, worker
 from tpu_tune.planning.advice import advice
 from tpu_tune.planning.precision import precision_notes
@@ -70,8 +74,11 @@ def _plan(given: PlanSettings, model: GivenModel) -> Plan:
     defaults.check_seq_len(given.seq_len, model_config)
     if checked_optimizer(given, model_config):
         notes.append("No command can carry the optax transformation, so give these settings to finetune.")
+    open_stored = functools.cache(functools.partial(_open_with_tokens, given, model))
+    if given.add_tokens or given.chat_template:
+        model_config = _with_tokens(given, model_config, open_stored())
     candidates = ranked(given, model_config, tpu)
-    fitted, steps = _fitted_to_data(given, candidates[0], model, model_config, notes)
+    fitted, steps = _fitted_to_data(given, candidates[0], model_config, open_stored, notes)
     if fitted != given:
         given, candidates = fitted, ranked(fitted, model_config, tpu)
     if not given.seq_len:
@@ -150,16 +157,16 @@ def _options(
 def _fitted_to_data(
     given: PlanSettings,
     usual: Candidate[PlanSettings],
-    model: GivenModel,
     model_config: ModelConfig,
+    open_stored: Callable[[], StoredModel | None],
     notes: list[str],
 ) -> tuple[PlanSettings, int | None]:
     """The settings as `train` would fill them in from the data, and the run's length if that is known."""
     require_data([*(given.data or ()), *(given.eval_data or ())])
     if not given.data or (given.steps and given.seq_len and given.batch_size):
         return given, given.steps
-    stored = _model_for_tokenizing(given, model)
-    if stored is None:
+    stored = open_stored()
+    if stored is None or not _can_tokenize(given, stored):
         notes.append(f"The tokenizer is not at hand, so the data counts as {_BYTES_PER_TOKEN} bytes a token.")
         return given, _steps_by_bytes(usual.settings)
     _, corpus, held_out = training_data(given, stored)
@@ -170,17 +177,28 @@ def _fitted_to_data(
     return s, defaults.steps(s.steps, s.epochs, batches.per_epoch)
 
 
-def _model_for_tokenizing(given: PlanSettings, model: GivenModel) -> StoredModel | None:
-    """None for a model that is known only by its sizes, or that lacks a tokenizer which the data needs."""
+def _open_with_tokens(given: PlanSettings, model: GivenModel) -> StoredModel | None:
+    """The model as `train` would have it. None for one that is known only by its sizes."""
     try:
         stored = model.without_weights(given)
         has_tokenizer = stored.source.has_tokenizer
     except UserError:
         return None
+    return with_new_tokens(stored, given) if has_tokenizer else stored.with_chat_settings(given)
+
+
+def _with_tokens(given: PlanSettings, model_config: ModelConfig, stored: StoredModel | None) -> ModelConfig:
+    """Without a tokenizer at hand, each of `--add-tokens` counts as a new row."""
+    if stored and stored.source.has_tokenizer:
+        return with_table_fields(model_config, table_fields(stored.model_config))
+    new = range(model_config.vocab, model_config.vocab + len(given.add_tokens or ()))
+    trainable = (*model_config.trainable_tokens, *new)
+    return dataclasses.replace(model_config.with_vocab(new.stop), trainable_tokens=trainable)
+
+
+def _can_tokenize(given: PlanSettings, stored: StoredModel) -> bool:
     sources = open_sources(given.data or (), given, stored.run_settings, without=given.eval_data)
-    if has_tokenizer or all(one.format.kind == "input_ids" for one in sources):
-        return stored.with_chat_settings(given)
-    return None
+    return stored.source.has_tokenizer or all(one.format.kind == "input_ids" for one in sources)
 
 
 def _steps_by_bytes(s: PlanSettings) -> int:

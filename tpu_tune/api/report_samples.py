@@ -9,6 +9,7 @@ import numpy as np
 
 from tpu_tune.api.data_loading import training_data
 from tpu_tune.api.inference_setup import inference_setup
+from tpu_tune.api.new_tokens import with_tokens_of
 from tpu_tune.checkpoints.loading import load_weights
 from tpu_tune.checkpoints.opening import open_model, open_run
 from tpu_tune.checkpoints.runs.checkpoints import saved_steps
@@ -94,6 +95,7 @@ def _starting_model(tuned: StoredModel, folder: RunFolder) -> StoredModel:
         if same is None:
             raise UserError(f"{settings.model} no longer holds the weights that the run started from.")
         start = same
+    start = with_tokens_of(tuned, start)
     model_config = dataclasses.replace(
         start.model_config,
         quantize=tuned.model_config.quantize,

@@ -74,6 +74,7 @@ def _finetune(config: PathLike | None, settings: dict[str, Any], callbacks: list
                 setup = TrainingSetup(given, folder, devices, *start, callbacks)
             with setup.auto_config.out_of_memory_explained():
                 setup.require_same_on_all_hosts()
+                setup.train_untrained_markers()
                 return _train(setup, deadline, check_owner)
 
 

@@ -12,6 +12,7 @@ from tpu_tune.checkpoints.runs.checkpoints import Checkpoint
 from tpu_tune.checkpoints.runs.run_folder import RunRecord
 from tpu_tune.console.display import say
 from tpu_tune.errors import UserError
+from tpu_tune.model.tuned_config import table_fields
 from tpu_tune.sharding import hosts
 from tpu_tune.storage.places import Place
 
@@ -63,15 +64,23 @@ def _record(setup: TrainingSetup, done: int) -> RunRecord:
     before = setup.resume.record if setup.resume else None
     fields: dict[str, Any] = {"rows_sha256": setup.corpus.rows_digest()}
     fields["optimizer_updates"] = setup.optimizer_updates
+    pretrained = setup.stored.source.model_config
+    fields["token_tables"] = table_fields(setup.auto_config.job.model_config, pretrained) or None
     if setup.keeps_source:
         fields["source"] = setup.folder.OWN_SOURCE
     if settings.method == "full":  # It holds every weight itself.
         fields["base_step"] = None
     if before:
-        for name in ("start_sha256", "eval_sha256", "wandb_id", "best_after"):
+        for name in ("start_sha256", "eval_sha256", "wandb_id", "best_after", "start_tokens"):
             fields[name] = getattr(before, name)
     else:
         fields["start_sha256"] = setup.stored.start_digest()
+    if setup.start and isinstance(setup.start.adapters, LiveWeights):
+        config = setup.start.model_config
+        fields["start_tokens"] = table_fields(config) | {
+            "modules_to_save": config.modules_to_save,
+            "added_tokens": setup.start.prompting.added_tokens,
+        }
     if setup.held_out:
         fields["eval_sha256"] = setup.held_out.fingerprint()
     if before and before.eval_sha256 not in (None, fields["eval_sha256"]):

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from tpu_tune.api import new_tokens
 from tpu_tune.api.auto_config import AutoConfig, slice_of
 from tpu_tune.api.batch_sizing import with_batch_shape
 from tpu_tune.api.data_loading import announced_steps, training_data
@@ -74,13 +75,19 @@ class TrainingSetup:
         self.folder, self.callbacks = folder, callbacks
         self.overwrites = given.overwrite and folder.exists()
         self.resume = find_resume_state(folder, given)
+        self.start: StoredModel | None = None
+        """What a new run starts from, before it adds any token."""
         may_skip_examples, optimizer = bool(given.seq_len), given.optimizer
         if self.resume:
             stored = self.resume.open_model(given, in_memory)
+            if given.modules_to_save:
+                given = defaults.with_modules_to_save(given, stored.model_config)
             given = self.resume.continued_settings(defaults.without_held(given, stored.model_config))
             given = dataclasses.replace(given, optimizer=optimizer)  # The run has only its name.
+            new_tokens.require_no_new_markers(stored, given)
         else:
-            stored = in_memory or open_model(given.model, given.checkpoint, given.use_ema)
+            self.start = in_memory or open_model(given.model, given.checkpoint, given.use_ema)
+            stored = new_tokens.with_new_tokens(self.start, given)
         if self.overwrites:
             require_nothing_read_from(folder, given, stored)
         self.keeps_source = (
@@ -115,6 +122,25 @@ class TrainingSetup:
     def settings(self) -> TrainSettings:
         """With nothing left open. Compiling may still change them, if the step does not fit."""
         return dataclasses.replace(self.auto_config.settings, **self._resolved)
+
+    def train_untrained_markers(self) -> None:
+        """Adds their rows to what a new run trains. Only the weights can tell, so this is the last check."""
+        if self.resume:
+            return
+        with hosts.together():
+            doubtful = new_tokens.doubtful_markers(
+                self.stored, self.auto_config.job.model_config, self.corpus
+            )
+        if not doubtful:
+            return
+        self.auto_config.require_fit()
+        with hosts.together():
+            train = self.settings.train_markers is not False
+            stored = new_tokens.with_untrained_markers(self.stored, doubtful, self.corpus, train)
+            if stored is not self.stored:
+                self.stored = stored
+                self.auto_config.change_model(stored.model_config)
+                self.optimizer_updates = self._check_optimizer(self.settings)
 
     def require_same_on_all_hosts(self) -> None:
         if hosts.count() == 1:

@@ -44,9 +44,9 @@ def grow(model: Any, output: PathLike, **settings: Any) -> Path:
                     "with --top-k 1 a token's one weight is always 1, so only the balance loss trains the "
                     "router."
                 )
-            upcycled = upcycling.with_experts(stored.source, read, experts, given.seed or 0)
+            upcycled = upcycling.with_experts(stored, read, experts, given.seed or 0)
         else:
-            upcycled = upcycling.deepened(stored.source, read, given.drop_layers or 0)
+            upcycled = upcycling.deepened(stored, read, given.drop_layers or 0)
         destination = Place.of(given.output).path
         if not destination:
             raise UserError(
@@ -55,5 +55,5 @@ def grow(model: Any, output: PathLike, **settings: Any) -> Path:
         require_new(Place.of(destination))
         with whole_or_nothing(destination) as folder:
             hf_export.write_model(folder, stored.source, *upcycled, dtype)
-            hf_export.write_tokenizer(folder, stored.source, stored.chat_tokenizer())
+            hf_export.write_tokenizer_of(folder, stored)
     return destination

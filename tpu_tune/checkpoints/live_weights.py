@@ -35,6 +35,9 @@ class LiveWeights:
         is_narrow = all(array.dtype.itemsize < 4 for array in self.arrays.values())
         return "bfloat16" if is_narrow and self.computed_in == "bfloat16" else "float32"
 
+    def holds(self, path: str) -> bool:
+        return path in self.arrays or bool(self.read_missing)
+
     def read(self, weight: Weight) -> Iterator[np.ndarray]:
         """In float32. A quantized kernel has the values that the model computes with."""
         layers: Iterable[Any]

@@ -16,7 +16,7 @@ from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.model import dora, lora, multi_token
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.weight import Role, Weight
-from tpu_tune.model.weight_table import weights
+from tpu_tune.model.weight_table import saved_tables, weights
 from tpu_tune.ops.quantized import SCALES, LazyQuantized
 
 _PIECE_BYTES = 2**27
@@ -71,7 +71,7 @@ def _read_or_initialize(
         return lora.initial_adapter(weight, seed)
     if weight.role is Role.ROUTER_BIAS and weight.path not in weights(stored.model_config):
         return np.zeros(weight.array_shape)
-    if model_config.lora:
+    if model_config.lora and weight.path not in saved_tables(model_config):
         return read_rounded(stored, weight, dtype)
     return read_merged(stored, weight, dtype)
 

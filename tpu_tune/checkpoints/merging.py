@@ -5,9 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from tpu_tune.checkpoints import rounding
+from tpu_tune.checkpoints.runs.checkpoints import Checkpoint
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.model import dora, lora
 from tpu_tune.model.weight import Weight
+from tpu_tune.model.weight_table import TABLES
 
 
 def read_rounded(stored: StoredModel, weight: Weight, dtype: str) -> Iterable[np.ndarray]:
@@ -15,7 +17,13 @@ def read_rounded(stored: StoredModel, weight: Weight, dtype: str) -> Iterable[np
     layers = stored.read(weight)
     if not stored.tuned or dtype == "float32":
         return layers
-    if stored.tuned.computed_in == dtype:
+    return _rounded(layers, stored.tuned.computed_in, dtype, weight)
+
+
+def _rounded(
+    layers: Iterable[np.ndarray], computed_in: str | None, dtype: str, weight: Weight
+) -> Iterable[np.ndarray]:
+    if computed_in == dtype:
         # Every step rounded these to nearest, so that is the model that was trained and evaluated.
         return (layer.astype(dtype) for layer in layers)
     return rounding.stochastically(layers, dtype, weight.path)
@@ -23,6 +31,9 @@ def read_rounded(stored: StoredModel, weight: Weight, dtype: str) -> Iterable[np
 
 def read_merged(stored: StoredModel, weight: Weight, dtype: str) -> Iterable[np.ndarray]:
     """As `read_rounded`, but a kernel with an adapter becomes `W + scale * A @ B`, at DoRA's magnitudes."""
+    if weight.path in TABLES.values() and stored.token_tables.is_changed(weight):
+        computed_in = stored.adapters.computed_in if isinstance(stored.adapters, Checkpoint) else None
+        return _rounded([stored.token_tables.merged(weight)], computed_in, dtype, weight)
     kernels = read_rounded(stored, weight, dtype)
     adapters = stored.model_config.lora
     if not (adapters and adapters.adapts(weight)):

@@ -17,7 +17,7 @@ from tpu_tune.console.display import say
 from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.errors import UserError
 from tpu_tune.model.layers.moe import ROUTER_BIAS
-from tpu_tune.model.tuned_config import tuned_config, with_quantization
+from tpu_tune.model.tuned_config import tuned_config, with_quantization, with_table_fields
 from tpu_tune.storage.files import read_json
 
 
@@ -57,9 +57,10 @@ def open_model(name: str, step: Step | None = None, use_ema: bool = False) -> St
             f"adapter_config.json. {error}"
         ) from None
     model_config = dataclasses.replace(source.model_config, lora=adapter.attach(source))
-    return StoredModel(
-        source, model_config, adapters=adapter, prompting=Prompting(chat_template=adapter.template())
-    )
+    model_config = adapter.attach_tables(source, model_config)
+    added_tokens = adapter.added_tokens(source, model_config.vocab)
+    prompting = Prompting(chat_template=adapter.template(), added_tokens=added_tokens)
+    return StoredModel(source, model_config, adapters=adapter, prompting=prompting)
 
 
 def open_source(
@@ -96,9 +97,10 @@ def open_run(
         ) from None
     source = _open_source_of_run(location, folder, record)
     is_full = settings.method == "full"
+    model_config = with_table_fields(source.model_config, record.token_tables or {})
     return StoredModel(
         source,
-        dataclasses.replace(tuned_config(source.model_config, settings), mtp_weight=0.0),
+        dataclasses.replace(tuned_config(model_config, settings), mtp_weight=0.0),
         tuned=checkpoint if is_full else base,
         adapters=None if is_full else checkpoint,
         prompting=record.prompting,
@@ -112,10 +114,14 @@ def _open_start(folder: RunFolder) -> StoredModel:
     settings, record = folder.read()
     source = _open_source_of_run(_source_location(folder, record), folder, record)
     adapters = start_adapters.read(folder, record.start_sha256)
-    model_config = dataclasses.replace(tuned_config(source.model_config, settings), mtp_weight=0.0)
+    tokens = record.start_tokens or {}
+    settings = dataclasses.replace(settings, modules_to_save=tuple(tokens.get("modules_to_save", ())))
+    model_config = tuned_config(with_table_fields(source.model_config, tokens), settings)
+    model_config = dataclasses.replace(model_config, mtp_weight=0.0)
     if model_config.experts and ROUTER_BIAS not in adapters.arrays:  # The run has added that bias.
         model_config = model_config.with_experts(dataclasses.replace(model_config.experts, bias_rate=0.0))
-    return StoredModel(source, model_config, adapters=adapters, prompting=record.prompting)
+    prompting = dataclasses.replace(record.prompting, added_tokens=tokens.get("added_tokens"))
+    return StoredModel(source, model_config, adapters=adapters, prompting=prompting)
 
 
 def _source_location(folder: RunFolder, record: RunRecord) -> Location:

@@ -15,14 +15,15 @@ from tpu_tune.checkpoints.runs.checkpoints import Checkpoint
 from tpu_tune.checkpoints.runs.run_folder import RunRecord
 from tpu_tune.checkpoints.sources.peft_source import PeftAdapter
 from tpu_tune.checkpoints.sources.source import Source
+from tpu_tune.checkpoints.token_tables import NewTokens, TokenTables
 from tpu_tune.config.settings import ChatSettings, TrainSettings
 from tpu_tune.data.batching.corpus import Corpus
 from tpu_tune.data.chat import templates
 from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
 from tpu_tune.model.config import ModelConfig
-from tpu_tune.model.weight import Weight
-from tpu_tune.model.weight_table import trained_paths
+from tpu_tune.model.weight import Role, Weight
+from tpu_tune.model.weight_table import TABLES, trained_paths
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,12 @@ class StoredModel:
     run_settings: TrainSettings | None = None
     """Set, as is `step`, if the model is a run's."""
     step: int | None = None
+    new_tokens: NewTokens | None = None
+    """Set if `model_config` has tokens that the stored weights lack, as when a run is about to add them."""
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
-        return self.source.tokenizer(self.prompting)
+        return self.source.tokenizer(self.prompting, self.model_config.vocab)
 
     def tokenizer(self) -> Tokenizer:
         return self._tokenizer
@@ -69,8 +72,23 @@ class StoredModel:
                 changed["answer_opening"] = None
         return dataclasses.replace(self, prompting=dataclasses.replace(self.prompting, **changed))
 
+    @property
+    def merged_config(self) -> ModelConfig:
+        """That of a merged export: the source's, with the size and the tying that the tables have by now."""
+        config = self.model_config
+        return dataclasses.replace(self.source.model_config, vocab=config.vocab, tied_head=config.tied_head)
+
+    @property
+    def token_tables(self) -> TokenTables:
+        new_tokens = self.new_tokens or NewTokens(self.model_config, {})
+        return TokenTables(self.source, self.tuned, self.adapters, new_tokens)
+
     def read(self, weight: Weight) -> Iterable[np.ndarray]:
         """The stored weight on the host, layer by layer."""
+        if weight.role is Role.TOKEN_ROWS:
+            return [self.token_tables.rows(weight, self.model_config.trainable_tokens)]
+        if weight.path in TABLES.values():
+            return [self.token_tables.table(weight)]
         if self.adapters and weight.path in trained_paths(self.model_config):
             return self.adapters.read(weight)
         return (self.tuned or self.source).read(weight)

@@ -18,6 +18,7 @@ from tpu_tune.config.settings import (
     ReadSettings,
     SamplingSettings,
     StepSettings,
+    TokenSettings,
     TrainSettings,
 )
 from tpu_tune.config.values import Sources, Step
@@ -92,7 +93,7 @@ class GenerateSettings(ChatSettings, SamplingSettings, LoadSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class InspectSettings(BatchSettings):
+class InspectSettings(TokenSettings, BatchSettings):
     """For `data inspect`."""
 
     model: str = setting(REQUIRED, MODEL_HELP)

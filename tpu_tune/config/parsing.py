@@ -9,7 +9,7 @@ from tpu_tune.config import trl_names
 from tpu_tune.config.fields import REQUIRED, properties_of
 from tpu_tune.config.mesh_shape import mesh_text
 from tpu_tune.config.settings import REQUIRED_AXIS
-from tpu_tune.config.values import InlineRules, NotText, Sources, checked_value
+from tpu_tune.config.values import InlineRules, NotText, Sources, Tokens, checked_value
 from tpu_tune.console import spelling
 from tpu_tune.errors import UserError, brief, suggest
 from tpu_tune.storage.files import read_yaml, user_path
@@ -82,6 +82,8 @@ def flag_value(value: Any) -> str:
     """A setting's value as its flag takes it."""
     if isinstance(value, Mapping):
         return mesh_text(value)
+    if isinstance(value, Tokens):
+        return value.as_flag()
     if isinstance(value, tuple):
         return ",".join(map(str, value))
     return str(value)

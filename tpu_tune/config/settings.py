@@ -17,6 +17,7 @@ from tpu_tune.config.values import (
     Simulation,
     Sources,
     Step,
+    Tokens,
 )
 from tpu_tune.errors import UserError, suggest
 
@@ -157,6 +158,9 @@ class MethodSettings:
     use_dora: bool | None = setting(
         None, "Weight-decomposed LoRA (DoRA): also train the magnitude of each adapted projection's outputs."
     )
+    modules_to_save: tuple[str, ...] | None = setting(
+        None, "Also train these in full, beside the adapters: embed_tokens, lm_head or both."
+    )
     balance_weight: float | None = setting(
         None,
         "Weight of the experts' auxiliary load-balancing loss. Default: the model's, or 0 with a router "
@@ -239,6 +243,25 @@ class ChatSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TokenSettings:
+    """Which tokens a run adds to the vocabulary, or trains the rows of."""
+
+    add_tokens: Tokens | None = setting(
+        None,
+        "Tokens to add to the vocabulary, such as '<tool>,</tool>'. Under LoRA only their rows of the "
+        "embeddings and the head are trained.",
+        group="data",
+        is_free_text=True,
+    )
+    train_markers: bool | None = setting(
+        None,
+        "Add the chat template's markers that the vocabulary lacks, and train the rows of those that the "
+        "model never learnt. Default: on.",
+        group="data",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class BatchSettings(ChatSettings, ReadSettings):
     """How examples become rows of tokens."""
 
@@ -302,7 +325,7 @@ class StepSettings(BatchSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobSettings(StepSettings, MethodSettings, LoadSettings):
+class JobSettings(TokenSettings, StepSettings, MethodSettings, LoadSettings):
     """How to train, apart from on what and into which folder."""
 
     steps: int | None = setting(

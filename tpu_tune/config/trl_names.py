@@ -52,7 +52,9 @@ ADVICE = {
     "use_peft": "LoRA is the default. For full fine-tuning, use {method=full}.",
     "r lora_r": "Use {lora_rank}, with the same value.",
     "target_modules lora_target_modules": "Use {lora_targets}, with the same names and commas between them.",
-    "modules_to_save lora_modules_to_save": "LoRA trains only adapters. To train more, use {method=full}.",
+    "lora_modules_to_save": "Use {modules_to_save}, with embed_tokens, lm_head or both.",
+    "ensure_weight_tying": "Drop it: a tied head stays tied with {modules_to_save=embed_tokens,lm_head}.",
+    "trainable_token_indices": "Use {add_tokens}, with the tokens' texts. It takes those that exist too.",
     "task_type lora_task_type": "Drop it: the task is always CAUSAL_LM.",
     "bias init_lora_weights": "Drop it: adapters start as PEFT's do by default, and biases stay frozen.",
     # Precision, memory and devices.

@@ -88,6 +88,15 @@ class PythonOptimizer(ObjectName):
 OptimizerChoice = Literal["adamw", "adafactor", "muon"] | PythonOptimizer
 
 
+class Tokens(tuple[str, ...]):
+    """Tokens' texts. A flag has commas between them, or is a JSON list, which can hold any."""
+
+    def as_flag(self) -> str:
+        joined = ",".join(self)
+        is_plain = _split_tokens(joined) == list(self)
+        return joined if is_plain else json.dumps(list(self), ensure_ascii=False)
+
+
 class NotText(ValueError):
     """In a YAML file, quotes are the fix."""
 
@@ -183,6 +192,30 @@ def _items(value: Any, fix: str) -> list[Any]:
 def _names(value: Any) -> tuple[str, ...]:
     fix = "It must be a list of names, such as query,value."
     return tuple(name.strip() for name in _validated(_items(value, fix), list[str], fix))
+
+
+def _tokens(value: Any) -> Tokens:
+    fix = "It must be a list of tokens, such as '<tool>,</tool>' or '[\"a, b\", \"c\"]'."
+    items = _split_tokens(value) if isinstance(value, str) else _items(value, fix)
+    tokens = _validated(items, list[str], fix)
+    if not tokens or not all(tokens):
+        raise ValueError(f"A token is empty. {fix}")
+    if len(set(tokens)) < len(tokens):
+        repeated = next(token for token in tokens if tokens.count(token) > 1)
+        raise ValueError(f"It has {repeated!r} twice.")
+    for token in tokens:
+        spelling.keep_verbatim(token)
+    return Tokens(tokens)
+
+
+def _split_tokens(text: str) -> Any:
+    """None for a JSON list that is damaged."""
+    if not re.match(r'\s*\[\s*["\']', text):
+        return [token.strip() for token in text.split(",")]
+    try:
+        return json.loads(text)
+    except ValueError:
+        return None
 
 
 def _shares(value: Any) -> tuple[float, ...]:
@@ -294,6 +327,7 @@ _READERS: dict[Any, Callable[[Any], Any]] = {
     str: _text,
     LayoutText: _layout,
     Sources: _sources,
+    Tokens: _tokens,
     tuple[str, ...]: _names,
     tuple[float, ...]: _shares,
     tuple[AnswerMetric, ...]: _metrics,

@@ -15,6 +15,9 @@ from tpu_tune.model.layers.norm import Norm
 from tpu_tune.model.lora import Lora
 from tpu_tune.moe.experts import Experts
 
+_VOCAB_MULTIPLE = 128
+"""A resized table is padded to a multiple of this, so that the meshes which divided it still do."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
@@ -30,7 +33,13 @@ class ModelConfig:
     logit_scale: float = 1.0
     logit_cap: float | None = None
     """Logits become cap · tanh(logit / cap)."""
+    vocab_padding: int = 0
+    """Rows of the embeddings and the head beyond `vocab`. They have no logits, and exports leave them out."""
     lora: Lora | None = None
+    modules_to_save: tuple[str, ...] = ()
+    """Under LoRA: which of `embed_tokens` and `lm_head` are trained in full. A tied head takes both."""
+    trainable_tokens: tuple[int, ...] = ()
+    """Under LoRA: the ascending ids whose rows are trained in the other tables."""
     quantize: str | None = None
     """The integer type in which devices hold the layers' projections."""
     mtp_weight: float = 0.0
@@ -73,6 +82,12 @@ class ModelConfig:
             for layer in self.layers
         )
         return dataclasses.replace(self, layers=tuple(layers))
+
+    def with_vocab(self, vocab: int) -> "ModelConfig":
+        """With the embeddings and the head resized."""
+        if vocab == self.vocab:
+            return self
+        return dataclasses.replace(self, vocab=vocab, vocab_padding=-vocab % _VOCAB_MULTIPLE)
 
     def require_positions(self, count: int, fix: str) -> None:
         """Rotary positions go on for ever, but a table of them ends."""

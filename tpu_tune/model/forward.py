@@ -19,11 +19,21 @@ from tpu_tune.model.lora_dropout import LAYER_NUMBER
 from tpu_tune.model.patterns import LayerKind
 from tpu_tune.model.scan import Carried, LayerLoops, RunLayer, StackInfo, Stacks
 from tpu_tune.model.weight import FIRST_STACK, Params, Role
-from tpu_tune.model.weight_table import EMBEDDINGS, FINAL_NORM, HEAD, POSITIONS, trained_paths, weights
+from tpu_tune.model.weight_table import (
+    EMBEDDINGS,
+    FINAL_NORM,
+    HEAD,
+    POSITIONS,
+    TOKEN_ROWS,
+    head_path,
+    trained_paths,
+    weights,
+)
 from tpu_tune.moe.routing import RouterStats
 from tpu_tune.ops.activations import soft_cap
 from tpu_tune.ops.quantized import SCALES
 from tpu_tune.ops.sequence_layout import SequenceLayout
+from tpu_tune.ops.token_rows import TokenRows
 from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, WEIGHT_AXES, axis_size, constrain
 
 _CACHE_ROW = "cache_row"
@@ -215,7 +225,10 @@ def embed_rows(
 def embed(
     config: ModelConfig, params: Params, tokens: jax.Array, positions: jax.Array, dtype: str
 ) -> jax.Array:
-    x = params[EMBEDDINGS][tokens].astype(dtype) * jnp.asarray(config.embedding_scale, dtype)
+    x = params[EMBEDDINGS][tokens].astype(dtype)
+    if rows := _token_rows(config, params, EMBEDDINGS):
+        x = rows.over_embeddings(x, tokens)
+    x *= jnp.asarray(config.embedding_scale, dtype)
     return x + params[POSITIONS][positions].astype(dtype) if config.learned_positions else x
 
 
@@ -225,11 +238,25 @@ def finish(config: ModelConfig, params: Params, x: jax.Array) -> jax.Array:
 
 
 def output_table(config: ModelConfig, params: Params, dtype: str) -> jax.Array:
-    """The head as (vocab, hidden)."""
+    """The head as (vocab, hidden), with any padding, and without its `output_rows`."""
     return (params[EMBEDDINGS] if config.tied_head else params[HEAD].T).astype(dtype)
+
+
+def output_rows(config: ModelConfig, params: Params) -> TokenRows | None:
+    """The trained rows that take the place of some in a frozen `output_table`."""
+    return _token_rows(config, params, head_path(config))
+
+
+def _token_rows(config: ModelConfig, params: Params, table: str) -> TokenRows | None:
+    path = TOKEN_ROWS[table]
+    return TokenRows(params[path], config.trainable_tokens) if path in weights(config) else None
 
 
 def logits(config: ModelConfig, params: Params, hidden: jax.Array) -> jax.Array:
     table = output_table(config, params, hidden.dtype.name)
     uncapped = jnp.einsum("...h,vh->...v", hidden, table, preferred_element_type=jnp.float32)
+    if rows := output_rows(config, params):
+        uncapped = rows.over_logits(uncapped, hidden)
+    if config.vocab_padding:
+        uncapped = uncapped[..., : config.vocab]
     return soft_cap(uncapped, config.logit_cap)

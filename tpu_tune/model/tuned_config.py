@@ -1,11 +1,15 @@
 """Applies a run's settings to a pretrained model's config: LoRA, routing, quantization, positions."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 from tpu_tune.config.settings import MethodSettings
 from tpu_tune.errors import UserError
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.lora import Lora
+
+_TABLE_FIELDS = ("vocab", "vocab_padding", "tied_head", "trainable_tokens")
 
 
 def tuned_config(model_config: ModelConfig, settings: MethodSettings) -> ModelConfig:
@@ -21,6 +25,7 @@ def tuned_config(model_config: ModelConfig, settings: MethodSettings) -> ModelCo
     model_config = dataclasses.replace(
         model_config, lora=_lora(settings), mtp_weight=settings.mtp_weight or 0.0
     )
+    model_config = _with_trained_tables(model_config, settings.modules_to_save or ())
     if not model_config.learned_positions:  # A run with longer rows has trained those positions too.
         trained_at = getattr(settings, "seq_len", None) or 0
         model_config = dataclasses.replace(
@@ -32,6 +37,31 @@ def tuned_config(model_config: ModelConfig, settings: MethodSettings) -> ModelCo
 def with_quantization(model_config: ModelConfig, setting: str | None) -> ModelConfig:
     """`setting` is the value of `--quantize`."""
     return dataclasses.replace(model_config, quantize=None if setting == "none" else setting)
+
+
+def table_fields(model_config: ModelConfig, pretrained: ModelConfig | None = None) -> dict[str, Any]:
+    """What no setting tells of the embeddings and the head, as plain data, less what `pretrained` has too."""
+    fields = {name: getattr(model_config, name) for name in _TABLE_FIELDS}
+    if pretrained is None:
+        return fields
+    return {name: value for name, value in fields.items() if value != getattr(pretrained, name)}
+
+
+def with_table_fields(pretrained: ModelConfig, fields: Mapping[str, Any]) -> ModelConfig:
+    """Undoes `table_fields`."""
+    changed = {name: fields.get(name, getattr(pretrained, name)) for name in _TABLE_FIELDS}
+    changed["trainable_tokens"] = tuple(changed["trainable_tokens"])
+    return dataclasses.replace(pretrained, **changed)
+
+
+def _with_trained_tables(model_config: ModelConfig, modules_to_save: tuple[str, ...]) -> ModelConfig:
+    """Training one of two tied tables unties them, since the other has to stay as it is."""
+    return dataclasses.replace(
+        model_config,
+        modules_to_save=modules_to_save,
+        tied_head=model_config.tied_head and len(modules_to_save) != 1,
+        trainable_tokens=model_config.trainable_tokens if model_config.lora else (),
+    )
 
 
 def _lora(settings: MethodSettings) -> Lora | None:

@@ -9,7 +9,7 @@ from tpu_tune.model import patterns
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.mlp import GATE
 from tpu_tune.model.weight import FIRST_STACK, Role, Weight
-from tpu_tune.model.weight_table import MTP_JOIN, quantized_paths, trained_paths, weights
+from tpu_tune.model.weight_table import EMBEDDINGS, MTP_JOIN, quantized_paths, trained_paths, weights
 from tpu_tune.ops.quantized import SCALES, block_size
 from tpu_tune.sharding.layout import Layout, Variable
 from tpu_tune.sharding.mesh import check_axis
@@ -75,6 +75,8 @@ def _variables(config: ModelConfig, dtype: str, training: bool) -> Iterator[Vari
         follows = None
         if weight.is_adapter:
             follows = _following(weight, table[weight.kernel_path])
+        elif weight.role is Role.TOKEN_ROWS:
+            follows = EMBEDDINGS, (None, 1)
         elif weight.is_multi_token and weight.inputs:
             follows = _following(weight, _stacked_counterpart(config, weight))
         is_float32 = path in in_float32 or weight.role is Role.ROUTER_BIAS

@@ -33,6 +33,8 @@ class Role(enum.Enum):
     LORA_B = enum.auto()
     LORA_MAGNITUDE = enum.auto()
     """DoRA's length for each of a projection's outputs."""
+    TOKEN_ROWS = enum.auto()
+    """Under LoRA, the trained rows that take the place of some in the frozen embeddings or head."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ class Weight:
 
     @property
     def trains_under_lora(self) -> bool:
-        return self.is_adapter or self.is_multi_token or self.role is Role.ROUTER_BIAS
+        return self.is_adapter or self.is_multi_token or self.role in (Role.ROUTER_BIAS, Role.TOKEN_ROWS)
 
     @property
     def lora_target(self) -> str | None:

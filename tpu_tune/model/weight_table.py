@@ -20,12 +20,20 @@ from tpu_tune.model.weight import FIRST_STACK, MULTI_TOKEN, Role, Weight
 
 EMBEDDINGS = "token_embedding/embeddings"
 HEAD = "token_embedding/reverse_embeddings"
+TABLES = {"embed_tokens": EMBEDDINGS, "lm_head": HEAD}
+"""The weights with a row for each token, by their names in `ModelConfig.modules_to_save`."""
+TOKEN_ROWS = {
+    EMBEDDINGS: "token_embedding/trainable_tokens",
+    HEAD: "token_embedding/reverse_trainable_tokens",
+}
+"""For each of those, the path of its rows for `ModelConfig.trainable_tokens`."""
 POSITIONS = "position_embedding/embeddings"
 FINAL_NORM = "final_normalization"
 MTP_JOIN = f"{MULTI_TOKEN}/join/projection"
 
 _PREFIXES = (FIRST_STACK, *(f"{FIRST_STACK}_{letter}" for letter in string.ascii_lowercase[1:]))
 EVERY_TARGET = ("all", "all-linear")
+_TABLE_SPELLINGS = {"embed_tokens": ("embeddings", "token_embedding", "wte"), "lm_head": ("head",)}
 
 
 @functools.lru_cache(64)
@@ -42,7 +50,20 @@ def parameter_count(config: ModelConfig) -> int:
 
 
 def trained_paths(config: ModelConfig) -> list[str]:
-    return [path for path, weight in weights(config).items() if weight.trains_under_lora or not config.lora]
+    if not config.lora:
+        return list(weights(config))
+    saved = saved_tables(config)
+    return [path for path, weight in weights(config).items() if weight.trains_under_lora or path in saved]
+
+
+def saved_tables(config: ModelConfig) -> list[str]:
+    """The paths of the tables that `modules_to_save` names."""
+    return [TABLES[name] for name in config.modules_to_save]
+
+
+def head_path(config: ModelConfig) -> str:
+    """The weight that gives the logits."""
+    return EMBEDDINGS if config.tied_head else HEAD
 
 
 def quantized_paths(config: ModelConfig) -> list[str]:
@@ -61,6 +82,11 @@ def lora_targets(names: Sequence[str], config: ModelConfig) -> tuple[str, ...]:
             spellings.setdefault(target, [target, *EVERY_TARGET]).extend(usual)
     known = list(dict.fromkeys([*spellings, *(name for each in spellings.values() for name in each)]))
     for name in names:
+        if table_named(name):
+            raise UserError(
+                f"'{name}' takes no adapter. Train it in full with --modules-to-save {table_named(name)}, or "
+                "some of its rows with --add-tokens."
+            )
         if name not in known:
             raise UserError(f"The LoRA target '{name}' matches no kernel. {suggest(name, known)}")
     targets = tuple(target for target, each in spellings.items() if set(each) & set(names))
@@ -70,6 +96,23 @@ def lora_targets(names: Sequence[str], config: ModelConfig) -> tuple[str, ...]:
         name = next(name for name in names if name in spellings[absent[0]])
         raise UserError(f"The LoRA target '{name}' matches no kernel: this model lacks it. Drop it.")
     return targets
+
+
+def table_named(name: str) -> str | None:
+    """The key in `TABLES` for a module's name, such as `model.embed_tokens`."""
+    last = name.rpartition(".")[2]
+    return next((table for table, others in _TABLE_SPELLINGS.items() if last in (table, *others)), None)
+
+
+def modules_to_save(names: Sequence[str]) -> tuple[str, ...]:
+    """Our names for the tables that `names` asks for, in the model's order."""
+    for name in names:
+        if not table_named(name):
+            raise UserError(
+                f"--modules-to-save takes the embeddings and the head, and '{name}' is neither. "
+                f"{suggest(name, TABLES)} To train more, use --method full."
+            )
+    return tuple(table for table in TABLES if table in map(table_named, names))
 
 
 def multi_token_layer(config: ModelConfig) -> LayerConfig:
@@ -84,10 +127,15 @@ def multi_token_layer(config: ModelConfig) -> LayerConfig:
 
 
 def _embeddings(config: ModelConfig) -> Iterator[Weight]:
-    vocab, hidden, inputs = config.vocab, config.hidden, ("hidden",)
+    vocab, hidden, inputs = config.vocab + config.vocab_padding, config.hidden, ("hidden",)
     yield Weight.of(EMBEDDINGS, Role.EMBEDDING, inputs, vocab=vocab, hidden=hidden)
     if not config.tied_head:
         yield Weight.of(HEAD, Role.MATRIX, inputs, hidden=hidden, vocab=vocab)
+    if config.lora and config.trainable_tokens:
+        count = len(config.trainable_tokens)
+        for table in dict.fromkeys([EMBEDDINGS, head_path(config)]):
+            if table not in saved_tables(config):
+                yield Weight.of(TOKEN_ROWS[table], Role.TOKEN_ROWS, inputs, tokens=count, hidden=hidden)
     if config.learned_positions:
         yield Weight.of(POSITIONS, Role.EMBEDDING, inputs, max_positions=config.max_positions, hidden=hidden)
 

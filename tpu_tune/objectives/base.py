@@ -50,7 +50,14 @@ class BoundModel:
         execution = self.execution
         table = forward.output_table(self.config, self.params, execution.dtype)
         return function(
-            hidden, table, targets, mesh=execution.mesh, target=execution.target, cap=self.config.logit_cap
+            hidden,
+            table,
+            targets,
+            mesh=execution.mesh,
+            target=execution.target,
+            cap=self.config.logit_cap,
+            vocab=self.config.vocab,
+            token_rows=forward.output_rows(self.config, self.params),
         )
 
 

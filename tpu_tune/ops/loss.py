@@ -8,6 +8,7 @@ because every token has the same weight. `token_logprobs` serves any other loss,
 second time in the backward pass, once the tokens' weights are known.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,15 +16,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import custom_vjp_primal_tree_values as primal_values
 from jax.sharding import Mesh, PartitionSpec
 
 from tpu_tune.ops.activations import soft_cap
+from tpu_tune.ops.token_rows import TokenRows
 from tpu_tune.ops.tuning import loss_chunk, vocabulary_axes
 from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, axis_size, fitting_spec
 from tpu_tune.sharding.target import Target
 
-Gradients = tuple[jax.Array | None, jax.Array | None]
-"""Of the hidden states and of the table. One that nothing needs is None."""
+Gradients = tuple[jax.Array | None, Any]
+"""Of the hidden states, and of what is trained of the head. One that nothing needs is None."""
 
 
 def cross_entropy(
@@ -35,13 +38,16 @@ def cross_entropy(
     target: Target,
     cap: float | None = None,
     chunk: int | None = None,
+    vocab: int | None = None,
+    token_rows: TokenRows | None = None,
 ) -> jax.Array:
     """The summed float32 loss of `hidden @ table.T` against `targets`, where those are not negative.
 
     Shapes: hidden (rows, tokens, width), table (vocab, width), targets (rows, tokens). `cap` soft-caps the
-    logits.
+    logits. Rows from `vocab` on are padding. `token_rows` take the place of some.
     """
-    return _cross_entropy(*_padded(hidden, table, targets, mesh, target, cap, chunk))
+    head = _Head(table, token_rows)
+    return _cross_entropy(*_padded(hidden, head, targets, mesh, target, cap, chunk, vocab))
 
 
 def weighted_cross_entropy(
@@ -54,15 +60,18 @@ def weighted_cross_entropy(
     target: Target,
     cap: float | None = None,
     chunk: int | None = None,
+    vocab: int | None = None,
+    token_rows: TokenRows | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """`cross_entropy` with float32 `weights` (rows, tokens), which get no gradient. It is fused too.
 
     Also gives whether each target has the largest logit, as (rows, tokens).
     """
     rows, tokens = targets.shape
-    hidden, table, targets, chunking = _padded(hidden, table, targets, mesh, target, cap, chunk)
+    head = _Head(table, token_rows)
+    hidden, head, targets, chunking = _padded(hidden, head, targets, mesh, target, cap, chunk, vocab)
     weights = jnp.pad(weights, ((0, targets.shape[0] - rows), (0, targets.shape[1] - tokens)))
-    loss, is_likeliest = _weighted_cross_entropy(hidden, table, targets, weights, chunking)
+    loss, is_likeliest = _weighted_cross_entropy(hidden, head, targets, weights, chunking)
     return loss, is_likeliest[:rows, :tokens]
 
 
@@ -75,13 +84,24 @@ def token_logprobs(
     target: Target,
     cap: float | None = None,
     chunk: int | None = None,
+    vocab: int | None = None,
+    token_rows: TokenRows | None = None,
 ) -> jax.Array:
     """(rows, tokens) float32: `log_softmax(hidden @ table.T)` at `targets`, and 0 where those are negative.
 
     Takes the arguments of `cross_entropy`, which is minus its sum.
     """
     rows, tokens = targets.shape
-    return _token_logprobs(*_padded(hidden, table, targets, mesh, target, cap, chunk))[:rows, :tokens]
+    head = _Head(table, token_rows)
+    return _token_logprobs(*_padded(hidden, head, targets, mesh, target, cap, chunk, vocab))[:rows, :tokens]
+
+
+class _Head(NamedTuple):
+    """Also holds their specs, and their gradients."""
+
+    table: Any
+    rows: Any
+    """`TokenRows`, or None."""
 
 
 class _Chunking(NamedTuple):
@@ -99,10 +119,10 @@ class _Chunking(NamedTuple):
     def other_axes(self) -> tuple[str, ...]:
         return tuple(axis for axis in self.mesh.axis_names if axis not in self.vocab_axes)
 
-    def specs(self, targets: jax.Array) -> tuple[PartitionSpec, PartitionSpec]:
-        """Of any array that starts with (rows, tokens), and of the table."""
+    def specs(self, targets: jax.Array) -> tuple[PartitionSpec, _Head]:
+        """Of any array that starts with (rows, tokens), and of the head."""
         per_token = fitting_spec(self.mesh, targets.shape, ROW_AXES, TOKEN_AXES)
-        return per_token, PartitionSpec(self.vocab_axes, None)
+        return per_token, _Head(PartitionSpec(self.vocab_axes, None), PartitionSpec())
 
     def on_each_device(self, function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Any:
         return jax.shard_map(
@@ -117,31 +137,44 @@ class _Wanted:
 
     hidden: bool
     table: bool
+    rows: bool = False
 
-    def only(self, of_hidden: Any, of_table: Any) -> tuple[Any, Any]:
-        return of_hidden if self.hidden else None, of_table if self.table else None
+    @classmethod
+    def perturbed(cls, hidden: Any, head: _Head) -> "_Wanted":
+        """From the arguments of a `custom_vjp`'s forward rule."""
+        return cls(hidden.perturbed, head.table.perturbed, bool(head.rows and head.rows.values.perturbed))
+
+    def only(self, of_hidden: Any, of_head: _Head) -> tuple[Any, _Head]:
+        of_head = _Head(of_head.table if self.table else None, of_head.rows if self.rows else None)
+        return of_hidden if self.hidden else None, of_head
 
 
 def _padded(
     hidden: jax.Array,
-    table: jax.Array,
+    head: _Head,
     targets: jax.Array,
     mesh: Mesh,
     target: Target,
     cap: float | None,
     chunk: int | None,
-) -> tuple[jax.Array, jax.Array, jax.Array, _Chunking]:
+    vocab: int | None,
+) -> tuple[jax.Array, _Head, jax.Array, _Chunking]:
     """Pads the tokens and the vocabulary until the devices divide them."""
     rows, tokens, _ = hidden.shape
-    vocab = table.shape[0]
+    vocab = vocab or len(head.table)
     axes = vocabulary_axes(rows * tokens // mesh.shape["batch"], vocab)
     shards = axis_size(mesh.shape, axes)
     extra = ((0, -rows % axis_size(mesh.shape, ROW_AXES)), (0, -tokens % axis_size(mesh.shape, TOKEN_AXES)))
     hidden = jnp.pad(hidden, (*extra, (0, 0)))
     targets = jnp.pad(targets, extra, constant_values=-1)
-    table = jnp.pad(table, ((0, -vocab % shards), (0, 0)))
+    table = jnp.pad(head.table, ((0, -len(head.table) % shards), (0, 0)))
     chunk = chunk or loss_chunk(table.shape[0] // shards, target.platform)
-    return hidden, table, targets, _Chunking(mesh, axes, vocab, cap, max(1, chunk // shards))
+    return (
+        hidden,
+        _Head(table, head.rows),
+        targets,
+        _Chunking(mesh, axes, vocab, cap, max(1, chunk // shards)),
+    )
 
 
 class _DeviceChunks:
@@ -150,7 +183,8 @@ class _DeviceChunks:
     A chunk is the same slice of tokens from every device that shares the vocabulary.
     """
 
-    def __init__(self, hidden: jax.Array, table: jax.Array, targets: jax.Array, chunking: _Chunking) -> None:
+    def __init__(self, hidden: jax.Array, head: _Head, targets: jax.Array, chunking: _Chunking) -> None:
+        table, self._rows = head
         self._table, self._chunking, self._axes = table, chunking, chunking.vocab_axes
         self._shape = targets.shape
         hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1)
@@ -159,6 +193,9 @@ class _DeviceChunks:
         self.hidden, self.targets = self.sorted(hidden), self.sorted(targets, fill=-1)
         self._most_targets = jax.lax.pmax(jnp.sum(self.targets >= 0), self._axes)
         self._ids = jax.lax.axis_index(self._axes) * len(table) + jnp.arange(len(table))
+        if self._rows:
+            self._places = self._rows.places_in_shard(self._ids[0], len(table))
+            self._table = table.at[self._places].set(self._rows.values.astype(table.dtype), mode="drop")
 
     def sorted(self, values: jax.Array, fill: int = 0) -> jax.Array:
         """(tokens, ...) in the chunks' order, padded to whole chunks."""
@@ -215,16 +252,16 @@ class _DeviceChunks:
         return jax.lax.pmin(ids.min(axis=1), self._axes)
 
     def zero_gradients(self, wanted: _Wanted) -> Gradients:
-        return (
-            jnp.zeros_like(self.hidden) if wanted.hidden else None,
-            jnp.zeros(self._table.shape, jnp.float32) if wanted.table else None,
-        )
+        d_hidden = jnp.zeros_like(self.hidden) if wanted.hidden else None
+        d_table = jnp.zeros(self._table.shape, jnp.float32) if wanted.table else None
+        d_rows = jnp.zeros(self._rows.values.shape, jnp.float32) if wanted.rows else None
+        return d_hidden, _Head(d_table, d_rows)
 
     def add_gradients(
         self, index: jax.Array, gradients: Gradients, d_logits: jax.Array, x: jax.Array, unmasked: jax.Array
     ) -> Gradients:
         """Takes a chunk's `d_logits` back through the soft cap and the matmul."""
-        d_hidden, d_table = gradients
+        d_hidden, (d_table, d_rows) = gradients
         cap = self._chunking.cap
         if cap:
             d_logits *= jax.lax.optimization_barrier((1 - (unmasked / cap) ** 2).astype(x.dtype))
@@ -234,28 +271,36 @@ class _DeviceChunks:
             d_hidden = jax.lax.dynamic_update_slice_in_dim(d_hidden, d_x, index * self._size, axis=0)
         if d_table is not None:
             d_table += jnp.einsum("tv,th->vh", d_logits, x, preferred_element_type=jnp.float32)
-        return d_hidden, d_table
+        if d_rows is not None:
+            own_columns = d_logits.at[:, self._places].get(mode="fill", fill_value=0)
+            d_rows += jnp.einsum("tn,th->nh", own_columns, x, preferred_element_type=jnp.float32)
+        return d_hidden, _Head(d_table, d_rows)
 
     def finished(self, gradients: Gradients) -> Gradients:
-        """In the shapes and types of the inputs, with the table's summed over all devices' tokens."""
-        d_hidden, d_table = gradients
+        """In the shapes and types of the inputs, with the head's summed over all devices' tokens."""
+        d_hidden, (d_table, d_rows) = gradients
         if d_hidden is not None:
             d_hidden = self.unsorted(d_hidden)
+        if d_table is not None and self._rows:
+            d_table = d_table.at[self._places].set(0, mode="drop")
         if d_table is not None:
             d_table = jax.lax.psum(d_table.astype(self._table.dtype), self._chunking.other_axes)
-        return d_hidden, d_table
+        if d_rows is not None:
+            total = jax.lax.psum(d_rows, self._chunking.mesh.axis_names)
+            d_rows = dataclasses.replace(self._rows, values=total.astype(self._rows.values.dtype))
+        return d_hidden, _Head(d_table, d_rows)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _cross_entropy(hidden: jax.Array, table: jax.Array, targets: jax.Array, chunking: _Chunking) -> jax.Array:
-    return _loss_and_gradients(hidden, table, targets, chunking, _Wanted(False, False))[0]
+def _cross_entropy(hidden: jax.Array, head: _Head, targets: jax.Array, chunking: _Chunking) -> jax.Array:
+    return _loss_and_gradients(hidden, head, targets, chunking, _Wanted(False, False))[0]
 
 
 def _cross_entropy_forward(
-    hidden: Any, table: Any, targets: Any, chunking: _Chunking
+    hidden: Any, head: Any, targets: Any, chunking: _Chunking
 ) -> tuple[jax.Array, Gradients]:
-    wanted = _Wanted(hidden.perturbed, table.perturbed)
-    return _loss_and_gradients(hidden.value, table.value, targets.value, chunking, wanted)
+    wanted = _Wanted.perturbed(hidden, head)
+    return _loss_and_gradients(hidden.value, primal_values(head), targets.value, chunking, wanted)
 
 
 def _cross_entropy_backward(_: _Chunking, gradients: Gradients, d_loss: jax.Array) -> tuple[Any, ...]:
@@ -266,10 +311,10 @@ _cross_entropy.defvjp(_cross_entropy_forward, _cross_entropy_backward, symbolic_
 
 
 def _loss_and_gradients(
-    hidden: jax.Array, table: jax.Array, targets: jax.Array, chunking: _Chunking, wanted: _Wanted
+    hidden: jax.Array, head: _Head, targets: jax.Array, chunking: _Chunking, wanted: _Wanted
 ) -> tuple[jax.Array, Gradients]:
-    def on_device(hidden: jax.Array, table: jax.Array, targets: jax.Array) -> tuple[jax.Array, Gradients]:
-        chunks = _DeviceChunks(hidden, table, targets, chunking)
+    def on_device(hidden: jax.Array, head: _Head, targets: jax.Array) -> tuple[jax.Array, Gradients]:
+        chunks = _DeviceChunks(hidden, head, targets, chunking)
 
         def add_chunk(index: jax.Array, carry: tuple[jax.Array, Gradients]) -> tuple[jax.Array, Gradients]:
             loss, gradients = carry
@@ -288,27 +333,25 @@ def _loss_and_gradients(
     per_token, per_id = chunking.specs(targets)
     out_specs = PartitionSpec(), wanted.only(per_token, per_id)
     sharded = chunking.on_each_device(on_device, (per_token, per_id, per_token), out_specs)
-    return sharded(hidden, table, targets)
+    return sharded(hidden, head, targets)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _token_logprobs(
-    hidden: jax.Array, table: jax.Array, targets: jax.Array, chunking: _Chunking
-) -> jax.Array:
-    return _logprobs_and_logsumexp(hidden, table, targets, chunking)[0]
+def _token_logprobs(hidden: jax.Array, head: _Head, targets: jax.Array, chunking: _Chunking) -> jax.Array:
+    return _logprobs_and_logsumexp(hidden, head, targets, chunking)[0]
 
 
-def _token_logprobs_forward(hidden: Any, table: Any, targets: Any, chunking: _Chunking) -> tuple[Any, Any]:
-    inputs = hidden.value, table.value, targets.value
+def _token_logprobs_forward(hidden: Any, head: Any, targets: Any, chunking: _Chunking) -> tuple[Any, Any]:
+    inputs = hidden.value, primal_values(head), targets.value
     logprobs, logsumexp = _logprobs_and_logsumexp(*inputs, chunking)
-    return logprobs, (_Wanted(hidden.perturbed, table.perturbed), *inputs, logsumexp)
+    return logprobs, (_Wanted.perturbed(hidden, head), *inputs, logsumexp)
 
 
 def _token_logprobs_backward(chunking: _Chunking, saved: Any, d_logprobs: jax.Array) -> tuple[Any, ...]:
-    wanted, hidden, table, targets, logsumexp = saved
+    wanted, hidden, head, targets, logsumexp = saved
 
-    def on_device(hidden: jax.Array, table: jax.Array, targets: jax.Array, *per_token: jax.Array) -> Any:
-        chunks = _DeviceChunks(hidden, table, targets, chunking)
+    def on_device(hidden: jax.Array, head: _Head, targets: jax.Array, *per_token: jax.Array) -> Any:
+        chunks = _DeviceChunks(hidden, head, targets, chunking)
         in_order = [chunks.sorted(values.reshape(-1)) for values in per_token]
 
         def add_chunk(index: jax.Array, gradients: Gradients) -> Gradients:
@@ -324,17 +367,17 @@ def _token_logprobs_backward(chunking: _Chunking, saved: Any, d_logprobs: jax.Ar
     per_token, per_id = chunking.specs(targets)
     in_specs = per_token, per_id, per_token, per_token, per_token
     sharded = chunking.on_each_device(on_device, in_specs, wanted.only(per_token, per_id))
-    return *sharded(hidden, table, targets, logsumexp, d_logprobs), None
+    return *sharded(hidden, head, targets, logsumexp, d_logprobs), None
 
 
 _token_logprobs.defvjp(_token_logprobs_forward, _token_logprobs_backward, symbolic_zeros=True)
 
 
 def _logprobs_and_logsumexp(
-    hidden: jax.Array, table: jax.Array, targets: jax.Array, chunking: _Chunking
+    hidden: jax.Array, head: _Head, targets: jax.Array, chunking: _Chunking
 ) -> tuple[jax.Array, jax.Array]:
-    def on_device(hidden: jax.Array, table: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
-        chunks = _DeviceChunks(hidden, table, targets, chunking)
+    def on_device(hidden: jax.Array, head: _Head, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+        chunks = _DeviceChunks(hidden, head, targets, chunking)
 
         def add_chunk(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             x, y = chunks.gather(index, chunks.hidden, chunks.targets)
@@ -350,20 +393,20 @@ def _logprobs_and_logsumexp(
 
     per_token, per_id = chunking.specs(targets)
     sharded = chunking.on_each_device(on_device, (per_token, per_id, per_token), (per_token, per_token))
-    return sharded(hidden, table, targets)
+    return sharded(hidden, head, targets)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def _weighted_cross_entropy(
-    hidden: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array, chunking: _Chunking
+    hidden: jax.Array, head: _Head, targets: jax.Array, weights: jax.Array, chunking: _Chunking
 ) -> tuple[jax.Array, jax.Array]:
-    return _weighted_loss_and_gradients(hidden, table, targets, weights, chunking, _Wanted(False, False))[0]
+    return _weighted_loss_and_gradients(hidden, head, targets, weights, chunking, _Wanted(False, False))[0]
 
 
-def _weighted_forward(hidden: Any, table: Any, targets: Any, weights: Any, chunking: _Chunking) -> Any:
-    wanted = _Wanted(hidden.perturbed, table.perturbed)
+def _weighted_forward(hidden: Any, head: Any, targets: Any, weights: Any, chunking: _Chunking) -> Any:
+    wanted = _Wanted.perturbed(hidden, head)
     return _weighted_loss_and_gradients(
-        hidden.value, table.value, targets.value, weights.value, chunking, wanted
+        hidden.value, primal_values(head), targets.value, weights.value, chunking, wanted
     )
 
 
@@ -376,14 +419,14 @@ _weighted_cross_entropy.defvjp(_weighted_forward, _weighted_backward, symbolic_z
 
 def _weighted_loss_and_gradients(
     hidden: jax.Array,
-    table: jax.Array,
+    head: _Head,
     targets: jax.Array,
     weights: jax.Array,
     chunking: _Chunking,
     wanted: _Wanted,
 ) -> tuple[tuple[jax.Array, jax.Array], Gradients]:
-    def on_device(hidden: jax.Array, table: jax.Array, targets: jax.Array, weights: jax.Array) -> Any:
-        chunks = _DeviceChunks(hidden, table, targets, chunking)
+    def on_device(hidden: jax.Array, head: _Head, targets: jax.Array, weights: jax.Array) -> Any:
+        chunks = _DeviceChunks(hidden, head, targets, chunking)
         in_order = chunks.sorted(jnp.where(targets >= 0, weights, 0).reshape(-1))
 
         def add_chunk(index: jax.Array, carry: Any) -> Any:
@@ -409,4 +452,4 @@ def _weighted_loss_and_gradients(
     per_token, per_id = chunking.specs(targets)
     out_specs = (PartitionSpec(), per_token), wanted.only(per_token, per_id)
     sharded = chunking.on_each_device(on_device, (per_token, per_id, per_token, per_token), out_specs)
-    return sharded(hidden, table, targets, weights)
+    return sharded(hidden, head, targets, weights)

@@ -42,7 +42,7 @@ def lowered(candidates: Sequence[Candidate[Any]]) -> list[RatedCandidate]:
     first, *others = map(estimated, candidates)
     tpu = first.candidate.workload.tpu
     say(f"Lowering for {tpu.label}: {first.candidate.flags}")
-    worker.lower_in_subprocess(first.candidate.settings, tpu)
+    worker.lower_in_subprocess(first.candidate.settings, tpu, first.candidate.workload.model)
     return [dataclasses.replace(first, lowered=True), *others]
 
 
@@ -58,7 +58,7 @@ def checked(candidates: Sequence[Candidate[Any]]) -> list[RatedCandidate]:
         if _is_promising(candidate, list(done.values())):
             say(f"Compiling for {tpu.label}: {candidate.flags}")
             try:
-                result = worker.compile_in_subprocess(candidate.settings, tpu)
+                result = worker.compile_in_subprocess(candidate.settings, tpu, candidate.workload.model)
             except worker.CompilerFailed as error:
                 if not accepted:
                     raise

@@ -12,6 +12,8 @@ from typing import Any, Literal
 
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.tuned_config import table_fields, with_table_fields
 from tpu_tune.planning import compiler
 from tpu_tune.planning.compiler import CompileResult
 from tpu_tune.planning.sizes import model_config_of
@@ -29,21 +31,26 @@ def has_compiler() -> bool:
     return importlib.util.find_spec("libtpu") is not None
 
 
-def compile_in_subprocess(settings: JobSettings, tpu: Slice) -> CompileResult:
-    """Compiles the same step that `train` would for these settings."""
-    return CompileResult(**_run_subprocess("compile", settings, tpu))
+def compile_in_subprocess(
+    settings: JobSettings, tpu: Slice, model: ModelConfig | None = None
+) -> CompileResult:
+    """Compiles the same step that `train` would for these settings. `model` has any tokens that they add."""
+    return CompileResult(**_run_subprocess("compile", settings, tpu, model))
 
 
-def lower_in_subprocess(settings: JobSettings, tpu: Slice) -> None:
+def lower_in_subprocess(settings: JobSettings, tpu: Slice, model: ModelConfig | None = None) -> None:
     """Lowers that step and its kernels for the TPU, which takes no libtpu. Raises if they do not lower."""
-    _run_subprocess("lower", settings, tpu)
+    _run_subprocess("lower", settings, tpu, model)
 
 
-def _run_subprocess(check: Literal["compile", "lower"], settings: JobSettings, tpu: Slice) -> dict[str, Any]:
+def _run_subprocess(
+    check: Literal["compile", "lower"], settings: JobSettings, tpu: Slice, model: ModelConfig | None
+) -> dict[str, Any]:
     request = {
         "check": check,
         "tpu": [tpu.name, tpu.count],
         "settings": {f.name: getattr(settings, f.name) for f in dataclasses.fields(JobSettings)},
+        "tables": table_fields(model) if model else {},
     }
     kept = tpu_host.environment_without_chips()
     environment = kept | compiler.environment(tpu) | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
@@ -69,6 +76,7 @@ def _main(answer: Path) -> None:
     request = json.load(sys.stdin)
     settings = parse(JobSettings, request["settings"])
     model_config, tpu = model_config_of(settings.model, settings.checkpoint), parse_slice(*request["tpu"])
+    model_config = with_table_fields(model_config, request["tables"])
     if request["check"] == "lower":
         job_without_devices(settings, model_config, tpu).lower()
         write_json(answer, {})

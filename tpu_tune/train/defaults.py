@@ -12,6 +12,7 @@ from tpu_tune.data.batching.sizing import USUAL_ROWS, USUAL_SEQ_LEN
 from tpu_tune.errors import UserError
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.lora import Lora
+from tpu_tune.model.weight_table import modules_to_save
 from tpu_tune.sharding.mesh import row_shards
 from tpu_tune.sharding.rules import Rules
 from tpu_tune.train.lora_variants import require_place_for_dropout, targets_under
@@ -33,8 +34,20 @@ def with_method(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
     settings = _with_lora(settings, model_config)
     if settings.lora_dropout and settings.lora_targets:
         require_place_for_dropout(settings.lora_targets, model_config)
+    settings = with_modules_to_save(settings, model_config)
     settings = _with_routing(settings, model_config)
     return _with_quantization(settings, model_config)
+
+
+def with_modules_to_save(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
+    """Those that the model's adapters have already go on training."""
+    if settings.method == "full":
+        if settings.modules_to_save:
+            raise UserError("--modules-to-save has no effect with --method full. Drop one of them.")
+        return settings
+    held = model_config.modules_to_save if model_config.lora else ()
+    modules = modules_to_save([*held, *(settings.modules_to_save or ())])
+    return dataclasses.replace(settings, modules_to_save=modules or None)
 
 
 def _with_quantization(settings: WithMethod, model_config: ModelConfig) -> WithMethod:

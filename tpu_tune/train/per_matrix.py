@@ -64,7 +64,7 @@ def from_matrices(weight: Weight, matrices: jax.Array) -> jax.Array:
 def _sides(weight: Weight) -> list[tuple[str, ...]]:
     """The named dimensions of a matrix's rows and of its columns. A table has a row for each token."""
     sides = [weight.inputs, weight.outputs]
-    if weight.role is Role.EMBEDDING:
+    if weight.role in (Role.EMBEDDING, Role.TOKEN_ROWS):
         sides.reverse()
     return [side for side in sides if side]
 

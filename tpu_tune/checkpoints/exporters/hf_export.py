@@ -9,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu_tune.checkpoints.formats import safetensors_files
+from tpu_tune.checkpoints.sources.hf_source import untied
 from tpu_tune.checkpoints.sources.preset_source import PresetSource
 from tpu_tune.checkpoints.sources.source import Source
+from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.data.chat import templates
+from tpu_tune.data.tokenization import added_tokens
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
 from tpu_tune.families.common.hf import HfFamily, with_rope_theta
 from tpu_tune.families.common.stored_tensors import StoredTensor
@@ -56,6 +59,25 @@ def with_positions(config: dict[str, Any], count: int) -> dict[str, Any]:
     if config.get("text_config"):
         return config | {"text_config": with_positions(config["text_config"], count)}
     return config | {"max_position_embeddings": count}
+
+
+def family_and_config(stored: StoredModel) -> tuple[HfFamily, dict[str, Any]]:
+    """The source's family and config.json, for `stored.merged_config`."""
+    family, config = stored.source.as_hf()
+    old, new = stored.source.model_config, stored.merged_config
+    if new.vocab != old.vocab:
+        for_text = (
+            {"text_config": config["text_config"] | {"vocab_size": new.vocab}} if family.text_config else {}
+        )
+        config = config | (for_text or {"vocab_size": new.vocab})
+    return family, untied(config) if old.tied_head and not new.tied_head else config
+
+
+def write_tokenizer_of(folder: Path, stored: StoredModel) -> None:
+    """With the chat template and the tokens that the model was tuned with."""
+    write_tokenizer(folder, stored.source, stored.chat_tokenizer())
+    if stored.prompting.added_tokens:
+        added_tokens.write(folder, stored.tokenizer().backend, stored.prompting.added_tokens)
 
 
 def write_tokenizer(folder: Path, source: Source, chat: Tokenizer | None) -> None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu_tune.checkpoints.exporters.hf_export import ReadWeight
+from tpu_tune.checkpoints.exporters.peft_table_export import TableExport
 from tpu_tune.checkpoints.formats import peft_modules, safetensors_files
 from tpu_tune.checkpoints.formats.peft_modules import ADAPTER_FILE, PeftModule
 from tpu_tune.checkpoints.sources.location import ADAPTER_CONFIG
@@ -27,6 +28,7 @@ def write_adapter(
     read: ReadWeight,
     dtype: str,
     base: tuple[str, str | None],
+    tables: TableExport,
 ) -> None:
     """`base` is the name and revision of the model that the adapters go on."""
     assert model_config.lora
@@ -36,7 +38,7 @@ def write_adapter(
     for module in every:
         if kernels := [kernel for kernel in module.kernels if lora.adapts(kernel)]:
             adapted[module] = kernels
-    tensors = _tensors(adapted, read, lora.rank, dtype)
+    tensors = _tensors(adapted, read, lora.rank, dtype) | tables.tensors
     if lora.use_dora:
         tensors |= _magnitudes(adapted, read)
     safetensors_files.write_file(folder / ADAPTER_FILE, tensors)
@@ -68,6 +70,7 @@ def write_adapter(
         "bias": "none",
         "target_modules": target_modules,
         "inference_mode": True,
+        **tables.fields,
     }
     if expert_weights := [module.name_in_layer for module in adapted if module.per_expert]:
         config["target_parameters"] = expert_weights

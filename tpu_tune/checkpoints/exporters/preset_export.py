@@ -9,12 +9,12 @@ import keras
 import numpy as np
 
 from tpu_tune import families
-from tpu_tune.checkpoints.exporters import hf_export
+from tpu_tune.checkpoints.exporters import hf_export, preset_tokens
 from tpu_tune.checkpoints.formats import h5_files, merges_header
 from tpu_tune.checkpoints.formats.tokenizer_export import PresetTokenizerWriter, warn_if_split_differently
 from tpu_tune.checkpoints.formats.tokenizer_import import read_class
 from tpu_tune.checkpoints.sources.preset_source import PresetSource
-from tpu_tune.checkpoints.sources.source import Source
+from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.console.display import warn
 from tpu_tune.data.chat import templates
 from tpu_tune.data.chat.templates import Prompting
@@ -27,11 +27,13 @@ from tpu_tune.storage.files import write_json
 
 
 def write_preset(
-    folder: Path, source: Source, read: hf_export.ReadWeight, dtype: str, chat: Tokenizer | None
+    folder: Path, stored: StoredModel, read: hf_export.ReadWeight, dtype: str, chat: Tokenizer | None
 ) -> str:
     """Gives the name of the backbone's class. `chat` is the tokenizer whose template to include, if any."""
+    source = stored.source
     if isinstance(source, PresetSource):
-        family, model_config, config = source.family, source.model_config, source.config
+        family, model_config = source.family, stored.merged_config
+        config = preset_tokens.with_tables(source.config, source.model_config, model_config)
         for file in source.tokenizer_files:
             copy = folder / file.relative_to(source.config_location.folder)
             copy.parent.mkdir(parents=True, exist_ok=True)
@@ -39,10 +41,12 @@ def write_preset(
         if source.tokenizer_files:
             warn_if_split_differently(read_class(folder)[0])
     else:
-        family, model_config, config = _converted(folder, source)
+        family, model_config, config = _converted(folder, stored)
         if not chat and source.has_tokenizer:
             own = source.tokenizer(Prompting())
             chat = own if own.has_own_template else None
+    if stored.prompting.added_tokens:
+        preset_tokens.add_tokens(folder, stored.tokenizer())
     # Keras's own serializer would import TensorFlow.
     policy = {
         "module": "keras",
@@ -62,7 +66,7 @@ def write_preset(
     merges_header.write(folder)
 
     def read_untied(weight: Weight) -> Iterable[np.ndarray]:
-        if weight.path == HEAD and source.model_config.tied_head:
+        if weight.path == HEAD and stored.model_config.tied_head:
             return (table.T for table in read(weights(model_config)[EMBEDDINGS]))
         return read(weight)
 
@@ -75,13 +79,14 @@ def write_preset(
     return config["class_name"]
 
 
-def _converted(folder: Path, source: Source) -> tuple[KerasHubFamily, ModelConfig, dict[str, Any]]:
+def _converted(folder: Path, stored: StoredModel) -> tuple[KerasHubFamily, ModelConfig, dict[str, Any]]:
     """Chooses the backbone for a Hugging Face model, and writes its tokenizer and preprocessor."""
-    tokenizer = source.tokenizer(Prompting()) if source.has_tokenizer else None
+    source = stored.source
+    tokenizer = stored.tokenizer() if source.has_tokenizer else None
     writer = tokenizer and PresetTokenizerWriter(tokenizer, source.config_location.folder / "tokenizer.model")
     classes = writer.classes if writer else []
     family, model_config, config = families.describe_preset(
-        source.model_config, source.config["model_type"], classes
+        stored.merged_config, source.config["model_type"], classes
     )
     if family.vision and source.as_hf()[0].carried:
         config["config"] |= family.vision.backbone_fields(source.config, model_config.hidden, source.name)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tpu_tune import families
-from tpu_tune.checkpoints.exporters.hf_export import ReadWeight
-from tpu_tune.checkpoints.sources.source import Source
+from tpu_tune.checkpoints.exporters.hf_export import ReadWeight, family_and_config
+from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.errors import UserError
 from tpu_tune.families.common.hf import HfFamily
 from tpu_tune.model.config import ModelConfig
@@ -31,13 +31,13 @@ class UpcycledModel(NamedTuple):
     read: ReadWeight
 
 
-def with_experts(source: Source, read: ReadWeight, experts: Experts, seed: int) -> UpcycledModel:
+def with_experts(stored: StoredModel, read: ReadWeight, experts: Experts, seed: int) -> UpcycledModel:
     """Sparse upcycling: every expert starts as a copy of its layer's MLP.
 
     A token's routing weights add up to 1, so the logits stay what they were, whichever experts the new,
     random router picks. Training then makes the copies differ.
     """
-    dense = source.model_config
+    dense = stored.merged_config
     if dense.experts:
         raise UserError("This model has experts already. Give a dense model.")
     mlps = {layer.mlp for layer in dense.layers}
@@ -54,7 +54,7 @@ def with_experts(source: Source, read: ReadWeight, experts: Experts, seed: int) 
         norm=dataclasses.replace(dense.norm, offset=0.0),
     )
     family, config = families.describe(model_config, ("mixtral", "granitemoe", "qwen3_moe"))
-    config |= {name: value for name, value in source.as_hf()[1].items() if name in _KEPT_CONFIG_FIELDS}
+    config |= {name: value for name, value in stored.source.as_hf()[1].items() if name in _KEPT_CONFIG_FIELDS}
 
     originals = weights(dense)
     projections = {weight.lora_target: weight for weight in originals.values() if weight.lora_target}
@@ -70,9 +70,9 @@ def with_experts(source: Source, read: ReadWeight, experts: Experts, seed: int) 
     return UpcycledModel((family, config), model_config, read_upcycled)
 
 
-def deepened(source: Source, read: ReadWeight, dropped: int) -> UpcycledModel:
+def deepened(stored: StoredModel, read: ReadWeight, dropped: int) -> UpcycledModel:
     """Depth up-scaling: the model without its last `dropped` layers, and then without its first."""
-    old = source.model_config
+    old = stored.merged_config
     depth = len(old.layers)
     if 2 * dropped >= depth:
         raise UserError(
@@ -81,7 +81,7 @@ def deepened(source: Source, read: ReadWeight, dropped: int) -> UpcycledModel:
         )
     kept = depth - dropped
     model_config = dataclasses.replace(old, layers=old.layers[:kept] + old.layers[dropped:])
-    family, config = source.as_hf()
+    family, config = family_and_config(stored)
 
     def read_upcycled(weight: Weight) -> Iterator[np.ndarray]:
         original = weights(old)[weight.path]

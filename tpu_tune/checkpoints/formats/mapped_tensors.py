@@ -84,3 +84,18 @@ def are_equal(one: MappedTensor, other: MappedTensor) -> bool:
         if not np.array_equal(one.map()[rows].astype(np.float32), other.map()[rows].astype(np.float32)):
             return False
     return True
+
+
+def mean_row(matrix: np.ndarray) -> np.ndarray:
+    """In float32. No copy of the matrix is made."""
+    return np.asarray(matrix).mean(axis=0, dtype=np.float64).astype(np.float32)
+
+
+def differing_rows(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """The rows that both matrices have, and in which `one` is not `other` rounded to its type."""
+    count = min(len(one), len(other))
+    differs = np.zeros(count, bool)
+    for start in range(0, count, _COMPARED_ROWS):
+        rows = slice(start, min(start + _COMPARED_ROWS, count))
+        differs[rows] = (one[rows] != other[rows].astype(one.dtype)).any(axis=1)
+    return np.flatnonzero(differs)

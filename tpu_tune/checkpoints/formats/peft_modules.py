@@ -15,12 +15,14 @@ from tpu_tune.families.common.stored_tensors import StoredTensor
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.mlp import DOWN
 from tpu_tune.model.weight import Weight
-from tpu_tune.model.weight_table import weights
+from tpu_tune.model.weight_table import EMBEDDINGS, HEAD, weights
 
 ADAPTER_FILE = "adapter_model.safetensors"
 BASE_FOLDER = "base"
 """Where an export puts the base model, if transformers could load it from nowhere else."""
 PREFIX = "base_model.model."
+TRAINABLE_TOKENS = "token_adapter.trainable_tokens_delta"
+"""The tensor of a table's trainable rows. Despite its name, it holds their values and not their change."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,11 @@ def modules(family: HfFamily, model_config: ModelConfig) -> list[PeftModule]:
                 name = f"model.layers.{{}}.{family.experts_module}.{parameter}"
             kernels.setdefault((name.replace(*family.loaded_as, 1), weight.layers), []).append(weight)
     return [PeftModule(name, tuple(parts)) for (name, _), parts in kernels.items()]
+
+
+def table_modules(family: HfFamily) -> dict[str, str]:
+    """What transformers calls the embeddings and the head once they are loaded, by their paths."""
+    return {EMBEDDINGS: family.modules[EMBEDDINGS].replace(*family.loaded_as, 1), HEAD: "lm_head"}
 
 
 def tensor_names(module: PeftModule, adapted: list[PeftModule], layer: int) -> tuple[str, str]:

@@ -115,6 +115,10 @@ class Checkpoint:
                     self._verify(facts, name, total % 2**32)
                 yield from chunk if weight.stacked else [chunk]
 
+    def holds(self, path: str) -> bool:
+        """Whether it has the weight at `path`."""
+        return f"weights.{path}" in self._names
+
     def copy_to(self, run: Place) -> None:
         target = Checkpoint(run, self.step).folder
         self.folder.copy_to(target, last=[_COMMITTED])

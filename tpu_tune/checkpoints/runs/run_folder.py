@@ -40,6 +40,10 @@ class RunRecord(Prompting):
     """A digest of each of the source's small files, of which the run keeps a copy."""
     is_untied: bool = False
     """Whether the source's files hold a head that its config ties. They may not be at hand to look."""
+    token_tables: dict[str, Any] | None = None
+    """The size, the tying and the trained rows of the embeddings and the head, where not the source's."""
+    start_tokens: dict[str, Any] | None = None
+    """For the adapters in `start/`: their own `token_tables`, `modules_to_save` and `added_tokens`."""
     start_sha256: str | None = None
     """A digest of the checkpoint or adapter on that source from which the run started, if any."""
     base_step: int | None

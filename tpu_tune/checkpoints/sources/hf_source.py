@@ -32,13 +32,13 @@ class HfSource(Source):
         """`is_untied` says that the files are known to hold such a head, even if they are not downloaded."""
         super().__init__(location, config, config_location)
         self._family, self.model_config, self.dropouts = families.recognize(config, self.name)
-        untied = dataclasses.replace(self.model_config, tied_head=False)
+        with_head = dataclasses.replace(self.model_config, tied_head=False)
         self._embeddings, self._head = (
-            f"{self._family.module(weights(untied)[path])}.weight" for path in (EMBEDDINGS, HEAD)
+            f"{self._family.module(weights(with_head)[path])}.weight" for path in (EMBEDDINGS, HEAD)
         )
         if self.model_config.tied_head and (is_untied or self._has_own_head(self._downloaded_tensors())):
-            self.model_config = untied
-            self.config = _untied(config)
+            self.model_config = with_head
+            self.config = untied(config)
             self.is_untied = True
         self.storage = self._family.storage(self.model_config)
 
@@ -111,7 +111,7 @@ class HfSource(Source):
         return name.endswith("rotary_emb.inv_freq") or name.startswith(self._family.carried)
 
 
-def _untied(config: dict[str, Any]) -> dict[str, Any]:
+def untied(config: dict[str, Any]) -> dict[str, Any]:
     """`config` with its head untied, or tools that go by the config alone would leave the head out."""
-    towers = {"text_config": _untied(config["text_config"])} if config.get("text_config") else {}
+    towers = {"text_config": untied(config["text_config"])} if config.get("text_config") else {}
     return config | towers | {"tie_word_embeddings": False}

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import math
 import re
+from typing import Any
 
 import numpy as np
 
@@ -11,12 +12,15 @@ from tpu_tune.checkpoints.formats import peft_modules, safetensors_files
 from tpu_tune.checkpoints.formats.mapped_tensors import MappedTensor
 from tpu_tune.checkpoints.formats.peft_modules import ADAPTER_FILE, BASE_FOLDER, PeftModule
 from tpu_tune.checkpoints.sources.location import ADAPTER_CONFIG, Location
+from tpu_tune.checkpoints.sources.peft_tables import PeftTables
 from tpu_tune.checkpoints.sources.source import Source
 from tpu_tune.console.display import say
 from tpu_tune.data.chat import templates
+from tpu_tune.data.tokenization import added_tokens
 from tpu_tune.errors import UserError
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.model import dora
+from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.lora import Lora, initial_adapter
 from tpu_tune.model.weight import Role, Weight
 from tpu_tune.model.weight_table import lora_targets, weights
@@ -27,7 +31,7 @@ from tpu_tune.storage.folders import key_of
 # that are refused if they are on.
 _IGNORED_FIELDS = (
     r"task_type|inference_mode|auto_mapping|(target|exclude)_modules|layers_(to_transform|pattern)"
-    r"|megatron_core|qalora_group_size|eva_config|runtime_config|ensure_weight_tying"
+    r"|megatron_core|qalora_group_size|eva_config|runtime_config"
 )
 
 
@@ -58,6 +62,7 @@ class PeftAdapter:
             self.base = str(location.folder / BASE_FOLDER)
         if not self.base or not isinstance(self.base, str):
             config.refuse("base_model_name_or_path", "it must name the model that the adapter was made for")
+        self._tables = PeftTables(config)
         config.refuse_unread()
         self._arrays: dict[str, np.ndarray] = {}
 
@@ -103,6 +108,21 @@ class PeftAdapter:
             say(f"The adapter's ranks or layers are uneven. All get rank {rank}, with the same logits.")
         return lora
 
+    def attach_tables(self, source: Source, model_config: ModelConfig) -> ModelConfig:
+        """After `attach`: reads what the adapter changes in the embeddings and the head."""
+        model_config, arrays = self._tables.read(source, model_config)
+        self._arrays |= {path: array[None] for path, array in arrays.items()}
+        return model_config
+
+    def added_tokens(self, source: Source, vocab: int) -> list[dict[str, Any]] | None:
+        """The tokens that the tokenizer beside the adapter has, and that of `source` lacks."""
+        own = added_tokens.read(self._location.files(added_tokens.FILES))
+        if not (own and source.has_tokenizer):
+            return None
+        known = {(token["id"], token["content"]) for token in added_tokens.read(source.hf_tokenizer_files)}
+        new = [token for token in own if (token["id"], token["content"]) not in known]
+        return [token for token in new if token["id"] < vocab] or None
+
     def read(self, weight: Weight) -> np.ndarray:
         if weight.role is Role.LORA_MAGNITUDE:
             return self._read_magnitudes(weight)
@@ -132,6 +152,7 @@ class PeftAdapter:
                 del tensors[name]
                 tensors.pop(name.replace(".lora_B.", ".lora_A."), None)
                 tensors.pop(name.replace(".lora_B.weight", ".lora_magnitude_vector"), None)
+        self._tables.take_tensors(tensors, family)
         every = peft_modules.modules(family, source.model_config)
         parameters = tuple(map(str, self._config.get("target_parameters") or ()))
         adapted = [module for module in every if not module.per_expert or module.name.endswith(parameters)]

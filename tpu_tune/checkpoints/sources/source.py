@@ -80,14 +80,16 @@ class Source(abc.ABC):
     def has_tokenizer(self) -> bool:
         return any(file.name in VOCABULARIES for file in self.hf_tokenizer_files)
 
-    def tokenizer(self, prompting: Prompting) -> Tokenizer:
+    def tokenizer(self, prompting: Prompting, vocab: int | None = None) -> Tokenizer:
+        """`vocab` is for a model whose tables have been resized."""
         if not self.has_tokenizer:
             raise self.config_location.missing(
                 f"{self.config_location.name} has no tokenizer.json. Add its tokenizer, or give input_ids."
             )
         if prompting.chat is None:
             prompting = dataclasses.replace(prompting, chat=self.chat)
-        return Tokenizer(self.hf_tokenizer_files[0].parent, self.end_ids, self.model_config.vocab, prompting)
+        vocab = vocab or self.model_config.vocab
+        return Tokenizer(self.hf_tokenizer_files[0].parent, self.end_ids, vocab, prompting)
 
     @property
     def generation_config(self) -> dict[str, Any]:

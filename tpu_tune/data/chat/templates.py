@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tpu_tune.errors import UserError
 from tpu_tune.storage.files import read_text, user_path
@@ -35,6 +36,8 @@ class Prompting:
     """The date that the template prints in place of today's."""
     answer_opening: str | None = None
     """What the template put before every trained answer, such as empty reasoning. Prompts end with it."""
+    added_tokens: list[dict[str, Any]] | None = None
+    """What the model's tokenizer has gained, each in the form of tokenizer.json's `added_tokens`."""
 
 
 def file_of(name: str) -> str:

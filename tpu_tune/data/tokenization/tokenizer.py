@@ -20,6 +20,7 @@ from tpu_tune.data.chat.template_style import ESCAPE
 from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.data.formats.prompt_template import templated_prompt
 from tpu_tune.data.readers.rows import listed
+from tpu_tune.data.tokenization import added_tokens
 from tpu_tune.errors import UserError
 
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -52,6 +53,8 @@ class Tokenizer:
         digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
         versions = [importlib.metadata.version(name) for name in ("tokenizers", "transformers")]
         key = [digests, versions, self._model_ends, self._vocab]
+        if self.prompting.added_tokens:
+            key.append(self.prompting.added_tokens)
         if not for_chats:
             return key
         prompting = self.prompting
@@ -75,6 +78,7 @@ class Tokenizer:
                     f"The tokenizer in {self._folder} has no end token. Set eos_token in its config."
                 )
             inner.eos_token = inner.convert_ids_to_tokens(self._model_ends[0])
+        added_tokens.add_to(inner.backend_tokenizer, self.prompting.added_tokens or [])
         return inner
 
     @functools.cached_property
@@ -133,10 +137,13 @@ class Tokenizer:
         lacks_start = template is not own and template in map(templates.shipped, ("plain", "bare", "chatml"))
         if lacks_start and self.adds_start:
             template = "{{ bos_token }}" + template
+        added = {token.content: token.special for token in self.backend.get_added_tokens_decoder().values()}
+        # A reserved token that a run has taken into use is no longer special, so messages may spell it.
+        added |= {token["content"]: token["special"] for token in self.prompting.added_tokens or []}
         renderer = ChatRenderer(
             templates.with_system_and_date(template, self.prompting),
             self._inner.special_tokens_map,
-            {token.content: token.special for token in self.backend.get_added_tokens_decoder().values()},
+            added,
             [token for i in (self.end, *self._model_ends) if (token := self.backend.id_to_token(i))],
         )
         system = Chat([{"role": "system", "content": self.prompting.system}])
@@ -164,6 +171,11 @@ class Tokenizer:
                     templates.with_system_and_date(own, prompting), prompting.answer_opening
                 )
         return named | {"default": self.template}
+
+    @property
+    def own_templates(self) -> list[str]:
+        """The chat templates in the model's files."""
+        return list(self._own_named.values())
 
     @property
     def has_own_template(self) -> bool:

@@ -53,7 +53,7 @@ def _pipeline_seconds(w: Workload) -> float:
 def _head_seconds(w: Workload) -> float:
     if w.vocab_shards > w.mesh["model"]:
         return 2 * _ring(w, w.loss_tokens * w.model.hidden, (*WEIGHT_AXES, "model"))
-    table = _ring(w, w.local_vocab * w.model.hidden, WEIGHT_AXES) * (3 if w.is_full_tuning else 1)
+    table = _ring(w, w.local_vocab * w.model.hidden, WEIGHT_AXES) * (3 if w.trains_head else 1)
     return table + 2 * _ring(w, w.loss_tokens * w.model.hidden, ("model",))
 
 

@@ -28,6 +28,7 @@ def memory(w: Workload) -> Memory:
         4 if w.is_full_tuning else w.itemsize
     )
     weights += 4 * (parameters.adapters + parameters.multi_token)
+    weights += (4 - w.itemsize) * parameters.saved_tables
     gradients = 4 if w.microbatches == 1 else 8  # Gradient accumulation holds a sum as well.
     optimizer = w.trained * (w.optimizer.state_itemsize + gradients)
 
@@ -57,9 +58,10 @@ def _residual_bytes(w: Workload, tokens: int) -> float:
 def _loss_bytes(w: Workload) -> float:
     logits = w.loss_chunk * w.local_vocab * (4 + w.itemsize)
     head = w.local_vocab * w.model.hidden
-    # The head is copied to be split by vocabulary alone, and full tuning sums its gradient in float32.
-    copy = head * w.itemsize if w.weight_shards * w.mesh["stage"] > 1 else 0
-    gradient = head * 4 if w.is_full_tuning else 0
+    # The head is copied to be split by vocabulary alone, or to take trained rows. Its gradient is float32.
+    is_copied = w.weight_shards * w.mesh["stage"] > 1 or w.model.trainable_tokens
+    copy = head * w.itemsize if is_copied else 0
+    gradient = head * 4 if w.trains_head else 0
     return logits + copy + gradient + 3 * _residual_bytes(w, w.own_tokens)
 
 

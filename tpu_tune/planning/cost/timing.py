@@ -41,7 +41,7 @@ def matmul_seconds(w: Workload) -> float:
     """The step's matmuls at the chip's peak rate, apart from those in kernels."""
     head = costs.matmul_seconds(w.tpu.chip, w.loss_tokens, w.model.hidden, w.local_vocab, w.itemsize)
     layers = w.layer_runs * _layer_matmul_seconds(w) / w.matmul_gain
-    return w.microbatches * (layers + w.head_runs * head * _products(w))
+    return w.microbatches * (layers + w.head_runs * head * _products(w.trains_head))
 
 
 def move_cost(w: Workload) -> float:
@@ -57,9 +57,9 @@ def move_cost(w: Workload) -> float:
     return seconds / (w.microbatches * w.layer_runs * work)
 
 
-def _products(w: Workload) -> int:
+def _products(is_trained: bool) -> int:
     """For each matmul: its result, its input's gradient, and its kernel's if that is trained."""
-    return 3 if w.is_full_tuning else 2
+    return 3 if is_trained else 2
 
 
 def _layer_matmul_seconds(w: Workload) -> float:
@@ -68,7 +68,7 @@ def _layer_matmul_seconds(w: Workload) -> float:
             return 0
         once = costs.matmul_seconds(w.tpu.chip, matmul.rows, matmul.inputs, matmul.outputs, w.itemsize)
         reruns = 1 if matmul.is_recomputed else 0
-        return once * matmul.kernel_uses * (_products(w) + reruns)
+        return once * matmul.kernel_uses * (_products(w.is_full_tuning) + reruns)
 
     return w.per_layer_matmuls(seconds)
 

@@ -13,7 +13,7 @@ from tpu_tune.model.layers.attention import Attention
 from tpu_tune.model.layers.cost import DeviceShare, Matmul, SublayerCost
 from tpu_tune.model.layers.decoder_layer import LayerConfig
 from tpu_tune.model.pipeline import Pipeline
-from tpu_tune.model.weight_table import trained_paths, weights
+from tpu_tune.model.weight_table import TABLES, TOKEN_ROWS, head_path, saved_tables, trained_paths, weights
 from tpu_tune.ops import tuning
 from tpu_tune.planning.cost.optimizer import OptimizerCost
 from tpu_tune.sharding.hardware import Slice
@@ -22,6 +22,7 @@ from tpu_tune.sharding.mesh import GATHERED_AXES, axis_names, axis_size, row_sha
 
 LayerCost = tuple[SublayerCost, ...]
 
+_TOKEN_WEIGHTS = {*TABLES.values(), *TOKEN_ROWS.values()}
 _layer_cost = lru_cache(4096)(LayerConfig.costs)  # Many of a plan's candidates give a device the same share.
 
 
@@ -32,6 +33,8 @@ class ParameterCounts:
     layers: float = 0.0
     tables: float = 0.0
     """The embeddings and the head."""
+    saved_tables: float = 0.0
+    """The part of those that is trained beside adapters."""
     adapters: float = 0.0
     multi_token: float = 0.0
     trained_experts: float = 0.0
@@ -56,6 +59,8 @@ class ParameterCounts:
                 counts.layers += count
             else:
                 counts.tables += count
+            if model_config.lora and weight.path in _TOKEN_WEIGHTS & trained:
+                counts.saved_tables += count
             if weight.per_expert and weight.path in trained:
                 counts.trained_experts += count
             used_axes = [axis for axes in placement.axes for axis in axis_names(axes)]
@@ -178,9 +183,14 @@ class Workload:
         return not self.model.lora
 
     @cached_property
+    def trains_head(self) -> bool:
+        """Whether the whole head has a gradient."""
+        return self.is_full_tuning or head_path(self.model) in saved_tables(self.model)
+
+    @cached_property
     def trained(self) -> float:
         """Parameters on one device."""
-        tables = self.parameters.tables if self.is_full_tuning else 0
+        tables = self.parameters.tables if self.is_full_tuning else self.parameters.saved_tables
         return self.trained_in_layers + tables + self.parameters.multi_token
 
     @cached_property

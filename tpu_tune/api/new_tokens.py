@@ -1,0 +1,172 @@
+"""Gives a run's model its new tokens: those of `--add-tokens`, and the chat markers that it never learnt."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from tpu_tune.checkpoints.stored_model import StoredModel
+from tpu_tune.checkpoints.token_tables import NewTokens
+from tpu_tune.checkpoints.untrained_rows import untrained_markers
+from tpu_tune.config.commands import InspectSettings
+from tpu_tune.config.settings import JobSettings
+from tpu_tune.console.display import printable, say, warn
+from tpu_tune.data.batching.corpus import Corpus
+from tpu_tune.data.readers.rows import listed
+from tpu_tune.data.tokenization import added_tokens, markers
+from tpu_tune.data.tokenization.markers import Markers
+from tpu_tune.data.tokenization.tokenizer import Tokenizer
+from tpu_tune.errors import UserError
+from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.weight_table import EMBEDDINGS, head_path, saved_tables
+
+_SCANNED_TOKENS = 2**24
+"""At a time, of the data."""
+
+
+def with_new_tokens(start: StoredModel, settings: JobSettings | InspectSettings) -> StoredModel:
+    """The model that a new run trains: `start` with the chat settings and the tokens. It reads no weight."""
+    stored = start.with_chat_settings(settings)
+    asked, unknown = list(settings.add_tokens or ()), []
+    if asked and not stored.source.has_tokenizer:
+        raise UserError(f"--add-tokens needs a tokenizer, and {stored.source.name} has none. Add it.")
+    if settings.chat_template and settings.train_markers is not False and stored.source.has_tokenizer:
+        unknown = markers.unknown_to(stored.tokenizer(), start.prompting.chat_template)
+    if not (asked or unknown):
+        return stored
+
+    tokenizer, vocab = stored.tokenizer(), stored.model_config.vocab
+    if reserved := {tokenizer.start_token, tokenizer.end_token} & set(asked):
+        raise UserError(f"--add-tokens has {min(map(str, reserved))}, which starts or ends texts. Drop it.")
+    ids = added_tokens.numbered(tokenizer.backend, dict.fromkeys([*asked, *unknown]))
+    new = [token for token, n in ids.items() if n >= vocab or tokenizer.backend.token_to_id(token) is None]
+    entries = {entry["content"]: entry for entry in stored.prompting.added_tokens or []}
+    matched = {token.content for token in tokenizer.backend.get_added_tokens_decoder().values()}
+    for token, token_id in ids.items():
+        if token not in entries and (token in asked or token not in matched):
+            entries[token] = added_tokens.entry(token, token_id, is_special=token in unknown)
+
+    # Rows that the table gains between the new ones belong to tokens that the model never had.
+    pieces: dict[int, Sequence[int]] = dict.fromkeys(range(vocab, max(ids.values())), ())
+    pieces |= {ids[token]: _pieces(tokenizer, token, vocab) for token in new}
+    prompting = dataclasses.replace(stored.prompting, added_tokens=list(entries.values()) or None)
+    stored = _with_rows(dataclasses.replace(stored, prompting=prompting), ids.values(), pieces)
+    _require_decodable(stored, {token: ids[token] for token in asked})
+    _announce(asked, unknown, new, vocab, stored.model_config.vocab)
+    return stored
+
+
+def with_tokens_of(tuned: StoredModel, start: StoredModel) -> StoredModel:
+    """`start`, with the rows that a run on it began with for the tokens that it added to make `tuned`."""
+    tokenizer, vocab = start.tokenizer, start.model_config.vocab
+    pieces: dict[int, Sequence[int]] = dict.fromkeys(range(vocab, tuned.model_config.vocab), ())
+    for token in tuned.prompting.added_tokens or []:
+        if token["id"] >= vocab or tokenizer().backend.token_to_id(token["content"]) is None:
+            pieces[token["id"]] = _pieces(tokenizer(), token["content"], vocab)
+    return _with_rows(start, (), pieces) if pieces else start
+
+
+def doubtful_markers(stored: StoredModel, trained: ModelConfig, corpus: Corpus) -> Markers | None:
+    """Those whose pretrained rows a run with the config `trained` would rely on. It reads no weight."""
+    trains_all_rows = not trained.lora or {EMBEDDINGS, head_path(trained)} <= set(saved_tables(trained))
+    if trains_all_rows or not corpus.is_chat:
+        return None
+    found, before = markers.in_vocabulary(stored.tokenizer()), stored.token_tables.new_tokens
+    settled = {*before.pieces, *before.stored_config.trainable_tokens}
+    ids = {token: n for token, n in found.ids.items() if n not in settled}
+    return found._replace(ids=ids) if ids else None
+
+
+def with_untrained_markers(
+    stored: StoredModel, doubtful: Markers, corpus: Corpus, train: bool
+) -> StoredModel:
+    """`stored`, training those in `corpus` whose rows look untrained. It fetches the weights."""
+    config, before = stored.model_config, stored.token_tables.new_tokens
+    ids = _used_in(corpus, untrained_markers(stored, doubtful))
+    untrained = {token: n for token, n in doubtful.ids.items() if n in ids}
+    if not untrained:
+        return stored
+    if not train:
+        warn(f"the model never learnt {_shown(untrained)}, and --no-train-markers leaves those rows frozen.")
+        return stored
+    if newly_trained := [token for token, n in untrained.items() if n not in config.trainable_tokens]:
+        say(
+            f"The model never learnt the chat template's {_shown(newly_trained)}. Those rows are trained too."
+        )
+    if stored.adapters:  # They have been fitted to these rows.
+        return _with_rows(stored, ids, {})
+    pieces = {
+        n: _pieces(stored.tokenizer(), token, before.stored_config.vocab) for token, n in untrained.items()
+    }
+    return _with_rows(stored, ids, pieces)
+
+
+def require_no_new_markers(resumed: StoredModel, settings: JobSettings) -> None:
+    """A resumed run cannot gain rows, so it refuses another template whose markers would need them."""
+    stored = resumed.with_chat_settings(settings)
+    config, earlier = stored.model_config, resumed.prompting.chat_template
+    is_same = stored.prompting.chat_template == earlier
+    if is_same or not (config.lora and settings.allow_data_change) or settings.train_markers is False:
+        return
+    ids = markers.in_vocabulary(stored.tokenizer()).ids
+    unknown = markers.unknown_to(stored.tokenizer(), earlier)
+    if frozen := [token for token in unknown if token in ids and ids[token] not in config.trainable_tokens]:
+        raise UserError(
+            f"This --chat-template has {_shown(frozen)}, whose rows the run does not train. Start a new run "
+            "with --model set to this one."
+        )
+
+
+def _with_rows(stored: StoredModel, ids: Iterable[int], pieces: Mapping[int, Sequence[int]]) -> StoredModel:
+    """Makes the rows of `ids` trainable, and those of `pieces`, which start anew."""
+    config, before = stored.model_config, stored.token_tables.new_tokens
+    trainable = sorted({*config.trainable_tokens, *ids, *pieces})
+    config = config.with_vocab(max(config.vocab, trainable[-1] + 1))
+    return dataclasses.replace(
+        stored,
+        model_config=dataclasses.replace(config, trainable_tokens=tuple(trainable)),
+        new_tokens=NewTokens(before.stored_config, {**before.pieces, **pieces}),
+    )
+
+
+def _pieces(tokenizer: Tokenizer, token: str, vocab: int) -> tuple[int, ...]:
+    """The ids below `vocab` that spell `token`. One that the tokenizer knows is cut, so as not to match."""
+    parts = [token] if tokenizer.backend.token_to_id(token) is None else [token[:1], token[1:]]
+    prefix, count = tokenizer.continuation
+    encodings = tokenizer.backend.encode_batch([prefix + part for part in parts], add_special_tokens=False)
+    return tuple(piece for encoding in encodings for piece in encoding.ids[count:] if piece < vocab)
+
+
+def _require_decodable(stored: StoredModel, ids: Mapping[str, int]) -> None:
+    """A byte-level tokenizer takes some letters in an added token, such as é, for single bytes."""
+    for token, token_id in ids.items():
+        decoded = stored.tokenizer().backend.decode([token_id], skip_special_tokens=False)
+        if decoded.strip() != token.replace("▁", " ").strip():
+            raise UserError(
+                f"This model's tokenizer cannot hold {token!r} as one token: it would be generated as "
+                f"{decoded!r}. Leave it out of --add-tokens."
+            )
+
+
+def _used_in(corpus: Corpus, ids: Sequence[int]) -> set[int]:
+    used: set[int] = set()
+    for store in (source.store for source in corpus.sources if ids):
+        for start in range(0, len(store.ids), _SCANNED_TOKENS):
+            with store.releasing_pages():
+                part = store.ids[start : start + _SCANNED_TOKENS]
+                used |= {token for token in set(ids) - used if np.any(part == token)}
+    return used
+
+
+def _announce(asked: list[str], unknown: list[str], new: list[str], old_vocab: int, vocab: int) -> None:
+    if unknown:
+        say(f"The model does not know the chat template's {_shown(unknown)}. Those rows are trained too.")
+    if known := [token for token in asked if token not in new]:
+        say(f"The vocabulary has {_shown(known)} already. Those rows are trained from where they are.")
+    if new:
+        room = f"grows from {old_vocab:,} to {vocab:,}" if vocab > old_vocab else "has spare rows for them"
+        say(f"Adding {len(new):,} token(s): {_shown(new)}. The vocabulary {room}.")
+
+
+def _shown(tokens: Iterable[str]) -> str:
+    return printable(listed(list(tokens)))
