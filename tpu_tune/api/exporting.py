@@ -282,6 +282,9 @@ def _facts_in_memory(stored: StoredModel) -> dict[str, Any]:
             "lora_rank": lora.rank,
             "lora_alpha": lora.alpha,
             "lora_targets": lora.targets,
+            "use_rslora": lora.use_rslora or None,
+            "use_dora": lora.use_dora or None,
+            "lora_dropout": lora.dropout or None,
         }
     return facts | {"weights": "those of a model in memory"}
 

@@ -9,6 +9,7 @@ form V, since for each output
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -35,16 +36,30 @@ def with_norms(config: ModelConfig, execution: Execution, params: Params) -> Par
     That takes a pass over the kernels, unless `params` has the norms already. So call this before a loop
     that runs the model many times on the same weights.
     """
-    table, norms = weights(config), {}
-    for path, weight in table.items():
-        if weight.role is Role.LORA_MAGNITUDE and path + NORMS not in params:
-            norms[path + NORMS] = stack_norms(config, execution, params, table[weight.kernel_path])
-    return {**params, **norms}
+    missing = [path for path in magnitude_paths(config) if path + NORMS not in params]
+    return {**params, **{path + NORMS: _norms(config, execution, params, path) for path in missing}}
 
 
-def stack_norms(config: ModelConfig, execution: Execution, params: Params, kernel: Weight) -> jax.Array:
+def unit_magnitudes(
+    config: ModelConfig, execution: Execution, params: Params, targets: Mapping[str, jax.ShapeDtypeStruct]
+) -> dict[str, jax.Array]:
+    """The magnitudes `targets`, at the values that leave each V as it is."""
+
+    def norms(params: Params) -> dict[str, jax.Array]:
+        return {path: _norms(config, execution, params, path) for path in targets}
+
+    return jax.jit(norms, out_shardings={path: like.sharding for path, like in targets.items()})(params)
+
+
+def magnitude_paths(config: ModelConfig) -> list[str]:
+    return [path for path, weight in weights(config).items() if weight.role is Role.LORA_MAGNITUDE]
+
+
+def _norms(config: ModelConfig, execution: Execution, params: Params, magnitude_path: str) -> jax.Array:
     """‖V‖ (layers, outputs...) in float32. A layer at a time, so that no stack is dequantized whole."""
     assert config.lora
+    table = weights(config)
+    kernel = table[table[magnitude_path].kernel_path]
     a, b = kernel.adapters(config.lora.rank)
     stacks = params[kernel.path], params.get(kernel.path + SCALES), params[a.path], params[b.path]
     stages = execution.pipeline.stages if execution.pipeline else 1  # Each works on its own layers.

@@ -8,6 +8,9 @@ import numpy as np
 
 from tpu_tune.model.weight import Role, Weight
 
+RSLORA_ALPHA = 16.0
+"""The default under rsLoRA, whose point is that one alpha suits every rank."""
+
 NORMS = "_norms"
 """Added to the path of a DoRA magnitude, for the norms that it is divided by. See `dora.with_norms`."""
 

@@ -17,8 +17,8 @@ LAYER_NUMBER = "layer_number"
 """In a layer's params, while dropout is on."""
 
 
-def step_key(seed: int, step: jax.Array) -> jax.Array:
-    return jax.random.fold_in(jax.random.key(np.uint32(seed), impl="threefry2x32"), step)
+def step_key(seed: int | jax.Array, step: jax.Array) -> jax.Array:
+    return jax.random.fold_in(jax.random.key(jnp.uint32(seed), impl="threefry2x32"), step)
 
 
 def token_seeds(key: jax.Array, tokens: jax.Array) -> jax.Array:

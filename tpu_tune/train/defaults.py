@@ -11,7 +11,7 @@ from tpu_tune.console.display import warn
 from tpu_tune.data.batching.sizing import USUAL_ROWS, USUAL_SEQ_LEN
 from tpu_tune.errors import UserError
 from tpu_tune.model.config import ModelConfig
-from tpu_tune.model.lora import Lora
+from tpu_tune.model.lora import RSLORA_ALPHA, Lora
 from tpu_tune.model.weight_table import modules_to_save
 from tpu_tune.sharding.mesh import row_shards
 from tpu_tune.sharding.rules import Rules
@@ -21,9 +21,6 @@ WithMethod = TypeVar("WithMethod", bound=MethodSettings)
 
 KEPT_CHECKPOINTS = 3
 LEARNING_RATES = {"lora": 2e-4, "full": 2e-5}
-
-_RSLORA_ALPHA = 16.0
-"""The same for every rank, which is the point of rsLoRA."""
 
 _MOST_STEPS = 10**8
 _MOST_TOKENS_A_STEP = 2**27
@@ -118,7 +115,7 @@ def _with_lora(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
     rank = settings.lora_rank or 16
     usual: dict[str, Any] = {
         "lora_rank": rank,
-        "lora_alpha": _RSLORA_ALPHA if settings.use_rslora else 2.0 * rank,
+        "lora_alpha": RSLORA_ALPHA if settings.use_rslora else 2.0 * rank,
         "lora_targets": targets_under(bool(settings.use_dora), ["all"], model_config),
     }
     return dataclasses.replace(settings, **(usual | given))
@@ -128,8 +125,8 @@ def without_held(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
     """Leaves open the settings of LoRA that only repeat what the model's adapters have, in any spelling."""
     given = _given_for_lora(settings, model_config)
     held = _settings_of(model_config.lora) if model_config.lora else {}
-    changed = {name: None if value == held.get(name, False) else value for name, value in given.items()}
-    return dataclasses.replace(settings, **changed)
+    repeated = [name for name, value in given.items() if value == held.get(name, False)]
+    return dataclasses.replace(settings, **(given | dict.fromkeys(repeated)))
 
 
 def _given_for_lora(settings: MethodSettings, model_config: ModelConfig) -> dict[str, Any]:

@@ -25,24 +25,19 @@ from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.compat import private_apis
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import MethodSettings
-from tpu_tune.console.display import warn
+from tpu_tune.console.display import say, warn
 from tpu_tune.errors import UserError
-from tpu_tune.model import forward
+from tpu_tune.model import dora, forward, lora_dropout
 from tpu_tune.model.execution import Execution
 from tpu_tune.model.layers.moe import ROUTER_BIAS
-from tpu_tune.model.lora import Lora
+from tpu_tune.model.lora import RSLORA_ALPHA, Lora
 from tpu_tune.model.variables import lay_out
 from tpu_tune.model.weight import Params
-from tpu_tune.model.weight_table import (
-    FINAL_NORM,
-    lora_targets,
-    parameter_count,
-    quantized_paths,
-    trained_paths,
-)
+from tpu_tune.model.weight_table import FINAL_NORM, parameter_count, quantized_paths, trained_paths
 from tpu_tune.moe.routing import RouterStats, nudged_bias
 from tpu_tune.ops.sequence_layout import SequenceLayout
 from tpu_tune.sharding.layout import Layout
+from tpu_tune.train.lora_variants import adapter_notes, require_place_for_dropout, targets_under
 
 _KERAS_HUB_TARGETS = {
     "query_dense": "query",
@@ -74,6 +69,8 @@ class Backbone(Refusals, keras.Model):
         self.execution, self.layout = execution, layout
         self.saves_least = False
         """Set once a step has not fitted in memory, so that the next recomputes everything."""
+        self.seed_generator: keras.random.SeedGenerator | None = None
+        """With LoRA dropout. Its state is a seed and a count of training calls."""
         object.__setattr__(self, "by_path", {})  # Keras finds the variables through the layers.
         self.by_path: dict[str, ShardedVariable | Int4Kernel]
         self.token_embedding = TokenEmbedding(self, "token_embedding")
@@ -129,12 +126,14 @@ class Backbone(Refusals, keras.Model):
 
     def call(self, inputs: Any, training: bool = False) -> jax.Array:
         tokens, layout = tokens_and_layout(inputs, self.model_config)
-        execution = self.execution
+        execution, seeds = self.execution, None
+        if training and self.seed_generator:
+            seeds = lora_dropout.token_seeds(lora_dropout.step_key(*self.seed_generator.next()), tokens)
         if training:
             self._check_trainable()
             execution = self.training_execution(*tokens.shape)
         unscaled = dataclasses.replace(self.model_config, logit_scale=1.0)  # That scale is the head's.
-        hidden, balance = _hidden_states(unscaled, execution, self.params(), tokens, layout)
+        hidden, balance = _hidden_states(unscaled, execution, self.params(), tokens, layout, seeds)
         if training and balance:
             self._balance_experts(balance, layout)
         return hidden
@@ -147,9 +146,16 @@ class Backbone(Refusals, keras.Model):
         return dataclasses.replace(execution, recompute="full") if self.saves_least else execution
 
     def enable_lora(
-        self, rank: int, target_layer_names: Sequence[str] | None = None, *, lora_alpha: float | None = None
+        self,
+        rank: int,
+        target_layer_names: Sequence[str] | None = None,
+        *,
+        lora_alpha: float | None = None,
+        lora_dropout: float = 0.0,
+        use_rslora: bool = False,
+        use_dora: bool = False,
     ) -> None:
-        """Freezes the weights, and adds adapters. As in KerasHub: on query and value, with a scale of 1."""
+        """Freezes the weights, and adds adapters. As in KerasHub: on query and value, with alpha = rank."""
         if lora := self.model_config.lora:
             raise UserError(
                 f"This model has adapters of rank {lora.rank} already, and fit trains those. For new ones, "
@@ -159,14 +165,24 @@ class Backbone(Refusals, keras.Model):
         names = [names] if isinstance(names, str) else names
         if not (rank and names):
             raise UserError("enable_lora needs a rank of 1 or more, and at least one target.")
-        checked = parse(MethodSettings, {"lora_rank": rank, "lora_alpha": lora_alpha})
+        variants = {"lora_dropout": lora_dropout, "use_rslora": use_rslora, "use_dora": use_dora}
+        checked = parse(MethodSettings, {"lora_rank": rank, "lora_alpha": lora_alpha, **variants})
         assert checked.lora_rank
-        targets = lora_targets([_KERAS_HUB_TARGETS.get(name, name) for name in names], self.model_config)
-        adapters = Lora(checked.lora_rank, checked.lora_alpha or float(checked.lora_rank), targets)
+        names = [_KERAS_HUB_TARGETS.get(name, name) for name in names]
+        targets = targets_under(use_dora, names, self.model_config)
+        if checked.lora_dropout:
+            require_place_for_dropout(targets, self.model_config)
+        alpha = checked.lora_alpha or (RSLORA_ALPHA if use_rslora else float(checked.lora_rank))
+        adapters = Lora(checked.lora_rank, alpha, targets, use_rslora, use_dora, checked.lora_dropout or 0.0)
         config = dataclasses.replace(self.model_config, lora=adapters)
         layout = lay_out(config, self.layout.rules, self.layout.mesh, self.execution.dtype, training=False)
         new = {path: like for path, like in layout.arrays.items() if path not in self.by_path}
+        magnitudes = {path: new.pop(path) for path in dora.magnitude_paths(config)}
         initial = load_weights(self.stored, config, new)
+        if magnitudes:  # From the kernels as they are now, which may not be the stored ones.
+            initial |= dora.unit_magnitudes(config, self.execution, self.params() | initial, magnitudes)
+        for note in adapter_notes(config):
+            say(note)
         self.model_config, self.layout = config, layout
         self._adopt(initial)
         self.trainable = True
@@ -210,6 +226,8 @@ class Backbone(Refusals, keras.Model):
 
     def _adopt(self, params: Params) -> None:
         config = self.model_config
+        if config.lora and config.lora.dropout and not self.seed_generator:
+            self.seed_generator = keras.random.SeedGenerator(0)
         for path, array in params.items():
             is_int4 = array.dtype == jnp.int4
             self.by_path[path] = Int4Kernel(path, array) if is_int4 else ShardedVariable(path, array, True)

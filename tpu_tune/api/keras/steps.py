@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from tpu_tune.api.keras.variables import Int4Kernel
+from tpu_tune.api.keras.variables import Int4Kernel, ShardedVariable
 from tpu_tune.compat import private_apis
 from tpu_tune.console.display import say, warn
 from tpu_tune.errors import UserError
@@ -47,7 +47,10 @@ class ShardedStep:
         self.signature = signature(model)
         self._model, self._step, self._groups = model, step, groups
         self._mesh = model.backbone.execution.mesh
-        self._is_frozen = [variable.path != ROUTER_BIAS for variable in model.non_trainable_variables]
+        self._is_frozen = [  # The routers' bias and the state of dropout change without a gradient.
+            isinstance(variable, ShardedVariable) and variable.path != ROUTER_BIAS
+            for variable in model.non_trainable_variables
+        ]
         self._int4 = [v for v in model.backbone.by_path.values() if isinstance(v, Int4Kernel)]
         self._jitted: Any = None
 

@@ -42,7 +42,9 @@ def _table(backbone: Any) -> Table:
         f"{backbone.execution.target} as the mesh {mesh_text(mesh)}. Computes in {backbone.execution.dtype}.",
     ]
     if lora := config.lora:
-        notes.append(f"LoRA: rank {lora.rank}, alpha {lora.alpha:g}, on {', '.join(lora.targets)}.")
+        alpha = f"{lora.alpha:g}" + (" (rsLoRA)" if lora.use_rslora else "")
+        dropout = f", dropout {lora.dropout:g}" if lora.dropout else ""
+        notes.append(f"{lora.name}: rank {lora.rank}, alpha {alpha}{dropout}, on {', '.join(lora.targets)}.")
     title = (
         f"{backbone.stored.source.name}: {len(config.layers)} decoder blocks, hidden size {config.hidden:,}, "
         f"vocabulary {config.vocab:,}"

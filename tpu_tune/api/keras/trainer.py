@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import keras
+import numpy as np
 
 from tpu_tune.api.keras import batches, completions, losses, steps
 from tpu_tune.api.keras.backbone import Backbone
@@ -111,7 +112,8 @@ class LanguageModelTrainer(keras.Model):
     ) -> keras.callbacks.History:
         """Keras's `fit`. `x` may also be any `data` of `tpu_tune.finetune`, which is then packed.
 
-        For such data it takes the settings of columns, chats and packing too, and a `seed` for the order.
+        For such data it takes the settings of columns, chats and packing too. `seed` is for their order, and
+        for LoRA dropout.
         """
         self._prepare_training()
         x, is_text = self._classified(x, y, settings, class_weight=class_weight, sample_weight=sample_weight)
@@ -125,6 +127,8 @@ class LanguageModelTrainer(keras.Model):
             corpus, held_out = corpus.split(batches.held_out_share(validation_split), seed)
             validation_split = 0.0
 
+        if self.backbone.seed_generator:
+            callbacks = _with_callback(callbacks, _seeding_dropout(self, seed))
         mesh = self.backbone.execution.mesh
         if corpus:
             packed = batches.training_batches(self.backbone, corpus, held_out, given, epochs, seed)
@@ -351,7 +355,21 @@ def _labelled(data: Any) -> tuple[LabelledBatch, Any, Any]:
 def _following_epochs(data: batches.PackedBatches, callbacks: Any) -> Any:
     """`callbacks`, and one that tells `data` each epoch's number, so that a restored run goes on in order."""
     follower = keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: setattr(data, "epoch", epoch))
+    return _with_callback(callbacks, follower)
+
+
+def _seeding_dropout(model: LanguageModelTrainer, seed: int) -> keras.callbacks.Callback:
+    """Keras saves no generator's state. So masks follow the optimizer's steps, once those are restored."""
+
+    def set_state(_: Any) -> None:
+        assert model.backbone.seed_generator
+        model.backbone.seed_generator.state.assign(np.array([seed, model.optimizer.iterations], np.uint32))
+
+    return keras.callbacks.LambdaCallback(on_train_begin=set_state)
+
+
+def _with_callback(callbacks: Any, last: keras.callbacks.Callback) -> Any:
     if isinstance(callbacks, keras.callbacks.CallbackList):
-        callbacks.append(follower)
+        callbacks.append(last)
         return callbacks
-    return [*keras.tree.flatten(callbacks or []), follower]
+    return [*keras.tree.flatten(callbacks or []), last]
