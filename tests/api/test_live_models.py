@@ -98,6 +98,10 @@ def test_a_model_that_is_held_stays_the_runs(run, tmp_path):
     change(model, "lora_b")
     assert_holds(run.export(tmp_path / "changed"), model)
     assert run.model is model
+    backbone = model.backbone
+    del model
+    free_devices()
+    assert run.model.backbone is backbone
 
 
 def test_an_adapter_on_changed_weights_brings_its_base(run, tmp_path):
@@ -219,12 +223,69 @@ def test_mistakes(run, llama, id_rows, tmp_path):
         (lambda: tpu_tune.export(plain, llama), "holds a model"),
         (lambda: tpu_tune.export(keras.Sequential(), out), "Cannot export a Sequential"),
         (lambda: tpu_tune.load(keras.Sequential()), "cannot be a Sequential"),
+        (lambda: runs.train("m.keras", id_rows, out), "Only tpu_tune.load opens a .keras file"),
         (lambda: tpu_tune.report(plain), "a CausalLM has no such record"),
         (lambda: runs.train(run.model, id_rows, out, lora_rank=2), "adapters have --lora-rank 16"),
     ):
         with pytest.raises(UserError, match=message):
             call()
     assert not (out / "config.yaml").exists()
+
+
+def test_finetune_takes_our_models_lora_and_sequence_length(llama, id_rows, tmp_path, capsys):
+    model = tpu_tune.load(llama, simulate=1)
+    model.backbone.enable_lora(16, ["all"], lora_alpha=32)  # The step that other tests have compiled.
+    model.backbone.token_embedding.trainable = True
+    model.preprocessor.sequence_length = 32
+    run = runs.train(model, id_rows, tmp_path / "run", steps=1, seq_len=None)
+    assert (config_of(run)["seq_len"], config_of(run)["record"]["source"]) == (32, str(llama))
+    assert "does not follow `trainable`, which is set for token_embedding/" in capsys.readouterr().err
+
+    model = tpu_tune.load(llama, simulate=1)
+    model.backbone.enable_lora(4)
+    command = tpu_tune.plan(model=model, tpu="v5e-1", compile=False).command
+    assert "--lora-rank 4 --lora-alpha 4.0 --lora-targets query,value" in command
+    adapter = tpu_tune.export(change(model, "lora_b"), tmp_path / "peft", format="peft")
+    assert base_of(adapter) == str(llama)
+    np.testing.assert_allclose(tpu_tune.load(adapter, simulate=1)(IDS), model(IDS), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_model_from_a_keras_file_needs_no_other_files(llama, tmp_path):
+    model = tpu_tune.load(shutil.copytree(llama, tmp_path / "base"), simulate=1)
+    model.backbone.enable_lora(16, ["all"], lora_alpha=32)
+    change(model, "lora_b").save(tmp_path / "model.keras")
+    shutil.rmtree(tmp_path / "base")
+    again = tpu_tune.load(tmp_path / "model.keras", simulate=1)
+    assert_holds(merged := tpu_tune.export(again, tmp_path / "hf"), model)
+    adapter = tpu_tune.export(again, tmp_path / "peft", format="peft")
+    assert base_of(adapter) == str(adapter / "base")
+    loss, _ = reference.mean_loss(*reference.read_model(merged), ROWS)
+    run = runs.train(again, ROWS, tmp_path / "run", steps=1, packing=False)
+    assert runs.losses(run) == [pytest.approx(loss, rel=1e-4)]
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "settings",
+    [{"use_dora": True}, {"method": "full"}, {"add_tokens": ["<new>"]}, {"modules_to_save": ["lm_head"]}],
+    ids=str,
+)
+def test_other_kinds_of_runs_with_changed_weights(llama, id_rows, tmp_path, settings):
+    run = runs.train(llama, id_rows, tmp_path / "run", steps=1, **settings)
+    if settings.get("method") == "full":
+        run.model.backbone.enable_lora(4)
+    logits = np.asarray(change(run.model, ("lora_b", "embeddings", "tokens", NORM))(IDS))
+    free_devices()
+    merged = run.export(tmp_path / "hf")
+    np.testing.assert_array_equal(run.model(IDS), logits)
+    assert_holds(merged, run.model)
+    adapter = run.export(tmp_path / "peft", format="peft")
+    np.testing.assert_allclose(tpu_tune.load(adapter, simulate=1)(IDS), logits, atol=1e-4)
+    second = runs.train(run, id_rows, tmp_path / "second", steps=1, learning_rate=0)
+    for folder in (second.path, second.path / "start"):
+        np.testing.assert_allclose(tpu_tune.load(folder, simulate=1)(IDS), logits, atol=1e-4)
 
 
 def test_finetune_takes_a_kerashub_models_lora_and_sequence_length(tmp_path, capsys):

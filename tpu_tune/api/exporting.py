@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tpu_tune.api.live import folder_or_live, is_model, is_run
+from tpu_tune.api.live import folder_or_live, is_model, is_run, refuse_keras_file
 from tpu_tune.checkpoints.exporters import hf_export, model_card, peft_export, preset_export
 from tpu_tune.checkpoints.exporters.peft_table_export import export_tables
 from tpu_tune.checkpoints.formats.peft_modules import BASE_FOLDER
@@ -43,6 +43,7 @@ def export(run: Any, output: PathLike, **settings: Any) -> Any:
     given = parse(ExportSettings, {"output": output, **settings})
     destination = Place.of(given.output)
     hosts.join(given, on_tpu=False)
+    refuse_keras_file(run)
     live = None
     if is_run(run) or is_model(run):
         run, live = folder_or_live(run, settings)

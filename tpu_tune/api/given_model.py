@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_tune.api.exporting import write_as_source
-from tpu_tune.api.live import folder_or_live, is_model, is_run
+from tpu_tune.api.live import folder_or_live, is_model, is_run, refuse_keras_file
 from tpu_tune.checkpoints.live_model import LiveModel
 from tpu_tune.checkpoints.live_weights import LiveWeights
 from tpu_tune.checkpoints.opening import detached, open_from_settings, open_model, with_quantize_setting
@@ -19,10 +19,11 @@ from tpu_tune.checkpoints.sources.keras_lora import lora_settings
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.parsing import PathLike, as_flags, values_given
 from tpu_tune.config.settings import ModelSettings, TrainSettings
-from tpu_tune.console.display import say
+from tpu_tune.console.display import say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.lora import Lora
+from tpu_tune.model.weight_table import trained_paths
 from tpu_tune.planning.sizes import model_config_of
 from tpu_tune.sharding import hosts
 
@@ -40,6 +41,7 @@ class GivenModel:
     def __init__(
         self, model: Any, settings: Mapping[str, Any], config_only: bool, files: contextlib.ExitStack
     ) -> None:
+        refuse_keras_file(model)
         self._files = files
         self.name: Any = model
         """For the setting `model`. Where there is a `live` model, it names only where that came from."""
@@ -47,6 +49,7 @@ class GivenModel:
         self.is_keras_hub = in_memory.is_keras_hub_model(model)
         self.seq_len: int | None = getattr(getattr(model, "preprocessor", None), "sequence_length", None)
         self._backbone = getattr(model, "backbone", model) if self.is_keras_hub else None
+        self._also_trainable = _trainable_beside_adapters(model) if is_model(model) else []
         if self.is_keras_hub:
             self.name = files.enter_context(in_memory.as_preset(model, config_only))
         elif is_run(model) or is_model(model):
@@ -78,6 +81,11 @@ class GivenModel:
             own = {name: value for name, value in own.items() if name not in self._lora}
         if "lora_alpha" in own and isinstance(stated.get("lora_rank"), int):  # The scale stays the model's.
             own["lora_alpha"] *= stated["lora_rank"] / own["lora_rank"]
+        if self._also_trainable and stated.get("method") != "full" and kind is TrainSettings:
+            warn(
+                f"finetune does not follow `trainable`, which is set for {', '.join(self._also_trainable)}. "
+                "The settings say what trains beside the adapters."
+            )
         taken = {name: value for name, value in own.items() if name not in stated}
         replaced = {name: value for name, value in own.items() if stated.get(name, value) != value}
         if taken:
@@ -145,6 +153,12 @@ class GivenModel:
             folder = self._files.enter_context(in_memory.scratch_folder("model"))
             say("Saving the model's present weights, which the run's folder will keep.")
             return write_as_source(folder, stored, merges), True
+
+
+def _trainable_beside_adapters(model: Any) -> list[str]:
+    config = model.backbone.model_config
+    paths = [variable.path for variable in model.trainable_weights] if config.lora else []
+    return [path for path in paths if path not in trained_paths(config)]
 
 
 def _is_resuming(stated: Mapping[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tpu_tune.api.keras.saving import is_keras_file
 from tpu_tune.checkpoints.live_model import LiveModel
 from tpu_tune.config.parsing import flag
 from tpu_tune.errors import UserError
@@ -16,6 +17,11 @@ def is_run(value: Any) -> bool:
 def is_model(value: Any) -> bool:
     """Whether it is our `CausalLM`."""
     return hasattr(value, "snapshot")
+
+
+def refuse_keras_file(name: Any) -> None:
+    if is_keras_file(name):
+        raise UserError(f"Only tpu_tune.load opens a .keras file. Load {name}, and give that model instead.")
 
 
 def live_model(model: Any) -> LiveModel:

@@ -145,16 +145,23 @@ class Run:
         weights = self._weights
         if "model" in vars(self):
             live, self._seq_len = live_model(self.model), self.seq_len
-            model = weakref.ref(vars(self).pop("model"))
-            gc.collect()
-            if model() is not None:  # The user holds it too, so it stays on the devices, and stays the run's.
-                vars(self)["model"] = model()
+            if not self._let_go_of_model():
                 return
             self._note_changes(live)
             weights = live.arrays
         self._weights = jax.device_get(
             {path: weights[path] for path in weights.keys() & self._only_in_memory}
         )
+
+    def _let_go_of_model(self) -> bool:
+        """False if the user holds it or its backbone. It then stays on the devices, and stays the run's."""
+        weak_backbone = weakref.ref(self.model.backbone)
+        weak_model = weakref.ref(vars(self).pop("model"))
+        gc.collect()
+        backbone, model = weak_backbone(), weak_model()
+        if backbone is not None:
+            vars(self)["model"] = CausalLM(backbone, self._seq_len) if model is None else model
+        return backbone is None
 
     def _note_changes(self, live: LiveModel) -> None:
         written = self._written_to(live)
