@@ -58,13 +58,14 @@ class Recorder(keras.callbacks.Callback):
 
 def test_an_epoch_is_a_pass_over_the_data_and_callbacks_change_no_step(train, tmp_path):
     recorder, log = Recorder(), tmp_path / "log.csv"
-    run = train(steps=3, callbacks=[recorder, keras.callbacks.CSVLogger(log)])
+    best_is_last = keras.callbacks.EarlyStopping(restore_best_weights=True)
+    run = train(steps=3, callbacks=[recorder, keras.callbacks.CSVLogger(log), best_is_last])
     assert ", ".join(recorder.calls) == (
         "train_begin, epoch 0, batch 0 of step 1, batch 1 of step 2, test_begin, test_end, "
         "epoch 1, batch 0 of step 3, test_begin, test_end, train_end"
     )
     first, second, third = run.metrics
-    assert second["epoch"] == 1
+    assert second["epoch"] == 1 and not third.keys() & {"stopped_early", "weights_replaced"}
     mean = np.average(
         [first["loss"], second["loss"]], weights=[first["target_tokens"], second["target_tokens"]]
     )
@@ -74,6 +75,7 @@ def test_an_epoch_is_a_pass_over_the_data_and_callbacks_change_no_step(train, tm
     assert runs.losses(run) == runs.losses(train("plain", steps=3))
 
 
+@pytest.mark.slow
 def test_an_early_stop_finishes_the_run_with_its_best_weights_also_across_a_resume(train, tmp_path, capsys):
     class Preempted(Exception):
         pass
@@ -112,6 +114,7 @@ def test_an_early_stop_finishes_the_run_with_its_best_weights_also_across_a_resu
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_rising_held_out_loss_stops_the_run_and_more_steps_go_on(train):
     backwards = [{"input_ids": row["input_ids"][::-1]} for row in HELD_OUT]
     train = functools.partial(train, eval_data=backwards, eval_every=2, learning_rate=0.05)
@@ -127,6 +130,7 @@ def test_a_rising_held_out_loss_stops_the_run_and_more_steps_go_on(train):
     assert len(train(steps=41, eval_every=None).metrics) == 41
 
 
+@pytest.mark.slow
 def test_assigned_weights_are_trained_on_and_a_loss_of_nan_ends_the_run(train):
     class Poison(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs):
