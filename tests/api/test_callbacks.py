@@ -304,3 +304,11 @@ def test_two_hosts_stop_together_when_one_asks(llama, id_rows, tmp_path):
         "eval_exact_match": 0,
     }.items() <= last.items()
     assert len((tmp_path / "run.csv").read_text().splitlines()) == 3
+
+
+@pytest.mark.slow
+def test_model_checkpoint_saves_the_weights_of_its_epoch(train, tmp_path):
+    run = train(steps=3, callbacks=keras.callbacks.ModelCheckpoint(tmp_path / "{epoch}.keras"))
+    ids = np.array([HELD_OUT[0]["input_ids"]])
+    saved = keras.saving.load_model(tmp_path / "1.keras")
+    np.testing.assert_allclose(saved(ids), tpu_tune.load(run.path, checkpoint=2)(ids), atol=1e-5)

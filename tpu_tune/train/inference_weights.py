@@ -13,6 +13,7 @@ from tpu_tune.model.execution import Execution
 from tpu_tune.model.layers.moe import SLOTS
 from tpu_tune.model.variables import lay_out
 from tpu_tune.model.weight import Params
+from tpu_tune.sharding.layout import Layout
 from tpu_tune.train.callbacks.migration import moved_experts
 from tpu_tune.train.loop import Loop
 from tpu_tune.train.pipeline_order import to_model_order, to_pipeline_order
@@ -45,12 +46,10 @@ class InferenceWeights:
 
     def params(self, loop: Loop) -> Params:
         """Valid inside `in_model_order`. A pipeline's are a copy, since its stages split the layers."""
-        params = loop.params
-        return {path: jax.device_put(params[path], like.sharding) for path, like in self._arrays.items()}
+        params, arrays = loop.params, self.layout.arrays
+        return {path: jax.device_put(params[path], like.sharding) for path, like in arrays.items()}
 
     @functools.cached_property
-    def _arrays(self) -> dict[str, jax.ShapeDtypeStruct]:
-        layout = self._job.layout
-        return dict(
-            lay_out(self.config, layout.rules, layout.mesh, self.execution.dtype, training=False).arrays
-        )
+    def layout(self) -> Layout:
+        rules, mesh = self._job.layout.rules, self._job.layout.mesh
+        return lay_out(self.config, rules, mesh, self.execution.dtype, training=False)

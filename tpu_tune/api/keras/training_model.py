@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from tpu_tune.api.keras.backbone import Backbone
 from tpu_tune.api.keras.causal_lm import CausalLM
 from tpu_tune.checkpoints.loading import place
 from tpu_tune.checkpoints.runs.checkpoints import Checkpoint
@@ -138,7 +139,9 @@ class TrainingModel:
     def _present_model(self) -> CausalLM:
         loop = self._loop_in_order()
         if self._model is None:
-            self._model = CausalLM(self._stored, self._inference.execution, self._inference.params(loop))
+            inference = self._inference
+            backbone = Backbone(self._stored, inference.execution, inference.layout, inference.params(loop))
+            self._model = CausalLM(backbone, loop.job.seq_len)
             self._given = [variable.value for variable in self._model.weights]
         return self._model
 
