@@ -288,6 +288,7 @@ def test_other_kinds_of_runs_with_changed_weights(llama, id_rows, tmp_path, sett
         np.testing.assert_allclose(tpu_tune.load(folder, simulate=1)(IDS), logits, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_finetune_takes_a_kerashub_models_lora_and_sequence_length(tmp_path, capsys):
     model = presets.causal_lm("gemma")
     model.backbone.enable_lora(4)
