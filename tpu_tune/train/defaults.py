@@ -126,7 +126,8 @@ def without_held(settings: WithMethod, model_config: ModelConfig) -> WithMethod:
     given = _given_for_lora(settings, model_config)
     held = _settings_of(model_config.lora) if model_config.lora else {}
     repeated = [name for name, value in given.items() if value == held.get(name, False)]
-    return dataclasses.replace(settings, **(given | dict.fromkeys(repeated)))
+    left_open: dict[str, Any] = dict.fromkeys(repeated)
+    return dataclasses.replace(settings, **(given | left_open))
 
 
 def _given_for_lora(settings: MethodSettings, model_config: ModelConfig) -> dict[str, Any]:
