@@ -77,13 +77,19 @@ def doubtful_markers(stored: StoredModel, trained: ModelConfig, corpus: Corpus) 
     return found._replace(ids=ids) if ids else None
 
 
+def untrained_in(corpus: Corpus, stored: StoredModel, doubtful: Markers) -> dict[str, int]:
+    """The ids of those that `corpus` uses, and whose rows look untrained. It fetches the weights."""
+    ids = _used_in(corpus, untrained_markers(stored, doubtful))
+    return {token: n for token, n in doubtful.ids.items() if n in ids}
+
+
 def with_untrained_markers(
     stored: StoredModel, doubtful: Markers, corpus: Corpus, train: bool
 ) -> StoredModel:
     """`stored`, training those in `corpus` whose rows look untrained. It fetches the weights."""
     config, before = stored.model_config, stored.token_tables.new_tokens
-    ids = _used_in(corpus, untrained_markers(stored, doubtful))
-    untrained = {token: n for token, n in doubtful.ids.items() if n in ids}
+    untrained = untrained_in(corpus, stored, doubtful)
+    ids = set(untrained.values())
     if not untrained:
         return stored
     if not train:

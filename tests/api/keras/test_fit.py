@@ -14,6 +14,7 @@ from tests.support import models, reference, runs
 from tests.support.cases import slow
 from tests.support.lowered import work_of
 from tpu_tune.api.keras import batches
+from tpu_tune.api.keras.step_choices import StepChoices
 from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.sharding.target import Target
 
@@ -53,6 +54,26 @@ def test_fit_takes_the_steps_that_finetune_takes(llama, tmp_path, method, device
     lm.compile(keras.optimizers.Adam(3e-3, epsilon=1e-9))
     np.testing.assert_allclose(losses_of(lm, ROWS, epochs=5, seq_len=32), runs.losses(run), atol=2e-3)
     assert lm.train_function._jitted._cache_size() == 1
+
+
+@pytest.mark.parametrize("kind", ["microbatches", slow("dora-with-dropout")])
+def test_microbatches_add_up_to_the_whole_batch(llama, tmp_path, monkeypatch, kind):
+    def one_step(microbatches):
+        lm = with_lora(llama) if kind == "microbatches" else tpu_tune.load(tmp_path / "run", simulate=1)
+        choices = StepChoices(lm.execution, microbatches)
+        monkeypatch.setattr(lm.backbone, "step_choices", lambda *_, **__: choices)
+        lm.compile(keras.optimizers.SGD(1.0))
+        logs = lm.fit(ROWS, batch_size=8, seq_len=32, steps_per_epoch=1, verbose=0).history
+        return logs, [variable.numpy() for variable in lm.trainable_variables], lm
+
+    if kind != "microbatches":
+        runs.train(llama, ROWS, tmp_path / "run", steps=3, use_dora=True, lora_dropout=0.5)
+    (*whole, _), (*in_parts, lm) = one_step(1), one_step(4)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), whole, in_parts)
+    assert np.any(in_parts[1][1])
+    if kind != "microbatches":
+        lm.optimizer.learning_rate = 0.0
+        assert losses_of(lm, ROWS, seq_len=32) != losses_of(lm, ROWS, seq_len=32)
 
 
 def test_evaluation_counts_each_trained_token_once_and_builds_no_optimizer(llama):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from tpu_tune.api.keras import recompute, saving, summary
+from tpu_tune.api.keras import saving, summary
 from tpu_tune.api.keras.inputs import token_ids, tokens_and_layout
 from tpu_tune.api.keras.layers import (
     BackboneLayer,
@@ -18,9 +18,11 @@ from tpu_tune.api.keras.layers import (
     PositionEmbedding,
     TokenEmbedding,
 )
+from tpu_tune.api.keras.step_choices import StepChoices, ranked_choices
 from tpu_tune.api.keras.unsupported import Refusals
 from tpu_tune.api.keras.variables import Int4Kernel, ShardedVariable
 from tpu_tune.checkpoints.loading import load_weights
+from tpu_tune.checkpoints.sources.keras_lora import OUR_NAMES
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.compat import private_apis
 from tpu_tune.config.parsing import parse
@@ -38,17 +40,6 @@ from tpu_tune.moe.routing import RouterStats, nudged_bias
 from tpu_tune.ops.sequence_layout import SequenceLayout
 from tpu_tune.sharding.layout import Layout
 from tpu_tune.train.lora_variants import adapter_notes, require_place_for_dropout, targets_under
-
-_KERAS_HUB_TARGETS = {
-    "query_dense": "query",
-    "key_dense": "key",
-    "value_dense": "value",
-    "output_dense": "attention_output",
-    "feedforward_gate_dense": "ffw_gating",
-    "feedforward_intermediate_dense": "ffw_gating_2",
-    "feedforward_output_dense": "ffw_linear",
-}
-"""Our names are those of KerasHub's Gemma. These are the names in its other families."""
 
 _LAYER_ATTRIBUTES = ("layers", "token_embedding", "position_embedding", "transformer_layers", "layer_norm")
 
@@ -68,7 +59,7 @@ class Backbone(Refusals, keras.Model):
         self.stored, self.model_config = stored, stored.model_config
         self.execution, self.layout = execution, layout
         self.saves_least = False
-        """Set once a step has not fitted in memory, so that the next recomputes everything."""
+        """Set once a step has not fitted in memory, so that the next is the smallest there is."""
         self.seed_generator: keras.random.SeedGenerator | None = None
         """With LoRA dropout. Its state is a seed and a count of training calls."""
         object.__setattr__(self, "by_path", {})  # Keras finds the variables through the layers.
@@ -127,13 +118,10 @@ class Backbone(Refusals, keras.Model):
     def call(self, inputs: Any, training: bool = False) -> jax.Array:
         tokens, layout = tokens_and_layout(inputs, self.model_config)
         execution, seeds = self.execution, None
-        if training and self.seed_generator:
-            seeds = lora_dropout.token_seeds(lora_dropout.step_key(*self.seed_generator.next()), tokens)
         if training:
-            self._check_trainable()
-            execution = self.training_execution(*tokens.shape)
-        unscaled = dataclasses.replace(self.model_config, logit_scale=1.0)  # That scale is the head's.
-        hidden, balance = _hidden_states(unscaled, execution, self.params(), tokens, layout, seeds)
+            self.check_trainable()
+            execution, seeds = self.step_choices(tokens.shape).execution, self.dropout_seeds(tokens)
+        hidden, balance = self.hidden_states(execution, self.params(), tokens, layout, seeds)
         if training and balance:
             self._balance_experts(balance, layout)
         return hidden
@@ -141,9 +129,24 @@ class Backbone(Refusals, keras.Model):
     def compute_output_spec(self, inputs: Any, training: bool = False) -> keras.KerasTensor:
         return keras.KerasTensor((*token_ids(inputs).shape, self.hidden_dim), self.execution.dtype)
 
-    def training_execution(self, rows: int, seq_len: int) -> Execution:
-        execution = recompute.for_training(self.model_config, self.execution, self.layout, rows, seq_len)
-        return dataclasses.replace(execution, recompute="full") if self.saves_least else execution
+    def hidden_states(self, execution: Execution, params: Params, *inputs: Any) -> tuple[jax.Array, Any]:
+        """`forward.hidden_states` without the scale of the logits, which is the head's."""
+        return _hidden_states(
+            dataclasses.replace(self.model_config, logit_scale=1.0), execution, params, *inputs
+        )
+
+    def step_choices(self, shape: tuple[int, ...], may_accumulate: bool = False) -> StepChoices:
+        """How to train on a batch of `shape` (rows, tokens)."""
+        fastest, smallest = ranked_choices(
+            self.model_config, self.execution, self.layout, shape, may_accumulate
+        )
+        return smallest if self.saves_least else fastest
+
+    def dropout_seeds(self, tokens: jax.Array) -> jax.Array | None:
+        """New ones on each call, if the adapters have dropout."""
+        if not self.seed_generator:
+            return None
+        return lora_dropout.token_seeds(lora_dropout.step_key(*self.seed_generator.next()), tokens)
 
     def enable_lora(
         self,
@@ -168,7 +171,7 @@ class Backbone(Refusals, keras.Model):
         variants = {"lora_dropout": lora_dropout, "use_rslora": use_rslora, "use_dora": use_dora}
         checked = parse(MethodSettings, {"lora_rank": rank, "lora_alpha": lora_alpha, **variants})
         assert checked.lora_rank
-        names = [_KERAS_HUB_TARGETS.get(name, name) for name in names]
+        names = [OUR_NAMES.get(name, name) for name in names]
         targets = targets_under(use_dora, names, self.model_config)
         if checked.lora_dropout:
             require_place_for_dropout(targets, self.model_config)
@@ -253,7 +256,7 @@ class Backbone(Refusals, keras.Model):
             if not isinstance(layer, DecoderBlock) and not layer.trainable_variables:
                 layer.trainable = False
 
-    def _check_trainable(self) -> None:
+    def check_trainable(self) -> None:
         if len({block.trainable for block in self.transformer_layers}) > 1:
             raise UserError(
                 "Some decoder blocks are trainable and others are not, but each kind of weight is one "

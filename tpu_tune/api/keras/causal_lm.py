@@ -11,7 +11,8 @@ from tpu_tune.api.keras import completions, summary
 from tpu_tune.api.keras.backbone import Backbone
 from tpu_tune.api.keras.inputs import token_ids as read_token_ids
 from tpu_tune.api.keras.preprocessor import Preprocessor
-from tpu_tune.api.keras.trainer import LabelledBatch, LanguageModelTrainer
+from tpu_tune.api.keras.scores import LabelledBatch
+from tpu_tune.api.keras.trainer import LanguageModelTrainer
 from tpu_tune.api.keras.unsupported import Refusals
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.data.tokenization.tokenizer import Tokenizer

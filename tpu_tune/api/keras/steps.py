@@ -120,7 +120,7 @@ class ShardedStep:
                 "training, the optimizer's gradient_accumulation_steps makes up for a smaller batch, and "
                 "enable_lora and tpu_tune.load(name, quantize='int4') leave more room."
             ) from None
-        say("That step does not fit in memory. Trying gradient checkpointing that saves nothing.")
+        say("That step does not fit in memory. Trying the one that needs the least.")
         backbone.saves_least = True
 
     def _pure(self, changing: State, frozen: Any, data: Any) -> tuple[Any, State]:

@@ -3,41 +3,24 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import keras
 import numpy as np
 
 from tpu_tune.api.keras import batches, completions, losses, steps
 from tpu_tune.api.keras.backbone import Backbone
+from tpu_tune.api.keras.inputs import token_ids
 from tpu_tune.api.keras.preprocessor import Preprocessor
+from tpu_tune.api.keras.scores import BatchScores, LabelledBatch, chunked_scores
 from tpu_tune.compat import private_apis
 from tpu_tune.config.settings import StepSettings
 from tpu_tune.console.display import say, warn
 from tpu_tune.data.batching.batches import Batch
 from tpu_tune.data.batching.corpus import Corpus
 from tpu_tune.errors import UserError
-from tpu_tune.objectives.base import BoundModel
 
 _NO_TARGETS = "Token ids need targets: give y, or rows such as {'input_ids': [...]} to be packed."
-
-
-class LabelledBatch(NamedTuple):
-    """What a step calls the model with, so that the model can go from hidden states to the loss."""
-
-    x: Any
-    y: Any
-    sample_weight: Any
-
-
-class BatchScores(NamedTuple):
-    """What the model gives for it. The compiler drops the logits unless a loss or a metric reads them."""
-
-    loss: jax.Array
-    logits: jax.Array
-    is_likeliest: jax.Array | None
-    """(rows, tokens): whether the target has the largest logit, if the chunked loss has found that out."""
 
 
 class LanguageModelTrainer(keras.Model):
@@ -48,7 +31,7 @@ class LanguageModelTrainer(keras.Model):
         super().__init__(**keywords)
         self.sampling: dict[str, Any] = {}
         """The defaults of `generate`, from the sampler."""
-        self._has_loss_weights = False
+        self._has_chunked_loss = False
 
     @property
     def sequence_length(self) -> int | None:
@@ -74,7 +57,8 @@ class LanguageModelTrainer(keras.Model):
         if keywords.get("weighted_metrics") == "auto":
             keywords["weighted_metrics"] = [keras.metrics.SparseCategoricalAccuracy()]
         losses.warn_of_probabilities(loss)
-        self._has_loss_weights = (arguments[0] if arguments else keywords.get("loss_weights")) is not None
+        loss_weights = arguments[0] if arguments else keywords.get("loss_weights")
+        self._has_chunked_loss = losses.is_cross_entropy(loss) and loss_weights is None
         super().compile(optimizer, loss, *arguments, **keywords)
 
     def get_compile_config(self) -> dict[str, Any]:
@@ -139,8 +123,9 @@ class LanguageModelTrainer(keras.Model):
             shuffle, steps_per_epoch = False, None
             given = dataclasses.replace(given, batch_size=packed.shape[0], seq_len=packed.shape[1])
             self._prompt_as_trained(corpus, given)
-            execution = self.backbone.training_execution(*packed.shape)
-            say(f"Gradient checkpointing: {execution.recompute}.")
+            batches.warn_of_untrained_markers(self.backbone, corpus)
+            execution, microbatches = self.backbone.step_choices(packed.shape, self._has_chunked_loss)
+            say(f"Gradient checkpointing: {execution.recompute}. A step has {microbatches} microbatch(es).")
         if held_out:
             given = dataclasses.replace(given, batch_size=validation_batch_size or given.batch_size)
             validation_data = batches.PackedBatches(
@@ -230,22 +215,15 @@ class LanguageModelTrainer(keras.Model):
         return super().test_step(state, _labelled(data))
 
     def scores(self, batch: LabelledBatch, training: bool) -> BatchScores:
-        backbone, (x, y, sample_weight) = self.backbone, batch
-        hidden = backbone(x, training=training)
-        logits = backbone.token_embedding(hidden, reverse=True)
+        x, y, sample_weight = batch
         if isinstance(x, Batch):
             sample_weight = losses.weights_for_a_mean(self.loss, x.targets >= 0)
-        shape = hidden.shape[:2]
+        shape = token_ids(x).shape
         are_per_token = y.shape == shape and (sample_weight is None or sample_weight.shape == shape)
-        if not (losses.is_cross_entropy(self.loss) and are_per_token) or self._has_loss_weights:
-            return BatchScores(super().compute_loss(x, y, logits, sample_weight, training), logits, None)
-
-        config = backbone.model_config
-        head = BoundModel(config, backbone.execution, backbone.token_embedding.params(), training)
-        weights, divisor = losses.token_weights(self.loss, sample_weight, shape)
-        targets = x.targets if isinstance(x, Batch) else y.astype("int32")
-        total, is_likeliest = head.weighted_cross_entropy(hidden * config.logit_scale, targets, weights)
-        return BatchScores(total / divisor + sum(self.losses), logits, is_likeliest)
+        if self._has_chunked_loss and are_per_token:
+            return chunked_scores(self.backbone, self.loss, LabelledBatch(x, y, sample_weight), training)
+        logits = self.call(x, training)
+        return BatchScores(super().compute_loss(x, y, logits, sample_weight, training), logits, None)
 
     def compute_loss(
         self,

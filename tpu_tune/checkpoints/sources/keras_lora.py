@@ -11,7 +11,9 @@ from tpu_tune.console.display import say, warn
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.weight_table import lora_targets, weights
 
-_OUR_NAMES = {
+OUR_NAMES = {
+    "query_dense": "query",
+    "value_dense": "value",
     "feedforward_gate_dense": "ffw_gating",
     "feedforward_intermediate_dense": "ffw_gating_2",
     "feedforward_output_dense": "ffw_linear",
@@ -25,7 +27,7 @@ def lora_settings(backbone: Any, model_config: ModelConfig) -> dict[str, Any]:
         layer for layer in private_apis.keras_sublayers(backbone) if getattr(layer, "lora_enabled", False)
     ]
     known = {weight.lora_target for weight in weights(model_config).values()}
-    taken = [layer for layer in adapted if _OUR_NAMES.get(layer.name, layer.name) in known]
+    taken = [layer for layer in adapted if OUR_NAMES.get(layer.name, layer.name) in known]
     if others := sorted({layer.name for layer in adapted if layer not in taken}):
         warn(
             f"the model's adapters on {', '.join(others)} are merged into its weights, and train no further."
@@ -40,7 +42,7 @@ def lora_settings(backbone: Any, model_config: ModelConfig) -> dict[str, Any]:
         say(
             "The model's adapters are merged into its weights, which keeps its logits. New ones start on top."
         )
-    names = [_OUR_NAMES.get(layer.name, layer.name) for layer in taken]
+    names = [OUR_NAMES.get(layer.name, layer.name) for layer in taken]
     return {"lora_rank": rank, "lora_alpha": float(alpha), "lora_targets": lora_targets(names, model_config)}
 
 
