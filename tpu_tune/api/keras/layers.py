@@ -49,7 +49,7 @@ class BackboneLayer(Refusals, keras.layers.Layer):
         """The backbone loads them all."""
 
     def get_config(self) -> dict[str, Any]:
-        return {"backbone": keras.saving.serialize_keras_object(self.backbone), "name": self.name}
+        return {"backbone": self.backbone, "name": self.name}  # Keras then sees that layers share it.
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "BackboneLayer":

@@ -24,6 +24,8 @@ class ShardedVariable(keras.Variable):
         if isinstance(value, np.ndarray) and value.shape == self.shape:
             # Keras would put all of it on one device first.
             value = hosts.put(value.astype(jnp.dtype(self.dtype), copy=False), self.sharding)
+        elif isinstance(value, keras.Variable):  # A step cannot donate an array that two variables hold.
+            value = jnp.copy(value.value)
         return super().assign(value)
 
 
