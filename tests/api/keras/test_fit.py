@@ -173,9 +173,10 @@ def test_experts_learn_from_the_balance_loss(mixtral):
 def test_all_weights_train_in_float32_under_bfloat16(llama):
     lm = tpu_tune.load(llama, simulate=1, dtype="bfloat16")
     before = np.asarray(lm.weights[-1].value, "f")
-    lm.compile(keras.optimizers.Adam(1e-5))
+    lm.compile(keras.optimizers.Adam(1e-5, use_ema=True))
     losses_of(lm, ROWS, seq_len=32)
     np.testing.assert_allclose(np.abs(lm.weights[-1].numpy() - before), 1e-5, rtol=0.1)
+    losses_of(lm, ROWS, seq_len=32)  # Keras has assigned the averages to the weights.
     assert {slot.dtype for slot in lm.optimizer.variables[1:]} == {"float32"}
     lm.backbone.enable_lora(2)
     with pytest.raises(tpu_tune.UserError, match="Call compile again, with a new optimizer"):

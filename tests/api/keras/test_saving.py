@@ -75,6 +75,17 @@ def test_weights_load_only_into_a_model_with_the_same_adapters(llama, tmp_path):
     assert np.asarray(adapter).mean(axis=(1, 2, 3)).tolist() == [0, 1]
 
 
+@pytest.mark.slow
+def test_a_model_of_single_layers_loads_with_one_backbone(llama, tmp_path):
+    backbone, ids = tpu_tune.load(llama, simulate=1).backbone, np.arange(8)[None]
+    inputs = keras.Input((None,), dtype="int32")
+    model = keras.Model(inputs, backbone.get_layer("decoder_block_1")(backbone.token_embedding(inputs)))
+    model.save(tmp_path / "m.keras")
+    again = tpu_tune.load(tmp_path / "m.keras", simulate=1)
+    assert again.layers[1].backbone is again.layers[2].backbone
+    np.testing.assert_array_equal(again(ids), model(ids))
+
+
 def test_other_files_are_refused(tmp_path):
     (tmp_path / "cut.keras").write_bytes(b"PK")
     with zipfile.ZipFile(tmp_path / "other.keras", "w") as archive:
