@@ -19,6 +19,7 @@ from tpu_tune.api.auto_config import AutoConfig
 from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings
+from tpu_tune.train import defaults
 
 long = functools.partial(pytest.param, marks=[pytest.mark.slow, pytest.mark.long])
 QUERY = {"lora_targets": "query", "steps": 4, "checkpoint_every": 2}
@@ -96,6 +97,15 @@ def test_state_follows_a_pipeline_and_moving_experts(id_rows, tmp_path, monkeypa
     on_one_device = functools.partial(runs.train, model, id_rows, **settings)
     elsewhere = resumed_from_step(3, on_one_device, unbroken, tmp_path / "elsewhere")
     np.testing.assert_allclose(runs.losses(elsewhere), runs.losses(plain), atol=2e-3)
+
+
+def test_the_default_learning_rates():
+    def rate(**settings):
+        return defaults.learning_rate(parse(JobSettings, {"model": "m", **settings}))
+
+    assert [rate(optimizer=name) for name in ("adamw", "adafactor", "muon")] == [2e-4, 2e-4, 1e-3]
+    assert (rate(optimizer="muon", method="full"), rate(optimizer="muon", learning_rate=0)) == (2e-5, 0)
+    assert (rate(optimizer=optax.lion), rate(optimizer=optax.lion(1e-4))) == (2e-4, None)
 
 
 def test_state_is_sharded_like_its_weights(tmp_path):

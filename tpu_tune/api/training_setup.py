@@ -21,7 +21,7 @@ from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.fields import setting_names
 from tpu_tune.config.parsing import as_config, flag
 from tpu_tune.config.settings import ChatSettings, TrainSettings
-from tpu_tune.config.values import InlineRules, PythonOptimizer, Sources
+from tpu_tune.config.values import InlineRules, Sources
 from tpu_tune.console.display import say, warn
 from tpu_tune.data.batching.sizing import require_room
 from tpu_tune.data.sources.source import full_name, require_data
@@ -206,14 +206,10 @@ class TrainingSetup:
 
     def _resolve(self, given: TrainSettings) -> dict[str, Any]:
         """The settings that do not shape the step's program."""
-        peak = given.learning_rate
-        has_own_rate = isinstance(given.optimizer, PythonOptimizer) and given.optimizer.has_own_rate
-        if peak is None and not has_own_rate:
-            peak = defaults.LEARNING_RATES[given.method]
         resolved: dict[str, Any] = {
             "steps": self.steps,
             "epochs": None,
-            "learning_rate": peak,
+            "learning_rate": defaults.learning_rate(given),
             "warmup_steps": defaults.warmup_steps(given.warmup_steps, self.steps),
             "keep_checkpoints": self.keep_checkpoints,
         }

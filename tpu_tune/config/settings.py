@@ -345,7 +345,10 @@ class JobSettings(TokenSettings, StepSettings, MethodSettings, LoadSettings):
         overrides="steps",
     )
     learning_rate: float | None = setting(
-        None, "Peak learning rate. Default: 2e-4 for lora, 2e-5 for full.", at_least=0, group="main"
+        None,
+        "Peak learning rate. Default: 2e-4 for lora (1e-3 with muon), 2e-5 for full.",
+        at_least=0,
+        group="main",
     )
     schedule: Literal["cosine", "linear", "exponential", "constant"] = setting(
         "cosine", "How the learning rate decays after the warm-up, to a tenth of its peak."

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from tpu_tune.config.mesh_shape import MeshShape, mesh_text
 from tpu_tune.config.parsing import flag
 from tpu_tune.config.settings import Dtype, JobSettings, MethodSettings
+from tpu_tune.config.values import PythonOptimizer
 from tpu_tune.console.display import warn
 from tpu_tune.data.batching.sizing import USUAL_ROWS, USUAL_SEQ_LEN
 from tpu_tune.errors import UserError
@@ -20,8 +21,10 @@ from tpu_tune.train.lora_variants import require_place_for_dropout, targets_unde
 WithMethod = TypeVar("WithMethod", bound=MethodSettings)
 
 KEPT_CHECKPOINTS = 3
-LEARNING_RATES = {"lora": 2e-4, "full": 2e-5}
 
+_LEARNING_RATES = {"lora": 2e-4, "full": 2e-5}
+_MUON_LORA_RATE = 1e-3
+"""Adapters learn far more slowly under Muon at AdamW's rate: see docs/runs.md."""
 _MOST_STEPS = 10**8
 _MOST_TOKENS_A_STEP = 2**27
 
@@ -235,6 +238,14 @@ def steps(given: int | None, epochs: float | None, per_epoch: int) -> int:
     if wanted > _MOST_STEPS:
         raise UserError(f"A run may have {_MOST_STEPS:,} steps. Lower {'--steps' if given else '--epochs'}.")
     return max(1, math.ceil(wanted))
+
+
+def learning_rate(settings: JobSettings) -> float | None:
+    """The peak. None for an optax transformation that has its own."""
+    s = settings
+    if s.learning_rate is not None or (isinstance(s.optimizer, PythonOptimizer) and s.optimizer.has_own_rate):
+        return s.learning_rate
+    return _MUON_LORA_RATE if (s.optimizer, s.method) == ("muon", "lora") else _LEARNING_RATES[s.method]
 
 
 def warmup_steps(given: int | None, steps: int) -> int:
