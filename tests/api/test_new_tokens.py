@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import keras
 import numpy as np
 import pytest
 import tokenizers
@@ -239,6 +240,22 @@ def test_saved_modules_of_a_tied_model(gemma, id_rows, tmp_path, modules, is_tie
     } == changed
     ids = np.arange(4, 20)
     np.testing.assert_allclose(run.model(ids[None])[0], reference.logits(config, tensors, ids), atol=1e-4)
+
+
+@pytest.mark.slow
+def test_fit_trains_them_too(tmp_path, chats):
+    base = base_model(tmp_path / "m", EMBED, TURN)
+    model = tpu_tune.load(base, simulate=1)
+    model.backbone.enable_lora(2)
+    model.compile(optimizer=keras.optimizers.Adam(1e-2))
+    model.fit(chats, batch_size=8, seq_len=64, steps_per_epoch=2, verbose=0)
+    config, tensors = reference.read_model(tpu_tune.export(model, tmp_path / "hf"))
+    for name in (EMBED, LM_HEAD):
+        assert changed_rows(reference.read_model(base)[1][name], tensors[name]) == [TURN]
+    ids = np.arange(8)
+    model.save(tmp_path / "m.keras")
+    loaded = keras.saving.load_model(tmp_path / "m.keras")
+    np.testing.assert_allclose(loaded(ids[None])[0], reference.logits(config, tensors, ids), atol=1e-4)
 
 
 def test_inspect_and_plan_know_them(llama, chats):

@@ -30,6 +30,7 @@ from tpu_tune.config.settings import MethodSettings
 from tpu_tune.console.display import say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.model import dora, forward, lora_dropout
+from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.execution import Execution
 from tpu_tune.model.layers.moe import ROUTER_BIAS
 from tpu_tune.model.lora import RSLORA_ALPHA, Lora
@@ -186,9 +187,13 @@ class Backbone(Refusals, keras.Model):
             initial |= dora.unit_magnitudes(config, self.execution, self.params() | initial, magnitudes)
         for note in adapter_notes(config):
             say(note)
-        self.model_config, self.layout = config, layout
-        self._adopt(initial)
+        self.extend(config, layout, initial)
         self.trainable = True
+
+    def extend(self, config: ModelConfig, layout: Layout, params: Params) -> None:
+        """Becomes a model of `config`, which also has the weights `params`."""
+        self.model_config, self.layout = config, layout
+        self._adopt(params)
 
     def use_float32_for_training(self) -> None:
         """An update is often too small to change a bfloat16 weight. Matmuls keep the model's dtype."""

@@ -11,6 +11,7 @@ import numpy as np
 from tpu_tune.api.keras import batches, completions, losses, steps
 from tpu_tune.api.keras.backbone import Backbone
 from tpu_tune.api.keras.inputs import token_ids
+from tpu_tune.api.keras.markers import train_untrained_markers
 from tpu_tune.api.keras.preprocessor import Preprocessor
 from tpu_tune.api.keras.scores import BatchScores, LabelledBatch, chunked_scores
 from tpu_tune.compat import private_apis
@@ -115,6 +116,7 @@ class LanguageModelTrainer(keras.Model):
             callbacks = _with_callback(callbacks, _seeding_dropout(self, seed))
         mesh = self.backbone.execution.mesh
         if corpus:
+            train_untrained_markers(self.backbone, corpus, given, has_slots=self.optimizer.built)
             packed = batches.training_batches(self.backbone, corpus, held_out, given, epochs, seed)
             x = batches.PackedBatches(packed, mesh, steps_per_epoch)
             callbacks = _following_epochs(x, callbacks) if shuffle else callbacks
