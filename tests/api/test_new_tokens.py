@@ -11,7 +11,6 @@ import yaml
 
 import tpu_tune
 from tests.support import models, reference, runs
-from tests.support.cases import slow
 from tests.support.models import TURN, TURN_END, VOCAB
 from tpu_tune import UserError
 from tpu_tune.api import new_tokens
@@ -225,7 +224,7 @@ def test_a_run_trains_them_unless_it_began_without(tmp_path, chats, capsys):
 @pytest.mark.parametrize(
     ("modules", "is_tied", "changed"),
     [
-        slow("embed_tokens,lm_head", True, {EMBED}),
+        pytest.param("embed_tokens,lm_head", True, {EMBED}, marks=[pytest.mark.slow, pytest.mark.long]),
         pytest.param("lm_head", False, {LM_HEAD}, marks=[pytest.mark.slow, pytest.mark.long]),
         pytest.param("embed_tokens", False, {EMBED}, marks=[pytest.mark.slow, pytest.mark.long]),
     ],

@@ -123,7 +123,8 @@ def test_to_peft_and_transformers(tmp_path, case, grows, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["gemma", long("llama3"), long("qwen2")])
+@pytest.mark.long
+@pytest.mark.parametrize("case", ["gemma", "llama3", "qwen2"])
 def test_to_keras_hub(tmp_path, case):
     import keras_hub
 
