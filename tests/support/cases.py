@@ -5,3 +5,4 @@ import functools
 import pytest
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+long = functools.partial(pytest.param, marks=[pytest.mark.slow, pytest.mark.long])

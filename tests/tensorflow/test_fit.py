@@ -31,7 +31,7 @@ def test_batched_or_not_a_data_set_is_its_texts_or_its_token_ids(llama, capsys):
         np.testing.assert_allclose(lm.evaluate(given, batch_size=2, verbose=0), expected, rtol=1e-6)
     ids = tf.data.Dataset.from_tensor_slices(lm.preprocessor(texts)).batch(4)
     lm.compile(loss=keras.losses.SparseCategoricalCrossentropy(True, reduction="mean_with_sample_weight"))
-    np.testing.assert_allclose(lm.evaluate(ids, verbose=0), expected[0], rtol=1e-5)
+    np.testing.assert_allclose(lm.evaluate(ids, verbose=0)[0], expected[0], rtol=1e-5)
     lm.fit(data.batch(3), verbose=0)
     assert "steps of 3 rows" in capsys.readouterr().err
     assert lm.generate(data.batch(3), max_new_tokens=2) == lm.generate(texts, max_new_tokens=2)

@@ -8,7 +8,7 @@ import pytest
 
 import tpu_tune
 from tests.support import models, presets, reference, runs
-from tests.support.cases import slow
+from tests.support.cases import long, slow
 from tpu_tune.model.layers.rope import Rope
 
 IDS = np.random.default_rng(0).integers(0, models.VOCAB, (2, 20))
@@ -87,7 +87,7 @@ def test_padding_on_either_side_changes_no_real_tokens_logits(lm, llama):
         np.testing.assert_allclose(row[real], expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("case", ["gemma", slow("gemma2"), slow("mixtral")])
+@pytest.mark.parametrize("case", [slow("gemma"), long("gemma2"), long("mixtral")])
 def test_its_layers_give_what_keras_hubs_give(tmp_path, case):
     theirs = presets.save(tmp_path, case)
     ours, mask = tpu_tune.load(tmp_path, simulate=1).backbone, np.ones_like(IDS)
@@ -112,6 +112,7 @@ def test_the_backbone_and_the_embedding_make_the_logits_and_share_the_weights(lm
     assert {id(variable) for variable in lm.variables} == set(map(id, lm.weights))
 
 
+@pytest.mark.slow
 def test_score_gives_each_targets_loss_and_shows_each_layers_output(lm, llama):
     logits = np.stack([reference.logits(*reference.read_model(llama), ids) for ids in IDS])
     targets = np.roll(IDS, -1, axis=1)

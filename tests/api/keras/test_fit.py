@@ -11,7 +11,7 @@ import pytest
 
 import tpu_tune
 from tests.support import models, reference, runs
-from tests.support.cases import slow
+from tests.support.cases import long, slow
 from tests.support.lowered import work_of
 from tpu_tune.api.keras import batches
 from tpu_tune.api.keras.step_choices import StepChoices
@@ -40,8 +40,8 @@ def losses_of(lm, data, **keywords):
     ("method", "devices"),
     [
         slow("lora", {"simulate": 1}),
-        slow("full", {"mesh": "fsdp=4,model=2"}),
-        slow("lora", {"quantize": "int4"}),
+        long("full", {"mesh": "fsdp=4,model=2"}),
+        long("lora", {"quantize": "int4"}),
     ],
     ids=["lora", "full", "qlora"],
 )
@@ -56,7 +56,7 @@ def test_fit_takes_the_steps_that_finetune_takes(llama, tmp_path, method, device
     assert lm.train_function._jitted._cache_size() == 1
 
 
-@pytest.mark.parametrize("kind", ["microbatches", slow("dora-with-dropout")])
+@pytest.mark.parametrize("kind", [slow("microbatches"), long("dora-with-dropout")])
 def test_microbatches_add_up_to_the_whole_batch(llama, tmp_path, monkeypatch, kind):
     def one_step(microbatches):
         lm = with_lora(llama) if kind == "microbatches" else tpu_tune.load(tmp_path / "run", simulate=1)
@@ -99,7 +99,9 @@ def test_evaluation_counts_each_trained_token_once_and_builds_no_optimizer(llama
     assert scores == pytest.approx({"loss": 2 * loss, "top": hits / tokens}, abs=1e-4)
 
 
-@pytest.mark.parametrize("reduction", ["sum_over_batch_size", slow("sum"), slow("mean_with_sample_weight")])
+@pytest.mark.parametrize(
+    "reduction", [slow("sum_over_batch_size"), long("sum"), long("mean_with_sample_weight")]
+)
 def test_token_ids_and_sample_weights_count_as_keras_counts_them(llama, reduction):
     lm, loss = tpu_tune.load(llama, simulate=1), LOGITS_LOSS(from_logits=True, reduction=reduction)
     logits = np.stack([reference.logits(*reference.read_model(llama), ids) for ids in IDS]).astype("f")
@@ -133,6 +135,7 @@ def test_the_step_lowers_for_a_tpu_with_splash_and_without_whole_logits(tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_chats_in_a_table_with_validation_and_callbacks(llama, tmp_path):
     lm, written = with_lora(llama, mesh="fsdp=8"), []
     table = pandas.DataFrame({"ask": [f"{n}?" for n in range(24)], "say": ["Yes"] * 24})
@@ -152,6 +155,7 @@ def test_chats_in_a_table_with_validation_and_callbacks(llama, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_experts_learn_from_the_balance_loss(mixtral):
     lm = tpu_tune.load(mixtral, mesh="expert=2,fsdp=4")
     lm.compile(keras.optimizers.SGD(0.0))
@@ -170,6 +174,7 @@ def test_experts_learn_from_the_balance_loss(mixtral):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_all_weights_train_in_float32_under_bfloat16(llama):
     lm = tpu_tune.load(llama, simulate=1, dtype="bfloat16")
     before = np.asarray(lm.weights[-1].value, "f")
@@ -198,7 +203,7 @@ def test_the_model_keeps_its_weights_when_a_step_fails(llama):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_distributed", [False, True])
+@pytest.mark.parametrize("is_distributed", [long(False), True])
 def test_a_head_of_ones_own_trains_with_the_adapters_and_saves(llama, tmp_path, is_distributed):
     mesh = keras.distribution.DeviceMesh((4, 2), ["batch", "model"])
     distribution = keras.distribution.ModelParallel(layout_map=tpu_tune.layout_map(mesh, "default"))

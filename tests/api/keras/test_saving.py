@@ -11,6 +11,7 @@ import pytest
 
 import tpu_tune
 from tests.support import models, presets, runs, warm
+from tests.support.cases import long
 
 IN_A_NEW_PROCESS = """
 import numpy as np
@@ -26,7 +27,9 @@ def present(lm):
     return jax.device_get(lm.snapshot()[2])
 
 
-@pytest.mark.parametrize("settings", [{}, {"quantize": "int4", "dtype": "bfloat16"}], ids=["plain", "qlora"])
+@pytest.mark.parametrize(
+    "settings", [{}, long({"quantize": "int4", "dtype": "bfloat16"})], ids=["plain", "qlora"]
+)
 def test_a_saved_model_needs_no_source_and_loads_on_another_mesh(mixtral, tmp_path, settings):
     lm = tpu_tune.load(shutil.copytree(mixtral, tmp_path / "base"), simulate=1, **settings)
     lm.backbone.enable_lora(2, ["key", "feedforward_output_dense"], lora_alpha=6)
@@ -76,6 +79,7 @@ def test_weights_load_only_into_a_model_with_the_same_adapters(llama, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_model_of_single_layers_loads_with_one_backbone(llama, tmp_path):
     backbone, ids = tpu_tune.load(llama, simulate=1).backbone, np.arange(8)[None]
     inputs = keras.Input((None,), dtype="int32")

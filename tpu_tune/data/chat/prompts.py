@@ -126,6 +126,9 @@ def from_table(rows: Iterable[Mapping[str, Any]], columns: PromptColumns) -> lis
     prompts = []
     for number, cells in enumerate(rows):
         place = f"prompts[{number}]"
+        if list(cells) == ["text"] and not (columns.prompt or columns.template):
+            prompts.append(Prompt(cells["text"], place))
+            continue
         row = _InlineRow(DataFile("", place, "", 0, ""), 1, dict(cells))
         data_format = columns.format_of(row)
         if data_format.prompt_template and not data_format.also_used(row):
