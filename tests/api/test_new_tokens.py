@@ -194,13 +194,6 @@ def test_the_weights_tell_which_of_its_own_markers_are_untrained(tmp_path, chats
     assert changed_rows(table(stored, EMBEDDINGS), table(trained, EMBEDDINGS)) == list(untrained)
 
 
-def test_fit_warns_that_lora_leaves_them_frozen(tmp_path, chats, capsys):
-    lm = tpu_tune.load(base_model(tmp_path / "m", EMBED, TURN), simulate=1)
-    lm.backbone.enable_lora(2)
-    lm.fit(chats, epochs=0, verbose=0)
-    assert "never learnt the chat template's <turn>, and LoRA leaves" in capsys.readouterr().err
-
-
 @pytest.mark.slow
 def test_a_run_trains_them_unless_it_began_without(tmp_path, chats, capsys):
     model = base_model(tmp_path / "m", EMBED, TURN)

@@ -1,6 +1,5 @@
 """Turns the data of `fit` and `evaluate` into packed batches, through the same layer as `finetune`."""
 
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -13,19 +12,17 @@ import keras
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from tpu_tune.api import new_tokens
 from tpu_tune.api.batch_sizing import row_lengths, with_batch_shape
 from tpu_tune.api.data_loading import read_corpus
 from tpu_tune.api.keras.backbone import Backbone
 from tpu_tune.api.keras.step_choices import mesh_without_stages, slice_under
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings, StepSettings
-from tpu_tune.console.display import say, warn
+from tpu_tune.console.display import say
 from tpu_tune.data.batching.batches import Batch, Batches
 from tpu_tune.data.batching.corpus import Corpus
 from tpu_tune.data.batching.sizing import step_sizes, with_least_padding
 from tpu_tune.data.formats.dataset_format import NO_LOSS
-from tpu_tune.data.readers.rows import listed
 from tpu_tune.data.sources import python_objects
 from tpu_tune.data.sources.source import require_data
 from tpu_tune.errors import UserError
@@ -135,19 +132,6 @@ def training_batches(
             f"batch_size={_multiple(rows, shards)} takes no longer a step."
         )
     return batches
-
-
-def warn_of_untrained_markers(backbone: Backbone, corpus: Corpus) -> None:
-    """`finetune` would train their rows. Here the optimizer has its variables already."""
-    doubtful = new_tokens.doubtful_markers(backbone.stored, backbone.model_config, corpus)
-    if not doubtful or backbone.token_embedding.embeddings.trainable:
-        return
-    with contextlib.suppress(UserError, OSError):  # Only the source's weights can tell, and they may be gone.
-        if untrained := new_tokens.untrained_in(corpus, backbone.stored, doubtful):
-            warn(
-                f"the model never learnt the chat template's {listed(untrained)}, and LoRA leaves those rows "
-                "frozen. tpu_tune.finetune trains them. Or set backbone.token_embedding.trainable = True."
-            )
 
 
 def evaluation_batches(backbone: Backbone, corpus: Corpus, given: StepSettings) -> Batches:

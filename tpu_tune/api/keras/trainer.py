@@ -125,7 +125,6 @@ class LanguageModelTrainer(keras.Model):
             shuffle, steps_per_epoch = False, None
             given = dataclasses.replace(given, batch_size=packed.shape[0], seq_len=packed.shape[1])
             self._prompt_as_trained(corpus, given)
-            batches.warn_of_untrained_markers(self.backbone, corpus)
             execution, microbatches = self.backbone.step_choices(packed.shape, self._has_chunked_loss)
             say(f"Gradient checkpointing: {execution.recompute}. A step has {microbatches} microbatch(es).")
         if held_out:
