@@ -25,8 +25,8 @@ PRIVATE = re.compile(
 )
 # Unstable, but documented and meant for use. Any module may import these.
 DOCUMENTED = re.compile(
-    r"jax\.experimental\.(layout|mesh_utils|serialize_executable|topologies|pallas\.ops\.tpu\.splash_attention)"
-    r"(\.\w+)?|sentencepiece\.sentencepiece_model_pb2(\.\w+)?"
+    r"jax\.experimental\.(layout|mesh_utils|multihost_utils|serialize_executable|topologies"
+    r"|pallas\.ops\.tpu\.splash_attention)(\.\w+)?|sentencepiece\.sentencepiece_model_pb2(\.\w+)?"
 )
 # What we rely on without importing it.
 FORMATS = {

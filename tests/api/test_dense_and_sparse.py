@@ -13,6 +13,7 @@ import tpu_tune
 from tests.support import models, reference, runs
 from tpu_tune import UserError
 from tpu_tune.checkpoints.exporters.peft_export import write_adapter
+from tpu_tune.checkpoints.exporters.peft_table_export import TableExport
 from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.families import recognize
 from tpu_tune.generation import decoding
@@ -67,7 +68,15 @@ def gate_adapter(tmp_path):
     base = models.write_model(tmp_path / "base", models.QWEN3_MOE)
     family, config, _ = recognize(models.QWEN3_MOE, "qwen")
     config = dataclasses.replace(config, lora=Lora(2, 4.0, ("query", "ffw_gating")))
-    write_adapter(tmp_path, family, config, lambda w: initial_adapter(w, 0), "float32", (str(base), None))
+    write_adapter(
+        tmp_path,
+        family,
+        config,
+        lambda w: initial_adapter(w, 0),
+        "float32",
+        (str(base), None),
+        TableExport({}, {}),
+    )
     return tmp_path
 
 
