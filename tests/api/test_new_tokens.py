@@ -240,14 +240,54 @@ def test_fit_trains_them_too(tmp_path, chats):
     model = tpu_tune.load(base, simulate=1)
     model.backbone.enable_lora(2)
     model.compile(optimizer=keras.optimizers.Adam(1e-2))
+    model.fit(chats, batch_size=8, seq_len=64, epochs=0, verbose=0)
+    start = {path: np.array(model.snapshot()[2][path]) for path in TOKEN_ROWS.values()}
     model.fit(chats, batch_size=8, seq_len=64, steps_per_epoch=2, verbose=0)
+    assert all(np.abs(model.snapshot()[2][path] - rows).max() > 1e-3 for path, rows in start.items())
     config, tensors = reference.read_model(tpu_tune.export(model, tmp_path / "hf"))
     for name in (EMBED, LM_HEAD):
         assert changed_rows(reference.read_model(base)[1][name], tensors[name]) == [TURN]
     ids = np.arange(8)
     model.save(tmp_path / "m.keras")
     loaded = keras.saving.load_model(tmp_path / "m.keras")
+    assert [v.path for v in loaded.trainable_variables] == [v.path for v in model.trainable_variables]
+    for ours, saved in zip(model.optimizer.variables, loaded.optimizer.variables, strict=True):
+        np.testing.assert_array_equal(saved, ours)
     np.testing.assert_allclose(loaded(ids[None])[0], reference.logits(config, tensors, ids), atol=1e-4)
+
+
+def test_fit_makes_their_rows_trainable_beside_the_users_choice_of_layers(tmp_path, chats):
+    base = base_model(tmp_path / "m", EMBED, TURN)
+    model, other = (tpu_tune.load(base, simulate=1) for _ in range(2))
+    for each in (model, other):
+        each.backbone.enable_lora(2)
+    model.backbone.layer_norm.trainable = True
+    before = {variable.path for variable in model.trainable_variables}
+    model.fit(chats, batch_size=8, seq_len=64, epochs=0, verbose=0)
+    assert "final_normalization/scale" in before
+    assert {variable.path for variable in model.trainable_variables} == before | {*TOKEN_ROWS.values()}
+    model.save_weights(tmp_path / "m.weights.h5")
+    with pytest.raises(ValueError, match="with epochs=0 first"):
+        other.load_weights(tmp_path / "m.weights.h5")
+    other.backbone.layer_norm.trainable = True
+    other.fit(chats, batch_size=8, seq_len=64, epochs=0, verbose=0)
+    other.load_weights(tmp_path / "m.weights.h5")
+
+
+@pytest.mark.slow
+def test_a_callback_exports_the_trained_rows_and_a_keras_file_its_saved_head(llama, chats, tmp_path):
+    class Exporting(keras.callbacks.Callback):
+        def on_train_end(self, logs=None):
+            tpu_tune.export(self.model, tmp_path / "early")
+            self.model.save(tmp_path / "m.keras")
+
+    settings = CHATML | {"steps": 2, "modules_to_save": "lm_head", "callbacks": [Exporting()]}
+    run = runs.train(llama, chats, tmp_path / "run", **settings)
+    expected = reference.read_model(run.export(tmp_path / "hf"))[1]
+    adapter = tpu_tune.export(tpu_tune.load(tmp_path / "m.keras", simulate=1), tmp_path / "a", format="peft")
+    for path, name in ((EMBEDDINGS, EMBED), (HEAD, LM_HEAD)):
+        np.testing.assert_array_equal(reference.read_model(tmp_path / "early")[1][name], expected[name])
+        np.testing.assert_array_equal(table(open_model(str(adapter)), path), expected[name])
 
 
 def test_inspect_and_plan_know_them(llama, chats):

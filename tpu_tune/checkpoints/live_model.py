@@ -1,7 +1,7 @@
 """A model in memory as a `StoredModel`, which loading, merging and the exporters then read as any other."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import jax
@@ -40,7 +40,11 @@ class LiveModel:
         if settings:  # A run's multi-token layer is not part of its model.
             settings = dataclasses.replace(settings, mtp_weight=None)
         return dataclasses.replace(
-            self.origin, model_config=self.model_config, run_settings=settings, step=None
+            self.origin,
+            model_config=self.model_config,
+            run_settings=settings,
+            step=None,
+            new_tokens=None,  # Their rows are in memory, and must not start anew.
         )
 
     def as_stored(self) -> StoredModel:
@@ -53,7 +57,7 @@ class LiveModel:
             table = weights(self.model_config)
             copies = {path: on_host(self.arrays[path], table[path]) for path in self._adapter_paths}
             adapters = LiveWeights(copies)
-        tuned = self._base() if self.has_other_base() else self.origin.tuned
+        tuned = self._base(adapters) if self.has_other_base() else self.origin.tuned
         return dataclasses.replace(self.without_weights(), tuned=tuned, adapters=adapters)
 
     def has_other_base(self) -> bool:
@@ -73,16 +77,20 @@ class LiveModel:
         """With whatever else trains under LoRA."""
         return trained_paths(self.model_config) if self.model_config.lora else []
 
-    def _base(self) -> LiveWeights:
-        table, adapters = weights(self.model_config), self._adapter_paths
-        base = (path for path in self.arrays if path.removesuffix(SCALES) in table and path not in adapters)
+    def _base(self, adapters: LiveWeights | None) -> LiveWeights:
+        def read_missing(weight: Weight) -> Iterable[np.ndarray]:
+            """A table that trains beside the adapters stands in for the base's, whose files may be gone."""
+            return (adapters if adapters and adapters.holds(weight.path) else self.origin).read(weight)
+
+        table, trained = weights(self.model_config), self._adapter_paths
+        base = (path for path in self.arrays if path.removesuffix(SCALES) in table and path not in trained)
         arrays = {path: self.arrays[path] for path in sorted(base)}
         if hosts.count() > 1:  # Reading is a collective, so it cannot wait for a host that writes alone.
             arrays = {
                 path: on_host(array, table[path.removesuffix(SCALES)], in_file=True)
                 for path, array in arrays.items()
             }
-        return LiveWeights(arrays, self.execution.dtype, self.origin.read)
+        return LiveWeights(arrays, self.execution.dtype, read_missing)
 
     def _is_as_stored(self, weight: Weight) -> bool:
         array = self.arrays[weight.path]

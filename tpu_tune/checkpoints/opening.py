@@ -143,8 +143,9 @@ def _open_source_of_run(location: Location, folder: RunFolder, record: RunRecord
 
 def detached(stored: StoredModel) -> StoredModel:
     """`stored` with a tokenizer that still loads once the run's folder is gone."""
+    files = stored.source.small_files  # The source remembers them, so its config outlasts the folder too.
     if not stored.source.tokenizer_files:
         return stored
-    source = open_source(stored.source.location, source_files.in_cache(stored.source.small_files))
+    source = open_source(stored.source.location, source_files.in_cache(files))
     source.expected_fingerprint = stored.source.expected_fingerprint
     return dataclasses.replace(stored, source=source)

@@ -246,3 +246,13 @@ def test_mistakes_are_named(llama, mistake, message):
 def test_a_quantized_model_trains_only_adapters(llama):
     with pytest.raises(tpu_tune.UserError, match=r"enable_lora\(rank\) for QLoRA"):
         tpu_tune.load(llama, simulate=1, quantize="int8").fit(ROWS)
+
+
+def test_short_epochs_without_shuffling_go_through_all_the_data(llama):
+    backbone, settings = tpu_tune.load(llama, simulate=1).backbone, batches.read_settings(ROWS, 4, 32, {})
+    packed = batches.corpus_of(backbone, ROWS, settings).batches(32, 4, True)
+    data = batches.PackedBatches(packed, backbone.execution.mesh, steps=1, shuffle=False)
+    assert packed.per_epoch > 1
+    for epoch, step in enumerate(2 * list(range(packed.per_epoch))):
+        data.epoch = epoch
+        np.testing.assert_array_equal(data[0][0].tokens, packed.batch(step).tokens)

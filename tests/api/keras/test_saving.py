@@ -12,6 +12,8 @@ import pytest
 import tpu_tune
 from tests.support import models, presets, runs, warm
 from tests.support.cases import long
+from tpu_tune.api.keras import saving
+from tpu_tune.checkpoints.opening import detached, open_model
 
 IN_A_NEW_PROCESS = """
 import numpy as np
@@ -37,6 +39,8 @@ def test_a_saved_model_needs_no_source_and_loads_on_another_mesh(mixtral, tmp_pa
     lm.compile(sampler="random")
     lm.save(tmp_path / "m.keras")
     shutil.rmtree(tmp_path / "base")
+    with zipfile.ZipFile(tmp_path / "m.keras") as archive:
+        assert str(tmp_path) not in archive.read("config.json").decode()
     again = tpu_tune.load(tmp_path / "m.keras", mesh="expert=2,fsdp=4")
     assert again.snapshot()[1] == lm.snapshot()[1]
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), present(again), present(lm))
@@ -103,3 +107,12 @@ def test_other_files_are_refused(tmp_path):
             tpu_tune.load(tmp_path / f"{name}.keras")
     with pytest.raises(tpu_tune.UserError, match="loads as it was saved"):
         tpu_tune.load(tmp_path / "other.keras", quantize="int8")
+
+
+def test_a_source_without_a_tokenizer_still_has_its_config_to_save_once_its_folder_is_gone(llama, tmp_path):
+    (folder := tmp_path / "m").mkdir()
+    shutil.copy(llama / "config.json", folder)
+    stored = detached(open_model(str(folder)))
+    shutil.rmtree(folder)
+    saving.save_source_files(stored, str(tmp_path))
+    assert (tmp_path / "config.json").read_bytes() == (llama / "config.json").read_bytes()

@@ -36,9 +36,13 @@ _PADDING = Batch(tokens=0, targets=NO_LOSS, positions=0, segments=0)
 class PackedBatches(keras.utils.PyDataset):
     """Gives `(Batch, targets, sample_weight)`, on the devices. Set `epoch` to move on in the data."""
 
-    def __init__(self, batches: Batches, mesh: Mesh, steps: int | None = None) -> None:
-        """An epoch of Keras's has `steps`. By default it is one pass over the data."""
+    def __init__(self, batches: Batches, mesh: Mesh, steps: int | None = None, shuffle: bool = True) -> None:
+        """An epoch of Keras's has `steps`. By default it is one pass over the data.
+
+        Without `shuffle`, every pass has the batches of the first.
+        """
         super().__init__()
+        self._shuffle = shuffle
         self.batches, self.epoch, self._steps = batches, 0, steps or batches.per_epoch
         self._sharding = NamedSharding(mesh, PartitionSpec(ROW_AXES))
         self._empty_rows = -batches.shape[0] % row_shards(mesh.shape)
@@ -47,7 +51,8 @@ class PackedBatches(keras.utils.PyDataset):
         return self._steps
 
     def __getitem__(self, index: int) -> tuple[Batch, jax.Array, jax.Array]:
-        batch = self.batches.batch(self.epoch * self._steps + index)
+        step = self.epoch * self._steps + index
+        batch = self.batches.batch(step if self._shuffle else step % self.batches.per_epoch)
         extra = ((0, self._empty_rows), (0, 0))
         batch = jax.tree.map(lambda rows, fill: np.pad(rows, extra, constant_values=fill), batch, _PADDING)
         data = batch, batch.targets.clip(0), (batch.targets >= 0).astype(np.float32)

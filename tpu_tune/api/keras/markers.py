@@ -39,4 +39,10 @@ def train_untrained_markers(backbone: Backbone, corpus: Corpus, given: ChatSetti
     config, old = stored.model_config, backbone.layout
     layout = lay_out(config, old.rules, old.mesh, backbone.execution.dtype, training=False)
     rows = {path: like for path, like in layout.arrays.items() if path in TOKEN_ROWS.values()}
+    others = [layer for layer in backbone.layers if layer is not backbone.token_embedding]
+    # The layers come first, since each passes its choice on to its variables.
+    chosen = [(each, each.trainable) for each in (*others, *backbone.weights)]
+    backbone.token_embedding.trainable = True  # Keras freezes whatever a frozen layer gains.
     backbone.extend(config, layout, load_weights(stored, config, rows))
+    for each, is_trainable in chosen:
+        each.trainable = is_trainable

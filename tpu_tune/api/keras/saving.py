@@ -29,6 +29,7 @@ from tpu_tune.errors import UserError
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.execution import Execution
 from tpu_tune.model.lora import Lora
+from tpu_tune.model.weight_table import TOKEN_ROWS
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.distribution import parse_with_distribution
 from tpu_tune.sharding.layout import Layout
@@ -87,7 +88,7 @@ def describe(backbone: Any) -> dict[str, Any]:
     source = backbone.stored.source
     return {
         "format_version": _VERSION,
-        "source": source.name,
+        "source": _without_parents(source.name),
         "revision": source.location.revision,
         "source_config": json.dumps(source.config),  # As text, or Keras would read a preset's as a layer.
         "changes": json.dumps(_changes(backbone.model_config, source.model_config)),
@@ -97,6 +98,13 @@ def describe(backbone: Any) -> dict[str, Any]:
         "frozen_layers": [layer.name for layer in (backbone, *backbone.layers) if not layer.trainable],
         "frozen": [variable.path for variable in backbone.weights if not variable.trainable],
     }
+
+
+def _without_parents(name: str) -> str:
+    """A folder's path is private. Its own name stays, since that can tell a preset's chat format."""
+    if not Path(name).is_absolute():
+        return name
+    return f"/.../{next(part for part in reversed(name.split('/')) if not part.isdecimal())}"
 
 
 def empty_model(config: Mapping[str, Any]) -> tuple[StoredModel, Execution, Layout, dict[str, jax.Array]]:
@@ -153,6 +161,11 @@ def load_variables(variables: Mapping[str, Any], store: Any) -> None:
         if all(".lora_" in key for key in wanted ^ found):
             fix = (
                 "Call backbone.enable_lora just as the saved model did: with the same targets, or not at all."
+            )
+        elif wanted ^ found <= set(map(_key, TOKEN_ROWS.values())) and owner == "file":
+            fix = (
+                "Training gave the saved model rows of its own for some tokens. If fit did, for chat "
+                "markers, call fit on the same data with epochs=0 first. A .keras file needs no such step."
             )
         raise UserError(f"Only the {owner} has {example.replace('.', '/')}. {fix}")
     for path, variable in variables.items():

@@ -118,10 +118,10 @@ class LanguageModelTrainer(keras.Model):
         if corpus:
             train_untrained_markers(self.backbone, corpus, given, has_slots=self.optimizer.built)
             packed = batches.training_batches(self.backbone, corpus, held_out, given, epochs, seed)
-            x = batches.PackedBatches(packed, mesh, steps_per_epoch)
-            callbacks = _following_epochs(x, callbacks) if shuffle else callbacks
+            x = batches.PackedBatches(packed, mesh, steps_per_epoch, bool(shuffle))
+            callbacks = _following_epochs(x, callbacks)
             if not shuffle:
-                warn("packing reorders the examples. With shuffle=False, every epoch has the same batches.")
+                warn("packing reorders the examples. With shuffle=False, every pass has the same batches.")
             shuffle, steps_per_epoch = False, None
             given = dataclasses.replace(given, batch_size=packed.shape[0], seq_len=packed.shape[1])
             self._prompt_as_trained(corpus, given)
