@@ -131,6 +131,23 @@ def test_a_rising_held_out_loss_stops_the_run_and_more_steps_go_on(train):
 
 
 @pytest.mark.slow
+@pytest.mark.long
+def test_other_held_out_data_restarts_early_stopping(train):
+    def preempt(epoch, logs):
+        if epoch == 2:
+            raise InterruptedError
+
+    def callbacks(losses):
+        return [scripted("val_loss", losses), keras.callbacks.EarlyStopping(restore_best_weights=True)]
+
+    train = functools.partial(train, steps=4, eval_every=1)
+    with pytest.raises(InterruptedError):
+        train(callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=preempt), *callbacks([2, 1])])
+    run = train(eval_data=models.random_examples(4, seed=6), callbacks=callbacks([2, 1, 9, 8]))
+    assert len(run.metrics) == 4 and "restored_step" not in run.metrics[-1]
+
+
+@pytest.mark.slow
 def test_assigned_weights_are_trained_on_and_a_loss_of_nan_ends_the_run(train):
     class Poison(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs):

@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import runs
 from tpu_tune import UserError
+from tpu_tune.api.given_model import _is_resuming
 from tpu_tune.checkpoints.runs import locking
 from tpu_tune.cli.main import main
 from tpu_tune.storage.places import Place
@@ -29,6 +30,16 @@ def test_the_run_is_replaced_and_the_users_files_stay(run, llama, id_rows):
     assert len((run / "metrics.jsonl").read_text().splitlines()) == 2
     assert data.exists() and not (run / "report.html").exists()
     assert "overwrite" not in (run / "config.yaml").read_text().replace(str(run), "")
+
+
+def test_a_stopped_run_says_to_resume_without_overwrite(run, llama, id_rows, capsys):
+    assert not runs.train(llama, id_rows, run, steps=5000, max_time="1s", overwrite=True).finished
+    assert "Without --overwrite, the same command goes on" in capsys.readouterr().err
+
+
+def test_a_run_that_is_replaced_does_not_count_as_resumed(run):
+    """A KerasHub model's sequence length would hold the first time that a cell runs, and not the second."""
+    assert _is_resuming({"output": run}) and not _is_resuming({"output": run, "overwrite": True})
 
 
 def test_whatever_is_refused_leaves_the_old_run_whole(run, llama, id_rows, tmp_path, monkeypatch):

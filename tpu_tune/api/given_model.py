@@ -162,7 +162,7 @@ def _trainable_beside_adapters(model: Any) -> list[str]:
 
 
 def _is_resuming(stated: Mapping[str, Any]) -> bool:
-    folders = (stated.get("output"), stated.get("resume_from"))
+    folders = (None if stated.get("overwrite") else stated.get("output"), stated.get("resume_from"))
     return any(isinstance(name, str | os.PathLike) and RunFolder(name).exists() for name in folders)
 
 

@@ -200,7 +200,8 @@ def _conclude(setup: TrainingSetup, loop: Loop, done_before: int) -> Run:
     if not loop.is_finished:
         is_out_of_time = loop.stop_reason is StopReason.OUT_OF_TIME
         why = f" within --max-time {setup.settings.max_time}" if is_out_of_time else ""
-        say(f"Stopped{why}, {setup.steps - loop.step:,} steps before the end. The same command goes on.")
+        again = "Without --overwrite, the same command" if setup.settings.overwrite else "The same command"
+        say(f"Stopped{why}, {setup.steps - loop.step:,} steps before the end. {again} goes on.")
         loop.stop_reason.raise_signal_error()
     # Otherwise the experts or the layers lie in another order than inference needs.
     is_in_model_order = loop.is_finished and not loop.job.execution.pipeline

@@ -40,6 +40,8 @@ def _write(setup: TrainingSetup, record: RunRecord, done: int) -> None:
     if setup.overwrites:
         say(f"Replacing the run in {folder}.")
         folder.clear()
+    if setup.settings.overwrite:  # Every later message says that the same command resumes.
+        say("To resume this run if it is cut off, leave out --overwrite.")
     if folder.exists():  # Its record must never name files that a kill has left unwritten.
         source_files.keep(setup.source_files, folder.source_files)
     layout = setup.auto_config.job.layout.table()

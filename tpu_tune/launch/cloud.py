@@ -114,7 +114,8 @@ class CloudLauncher:
         if about.get("state") != "READY":
             raise UserError(
                 f"The TPU {self._name} is {about.get('state')}, not READY. Wait for it or start it. If it "
-                "was preempted, delete it, create it again and launch again: the run resumes from its output."
+                "was preempted, delete it, create it again and launch again: the run resumes from its "
+                "output, unless --overwrite is given."
             )
         return about
 

@@ -48,7 +48,11 @@ class KerasCallbacks(Callback):
         self._saved_monitors: dict[str, Any] = {}
 
     def restore(self, loop: Loop, extras: CheckpointExtras) -> None:
-        self._saved_monitors = extras.facts.get("callbacks", {})
+        self._saved_monitors = dict(extras.facts.get("callbacks", {}))
+        if self._folder.read()[1].best_after >= loop.step:  # Scores on other held-out data cannot compare.
+            for key, monitor in self._monitors().items():
+                if monitor.monitor.startswith("val_"):
+                    self._saved_monitors.pop(key, None)
         epoch_start = loop.step - loop.step % self._steps_per_epoch
         self._lines = {line["step"]: line for line in self._folder.metrics() if line["step"] > epoch_start}
 
