@@ -16,6 +16,7 @@ from tests.support import runs
 from tpu_tune import UserError
 from tpu_tune.api.inference import inference_setup
 from tpu_tune.checkpoints.exporters.peft_export import write_adapter
+from tpu_tune.checkpoints.exporters.peft_table_export import TableExport
 from tpu_tune.checkpoints.loading import load_weights
 from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.config.settings import LoadSettings
@@ -133,7 +134,13 @@ def test_doras_gradients_are_pefts(tmp_path, rate):
     gradients, logits = jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(trained))
     assert_close(logits, their_logits.detach())
     write_adapter(
-        tmp_path, stored.source.as_hf()[0], config, lambda w: gradients[w.path], "float32", ("", None)
+        tmp_path,
+        stored.source.as_hf()[0],
+        config,
+        lambda w: gradients[w.path],
+        "float32",
+        ("", None),
+        TableExport({}, {}),
     )
     ours = safetensors.numpy.load_file(tmp_path / "adapter_model.safetensors")
     theirs = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}

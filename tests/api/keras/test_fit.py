@@ -235,6 +235,8 @@ def freeze_one_block(lm):
         (lambda lm: lm.fit(IDS, IDS, packing=False), "packing has no effect on token ids"),
         (lambda lm: lm.fit(ROWS, pakcing=False), "Did you mean 'packing'"),
         (lambda lm: lm.fit(ROWS, validation_split=5), "between 0 and 1"),
+        (lambda lm: lm.fit((["a", "b"], ["c", "d"])), "A tuple of texts and their targets"),
+        (lambda lm: (setattr(lm, "preprocessor", str.split), lm.fit(ROWS)), "would ignore this preprocessor"),
         (freeze_one_block, "Set all blocks alike"),
     ],
 )

@@ -73,8 +73,19 @@ def classified(data: Any) -> tuple[Any, bool]:
         return data, False
     if isinstance(data, list | tuple) and _is_model_input(first[0]):  # (x, y), as validation data.
         return data, True
+    if isinstance(data, tuple) and len(data) > 1 and _is_texts(first[0]):
+        raise UserError(
+            "A tuple of texts and their targets would train on each as a text of its own. Give rows, such as "
+            '[{"prompt": ..., "response": ...}, ...], or a DataFrame with those columns.'
+        )
     is_batch = isinstance(first[0], list | tuple) and len(first[0]) > 1 and _is_model_input(first[0][0])
     return data, is_batch
+
+
+def _is_texts(value: Any) -> bool:
+    """Whether it is a list, an array or a column of texts."""
+    is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
+    return is_sequence and isinstance(next(iter(value), None), str)
 
 
 def _is_model_input(value: Any) -> bool:

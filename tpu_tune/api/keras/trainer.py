@@ -36,6 +36,11 @@ class LanguageModelTrainer(keras.Model):
 
     @property
     def sequence_length(self) -> int | None:
+        if not isinstance(self.preprocessor, Preprocessor | None):
+            raise UserError(
+                "The model tokenizes with its own tokenizer, and would ignore this preprocessor. Keep its "
+                "own, and set preprocessor.sequence_length. Or give token ids, with preprocessor = None."
+            )
         return self.preprocessor.sequence_length if self.preprocessor else None
 
     def compile(
