@@ -33,7 +33,11 @@ def run(tmp_path):
 
 @pytest.mark.slow
 def test_from_the_wheel_and_from_a_git_url(run, llama, id_rows, tmp_path):
-    ignored = shutil.ignore_patterns(".git", ".venv*", ".*_cache", "__pycache__", "runs", "dist")
+    at_the_top = shutil.ignore_patterns(".git", ".venv*", ".*_cache", "runs", "dist")
+
+    def ignored(folder, names):
+        return at_the_top(folder, names) if Path(folder) == ROOT else ["__pycache__"]
+
     shutil.copytree(ROOT, source := tmp_path / "source", ignore=ignored)
     git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false")
     for words in (["init"], ["add", "."], ["commit", "-m", "All"]):
