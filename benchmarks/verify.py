@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import kernels
+from benchmarks import kernel_checks
 from benchmarks.cases import FULL, QV
 from tpu_tune import UserError
 from tpu_tune.api.auto_config import slice_of
@@ -41,8 +41,8 @@ JOBS = {
 
 def check_kernels(devices, target):
     wrong = 0
-    for check in kernels.checks(devices, target):
-        error = kernels.error(check)
+    for check in kernel_checks.checks(devices, target):
+        error = kernel_checks.error(check)
         wrong += (is_wrong := not error <= check.limit)
         print(f"{'WRONG' if is_wrong else 'ok':5}  {check.name}: error {error:.4f}, limit {check.limit}")
     return wrong == 0

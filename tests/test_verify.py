@@ -7,26 +7,27 @@ from pathlib import Path
 import jax
 import pytest
 
-from benchmarks import kernels, verify
+from benchmarks import kernel_checks, verify
 from tests.support import warm
 from tests.support.targets import SIMULATED_V5E
 
 ROOT = Path(__file__).parent.parent
 COMPILE = """
 import functools, tpu_tune, jax
-from benchmarks import kernels
+from benchmarks import kernel_checks
 from tpu_tune.sharding.hardware import parse_slice
 from tpu_tune.planning.compiler import absent_devices
 from tpu_tune.sharding.mesh import make_mesh
 from tpu_tune.sharding.target import Target
 
 devices = absent_devices(parse_slice("v5e-4"))
-for check in kernels.checks(devices, Target.of_devices(devices)):
+for check in kernel_checks.checks(devices, Target.of_devices(devices)):
     is_spread = check.name.startswith(("Experts", "Chunked"))
     mesh = make_mesh({"expert" if "Experts" in check.name else "fsdp": 4}, devices).backend_mesh
     where = jax.NamedSharding(mesh, jax.P()) if is_spread else jax.sharding.SingleDeviceSharding(devices[0])
     arrays = [jax.ShapeDtypeStruct(shape, "bfloat16", sharding=where) for shape in check.shapes]
-    print(jax.jit(functools.partial(kernels.with_gradients, check.ours)).lower(*arrays).compile().as_text())
+    program = jax.jit(functools.partial(kernel_checks.with_gradients, check.ours))
+    print(program.lower(*arrays).compile().as_text())
 """
 
 
@@ -48,7 +49,9 @@ def test_the_tpu_compiler_accepts_every_check():
 
 @pytest.mark.parametrize("wrong", [lambda x: 1.05 * x, lambda x: x * float("nan"), jax.lax.stop_gradient])
 def test_a_wrong_result_or_gradient_fails(monkeypatch, wrong):
-    monkeypatch.setattr(kernels, "checks", lambda *_: [kernels.Check("it", wrong, lambda x: x, [(8, 8)])])
+    monkeypatch.setattr(
+        kernel_checks, "checks", lambda *_: [kernel_checks.Check("it", wrong, lambda x: x, [(8, 8)])]
+    )
     assert not verify.check_kernels(jax.devices(), SIMULATED_V5E)
 
 
