@@ -81,6 +81,12 @@ def test_weights_load_only_into_a_model_with_the_same_adapters(llama, tmp_path):
     adapter = runs.weights(other)["decoder_block/attention/query/lora_b"]
     assert np.asarray(adapter).mean(axis=(1, 2, 3)).tolist() == [0, 1]
 
+    rescaled = tpu_tune.load(llama, mesh="fsdp=8")
+    rescaled.backbone.enable_lora(2, lora_alpha=8)
+    with pytest.raises(ValueError, match="trained with a scale of 1, and this model's have 4"):
+        rescaled.load_weights(tmp_path / "m.weights.h5")
+    assert not np.any(runs.weights(rescaled)["decoder_block/attention/query/lora_b"])
+
 
 @pytest.mark.slow
 @pytest.mark.long

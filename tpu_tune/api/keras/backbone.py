@@ -221,10 +221,10 @@ class Backbone(Refusals, keras.Model):
         return backbone
 
     def save_own_variables(self, store: Any) -> None:
-        saving.save_variables(self.by_path, store)
+        saving.save_variables(self.by_path, self.model_config.lora, store)
 
     def load_own_variables(self, store: Any) -> None:
-        saving.load_variables(self.by_path, store)
+        saving.load_variables(self.by_path, self.model_config.lora, store)
 
     def save_assets(self, folder: str) -> None:
         saving.save_source_files(self.stored, folder)

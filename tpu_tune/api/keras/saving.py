@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import dataclasses
 import json
+import math
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -36,6 +37,8 @@ from tpu_tune.sharding.layout import Layout
 from tpu_tune.storage.files import user_path
 
 _VERSION = 1
+_LORA_SCALE = "lora_scale"
+"""Stored beside the adapters, which give another model under another scale."""
 _ROUTING = ("balance_weight", "z_weight", "bias_rate")
 _load_settings: contextvars.ContextVar[Mapping[str, Any] | None] = contextvars.ContextVar(
     "load", default=None
@@ -136,7 +139,7 @@ def restore_trainable(backbone: Any, config: Mapping[str, Any]) -> None:
         variable.trainable = variable.path not in config["frozen"]
 
 
-def save_variables(variables: Mapping[str, Any], store: Any) -> None:
+def save_variables(variables: Mapping[str, Any], lora: Lora | None, store: Any) -> None:
     if hosts.count() > 1:
         raise UserError(
             "Keras cannot save arrays that lie on several hosts. Use tpu_tune.export(model, folder), or "
@@ -145,10 +148,12 @@ def save_variables(variables: Mapping[str, Any], store: Any) -> None:
     for path, variable in variables.items():
         # Read from a new array, since JAX would keep the host's copy for as long as the weight lives.
         store[_key(path)] = jnp.array(variable.value, _in_file(variable), copy=True)
+    if lora:
+        store[_LORA_SCALE] = jnp.float32(lora.scale)
 
 
-def load_variables(variables: Mapping[str, Any], store: Any) -> None:
-    wanted, found = set(map(_key, variables)), set(store.keys())
+def load_variables(variables: Mapping[str, Any], lora: Lora | None, store: Any) -> None:
+    wanted, found = set(map(_key, variables)), set(store.keys()) - {_LORA_SCALE}
     if not found:  # Also where Keras tries a second path to a backbone that did not load.
         raise UserError(
             "The file has no weights that fit this backbone. Load the file that was saved from this model, "
@@ -169,13 +174,19 @@ def load_variables(variables: Mapping[str, Any], store: Any) -> None:
             )
         raise UserError(f"Only the {owner} has {example.replace('.', '/')}. {fix}")
     for path, variable in variables.items():
-        array = store[_key(path)]
-        if array.shape != tuple(variable.shape):
+        shape = store[_key(path)].shape
+        if shape != tuple(variable.shape):
             raise UserError(
-                f"{path} has the shape {array.shape} in the file, and {tuple(variable.shape)} in the model. "
+                f"{path} has the shape {shape} in the file, and {tuple(variable.shape)} in the model. "
                 "Load the file that was saved from this model, with the same LoRA rank."
             )
-        variable.assign(array)
+    if lora and not math.isclose(scale := float(store[_LORA_SCALE][()]), lora.scale, rel_tol=1e-6):
+        raise UserError(
+            f"The file's adapters were trained with a scale of {scale:g}, and this model's have "
+            f"{lora.scale:g}. Give enable_lora the saved model's lora_alpha and use_rslora."
+        )
+    for path, variable in variables.items():
+        variable.assign(store[_key(path)])
 
 
 def save_source_files(stored: StoredModel, folder: str) -> None:
