@@ -43,7 +43,7 @@ def dropout(
     If x is a slice of the module's features, `first_feature` says where it starts.
     """
     heads, width = x.shape[1:-2], x.shape[-1]
-    module_seed = _hashed(layer.astype(jnp.uint32) + np.uint32(zlib.crc32(module.encode())))
+    module_seed = _hashed(jnp.asarray(layer, jnp.uint32) + np.uint32(zlib.crc32(module.encode())))
     features = first_feature + jnp.arange(math.prod(heads) * width, dtype=jnp.uint32)
     feature_seeds = _hashed(module_seed + features).reshape(*heads, 1, width)
     own_seeds = _hashed(seeds ^ module_seed).reshape(len(x), *[1] * len(heads), -1, 1)
