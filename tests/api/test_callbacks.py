@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import itertools
 import json
 import math
 import socket
@@ -15,6 +16,7 @@ from tests.support import data, models, runs
 from tests.support.processes import finish, start
 from tpu_tune import UserError
 from tpu_tune.api import training
+from tpu_tune.checkpoints.runs.run_folder import RunFolder
 
 TRAINING = models.random_examples(24)
 HELD_OUT = models.random_examples(4, seed=5)
@@ -192,7 +194,7 @@ def test_what_cannot_work_is_refused_at_the_start(train, tmp_path, settings, mes
 
 def test_metrics_score_what_the_model_generates_and_choose_the_best_checkpoint(llama, tmp_path):
     chats = [{"messages": data.turns("a", "b")}, {"messages": data.turns("c", "d")}]
-    seen, generated, errors = [], [], iter([9, 5, 3, 1, 2, 4])
+    seen, generated, errors = [], [], itertools.chain([9, 5, 3, 1, 2, 4], itertools.repeat(0))
 
     def made_up(answers, references, prompts):
         seen.append((answers, references, prompts))
@@ -226,6 +228,8 @@ def test_metrics_score_what_the_model_generates_and_choose_the_best_checkpoint(l
     assert "step: 2\n" in card and "eval_errors: 1.0\n" in card
     with pytest.raises(UserError, match="--best-metric is 'errors', which is none of its --metrics"):
         runs.train(llama, rows, tmp_path, steps=5, eval_data=chats)
+    runs.train(llama, rows, tmp_path, metrics=[made_up], **settings, best_metric="errors", best_mode="max")
+    assert RunFolder(tmp_path).checkpoint("best").step == 4  # Although the run had finished.
 
 
 @pytest.mark.slow

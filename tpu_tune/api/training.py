@@ -182,7 +182,11 @@ def _already_finished(setup: TrainingSetup, done: int) -> Run:
     resume = setup.resume
     assert resume
     is_output = resume.folder.place == setup.folder.place
-    if not (is_output and resume.settings.steps == setup.steps and resume.steps[-1] <= done):
+    is_recorded = all(
+        getattr(resume.settings, name) == getattr(setup.settings, name)
+        for name in ("steps", "best_metric", "best_mode")
+    )
+    if not (is_output and is_recorded and resume.steps[-1] <= done):
         prepare_folder(setup, done)
     end = f"finished its {done} steps" if done == setup.steps else f"stopped early, after step {done}"
     say(f"{setup.folder} has {end}. Raise --steps or --epochs to train on. --overwrite starts anew.")
