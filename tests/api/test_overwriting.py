@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+import tpu_tune
 from tests.support import runs
 from tpu_tune import UserError
 from tpu_tune.api.given_model import _is_resuming
@@ -35,6 +36,29 @@ def test_the_run_is_replaced_and_the_users_files_stay(run, llama, id_rows):
 def test_a_stopped_run_says_to_resume_without_overwrite(run, llama, id_rows, capsys):
     assert not runs.train(llama, id_rows, run, steps=5000, max_time="1s", overwrite=True).finished
     assert "Without --overwrite, the same command goes on" in capsys.readouterr().err
+
+
+def test_an_earlier_run_object_never_gives_the_new_runs_weights(run, llama, id_rows, tmp_path):
+    earlier, resumed = (runs.train(llama, id_rows, run, steps=3) for _ in range(2))  # Neither loads weights.
+    runs.train(llama, id_rows, run, steps=4)
+    assert "step: 4" in (resumed.export(tmp_path / "resumed", format="peft") / "README.md").read_text()
+    runs.train(llama, id_rows, run, steps=3, seed=1, overwrite=True)
+    for use in (lambda: earlier.model, lambda: earlier.export(tmp_path / "out")):
+        with pytest.raises(UserError, match="has been overwritten or removed since"):
+            use()
+
+
+def test_a_run_outlives_the_run_that_held_its_pretrained_model(llama, id_rows, tmp_path):
+    model = tpu_tune.load(llama, simulate=1)
+    norm = model.backbone.layer_norm.weights[0]
+    norm.assign(norm.value * 2)  # So no name holds these weights, and the first run keeps them.
+    first = runs.train(model, id_rows, tmp_path / "first", steps=1).path
+    expected = runs.losses(runs.train(first, id_rows, tmp_path / "whole", steps=2, schedule="constant"))
+    runs.train(first, id_rows, tmp_path / "second", steps=1, schedule="constant")
+    runs.train(llama, id_rows, first, steps=1, overwrite=True)
+    assert not (first / "source").exists()
+    second = runs.train(first, id_rows, tmp_path / "second", steps=2, schedule="constant")
+    assert runs.losses(second) == expected
 
 
 def test_a_run_that_is_replaced_does_not_count_as_resumed(run):

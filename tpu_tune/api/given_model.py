@@ -147,7 +147,7 @@ class GivenModel:
             return None, False
         stored = live.as_stored()
         merges = bool(stored.adapters) and settings.method == "full"
-        if not (stored.tuned or merges or _is_in_a_run(stored.source.name)):
+        if not (stored.tuned or merges or RunFolder.keeping(stored.source.name)):
             return stored, False
         with hosts.together(), in_memory.saving_explained():
             folder = self._files.enter_context(in_memory.scratch_folder("model"))
@@ -164,8 +164,3 @@ def _trainable_beside_adapters(model: Any) -> list[str]:
 def _is_resuming(stated: Mapping[str, Any]) -> bool:
     folders = (None if stated.get("overwrite") else stated.get("output"), stated.get("resume_from"))
     return any(isinstance(name, str | os.PathLike) and RunFolder(name).exists() for name in folders)
-
-
-def _is_in_a_run(source: str) -> bool:
-    parent, _, last = source.rpartition("/")
-    return last == Path(RunFolder.OWN_SOURCE).name and RunFolder(parent).exists()

@@ -57,11 +57,14 @@ class Run:
         """Of the checkpoint that `_stored` was opened at."""
         # The weights belong to the run as it is now, whatever becomes of its folder.
         self._stored = self._open() if weights else None
+        self._first_step = None if weights else _first_step(folder)
+        """Of a run whose weights are still in its folder. It tells that run from one that replaces it."""
         release_on_demand(self, Run._leave_devices)
 
     @cached_property
     def model(self) -> CausalLM:
         """The tuned model, as `tpu_tune.load` gives it."""
+        self._require_weights()
         stored = self._stored = self._stored or self._open()
         config, layout = stored.model_config, self._job.layout
         execution = self._execution
@@ -87,6 +90,7 @@ class Run:
 
     def unsaved_model(self) -> LiveModel | None:
         """The run's present weights, unless they are those of its folder's last checkpoint."""
+        self._require_weights()
         if self._stored is None:
             return None
         if "model" in vars(self):
@@ -122,6 +126,13 @@ class Run:
     @property
     def _execution(self) -> Execution:
         return dataclasses.replace(self._job.for_inference, pipeline=None)
+
+    def _require_weights(self) -> None:
+        if self._stored is None and _first_step(self._folder) != self._first_step:
+            raise UserError(
+                f"This run's weights were only in {self.path}, which has been overwritten or removed since. "
+                "Use the run that the later finetune returned. To keep both, give each its own --output."
+            )
 
     def _open(self) -> StoredModel:
         stored = open_run(self._folder, source=self._source)
@@ -173,6 +184,11 @@ class Run:
         unsure = {path: live.arrays[path] for path in written - self._only_in_memory}
         if dataclasses.replace(live, arrays=unsure).has_other_base():
             self._only_in_memory |= written
+
+
+def _first_step(folder: RunFolder) -> str:
+    """Its metrics, which resuming keeps. No other run has the same, since they hold a measured time."""
+    return repr(next(folder.metrics(), None))
 
 
 def _shares_memory(array: Any, other: Any) -> bool:

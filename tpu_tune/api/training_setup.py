@@ -90,10 +90,9 @@ class TrainingSetup:
             stored = new_tokens.with_new_tokens(self.start, given)
         if self.overwrites:
             require_nothing_read_from(folder, given, stored)
-        self.keeps_source = (
-            self.resume.record.source == RunFolder.OWN_SOURCE if self.resume else is_source_temporary
-        )
+        self.keeps_source = self._must_keep_source(stored, is_source_temporary)
         """Whether the run's folder holds the pretrained model."""
+        self._is_from_run = not in_memory and RunFolder(given.model).exists()
         self.stored = stored.with_chat_settings(given)
         self.optimizer_updates = self._check_optimizer(given)
         given = self._read_data(given, devices, may_skip_examples)
@@ -155,6 +154,12 @@ class TrainingSetup:
         facts["their checkpoints"] = self.resume and self.resume.steps
         hosts.require_same(facts)
 
+    def _must_keep_source(self, stored: StoredModel, is_temporary: bool) -> bool:
+        if self.resume:
+            return self.resume.record.source == RunFolder.OWN_SOURCE
+        keeper = RunFolder.keeping(stored.source.name)  # That run may be overwritten or deleted.
+        return is_temporary or bool(keeper and keeper.place != self.folder.place)
+
     def _plan_evaluation(self, given: TrainSettings) -> None:
         """Sets `answer_metrics`, and `eval_every`, which is also an epoch of Keras's callbacks."""
         self.answer_metrics = None
@@ -213,7 +218,7 @@ class TrainingSetup:
             "warmup_steps": defaults.warmup_steps(given.warmup_steps, self.steps),
             "keep_checkpoints": self.keep_checkpoints,
         }
-        if self.keeps_source:
+        if self.keeps_source and not self._is_from_run:
             resolved["model"] = str(self.folder.source)
         is_resumed_from_memory = self.resume and start_adapters.are_in(self.resume.folder)
         if is_resumed_from_memory or isinstance(self.stored.adapters, LiveWeights):

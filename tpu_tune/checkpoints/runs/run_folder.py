@@ -82,6 +82,15 @@ class RunFolder:
         self.start_adapters = self.place / self.START_ADAPTERS
         self.source_files = self.place / "source_files"
 
+    @classmethod
+    def keeping(cls, source: str) -> "RunFolder | None":
+        """The run whose own copy of its pretrained model `source` names, if it names one."""
+        parent, _, last = source.rpartition("/")
+        if last != Path(cls.OWN_SOURCE).name:
+            return None
+        run = cls(parent)
+        return run if run.exists() else None
+
     def __str__(self) -> str:
         return str(self.place)
 
