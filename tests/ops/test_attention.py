@@ -67,10 +67,10 @@ def test_few_kv_heads_on_eight_devices(heads, kv_heads):
     )
 
 
-@pytest.mark.parametrize("window", [None, 40])
-def test_long_rows(window):
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (40, 1.5)])
+def test_long_rows(window, cap):
     mesh = make_mesh({"fsdp": 2}, jax.devices()[:2]).backend_mesh
-    assert_matches_plain(on_mesh(mesh), *inputs(2, 4, 2, 300, 8), window)
+    assert_matches_plain(on_mesh(mesh), *inputs(2, 4, 2, 300, 8), window, cap)
 
 
 @pytest.mark.parametrize(("window", "cap"), [(None, None), (40, 1.5)])

@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
-from tpu_tune.ops import cudnn, splash
+from tpu_tune.ops import cpu_attention, cudnn, splash
 from tpu_tune.ops.activations import soft_cap
 from tpu_tune.ops.sequence_layout import SequenceLayout
 from tpu_tune.ops.tuning import has_kernels
@@ -61,7 +61,7 @@ def attention(
 ) -> jax.Array:
     """Runs the target's kernel on each device's own rows and heads. `choice` picks one of `windows`."""
     kernels: dict[str, Callable[..., jax.Array]] = {
-        "xla": functools.partial(_xla, cap=cap),
+        "xla": functools.partial(_cpu if target.platform == "cpu" else _xla, cap=cap),
         "cudnn": _cudnn,
         "splash": functools.partial(_splash, cap=cap, target=target),
     }
@@ -129,6 +129,18 @@ def _xla(
     cap: float | None,
 ) -> jax.Array:
     return checkpoint_name(attend(query, key, value, layout.allowed(window), cap), SAVED)
+
+
+def _cpu(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    layout: SequenceLayout,
+    window: int | None,
+    cap: float | None,
+) -> jax.Array:
+    attended = cpu_attention.attention(query, key, value, layout.allowed(window), window, cap)
+    return checkpoint_name(attended, SAVED)
 
 
 def _cudnn(

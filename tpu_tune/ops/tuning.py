@@ -36,6 +36,11 @@ def splash_block(tokens: int) -> int:
     return next(size for size in (512, 256, LANES) if padded % size == 0)
 
 
+def cpu_query_block(tokens: int) -> int:
+    """Queries in a block of a CPU's attention. More than four blocks only take longer to compile."""
+    return max(128, math.ceil(tokens / 4))
+
+
 def grouped_tiles(
     group_rows: int, inputs: int, outputs: int, itemsize: int, outer: bool = False
 ) -> tuple[int, int, int]:

@@ -1,0 +1,51 @@
+"""Attention for a CPU, whose time goes into passes over the scores.
+
+Queries are taken in blocks, each with only the keys that causality and the window leave it. The softmax's
+division comes after the values, where the array is small.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from tpu_tune.ops.activations import soft_cap
+from tpu_tune.ops.tuning import cpu_query_block
+
+
+def attention(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    allowed: jax.Array,
+    window: int | None,
+    cap: float | None,
+) -> jax.Array:
+    """`allowed` is (rows, query tokens, key tokens). It has to be causal, and to keep within `window`."""
+    tokens = query.shape[2]
+    size = cpu_query_block(tokens)
+    blocks = []
+    for index in range(math.ceil(tokens / size)):
+        queries = slice(index * size, (index + 1) * size)
+        keys = slice(max(0, queries.start - window + 1) if window else 0, queries.stop)
+        blocks.append(
+            _block(query[:, :, queries], key[:, :, keys], value[:, :, keys], allowed[:, queries, keys], cap)
+        )
+    return jnp.concatenate(blocks, axis=2)
+
+
+def _block(
+    query: jax.Array, key: jax.Array, value: jax.Array, allowed: jax.Array, cap: float | None
+) -> jax.Array:
+    rows, heads, tokens, size = query.shape
+    kv_heads = key.shape[1]
+    # The heads that share keys make one tall matrix, so that no gradient needs its scores transposed.
+    stacked = query.reshape(rows, kv_heads, -1, size)
+    scores = jnp.einsum("bktd,bksd->bkts", stacked, key, preferred_element_type=jnp.float32)
+    by_head = soft_cap(scores, cap).reshape(rows, kv_heads, heads // kv_heads, tokens, -1)
+    scores = jnp.where(allowed[:, None, None], by_head, -1e30).reshape(scores.shape)
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    summed = jnp.einsum(
+        "bkts,bksd->bktd", weights.astype(value.dtype), value, preferred_element_type=jnp.float32
+    )
+    return (summed / weights.sum(-1, keepdims=True)).astype(value.dtype).reshape(rows, heads, tokens, -1)
