@@ -36,10 +36,12 @@ def layout_of(segments):
     return SequenceLayout(np.indices(segments.shape)[1], segments)
 
 
-def on_mesh(mesh):
+def on_mesh(mesh, target=CPU):
     def run(*arrays, segments, window, cap):
         layout = layout_of(segments)
-        return attention.attention(*arrays, layout=layout, mesh=mesh, target=CPU, windows=[window], cap=cap)
+        return attention.attention(
+            *arrays, layout=layout, mesh=mesh, target=target, windows=[window], cap=cap
+        )
 
     return run
 
@@ -68,9 +70,10 @@ def test_few_kv_heads_on_eight_devices(heads, kv_heads):
 
 
 @pytest.mark.parametrize(("window", "cap"), [(None, None), (40, 1.5)])
-def test_long_rows(window, cap):
+@pytest.mark.parametrize("target", [CPU, Target("tpu", "TPU v2")], ids=["in-blocks", "whole"])
+def test_long_rows(target, window, cap):
     mesh = make_mesh({"fsdp": 2}, jax.devices()[:2]).backend_mesh
-    assert_matches_plain(on_mesh(mesh), *inputs(2, 4, 2, 300, 8), window, cap)
+    assert_matches_plain(on_mesh(mesh, target), *inputs(2, 4, 2, 300, 8), window, cap)
 
 
 @pytest.mark.parametrize(("window", "cap"), [(None, None), (40, 1.5)])

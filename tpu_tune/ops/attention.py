@@ -61,7 +61,7 @@ def attention(
 ) -> jax.Array:
     """Runs the target's kernel on each device's own rows and heads. `choice` picks one of `windows`."""
     kernels: dict[str, Callable[..., jax.Array]] = {
-        "xla": functools.partial(_cpu if target.platform == "cpu" else _xla, cap=cap),
+        "xla": functools.partial(_xla, cap=cap, target=target),
         "cudnn": _cudnn,
         "splash": functools.partial(_splash, cap=cap, target=target),
     }
@@ -127,19 +127,13 @@ def _xla(
     layout: SequenceLayout,
     window: int | None,
     cap: float | None,
+    target: Target,
 ) -> jax.Array:
-    return checkpoint_name(attend(query, key, value, layout.allowed(window), cap), SAVED)
-
-
-def _cpu(
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    layout: SequenceLayout,
-    window: int | None,
-    cap: float | None,
-) -> jax.Array:
-    attended = cpu_attention.attention(query, key, value, layout.allowed(window), window, cap)
+    allowed = layout.allowed(window)
+    if target.platform == "cpu":
+        attended = cpu_attention.attention(query, key, value, allowed, window, cap)
+    else:
+        attended = attend(query, key, value, allowed, cap)
     return checkpoint_name(attended, SAVED)
 
 

@@ -4,8 +4,6 @@ Queries are taken in blocks, each with only the keys that causality and the wind
 division comes after the values, where the array is small.
 """
 
-import math
-
 import jax
 import jax.numpy as jnp
 
@@ -25,9 +23,9 @@ def attention(
     tokens = query.shape[2]
     size = cpu_query_block(tokens)
     blocks = []
-    for index in range(math.ceil(tokens / size)):
-        queries = slice(index * size, (index + 1) * size)
-        keys = slice(max(0, queries.start - window + 1) if window else 0, queries.stop)
+    for start in range(0, tokens, size):
+        queries = slice(start, start + size)
+        keys = slice(max(0, start - window + 1) if window else 0, queries.stop)
         blocks.append(
             _block(query[:, :, queries], key[:, :, keys], value[:, :, keys], allowed[:, queries, keys], cap)
         )
