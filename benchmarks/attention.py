@@ -13,7 +13,7 @@ from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.config.settings import BatchSettings
 from tpu_tune.data.batching.load_balancing import attention_work, balance_rows
 from tpu_tune.ops import splash_blocks
-from tpu_tune.ops.tuning import splash_block
+from tpu_tune.ops.tuning import LANES, splash_block
 from tpu_tune.sharding.devices import find_devices
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -22,7 +22,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 @jax.jit
 def computed_blocks(segments):
     """Of each row, for one head. The backward kernels compute the same blocks."""
-    over_keys, _ = splash_blocks.steps(segments, splash_block(segments.shape[1]), None)
+    over_keys, _ = splash_blocks.steps(segments, splash_block(segments.shape[1], LANES), None)
     return over_keys.computed.reshape(len(segments), -1).sum(axis=1, dtype=int)
 
 
@@ -65,7 +65,7 @@ def main():
         busiest.append([blocks.reshape(devices, -1).sum(axis=1).max() for blocks in (plain, balanced)])
         bounds.append(lower_bounds(plain, devices))
         real_rows += [blocks for blocks, row in zip(plain, lengths, strict=True) if len(row)]
-    side = seq_len // splash_block(seq_len)
+    side = seq_len // splash_block(seq_len, LANES)
     causal = side * (side + 1) // 2
     print(f"{given.steps} steps of {size} rows, {batches.per_epoch} to an epoch.")
     print(

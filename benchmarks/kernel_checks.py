@@ -11,13 +11,14 @@ import optax
 
 from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.layer import ExpertWeights, MoeWeights, mixture
-from tpu_tune.ops import quantized, splash
+from tpu_tune.ops import delta_rule, mamba2, quantized, splash
 from tpu_tune.ops.attention import attend
 from tpu_tune.ops.grouped import Grouping, Groups, grouped_matmul
 from tpu_tune.ops.loss import cross_entropy
 from tpu_tune.ops.matmul import MatmulQuantization, matmul
+from tpu_tune.ops.recurrence import RecurrentTokens
 from tpu_tune.ops.sequence_layout import causal
-from tpu_tune.ops.tuning import MATMUL_TILES, has_kernels, has_ragged_exchange
+from tpu_tune.ops.tuning import MATMUL_TILES, has_kernels, has_ragged_exchange, recurrence_blocks
 from tpu_tune.sharding.hardware import chip_of
 from tpu_tune.sharding.mesh import make_mesh
 
@@ -35,7 +36,11 @@ def checks(devices, target):
     """`target` is a TPU. If it is simulated, the sizes are small."""
     if has_kernels(target.device_kind):
         yield from (_attention(target, *kind) for kind in ((None, None), (200, 5.0)))
+        yield from _newer_attentions(target)
         yield _grouped(target)
+    yield from (
+        _recurrence(target, *kind) for kind in (("The gated delta rule", delta_rule), ("Mamba-2", mamba2))
+    )
     ways = [("gather", 1)]
     if has_ragged_exchange(target.device_kind, len(devices)):
         ways += [("all_to_all", 1), ("all_to_all", 2)]
@@ -72,6 +77,49 @@ def _attention(target, window, cap):
         functools.partial(attend, allowed=allowed, cap=cap),
         [(2, heads, tokens, 128) for heads in (4, 2, 2)],
     )
+
+
+def _newer_attentions(target):
+    tokens = 128 if target.simulated else 2048
+    segments, allowed = (
+        np.ones((1, tokens), "int32"),
+        causal(np.arange(tokens), np.arange(tokens), None)[None],
+    )
+
+    def ours(query, key, value, sinks=None):
+        scaled = query * query.shape[-1] ** -0.5
+        return splash.attention(
+            scaled, key, value, segments, window=None, sinks=sinks, target=target, saved_as="a"
+        )
+
+    def plain(query, key, value, sinks=None):
+        return attend(query * query.shape[-1] ** -0.5, key, value, allowed, sinks=sinks)
+
+    def shapes(key_dim, value_dim):
+        return [(1, 8, tokens, key_dim), (1, 2, tokens, key_dim), (1, 2, tokens, value_dim)]
+
+    yield Check("Splash attention with sinks", ours, plain, [*shapes(64, 64), (8,)])
+    yield Check("Splash attention with heads of 512", ours, plain, shapes(512, 512))
+    yield Check("Splash attention with keys of 192 and values of 128", ours, plain, shapes(192, 128))
+
+
+def _recurrence(target, name, op):
+    """The keys have much in common, which is the hard case for the delta rule's triangular system."""
+    tokens, heads, size = 200 if target.simulated else 2048, 4, 128
+    starts, state = (np.arange(tokens) % 150 == 70)[None], np.zeros((1, heads, size, size), "f")
+
+    def run(function, queries, keys, values, decays, strengths):
+        keys = keys.astype("float32") + 0.5
+        keys = (keys / jnp.linalg.norm(keys, axis=-1, keepdims=True)).astype(values.dtype)
+        log_decays, strengths = (
+            -jax.nn.softplus(decays.astype("float32") - 3),
+            jax.nn.sigmoid(strengths.astype("float32")),
+        )
+        return function(RecurrentTokens(queries, keys, values, log_decays, strengths, starts), state)[0]
+
+    chunked = functools.partial(op.chunked, blocks=recurrence_blocks(is_cpu=False))
+    shapes = [*[(1, tokens, 2, size)] * 2, (1, tokens, heads, size), *[(1, tokens, heads)] * 2]
+    return Check(f"{name}, packed", functools.partial(run, chunked), functools.partial(run, op.plain), shapes)
 
 
 def _grouped(target):

@@ -1,4 +1,5 @@
 import functools
+import math
 import types
 
 import jax
@@ -82,13 +83,45 @@ def test_splash_in_interpret_mode(window, cap):
     assert_matches_plain(kernel, *inputs(2, 2, 1, 300, 64), window, cap)
 
 
+@pytest.mark.parametrize(
+    ("target", "mesh"),
+    [(CPU, {"seq": 2, "model": 2}), (Target("tpu", "TPU v2"), {"fsdp": 2}), (SIMULATED_V5E, {"fsdp": 2})],
+    ids=["in-blocks", "whole", "splash"],
+)
+def test_sinks_and_values_of_another_size(target, mesh):
+    """Six heads leave the devices of `seq` three, which they pad."""
+    (query, key, value), segments = inputs(2, 6, 2, 140, 16)
+    arrays = query, key, value[..., :8], np.linspace(-1, 3, 6, dtype="f")
+    mesh = make_mesh(mesh, jax.devices()[: math.prod(mesh.values())]).backend_mesh
+
+    def ours(*arrays):
+        where = {"layout": layout_of(segments), "mesh": mesh, "target": target}
+        return attention.attention(*arrays[:3], **where, windows=[40], sinks=arrays[3])
+
+    def by_hand(query, key, value, sinks):
+        """The keys keep the share of the softmax that their scores' sum has beside the sink."""
+        scores = query @ jnp.repeat(key, 3, axis=1).swapaxes(2, 3)
+        total = jax.nn.logsumexp(scores, axis=-1, where=layout_of(segments).allowed(40)[:, None])
+        return plain(query, key, value, segments, 40) * jax.nn.sigmoid(total - sinks[:, None])[..., None]
+
+    def with_gradients(function):
+        is_real = (segments > 0)[:, None, :, None]
+        return jax.jit(jax.value_and_grad(lambda a: jnp.sum(jnp.sin(function(*a)) * is_real)))(arrays)
+
+    jax.tree.map(
+        functools.partial(np.testing.assert_allclose, atol=3e-5, rtol=1e-4),
+        with_gradients(ours),
+        with_gradients(by_hand),
+    )
+
+
 def test_what_cudnn_is_asked_for_is_the_same_attention(monkeypatch):
     """There is no GPU here, so JAX's XLA form of the same call stands in for the kernel."""
     monkeypatch.setattr(cudnn, "_SKIPS_MASK_GRADIENT", (0,))
     real = jax.nn.dot_product_attention
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *a, implementation, **k: real(*a, **k))
     assert_matches_plain(
-        lambda *a, segments, window, cap: attention._cudnn(*a, layout_of(segments), window),
+        lambda *a, segments, window, cap: attention._cudnn(*a, layout_of(segments), None, window),
         *inputs(2, 4, 2, 21, 8),
         7,
     )
@@ -99,7 +132,7 @@ def test_cudnn_is_asked_for_no_gradient_of_its_mask(monkeypatch):
     monkeypatch.setattr(f"{JAX_CUDNN}.check_cudnn_version", lambda: 91300)
     monkeypatch.setattr(f"{JAX_CUDNN}.check_compute_capability", lambda _: True)
     arrays, segments = inputs(2, 4, 2, 22, 8)
-    gradient = jax.grad(lambda *a: attention._cudnn(*a, layout_of(segments), None).sum(), (0, 1, 2))
+    gradient = jax.grad(lambda *a: attention._cudnn(*a, layout_of(segments), None, None).sum(), (0, 1, 2))
     program = jax.make_jaxpr(gradient)(*(array.astype(jnp.bfloat16) for array in arrays))
     (backward,) = (step for step in program.eqns if "attention_bwd" in step.primitive.name)
     assert [result.aval.shape for result in backward.outvars] == [(2, 22, n, 8) for n in (4, 2, 2)]

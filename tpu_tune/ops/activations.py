@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal
 
 import jax
@@ -15,6 +16,21 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
 }
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """gpt-oss's gate: g · sigmoid(alpha · g) · (u + 1), with g at most `limit`, and u within ±`limit`."""
+
+    alpha: float
+    limit: float
+
+
+def gated(activation: str | ClampedSwiglu, gate: jax.Array, up: jax.Array) -> jax.Array:
+    if isinstance(activation, str):
+        return ACTIVATIONS[activation](gate) * up
+    gate, up = jnp.minimum(gate, activation.limit), jnp.clip(up, -activation.limit, activation.limit)
+    return gate * jax.nn.sigmoid(activation.alpha * gate) * (up + 1)
 
 
 def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:

@@ -1,7 +1,8 @@
 """Causal attention over packed rows: Splash on TPU, cuDNN on GPU, plain XLA elsewhere.
 
 Arrays are (rows, heads, tokens, head_dim). Keys and values may have fewer heads than queries, and
-queries come already scaled. A `SequenceLayout` says which tokens attend to which.
+values another size. Queries come already scaled. A `SequenceLayout` says which tokens attend to which.
+`sinks` (heads,) are scores that join each softmax and have no value, so that a token can attend to nothing.
 """
 
 import functools
@@ -29,7 +30,13 @@ WINDOWED = "windowed_attention"
 
 
 def choose_kernel(
-    target: Target, dtype: DTypeLike, head_dim: int, cap: float | None = None
+    target: Target,
+    dtype: DTypeLike,
+    head_dim: int,
+    cap: float | None = None,
+    *,
+    value_dim: int | None = None,
+    has_sinks: bool = False,
 ) -> tuple[str, str]:
     """The kernel for `target`, and a phrase that says why if it is not the platform's fused one."""
     if target.is_tpu:
@@ -39,6 +46,10 @@ def choose_kernel(
             return "xla", "cuDNN needs bfloat16"
         if cap:
             return "xla", "cuDNN has no soft cap"
+        if has_sinks:
+            return "xla", "cuDNN has no sinks"
+        if value_dim not in (None, head_dim):
+            return "xla", "cuDNN needs keys and values of one size"
         if "NVIDIA" not in target.device_kind or target.compute_capability < 8:
             return "xla", "cuDNN needs an NVIDIA Ampere or later"
         if head_dim % 8 or head_dim > (256 if target.compute_capability >= 9 else 128):
@@ -58,6 +69,7 @@ def attention(
     target: Target,
     windows: Sequence[int | None] = (None,),
     cap: float | None = None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
     """Runs the target's kernel on each device's own rows and heads. `choice` picks one of `windows`."""
     kernels: dict[str, Callable[..., jax.Array]] = {
@@ -65,7 +77,9 @@ def attention(
         "cudnn": _cudnn,
         "splash": functools.partial(_splash, cap=cap, target=target),
     }
-    kernel, _ = choose_kernel(target, query.dtype, query.shape[-1], cap)
+    kernel, _ = choose_kernel(
+        target, query.dtype, query.shape[-1], cap, value_dim=value.shape[-1], has_sinks=sinks is not None
+    )
     spec = fitting_spec(mesh, query.shape, ROW_AXES, "model", "seq", None)
     if spec[1] and key.shape[1] % mesh.shape["model"]:
         # Too few kv heads to go round: each device gets a copy of the one that its queries use.
@@ -76,8 +90,8 @@ def attention(
         run = functools.partial(kernels[kernel], window=window)
         if axis_size(mesh.shape, spec[2]) > 1:
             run = functools.partial(_on_whole_rows, run)
-        specs = (spec, spec, spec, PartitionSpec(spec[0], None))
-        return on_each_device(run, mesh, specs, spec)(query, key, value, layout)
+        specs = (spec, spec, spec, PartitionSpec(spec[0], None), PartitionSpec(spec[1]))
+        return on_each_device(run, mesh, specs, spec)(query, key, value, layout, sinks)
 
     windows = [window if window and window < query.shape[2] else None for window in windows]
     if len(set(windows)) == 1:
@@ -96,6 +110,7 @@ def _on_whole_rows(
     key: jax.Array,
     value: jax.Array,
     layout: SequenceLayout,
+    sinks: jax.Array | None,
 ) -> jax.Array:
     """The devices of `seq` trade their part of the tokens for a part of the heads, and back.
 
@@ -105,19 +120,30 @@ def _on_whole_rows(
     copies = heads // kv_heads if heads % devices else devices // math.gcd(kv_heads, devices)
     parts = (query, jnp.repeat(key, copies, axis=1), jnp.repeat(value, copies, axis=1))
     padded = (jnp.pad(x, ((0, 0), (0, -heads % devices), (0, 0), (0, 0))) for x in parts)
-    out = kernel(*(jax.lax.all_to_all(x, "seq", 1, 2, tiled=True) for x in padded), layout)
+    if sinks is not None:
+        sinks = jnp.pad(sinks, (0, -heads % devices)).reshape(devices, -1)[jax.lax.axis_index("seq")]
+    out = kernel(*(jax.lax.all_to_all(x, "seq", 1, 2, tiled=True) for x in padded), layout, sinks)
     return jax.lax.all_to_all(out, "seq", 2, 1, tiled=True)[:, :heads]
 
 
 def attend(
-    query: jax.Array, key: jax.Array, value: jax.Array, allowed: jax.Array, cap: float | None = None
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    allowed: jax.Array,
+    cap: float | None = None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
     """The plain reference. `allowed` is (rows, query tokens, key tokens)."""
     rows, heads, tokens, size = query.shape
     grouped = query.reshape(rows, key.shape[1], heads // key.shape[1], tokens, size)
     scores = jnp.einsum("bkgtd,bksd->bkgts", grouped, key, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(jnp.where(allowed[:, None, None], soft_cap(scores, cap), -1e30), axis=-1)
-    return jnp.einsum("bkgts,bksd->bkgtd", weights.astype(value.dtype), value).reshape(query.shape)
+    scores = jnp.where(allowed[:, None, None], soft_cap(scores, cap), -1e30)
+    if sinks is not None:
+        column = jnp.broadcast_to(sinks.reshape(*scores.shape[1:3], 1, 1), (*scores.shape[:-1], 1))
+        scores = jnp.concatenate([scores, column.astype(scores.dtype)], axis=-1)
+    weights = jax.nn.softmax(scores, axis=-1)[..., : key.shape[2]].astype(value.dtype)
+    return jnp.einsum("bkgts,bksd->bkgtd", weights, value).reshape(rows, heads, tokens, -1)
 
 
 def _xla(
@@ -125,20 +151,26 @@ def _xla(
     key: jax.Array,
     value: jax.Array,
     layout: SequenceLayout,
+    sinks: jax.Array | None,
     window: int | None,
     cap: float | None,
     target: Target,
 ) -> jax.Array:
     allowed = layout.allowed(window)
     if target.platform == "cpu":
-        attended = cpu_attention.attention(query, key, value, allowed, window, cap)
+        attended = cpu_attention.attention(query, key, value, allowed, window, cap, sinks)
     else:
-        attended = attend(query, key, value, allowed, cap)
+        attended = attend(query, key, value, allowed, cap, sinks)
     return checkpoint_name(attended, SAVED)
 
 
 def _cudnn(
-    query: jax.Array, key: jax.Array, value: jax.Array, layout: SequenceLayout, window: int | None
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    layout: SequenceLayout,
+    sinks: None,
+    window: int | None,
 ) -> jax.Array:
     return checkpoint_name(cudnn.attention(query, key, value, layout.allowed(window)), SAVED)
 
@@ -148,10 +180,11 @@ def _splash(
     key: jax.Array,
     value: jax.Array,
     layout: SequenceLayout,
+    sinks: jax.Array | None,
     window: int | None,
     cap: float | None,
     target: Target,
 ) -> jax.Array:
     return splash.attention(
-        query, key, value, layout.segments, window=window, cap=cap, target=target, saved_as=SAVED
+        query, key, value, layout.segments, window=window, cap=cap, sinks=sinks, target=target, saved_as=SAVED
     )

@@ -14,6 +14,8 @@ SPLASH_MATMULS = {"fwd": 2, "dq": 3, "dkv": 4}
 
 _SPLASH_EFFICIENCY = 0.5  # The softmax between the matmuls leaves the matrix units idle half of the time.
 _MEGABLOX_EFFICIENCY = 0.8
+_RECURRENCE_EFFICIENCY = 0.5  # A guess: a small matmul takes as long to load its matrix as to use it.
+_CHUNK_SECONDS = 5e-6  # A guess, for starting a loop's few operations.
 _HOP_SECONDS = 1e-6
 _NETWORK_SECONDS = 1e-4
 
@@ -58,6 +60,22 @@ def splash_seconds(
     blocks = reach * (reach + 1) / 2 + (rows - reach) * reach
     width = chip.padded(head_dim)
     return 2 * matmuls * heads * blocks * block**2 * width / (chip.flops * _SPLASH_EFFICIENCY)
+
+
+def recurrence_seconds(
+    chip: Chip, chunk: int, groups: float, heads: float, key_dim: int, value_dim: int, solves: bool
+) -> float:
+    """The matmuls of one chunk's forward pass. `groups` counts those of all rows, and `heads` a group's."""
+
+    def flops(inputs: int, outputs: float, rows: int = chunk) -> float:
+        return 2 * rows * chip.padded(inputs) * chip.padded(outputs)
+
+    values, reads = heads * value_dim, 2 if solves else 1
+    total = reads * (flops(key_dim, chunk) + flops(key_dim, values) + heads * flops(chunk, value_dim))
+    total += flops(chunk, values, rows=key_dim)
+    if solves:  # Two matmuls for each doubling, and a float32 one takes three passes.
+        total += heads * 3 * 2 * max(0, math.ceil(math.log2(chunk)) - 1) * flops(chunk, chunk)
+    return groups * total / (chip.flops * _RECURRENCE_EFFICIENCY) + _CHUNK_SECONDS
 
 
 def grouped_seconds(chip: Chip, rows: float, groups: int, inputs: int, outputs: int, itemsize: int) -> float:

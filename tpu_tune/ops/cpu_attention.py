@@ -18,6 +18,7 @@ def attention(
     allowed: jax.Array,
     window: int | None,
     cap: float | None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
     """`allowed` is (rows, query tokens, key tokens). It has to be causal, and to keep within `window`."""
     tokens = query.shape[2]
@@ -26,14 +27,18 @@ def attention(
     for start in range(0, tokens, size):
         queries = slice(start, start + size)
         keys = slice(max(0, start - window + 1) if window else 0, queries.stop)
-        blocks.append(
-            _block(query[:, :, queries], key[:, :, keys], value[:, :, keys], allowed[:, queries, keys], cap)
-        )
+        parts = query[:, :, queries], key[:, :, keys], value[:, :, keys], allowed[:, queries, keys]
+        blocks.append(_block(*parts, cap, sinks))
     return jnp.concatenate(blocks, axis=2)
 
 
 def _block(
-    query: jax.Array, key: jax.Array, value: jax.Array, allowed: jax.Array, cap: float | None
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    allowed: jax.Array,
+    cap: float | None,
+    sinks: jax.Array | None,
 ) -> jax.Array:
     rows, heads, tokens, size = query.shape
     kv_heads = key.shape[1]
@@ -42,8 +47,16 @@ def _block(
     scores = jnp.einsum("bktd,bksd->bkts", stacked, key, preferred_element_type=jnp.float32)
     by_head = soft_cap(scores, cap).reshape(rows, kv_heads, heads // kv_heads, tokens, -1)
     scores = jnp.where(allowed[:, None, None], by_head, -1e30).reshape(scores.shape)
-    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    top = scores.max(-1, keepdims=True)
+    if sinks is not None:
+        sinks = jnp.repeat(sinks.astype(jnp.float32), tokens).reshape(kv_heads, -1, 1)
+        top = jnp.maximum(top, sinks)
+    top = jax.lax.stop_gradient(top)
+    weights = jnp.exp(scores - top)
+    total = weights.sum(-1, keepdims=True)
+    if sinks is not None:
+        total += jnp.exp(sinks - top)
     summed = jnp.einsum(
         "bkts,bksd->bktd", weights.astype(value.dtype), value, preferred_element_type=jnp.float32
     )
-    return (summed / weights.sum(-1, keepdims=True)).astype(value.dtype).reshape(rows, heads, tokens, -1)
+    return (summed / total).astype(value.dtype).reshape(rows, heads, tokens, -1)

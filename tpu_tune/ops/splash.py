@@ -24,14 +24,15 @@ def attention(
     target: Target,
     saved_as: str,
     cap: float | None = None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
     """See `tpu_tune.ops.attention` for the shapes.
 
     Blocks that share no example are skipped. Padding (segment 0) sees only the padding of computed blocks.
     """
-    rows, heads, tokens, _ = query.shape
+    rows, heads, tokens, head_dim = query.shape
     dtype = query.dtype
-    block = splash_block(tokens)
+    block = splash_block(tokens, head_dim)
     padding = -tokens % block
     extra = (0, padding)
     kernel_dtype = jnp.float32 if kernels_need_float32(target.device_kind) else dtype
@@ -53,7 +54,8 @@ def attention(
         attn_logits_soft_cap=cap,
         interpret=target.simulated,
     )
-    run = functools.partial(_rows_joined, static, block, window)
+    sinks = None if sinks is None else sinks.astype(kernel_dtype)  # Their gradient has that type.
+    run = functools.partial(_rows_joined, static, block, window, sinks)
     at_once = splash_blocks.rows_at_once(rows, tokens + padding, block, window, target.device_kind)
     if at_once == rows:
         out = run(*arrays)
@@ -67,6 +69,7 @@ def _rows_joined(
     static: Any,
     block: int,
     window: int | None,
+    sinks: jax.Array | None,
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
@@ -87,5 +90,5 @@ def _rows_joined(
     kernel = private_apis.splash_with_tables(static, over_keys, over_queries, segments.size)
     joined = [row_major(x.swapaxes(0, 1)).reshape(x.shape[1], rows * tokens, -1) for x in (query, key, value)]
     with jax.named_scope(f"joins_{rows}_rows"):  # Read by planning/pricing.py.
-        out: Any = kernel(*joined, splash.SegmentIds(segments.ravel(), segments.ravel()))
+        out: Any = kernel(*joined, splash.SegmentIds(segments.ravel(), segments.ravel()), sinks)
     return row_major(out.reshape(heads, rows, tokens, -1)).swapaxes(0, 1)

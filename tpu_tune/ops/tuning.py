@@ -1,6 +1,7 @@
 """Block sizes and compiler options. The step takes them from here, and the cost model prices the same."""
 
 import math
+from typing import NamedTuple
 
 from tpu_tune.sharding.hardware import Slice, chip_of
 from tpu_tune.sharding.mesh import WEIGHT_AXES
@@ -30,15 +31,37 @@ def kernels_need_float32(device_kind: str) -> bool:
     return "v3" in device_kind
 
 
-def splash_block(tokens: int) -> int:
-    """The side of Splash's square blocks: the largest that divides a row once it is padded to whole lanes."""
+def splash_block(tokens: int, head_dim: int) -> int:
+    """The side of Splash's square blocks: the largest that divides a row once it is padded to whole lanes.
+
+    Heads over 256 get at most 256, so that a block of them takes no more of the vector memory.
+    """
     padded = math.ceil(tokens / LANES) * LANES
-    return next(size for size in (512, 256, LANES) if padded % size == 0)
+    sizes = (512, 256, LANES) if head_dim <= 256 else (256, LANES)
+    return next(size for size in sizes if padded % size == 0)
 
 
 def cpu_query_block(tokens: int) -> int:
     """Queries in a block of a CPU's attention. More than four blocks only take longer to compile."""
     return max(128, math.ceil(tokens / 4))
+
+
+class RecurrenceBlocks(NamedTuple):
+    """In tokens. See `recurrence.py`."""
+
+    chunk: int
+    span: int
+
+    def cut(self, tokens: int) -> tuple[int, int, int]:
+        """For a row: the tokens of a chunk, the chunks of a span, and the spans. Padding fills the last."""
+        chunk = min(self.chunk, tokens)
+        spans = math.ceil(tokens / self.span)
+        return chunk, math.ceil(tokens / chunk / spans), spans
+
+
+def recurrence_blocks(is_cpu: bool) -> RecurrenceBlocks:
+    """A CPU is fastest where a span stays in its cache. Elsewhere a long span makes fewer and larger ops."""
+    return RecurrenceBlocks(64, 64) if is_cpu else RecurrenceBlocks(64, 512)
 
 
 def grouped_tiles(
