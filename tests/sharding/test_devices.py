@@ -1,6 +1,8 @@
 import dataclasses
 import importlib.util
+import sys
 import types
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -101,3 +103,10 @@ def test_slices_are_crossed_by_the_batch_axis_first():
     assert slices.squeeze().tolist() == [[[0, 0], [0, 0], [1, 1], [1, 1]], [[2, 2], [2, 2], [3, 3], [3, 3]]]
     with pytest.raises(UserError, match="cannot span 4 slices"):
         make_mesh({"fsdp": 2, "model": 8}, chips)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
+def test_simulated_devices_have_threads_to_spare():
+    """With only 8, the step of Olmo 3 in tests/train/test_simulation.py deadlocks."""
+    names = [path.read_text().strip() for path in Path("/proc/self/task").glob("*/comm")]
+    assert names.count("tf_XLAEigen") >= 2 * 8

@@ -98,6 +98,10 @@ def _simulated(count: int, asked: Simulation) -> list[jax.Device]:
     flags = os.environ.get("XLA_FLAGS", "")
     added = [f"{name}={value}" for name, value in _SIMULATION_FLAGS.items() if name not in flags]
     os.environ["XLA_FLAGS"] = " ".join([flags, *added]).strip()
+    # A collective holds one of XLA's threads while it waits, and a device may wait in two at once. With the
+    # usual one thread for each device, none is then left for the device that the others wait for.
+    threads = int(os.environ.get("PJRT_NPROC") or os.cpu_count() or 1)
+    os.environ["PJRT_NPROC"] = str(max(threads, 2 * count))
     try:
         jax.config.update("jax_num_cpu_devices", count)
         jax.config.update("jax_platforms", "cpu")
