@@ -44,16 +44,17 @@ test: .venv/installed
 test-slow: .venv/installed
 	$(BIN)/pytest $(MAIN) $(FIGURES) -m "slow and not long"
 
-test-long: .venv/installed .venv-peers/installed
+test-long: .venv/installed .venv-peers/installed .venv-tensorflow/installed
 	$(BIN)/pytest $(MAIN) $(FIGURES) --dist load -m long
 	$(PEERS)/pytest -q $(FIGURES) -m long tests/peers
+	$(TENSORFLOW)/pytest -q -m long tests/tensorflow
 
 test-peers: .venv-peers/installed
 	$(PEERS)/pytest -q $(FIGURES) -m "not long" tests/peers --ignore tests/peers/test_granite.py
 	$(PEERS)/pytest -q $(FIGURES) -m "not long" tests/peers/test_granite.py  # Apart, for the memory that it takes.
 
 test-tensorflow: .venv-tensorflow/installed
-	$(TENSORFLOW)/pytest -q tests/tensorflow
+	$(TENSORFLOW)/pytest -q -m "not long" tests/tensorflow
 
 test-newest: .venv-newest/installed
 	$(NEWEST)/pytest $(QUICK)

@@ -44,7 +44,9 @@ gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_runtest_teardown():
+def pytest_runtest_teardown(item):
+    if item.get_closest_marker("long"):  # A matrix's programs would use up the process's memory maps.
+        jax.clear_caches()
     gc.collect()
     gc.freeze()
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.cases import long
 from tests.support.processes import SMOLLM, finish, start
 
 pytestmark = pytest.mark.slow
@@ -32,7 +33,7 @@ def test_the_demo_changes_the_answer(command, tmp_path):
     assert after.endswith("matey!\n")
 
 
-@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("method", ["lora", long("full")])
 def test_gsm8k_lowers_the_held_out_loss(command, shared_data, tmp_path, method):
     data = (
         "--data",

@@ -1,4 +1,5 @@
 import csv
+import datetime
 import json
 
 import pytest
@@ -7,10 +8,10 @@ import yaml
 
 import tpu_tune
 from tests.support import models, runs, styles
+from tests.support.cases import long
 from tests.support.data import turns
 from tests.support.processes import SMOLLM
 from tpu_tune import UserError
-from tpu_tune.checkpoints import stored_model
 from tpu_tune.cli.main import main
 
 
@@ -26,11 +27,11 @@ def test_a_run_remembers_how_its_prompts_are_written(llama, tmp_path, capsys, mo
         "batch_size": 2,
     }
 
-    class Past(stored_model.datetime.date):
+    class Past(datetime.date):
         today = staticmethod(lambda: "2001-02-03")
 
     with monkeypatch.context() as patch:
-        patch.setattr(stored_model.datetime, "date", Past)
+        patch.setattr(datetime, "date", Past)
         runs.train(llama, table, tmp_path / "run", steps=2, system=system, chat_template=template, **settings)
     template.unlink()
     run = runs.train(llama, table, tmp_path / "run", steps=80, seq_len=128, batch_size=2)
@@ -103,11 +104,11 @@ def test_inspect_by_hand(llama, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("name", "columns", "examples"),
     [
-        ("gsm8k/train.jsonl", {}, 7473),
+        long("gsm8k/train.jsonl", {}, 7473),
         ("banking77/train.csv", {"prompt_column": "text", "response_column": "category"}, 10003),
-        ("banking77/test.csv", {}, 3080),
+        long("banking77/test.csv", {}, 3080),
         ("fastchat/dummy_conversation.json", {}, 500),
-        ("tinyshakespeare/input.txt", {}, 1),
+        long("tinyshakespeare/input.txt", {}, 1),
     ],
 )
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import pytest
 
 import tpu_tune
 from tests.support import models, runs
+from tests.support.cases import long
 from tpu_tune.api import training
 
 DEEP = {"num_hidden_layers": 8}
@@ -49,8 +50,8 @@ def assert_same_run(run, expected, names=("loss",)):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["lora", "full"])
-@pytest.mark.parametrize("mesh", [*DENSE_MESHES, "stage=2,expert=4"])
+@pytest.mark.parametrize("method", [long("lora"), "full"])
+@pytest.mark.parametrize("mesh", [*map(long, DENSE_MESHES[:2]), *DENSE_MESHES[2:], "stage=2,expert=4"])
 def test_every_mesh_matches_one_device(ten_steps, method, mesh):
     name = "mixtral" if "expert" in mesh else {"lora": "gemma", "full": "llama"}[method]
     interleaved = {"virtual_stages": 2} if "stage" in mesh else {}
@@ -87,7 +88,9 @@ def test_idle_ticks_count_in_no_router_statistic_and_experts_move_inside_a_pipel
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "method"), [("gemma", "lora"), ("llama", "full"), ("mixtral", "full")])
+@pytest.mark.parametrize(
+    ("name", "method"), [long("gemma", "lora"), long("llama", "full"), ("mixtral", "full")]
+)
 def test_checkpoints_move_between_the_meshes(ten_steps, model, id_rows, tmp_path, name, method):
     meshes = [*DENSE_MESHES[:2], "stage=2,expert=4"] * 2 if name == "mixtral" else DENSE_MESHES
     same = {"method": method, "ema": 0.5, "schedule": "constant"}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support.cases import slow
+from tests.support.cases import long, slow
 from tests.support.targets import CPU, SIMULATED_V5E
 from tpu_tune import UserError
 from tpu_tune.moe import layer
@@ -93,8 +93,8 @@ def assert_matches_dense(experts, shape, exchange, chunks=1, target=CPU):
 @pytest.mark.parametrize(
     "shape",
     [
-        slow({"expert": 2}),
-        slow({"expert": 4}),
+        long({"expert": 2}),
+        long({"expert": 4}),
         slow({"expert": 8}),
         slow({"batch": 2, "expert": 4}),
         {"expert": 2, "fsdp": 2, "model": 2},

@@ -122,3 +122,16 @@ def test_the_flax_module_trains():
     assert module.load[...].sum() == 2 * np.count_nonzero(TOKENS)
     assert module.bias[...].any()
     assert module.kernels["experts_down"][...].addressable_shards[0].data.shape == (2, 10, 12)
+
+
+def test_the_keras_config_holds_every_argument():
+    given = {"experts": 4, "top_k": 3, "width": 8, "activation": "gelu", "scores": "sigmoid"}
+    given |= {
+        "renormalize": False,
+        "shared_width": 6,
+        "balance_weight": 0.5,
+        "z_weight": 0.1,
+        "bias_rate": 0.2,
+    }
+    config = tpu_tune.MixtureOfExperts(**given).get_config()
+    assert given.items() <= tpu_tune.MixtureOfExperts.from_config(config).get_config().items()

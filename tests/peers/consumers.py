@@ -5,6 +5,7 @@ Beside each folder it writes the logits, and the ids of the probes if the export
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -20,16 +21,17 @@ def in_transformers(kind, folder, ids):
     import torch
     import transformers
 
+    card = (Path(folder) / "README.md").read_text()  # It says which class loads the export.
+    library = peft if kind == "peft" else transformers
+    auto_class = getattr(library, re.search(r"\.(Auto\w+)\.from_pretrained", card)[1])
     if kind == "peft":
-        model = peft.AutoPeftModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager"
-        )
+        model = auto_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
         assert (
             peft.get_peft_model_state_dict(model, save_embedding_layers=False).keys()
             == peft.load_peft_weights(folder).keys()
         )
     else:
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = auto_class.from_pretrained(
             folder, attn_implementation="eager", output_loading_info=True
         )
         assert not any(report.values()), report
@@ -44,9 +46,11 @@ def in_transformers(kind, folder, ids):
 def in_keras_hub(kind, folder, ids):
     import keras_hub
 
-    # Gemma 3's preprocessor needs TensorFlow.
-    extra = {"preprocessor": None} if "Gemma3" in (Path(folder) / "config.json").read_text() else {}
-    model = keras_hub.models.CausalLM.from_preset(folder, **extra)
+    # The preprocessors of Gemma 3 and 4 need TensorFlow.
+    backbone = json.loads((Path(folder) / "config.json").read_text())["class_name"]
+    extra = {"preprocessor": None} if backbone in ("Gemma3Backbone", "Gemma4Backbone") else {}
+    task = re.search(r"keras_hub\.models\.(\w+)", (Path(folder) / "README.md").read_text())[1]
+    model = getattr(keras_hub.models, task).from_preset(folder, **extra)
     tokenizer = keras_hub.tokenizers.Tokenizer.from_preset(folder) if extra else model.preprocessor.tokenizer
     return presets.logits(model.backbone, ids), [
         [int(i) for i in tokenizer(text)] for text in presets.TEXT[:2]

@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import transformers
 
-from tests.support import presets
+from tests.support import newer, presets
 
 IDS = np.random.default_rng(0).integers(4, 300, (2, 40))
 SIZES = {"vocab_size": presets.VOCAB + 1, "hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 3}
@@ -99,19 +99,29 @@ CASES = {
         True,
     ),
     "granitemoe": ("granitemoe", WIDE | GRANITE | {"attention_bias": True}, False),
+    **{
+        name: (config["model_type"], config, name in newer.IN_KERAS_HUB)
+        for name, config in newer.CONFIGS.items()
+    },
 }
+
+
+def auto_class(config):
+    is_causal_lm = config.model_type not in ("mistral3", "qwen3_5", "qwen3_5_moe")
+    return transformers.AutoModelForCausalLM if is_causal_lm else transformers.AutoModelForImageTextToText
 
 
 def save(folder, case):
     kind, settings, _ = CASES[case]
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(kind, **json.loads(json.dumps(settings)))
-    )
-    for parameter in model.parameters():
+    fields = {name: value for name, value in json.loads(json.dumps(settings)).items() if name != "model_type"}
+    config = transformers.AutoConfig.for_model(kind, **fields)
+    model = auto_class(config).from_config(config)
+    buffers = [buffer for name, buffer in model.named_buffers() if name.endswith(("_bias", "layer_scalar"))]
+    for parameter in (*model.parameters(), *buffers):
         parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size="100KB")
-    if kind.startswith(("gemma", "mi")):
+    if kind.startswith(("gemma", "mi")) or case == "phi3":
         with tempfile.TemporaryDirectory() as scratch:
             (Path(scratch) / "tokenizer.model").write_bytes(proto := presets.proto(kind.startswith("gemma")))
             transformers.TokenizersBackend.from_pretrained(scratch).save_pretrained(folder)
@@ -126,13 +136,13 @@ def save(folder, case):
         transformers.TokenizersBackend(
             tokenizer_object=tokenizers.Tokenizer.from_str(backend.to_str()), eos_token="<|endoftext|>"
         ).save_pretrained(folder)
-        if kind == "qwen2":  # transformers gives it Qwen's rules, which a real model's files have too.
+        if kind.startswith(("qwen2", "qwen3_5")):  # It gets Qwen's rules, as in a real model's files.
             transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
     return folder
 
 
 def loaded(folder):
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    model, report = auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report

@@ -2,6 +2,7 @@
 it."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -13,7 +14,7 @@ import torch
 import tpu_tune
 from tests.peers import saved
 from tests.peers.saved import IDS, assert_close
-from tests.support import presets, runs
+from tests.support import newer, presets, runs
 from tpu_tune import UserError
 from tpu_tune.checkpoints.opening import open_model
 
@@ -21,7 +22,20 @@ SOURCES = [
     *(f"hf-{case}" for case in saved.CASES),
     *(f"preset-{case}" for case in (*presets.CASES, "gemma3-vision")),
 ]
+IN_CI = ("hf-llama3", "hf-bigcode", "hf-gemma3-vision", "hf-qwen3-dense-and-moe", "hf-granitemoe")
+IN_CI += (
+    "hf-gpt-oss-moe",
+    "hf-deepseek-moe",
+    "hf-gemma4-towers",
+    "hf-qwen3.5-vision-moe",
+    "preset-gemma2",
+    "preset-gemma3-vision",
+)
 FULLY_TUNED = ("hf-gemma2-odd", "hf-bigcode-heads", "hf-granitemoe", "hf-linear-rope", "preset-llama2")
+
+
+def sources(names):
+    return [name if name in IN_CI else pytest.param(name, marks=pytest.mark.long) for name in names]
 
 
 def formats(source):
@@ -71,7 +85,13 @@ def journeys(tmp_path_factory, id_rows, request):
     return found
 
 
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("name", [source for source in SOURCES if source not in IN_CI])
+def test_logits(tmp_path, name):
+    theirs = save(tmp_path / "base", name)
+    assert_close(tpu_tune.load(tmp_path / "base", simulate=1)(IDS), theirs)
+
+
+@pytest.mark.parametrize("source", sources(SOURCES))
 def test_logits_before_and_after(journeys, source):
     folder, theirs, ours, tuned = journeys[source]
     assert_close(ours, theirs)
@@ -89,7 +109,11 @@ def test_logits_before_and_after(journeys, source):
 
 
 @pytest.mark.parametrize(
-    "source", ["hf-bigcode", "hf-qwen3-dense-and-moe", "hf-mixtral", "hf-gemma3-vision", "preset-gemma2"]
+    "source",
+    sources(
+        ["hf-bigcode", "hf-qwen3-dense-and-moe", "hf-mixtral", "hf-gemma3-vision", "preset-gemma2"]
+        + [f"hf-{name}" for name in newer.CONFIGS]
+    ),
 )
 def test_our_own_exports_load_again(journeys, source):
     folder, *_, tuned = journeys[source]
@@ -119,7 +143,27 @@ def test_the_vision_tower_is_carried_to_both_formats(journeys, source):
 
 
 @pytest.mark.parametrize(
-    "case", ["gemma2", "gemma3-vision", "qwen3-windows", "bigcode", "qwen3-dense-and-moe"]
+    "source",
+    sources(["hf-gemma4-towers", "hf-gemma4-unified", "hf-ministral3-vision", "hf-qwen3.5-vision-moe"]),
+)
+def test_the_towers_reach_the_export_as_they_were(journeys, source):
+    before, after = (saved.loaded(journeys[source][0] / name).state_dict() for name in ("base", "hf"))
+    towers = [name for name in before if "language_model" not in name and "lm_head" not in name]
+    assert len(towers) > 10
+    for name in towers:
+        assert torch.equal(before[name], after[name]), name
+
+
+def cases(in_ci, others):
+    return [*in_ci, *(pytest.param(case, marks=pytest.mark.long) for case in others)]
+
+
+@pytest.mark.parametrize(
+    "case",
+    cases(
+        ["gemma2", "bigcode", "qwen3-dense-and-moe"],
+        ["gemma3-vision", "qwen3-windows", *(name for name in newer.CONFIGS if name != "phi4-longrope")],
+    ),
 )
 def test_cached_decoding_and_the_loss_follow_transformers(tmp_path, case):
     from tpu_tune.config.settings import SamplingSettings
@@ -144,7 +188,24 @@ def test_cached_decoding_and_the_loss_follow_transformers(tmp_path, case):
     assert loss == pytest.approx(theirs(input_ids=batch, labels=batch).loss.item(), abs=1e-4)
 
 
-@pytest.mark.parametrize("case", ["bigcode", "gemma2", "gemma3-vision", "qwen2", "qwen3-dense-and-moe"])
+@pytest.mark.parametrize(
+    "case",
+    cases(
+        ["bigcode", "gemma3-vision", "qwen3-dense-and-moe"],
+        [
+            "gemma2",
+            "qwen2",
+            "smollm3",
+            "olmo3",
+            "granite4",
+            "gpt-oss-moe",
+            "deepseek-moe",
+            "gemma4-moe",
+            "qwen3.5",
+            "granite4-mamba",
+        ],
+    ),
+)
 def test_depth_up_scaling(tmp_path, case):
     small = saved.loaded(saved.save(tmp_path / "small", case))
     grown = tpu_tune.grow(tmp_path / "small", tmp_path / "grown", drop_layers=1)
@@ -159,8 +220,8 @@ def test_depth_up_scaling(tmp_path, case):
         for path in (tmp_path / "small", grown)
     )
     for name, tensor in after.items():
-        parts = [str(order[int(p)]) if p.isdecimal() and "vision" not in name else p for p in name.split(".")]
-        np.testing.assert_array_equal(tensor, before[".".join(parts)])
+        original = re.sub(r"\b\d+\b", lambda number: str(order[int(number[0])]), name, count=1)
+        np.testing.assert_array_equal(tensor, before[name if "vision" in name else original])
     assert_close(tpu_tune.load(grown, simulate=1)(IDS), saved.logits(saved.loaded(grown)))
 
 

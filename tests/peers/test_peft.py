@@ -8,6 +8,7 @@ import peft
 import pytest
 import safetensors.numpy
 import torch
+import transformers
 
 import tpu_tune
 from tests.peers import saved
@@ -62,6 +63,20 @@ def adapter(folder, case, **settings):
                 "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
             },
         ),
+        (
+            "gpt-oss-moe",
+            {"target_modules": ["q_proj"]}
+            | {
+                "target_parameters": [
+                    "1.mlp.experts.gate_up_proj",
+                    "1.mlp.experts.down_proj",
+                    "3.mlp.experts.down_proj",
+                ]
+            },
+        ),
+        pytest.param("qwen3.5", {"target_modules": "all-linear", "use_dora": True}, marks=LONG),
+        pytest.param("granite4-mamba", {"target_modules": "all-linear"}, marks=LONG),
+        pytest.param("phi3", {"target_modules": "all-linear"}, marks=LONG),
     ],
 )
 def test_logits_and_training_on(tmp_path, id_rows, case, settings):
@@ -150,6 +165,27 @@ def test_doras_gradients_are_pefts(tmp_path, rate):
         np.testing.assert_allclose(
             ours[name], gradient, atol=1e-4 * gradient.abs().max().item(), err_msg=name
         )
+
+
+def test_adapters_on_the_keys_that_gemma_4_never_computes_are_passed_over(tmp_path):
+    folder, theirs = adapter(tmp_path, "gemma4", target_modules=["q_proj", "k_proj"])
+    file = folder / "adapter_model.safetensors"
+    tensors = safetensors.numpy.load_file(file)
+    unused = {
+        name.replace(".0.", ".3."): tensor for name, tensor in tensors.items() if ".0.self_attn.k_" in name
+    }
+    assert unused.keys().isdisjoint(tensors)
+    safetensors.numpy.save_file(tensors | unused, file)
+    assert_close(tpu_tune.load(folder, simulate=1)(IDS), theirs)
+
+
+@pytest.mark.long
+def test_an_adapter_for_the_text_part_of_a_qwen_with_vision(tmp_path):
+    """`AutoModelForCausalLM` leaves the tower out, and so has other names than the files."""
+    base = transformers.AutoModelForCausalLM.from_pretrained(saved.save(tmp_path / "base", "qwen3.5-vision"))
+    model = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    assert_close(tpu_tune.load(tmp_path / "adapter", simulate=1)(IDS), saved.logits(model.eval()))
 
 
 def test_doras_magnitudes_must_be_there(tmp_path):

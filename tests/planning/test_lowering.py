@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.cases import FULL, QV, case
 from tests.support import models
-from tests.support.cases import slow
+from tests.support.cases import long, slow
 from tests.support.lowered import work_of
 from tpu_tune.families import known_config, recognize
 from tpu_tune.model.layers.mlp import Mlp
@@ -220,3 +220,33 @@ def test_dense_layers_among_sparse_ones_stay_in_loops():
         kernel=uniform.kernels["kernel"] * 36 // 48
     )
     assert [trips for trips in mixed.loops if trips in (12, 3, 48)] == [12, 3, 12, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "tpu", "more"),
+    [
+        ("google/gemma-4-31B-it", "v5e-8", {}),
+        slow("google/gemma-4-26B-A4B-it", "v5e-8", {}),
+        slow("google/gemma-4-E4B-it", "v5e-1", {"quantize": "int4"}),
+        slow("openai/gpt-oss-20b", "v5e-8", {}),
+        slow("deepseek-ai/DeepSeek-V3", "v5p-128", {"mesh": "expert=16,fsdp=4", "batch_size": 64}),
+        long("openai/gpt-oss-120b", "v5p-128", FULL | {"batch_size": 64}),
+        long("microsoft/phi-4", "v5e-8", {}),
+        long("HuggingFaceTB/SmolLM3-3B", "v5e-8", {}),
+        long("allenai/Olmo-3-32B-Think", "v5e-8", {}),
+        long("mistralai/Ministral-3-14B-Instruct-2512", "v5e-8", {}),
+        long("ibm-granite/granite-4.0-micro", "v5e-8", {}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_newer_families_fit_and_lower_with_splash_in_every_layer(name, tpu, more):
+    settings = case(name, tpu, 2048, **{"batch_size": 8} | more)
+    model_config = known_config(name)
+    assert ranked(settings, model_config, parse_slice(tpu))[0].fits
+    chosen, work = lowered(settings)
+    layers = (
+        len(model_config.layers) // chosen.mesh.get("stage", 1) * chosen.batch_size // chosen.microbatch_size
+    )
+    for kernel in kernels_by_hand(1, chosen).keys() - {"kernel"}:
+        assert work.kernels[kernel] >= layers
+    assert bool(work.kernels["kernel"]) == bool(model_config.experts)

@@ -11,13 +11,22 @@ import pytest
 
 import tpu_tune
 from tests.support import presets
+from tests.support.cases import long
 
 VISION = {"image_size": 16, "num_layers": 1}
 QWEN_MOE = {"num_experts": 4, "top_k": 2, "moe_intermediate_dim": 24, "shared_expert_intermediate_dim": 32}
+GEMMA4 = presets.GEMMA4_CASES["gemma4-moe"] | {"hidden_size_per_layer_input": 8}
+GEMMA4 |= {"layer_types": [presets.LOCAL]}
+TOWERS = {
+    "Gemma3": lambda: {"vision_encoder": presets.vision_encoder()},
+    "Gemma4": lambda: presets.gemma4_towers(num_layers=1),
+}
+SMALL = ("sparse_feedforward_gate", "moe_router", "router_gate", "in_proj_a", "in_proj_b", "conv1d")
 CASES = [
     ("gemma", "Gemma", {"head_dim": 16, "num_key_value_heads": 1}),
     ("gemma2", "Gemma", presets.LATER_GEMMA),
     ("gemma3", "Gemma3", presets.LATER_GEMMA | VISION | {"num_query_heads": 4}),
+    ("gemma4", "Gemma4", GEMMA4),
     (
         "llama",
         "Llama3",
@@ -30,6 +39,8 @@ CASES = [
     ("qwen-moe", "QwenMoe", QWEN_MOE),
     ("qwen-moe", "Qwen3Moe", presets.CASES["qwen3-moe"][1]),
 ]
+QWEN3_5 = {"num_layers": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+LONG_CASES = [("qwen3_5", name, settings | QWEN3_5) for name, settings in presets.QWEN3_5_CASES.values()]
 
 
 @pytest.fixture(autouse=True)
@@ -40,17 +51,19 @@ def no_distribution():
 
 def test_every_file_has_a_case():
     files = (Path(__file__).parents[2] / "layouts/keras-hub").iterdir()
-    assert {file.stem for file in files} == {layout for layout, *_ in CASES}
+    assert {file.stem for file in files} == {layout for layout, *_ in CASES + LONG_CASES}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("checked", [True, False])
-@pytest.mark.parametrize(("layout", "name", "settings"), CASES, ids=[name for _, name, _ in CASES])
+@pytest.mark.parametrize("checked", [True, long(False)])
+@pytest.mark.parametrize(
+    ("layout", "name", "settings"),
+    [pytest.param(*case, id=case[1]) for case in CASES] + [long(*case, id=case[1]) for case in LONG_CASES],
+)
 def test_a_fit_step_with_nothing_large_replicated(layout, name, settings, checked):
     def build():
-        vision = {"vision_encoder": presets.vision_encoder()} if name == "Gemma3" else {}
         backbone = getattr(keras_hub.models, f"{name}Backbone")(
-            **presets.SIZES | {"num_layers": 1} | settings | vision
+            **presets.sizes_of(name) | {"num_layers": 1} | settings | TOWERS.get(name, dict)()
         )
         backbone.enable_lora(rank=2)
         return getattr(keras_hub.models, f"{name}CausalLM")(
@@ -71,15 +84,16 @@ def test_a_fit_step_with_nothing_large_replicated(layout, name, settings, checke
             "vision_mask": ids % 12 < 4,
             "vision_indices": np.array([[0, 1, 2, 3]] * 2),
         }
+    if name == "Gemma4":
+        inputs = presets.gemma4_media_inputs(model, ids)
     model.compile(keras.optimizers.AdamW(0.01), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     # KerasHub's own `fit` wraps this one in a data pipeline that needs TensorFlow.
     (loss,) = keras.Model.fit(model, inputs, ids + 1, batch_size=2, verbose=0).history["loss"]
     assert math.isfinite(loss)
     assert any(np.any(v.numpy()) for v in model.trainable_weights if v.name == "lora_kernel_b")
     whole = [v for v in model.weights if v.value.sharding.is_fully_replicated and "lora" not in v.path]
-    assert [
-        v.path for v in whole if math.prod(v.shape) > 200 and "sparse_feedforward_gate" not in v.path
-    ] == []
+    large = [v.path for v in whole if math.prod(v.shape) > 200]
+    assert [path for path in large if not any(name in path for name in SMALL)] == []
 
 
 def test_a_build_that_compiles_is_told_not_to():

@@ -122,3 +122,8 @@ def test_large_replicated_variables_and_unused_rules_are_reported(tmp_path):
     layout = lay_out(tmp_path, EVEN | {"tie_word_embeddings": False}, "model=8", layout="gemma-tutorial")
     assert layout.to_dict()["replicated"] == ["token_embedding/reverse_embeddings"]
     assert "reverse_embeddings" in str(lay_out(tmp_path, EVEN, "model=8")).partition("does not need: ")[2]
+
+
+def test_adapters_that_no_rule_could_split_get_a_note_and_no_warning():
+    (note,) = describe_layout(model="google/gemma-4-31B", mesh="fsdp=8", lora_targets="ffw_linear").warnings()
+    assert note.startswith(f"{60 * 21_504 * 16 * 4 / 2**20:.1f} MiB of adapters and scales are replicated")

@@ -9,6 +9,7 @@ import keras_hub
 import numpy as np
 import sentencepiece
 import tokenizers
+from keras_hub.src.models.qwen3_5.qwen3_5_vision_encoder import Qwen3_5VisionEncoder
 
 VOCAB = 400
 TEXT = [
@@ -46,6 +47,41 @@ CASES = {
     ),
 }
 
+LOCAL, GLOBAL = "sliding_attention", "full_attention"
+GEMMA4 = {"image_size": None, "head_dim": 8, "global_head_dim": 16, "sliding_window_size": 7}
+GEMMA4 |= {"final_logit_soft_cap": 3.0, "layer_norm_epsilon": 1e-3, "global_rope_partial_rotary_factor": 0.5}
+GEMMA4 |= {"local_rope_wavelength": 300.0, "global_rope_wavelength": 50.0, "layer_types": [LOCAL, GLOBAL]}
+# Like the published E2B, 31B and 26B-A4B. These have tests of their own, so they are not among CASES.
+GEMMA4_CASES = {
+    "gemma4-shared": GEMMA4
+    | {"num_layers": 4, "layer_types": [LOCAL, GLOBAL] * 2, "num_kv_shared_layers": 2}
+    | {"hidden_size_per_layer_input": 8, "use_double_wide_mlp": True},
+    "gemma4-keys-as-values": GEMMA4
+    | {"num_layers": 3, "layer_types": None, "sliding_window_pattern": 3, "num_global_key_value_heads": 1},
+    "gemma4-moe": GEMMA4
+    | {"enable_moe_block": True, "num_experts": 4, "num_experts_per_token": 2, "expert_intermediate_dim": 24}
+    | {"num_global_key_value_heads": 1},
+}
+GEMMA4_TOKENS = (
+    *("<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|think|>", '<|"|>'),
+    *("<|tool>", "<tool|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
+    *("<|image>", "<|image|>", "<image|>", "<|audio>", "<|audio|>", "<audio|>", "<|video|>"),
+)
+
+QWEN3_5 = ROPE | {"head_dim": 16, "partial_rotary_factor": 0.375, "mrope_section": [1, 1, 1]}
+QWEN3_5 |= {"layer_types": ["linear_attention", GLOBAL], "linear_conv_kernel_dim": 3}
+QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+QWEN3_5 |= {"linear_key_head_dim": 10, "linear_value_head_dim": 14}
+QWEN3_5_EXPERTS = {"num_experts": 4, "top_k": 2, "moe_intermediate_dim": 24}
+QWEN3_5_EXPERTS |= {"shared_expert_intermediate_size": 40}
+QWEN3_5_CASES = {
+    "qwen3.5": ("Qwen3_5", QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": ("Qwen3_5Moe", QWEN3_5 | QWEN3_5_EXPERTS),
+}
+QWEN3_5_TOKENS = ("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>")
+QWEN3_5_TOKENS += ("<think>", "</think>", "<tool_call>", "</tool_call>")
+_EVERY_CASE = CASES | QWEN3_5_CASES | {case: ("Gemma4", settings) for case, settings in GEMMA4_CASES.items()}
+
 
 @functools.cache
 def proto(gemma=True, **options):
@@ -75,7 +111,7 @@ def proto(gemma=True, **options):
 
 
 @functools.cache
-def byte_pairs():
+def byte_pairs(*further_tokens):
     special = [
         "<|begin_of_text|>",
         "<|end_of_text|>",
@@ -83,15 +119,23 @@ def byte_pairs():
         "<|end_header_id|>",
         "<|eot_id|>",
     ]
-    special += ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    special += ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *further_tokens]
     trained = tokenizers.ByteLevelBPETokenizer()
     trained.train_from_iterator(TEXT, vocab_size=VOCAB, special_tokens=special, show_progress=False)
     model = json.loads(trained.to_str())["model"]
     return {"vocabulary": model["vocab"], "merges": [" ".join(pair) for pair in model["merges"]]}
 
 
+def gemma4_proto():
+    return proto(user_defined_symbols=",".join(GEMMA4_TOKENS))
+
+
 def tokenizer(name):
     kind = getattr(keras_hub.tokenizers, f"{name}Tokenizer")
+    if name == "Gemma4":
+        return kind(gemma4_proto(), has_audio_tokens=True)
+    if name.startswith("Qwen3_5"):
+        return kind(**byte_pairs(*QWEN3_5_TOKENS))
     return (
         kind(**byte_pairs()) if name.startswith(("Qwen", "Llama3")) else kind(proto(name.startswith("Gemma")))
     )
@@ -102,18 +146,51 @@ def vision_encoder():
     return keras_hub.models.Gemma3VisionEncoder(image_size=16, patch_size=4, pool_size=2, **sizes)
 
 
+def gemma4_vision_encoder(**changes):
+    sizes = {"num_heads": 4, "num_key_value_heads": 2, "head_dim": 4, "hidden_dim": 16, "num_layers": 2}
+    sizes |= {"image_size": 16, "patch_size": 4, "pool_size": 2, "position_embedding_size": 40}
+    sizes |= {"intermediate_dim": 24, "output_dim": 64, "rope_max_wavelength": 30.0, "standardize": True}
+    return keras_hub.models.Gemma4VisionEncoder(**sizes | {"layer_norm_epsilon": 1e-3} | changes)
+
+
+def gemma4_audio_encoder(**changes):
+    sizes = {"input_feat_size": 8, "sscp_conv_channels": (8, 2), "hidden_size": 16, "num_heads": 2}
+    sizes |= {"num_layers": 2, "chunk_size": 4, "context_left": 5, "conv_kernel_size": 3, "logit_cap": 2.0}
+    sizes |= {"residual_weight": 0.3, "output_proj_dims": 24, "output_dim": 64}
+    return keras_hub.models.Gemma4AudioEncoder(**sizes | changes)
+
+
+def gemma4_towers(**changes):
+    """The settings that give a backbone both towers."""
+    encoders = {"vision_encoder": gemma4_vision_encoder, "audio_encoder": gemma4_audio_encoder}
+    return {"image_size": 16} | {field: build(**changes) for field, build in encoders.items()}
+
+
+def qwen3_5_vision_encoder():
+    sizes = {"depth": 2, "hidden_size": 16, "num_heads": 2, "intermediate_size": 24, "patch_size": 4}
+    return Qwen3_5VisionEncoder(**sizes, out_hidden_size=64, num_position_embeddings=16)
+
+
+def sizes_of(name):
+    """Those of SIZES that the backbone takes."""
+    unknown = ("intermediate_dim",) if name == "Qwen3_5Moe" else ()
+    return {field: size for field, size in SIZES.items() if field not in unknown}
+
+
 def backbone(case, **changes):
-    name, settings = CASES[case]
-    model = getattr(keras_hub.models, f"{name}Backbone")(**SIZES | settings | changes)
+    name, settings = _EVERY_CASE[case]
+    model = getattr(keras_hub.models, f"{name}Backbone")(**sizes_of(name) | settings | changes)
     random = np.random.default_rng(0)
     for variable in model.weights:
-        mean = variable.numpy().astype("f") if variable.ndim == 1 else 0
+        mean = variable.numpy().astype("f") if variable.ndim < 2 else 0
+        if variable.name.endswith(("put_min", "put_max")):  # Gemma 4's towers get bounds that do clip.
+            mean = 0.6 * np.sign(mean)
         variable.assign(mean + 0.1 * random.normal(size=variable.shape))
     return model
 
 
 def causal_lm(case, **changes):
-    name = CASES[case][0]
+    name = _EVERY_CASE[case][0]
     preprocessor = getattr(keras_hub.models, f"{name}CausalLMPreprocessor")(tokenizer(name))
     return getattr(keras_hub.models, f"{name}CausalLM")(
         backbone=backbone(case, **changes), preprocessor=preprocessor
@@ -121,17 +198,50 @@ def causal_lm(case, **changes):
 
 
 def save(folder, case, max_shard_size=10, **changes):
-    """Gemma 3's preprocessor needs TensorFlow, so the parts are saved one by one."""
+    """The preprocessors of Gemma 3 and 4 need TensorFlow, so the parts are saved one by one."""
     model = backbone(case, **changes)
     model.save_to_preset(str(folder), max_shard_size=max_shard_size)
-    tokenizer(CASES[case][0]).save_to_preset(str(folder))
+    tokenizer(_EVERY_CASE[case][0]).save_to_preset(str(folder))
     return model
+
+
+def text_inputs(model, ids):
+    """For a backbone, with no images and no sound."""
+    inputs, rows = {"token_ids": ids, "padding_mask": np.ones_like(ids)}, len(ids)
+    if "image_grid_thw" in model.input:  # Qwen3.5 fills in the rest itself, as tensors.
+        return keras.tree.map_structure(keras.ops.convert_to_tensor, inputs)
+    unused = {
+        "position_ids": np.broadcast_to(np.arange(ids.shape[1]), ids.shape),
+        "images": np.zeros((rows, 0, 16, 16, 3), "f"),
+        "pixel_values": np.zeros((rows, 0, 4, 48), "f"),
+        "pixel_position_ids": np.zeros((rows, 0, 4, 2), "i"),
+        "vision_mask": np.zeros_like(ids),
+        "vision_indices": np.zeros((rows, 0), "i"),
+        "audio_mel": np.zeros((rows, 1, 4, 8), "f"),
+        "audio_mel_mask": np.zeros((rows, 1, 4), "i"),
+        "audio_mask": np.zeros_like(ids),
+        "audio_indices": np.zeros((rows, 0), "i"),
+    }
+    return inputs | {name: value for name, value in unused.items() if name in model.input}
+
+
+def gemma4_media_inputs(model, ids):
+    """For a backbone with both towers: tokens 1 to 4 stand for an image, and 6 to 11 for a sound."""
+    random, rows, places = np.random.default_rng(0), len(ids), np.arange(ids.shape[1])
+    patches = [(x, y) for y in range(4) for x in range(4)]
+    return text_inputs(model, ids) | {
+        "pixel_values": random.uniform(size=(rows, 1, 16, 48)).astype("f"),
+        "pixel_position_ids": np.array([[patches]] * rows),
+        "vision_mask": np.array([(places >= 1) & (places < 5)] * rows, "i"),
+        "vision_indices": np.array([places[1:5]] * rows),
+        "audio_mel": random.normal(size=(rows, 1, 24, 8)).astype("f"),
+        "audio_mel_mask": np.ones((rows, 1, 24), "i"),
+        "audio_mask": np.array([(places >= 6) & (places < 12)] * rows, "i"),
+        "audio_indices": np.array([places[6:12]] * rows),
+    }
 
 
 def logits(model, ids):
     """Of a backbone, on text alone."""
-    inputs = {"token_ids": ids, "padding_mask": np.ones_like(ids)}
-    if getattr(model, "vision_encoder", None):
-        inputs |= {"images": np.zeros((len(ids), 0, 16, 16, 3), "f"), "vision_mask": np.zeros_like(ids)}
-        inputs |= {"vision_indices": np.zeros((len(ids), 0), "i")}
+    inputs = text_inputs(model, ids)
     return keras.ops.convert_to_numpy(model.token_embedding(model(inputs), reverse=True))

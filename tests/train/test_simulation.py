@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support import models
+from tests.support import models, newer
 from tpu_tune.checkpoints.loading import load_weights
 from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.config.parsing import parse
@@ -43,9 +43,11 @@ def packed_batch():
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return functools.cache(
-        lambda name: open_model(str(models.write_model(tmp_path_factory.mktemp(name), CONFIGS[name])))
-    )
+    def opened(name):
+        write = newer.write_model if name in newer.CONFIGS else models.write_model
+        return open_model(str(write(tmp_path_factory.mktemp(name), (CONFIGS | newer.CONFIGS)[name])))
+
+    return functools.cache(opened)
 
 
 def settings_for(**settings):
@@ -85,6 +87,8 @@ def plain(model):
 
 
 FULL = {"method": "full"}
+LONG = functools.partial(pytest.param, marks=pytest.mark.long)
+NEWER = [name for name, config in newer.CONFIGS.items() if "text_config" not in config]
 
 
 @pytest.mark.parametrize(
@@ -92,15 +96,17 @@ FULL = {"method": "full"}
     [
         ("dense", {"quantize": "int4"}, {"mesh": "fsdp=8"}),
         ("experts", FULL, {"mesh": "expert=8", "exchange": "all_to_all", "exchange_chunks": 1}),
-        ("dense", {}, {"mesh": "fsdp=8"}),
         ("windowed", FULL, {"mesh": "fsdp=2,seq=2,model=2"}),
         ("windowed", FULL, {"mesh": "batch=2,stage=2,model=2", "virtual_stages": 1}),
-        ("experts", FULL, {"mesh": "expert=8", "exchange": "gather"}),
-        ("experts", FULL, {"mesh": "expert=8", "exchange": "two_level", "slices": 2}),
+        ("gpt-oss-moe", FULL, {"mesh": "expert=4,model=2", "exchange": "gather"}),
         ("experts", {"lora_targets": "query"}, {"mesh": "expert=8", "exchange_chunks": 2}),
-        pytest.param(
-            "dense and sparse", {}, {"mesh": "batch=2,expert=4", "exchange_chunks": 1}, marks=pytest.mark.long
-        ),
+        LONG("dense", {}, {"mesh": "fsdp=8"}),
+        LONG("experts", FULL, {"mesh": "expert=8", "exchange": "gather"}),
+        LONG("experts", FULL, {"mesh": "expert=8", "exchange": "two_level", "slices": 2}),
+        LONG("dense and sparse", {}, {"mesh": "batch=2,expert=4", "exchange_chunks": 1}),
+        LONG("gpt-oss-moe", FULL, {"mesh": "expert=8", "exchange": "all_to_all", "exchange_chunks": 2}),
+        LONG("gemma4-moe", FULL, {"mesh": "expert=4,stage=2", "virtual_stages": 1}),
+        *(LONG(name, tuning, {"mesh": newer.mesh_of_8(name)}) for name in NEWER for tuning in ({}, FULL)),
     ],
     ids=lambda value: value if isinstance(value, str) else ",".join(map(str, value.values())),
 )
@@ -115,14 +121,16 @@ def test_the_gradients_are_the_plain_paths(request, model, plain, name, tuning, 
     loss, gradients, program = one_step(job, stored)
     plain_loss, expected, plain_program = plain(name, **tuning)
 
-    for kernel in ("splash_mha", *["gmm"] * (name == "experts")):
+    for kernel in ("splash_mha", *["gmm"] * bool(stored.model_config.experts)):
         assert (kernel in program, kernel in plain_program) == (True, False)
     if name == "dense":
         assert ",2048]" in program, "the feed-forward is not in pieces"
     print(f"largest difference: {max(np.abs(gradients[p] - g).max() for p, g in expected.items()):.1e}")
     assert loss == pytest.approx(plain_loss, abs=1e-5)
     for path, gradient in expected.items():
+        # A change in its weights' last bit moves the random Qwen3.5's gradients by up to a thousandth.
+        allowed = 5e-4 * np.abs(gradient).max() if name.startswith("qwen3.5") else 1e-5
         np.testing.assert_allclose(
-            gradients[path], gradient, atol=1e-5, rtol=0, equal_nan=False, err_msg=path
+            gradients[path], gradient, atol=allowed, rtol=0, equal_nan=False, err_msg=path
         )
     assert np.median([np.abs(gradient).max() for gradient in expected.values()]) > 1e-3

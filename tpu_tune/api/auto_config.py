@@ -18,7 +18,6 @@ from tpu_tune.config.settings import TrainSettings
 from tpu_tune.console.display import byte_size, duration, say, warn
 from tpu_tune.errors import UserError
 from tpu_tune.model.config import ModelConfig
-from tpu_tune.ops.attention import choose_kernel
 from tpu_tune.ops.grouped import Grouping
 from tpu_tune.planning.advice import advice
 from tpu_tune.planning.compiler import needed_bytes
@@ -64,14 +63,14 @@ class AutoConfig:
 
     def announce(self) -> None:
         job, target = self.job, self._target
-        attention = job.model_config.attentions[0]
-        kernel, reason = choose_kernel(target, job.execution.dtype, attention.head_dim, attention.soft_cap)
+        kernels = dict.fromkeys(a.kernel_on(target, job.execution.dtype) for a in job.model_config.attentions)
         trained = sum(math.prod(weight.shape) for weight in job.trained.values())
         say(f"Training {trained:,} parameters on {target} in {job.execution.dtype}.")
         say(job.layout.summary())
         for note in job.layout.warnings():
             say(note)
-        say(f"Attention: {kernel} ({reason})." if reason else f"Attention: {kernel}.")
+        named = [f"{name} ({reason})" if reason else name for name, reason in kernels]
+        say(f"Attention: {', '.join(named) or 'none'}.")
         say(
             f"Gradient accumulation: {job.microbatches} microbatch(es) of {job.microbatch_size} row(s). "
             f"Gradient checkpointing: --recompute {job.execution.recompute}."
@@ -103,7 +102,8 @@ class AutoConfig:
                 f"Exchange: {exchange}. Balance loss: {experts.balance_weight:g}."
             )
             if experts.bias_rate:
-                warn("exports cannot hold the routers' bias, so export will ask for --drop-router-bias.")
+                exports = "a peft export" if experts.has_pretrained_bias else "exports"
+                warn(f"{exports} cannot hold the routers' bias, so export will ask for --drop-router-bias.")
 
     def compile(self) -> Callable[..., Any]:
         started = time.perf_counter()

@@ -75,9 +75,19 @@ def _held_in(place: Place) -> str:
     return "is not empty"
 
 
-def require_nothing_lost(stored: StoredModel, drop_router_bias: bool) -> None:
+def require_nothing_lost(stored: StoredModel, drop_router_bias: bool, format: str = "hf") -> None:
     """Refuses to leave the routers' bias out unless that was asked for."""
-    has_bias = bool(stored.model_config.experts and stored.model_config.experts.bias_rate)
+    experts = stored.model_config.experts
+    has_bias = bool(experts and experts.bias_rate)
+    if experts and experts.bias_rate and experts.has_pretrained_bias:
+        if format == "peft" and not drop_router_bias:
+            raise UserError(
+                "This run has moved the routers' bias, which a PEFT adapter cannot hold. Use --format hf, or "
+                "pass --drop-router-bias to go with the base's, which gives some tokens other experts."
+            )
+        if format != "peft" and drop_router_bias:
+            raise UserError("This family's files hold the routers' bias. Drop --drop-router-bias.")
+        return
     if has_bias and not drop_router_bias:
         raise UserError(
             "This run's routers have a bias, for which no file format of its family has a place. Without it, "
@@ -117,7 +127,7 @@ def _from_memory(live: LiveModel, destination: Place, given: ExportSettings) -> 
             "backbone.enable_lora before training."
         )
     with hosts.together():
-        require_nothing_lost(live.without_weights(), given.drop_router_bias)
+        require_nothing_lost(live.without_weights(), given.drop_router_bias, given.format)
         require_new(destination)
     stored = live.as_stored()
     if given.base and isinstance(stored.tuned, LiveWeights):
@@ -135,7 +145,7 @@ def _export_run(run_folder: RunFolder, destination: Place, given: ExportSettings
             f"The run {run_folder} has fully tuned weights, which a PEFT adapter cannot hold. Use --format "
             "hf."
         )
-    require_nothing_lost(stored, given.drop_router_bias)
+    require_nothing_lost(stored, given.drop_router_bias, given.format)
     require_new(destination)
     _export(stored, _facts_of_run(stored, run_folder, given), destination, given)
 
@@ -144,8 +154,11 @@ def _export(stored: StoredModel, training: dict[str, Any], destination: Place, g
     """`training` is what the model card says of how the weights came about."""
     source = stored.source
     facts = _card_facts(stored, training, given)
+    if "precision" in facts:
+        say(facts["precision"])
     if "note" in facts:
         say(f"{facts['note']} Eval with --quantize none gives this export's loss.")
+    backbone = ""
     with _written_to(destination) as folder:
         if given.format == "keras-hub":
             dtype = given.dtype or _source_dtype(stored)
@@ -162,8 +175,16 @@ def _export(stored: StoredModel, training: dict[str, Any], destination: Place, g
                 folder, source.as_hf()[0], stored.model_config, stored.read, dtype, base, tables
             )
             hf_export.write_tokenizer_of(folder, stored)
+        is_causal_lm = not isinstance(source, HfSource) or source.as_hf()[0].is_causal_lm
         model_card.write_card(
-            folder, given.format, source.name, _hub_id(stored)[0], facts, bool(stored.prompting.chat)
+            folder,
+            given.format,
+            source.name,
+            _hub_id(stored)[0],
+            facts,
+            bool(stored.prompting.chat),
+            is_causal_lm,
+            backbone,
         )
 
 
@@ -184,7 +205,8 @@ def write_as_source(folder: Path, stored: StoredModel, merges: bool) -> StoredMo
     """
     config, source = stored.model_config, stored.source
     keeps_adapters = bool(stored.adapters) and not merges
-    if config.experts and config.experts.bias_rate and not keeps_adapters:
+    has_own_bias = config.experts and config.experts.bias_rate and not config.experts.has_pretrained_bias
+    if has_own_bias and not keeps_adapters:
         raise UserError(
             "This model's routers have a bias, for which no file format of its family has a place. Give the "
             "folder of the run that trained it as --model."
@@ -225,7 +247,7 @@ def _write_hf(folder: Path, stored: StoredModel, dtype: str) -> None:
     family, config = hf_export.family_and_config(stored)
     positions = stored.model_config.max_positions
     if positions > source.model_config.max_positions:  # The run trained on longer rows.
-        config = hf_export.with_positions(config, positions)
+        config = hf_export.with_positions(family, config, positions)
     hf_export.write_model(folder, source, (family, config), stored.merged_config, read, dtype)
     hf_export.write_tokenizer_of(folder, stored)
 
@@ -328,6 +350,11 @@ def _card_facts(stored: StoredModel, training: dict[str, Any], given: ExportSett
     facts = training | _token_facts(stored, given)
     if given.drop_router_bias:
         facts["left_out"] = "The routers' bias, with which it was trained and its losses were measured."
+    if stored_as := stored.source.quantization:
+        held = "The adapters are for its dequantized weights."
+        if given.format != "peft":
+            held = f"This export holds it dequantized, in {given.dtype or _source_dtype(stored)}."
+        facts["precision"] = f"The base is stored in {stored_as.method}. {held}"
     if given.use_ema:
         facts["weights"] = "a moving average"
     quantized = stored.model_config.quantize

@@ -38,9 +38,16 @@ def generate(**settings: Any) -> list[dict[str, Any]]:
     results = [_result(*pair) for pair in zip(prompts, generation.run(params), strict=True)]
     scored = [result for result in results if "expected" in result]
     if scored:
-        right = sum(result["completion"].strip() == result["expected"].strip() for result in scored)
+        right = sum(_is_exact(result["completion"], result["expected"]) for result in scored)
         say(f"Exact matches: {right:,} of {len(scored):,} ({right / len(scored):.1%}).")
     return results
+
+
+def _is_exact(completion: str, expected: str) -> bool:
+    """Reasoning counts only if the expected answer has some in its text."""
+    if "</think>" not in expected:
+        completion = completion.rpartition("</think>")[2]
+    return completion.strip() == expected.strip()
 
 
 def _prompts(given: GenerateSettings, stored: StoredModel) -> list[Prompt]:

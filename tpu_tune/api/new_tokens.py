@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from tpu_tune.checkpoints.sources.tokenizer_source import TokenizerSource
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.checkpoints.token_tables import NewTokens
 from tpu_tune.checkpoints.untrained_rows import untrained_markers
@@ -12,6 +14,7 @@ from tpu_tune.config.commands import InspectSettings
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.console.display import printable, say, warn
 from tpu_tune.data.batching.corpus import Corpus
+from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.data.readers.rows import listed
 from tpu_tune.data.tokenization import added_tokens, markers
 from tpu_tune.data.tokenization.markers import Markers
@@ -24,36 +27,76 @@ _SCANNED_TOKENS = 2**24
 """At a time, of the data."""
 
 
+class _Additions(NamedTuple):
+    """The tokens that a new run asks of its tokenizer."""
+
+    asked: list[str]
+    """Those of --add-tokens."""
+    unknown: list[str]
+    """The markers of --chat-template that the model's own template lacks."""
+    ids: dict[str, int]
+    new: list[str]
+    """Those of them all that the vocabulary lacks."""
+    prompting: Prompting
+    """That of the tokenizer which has them."""
+
+
 def with_new_tokens(start: StoredModel, settings: JobSettings | InspectSettings) -> StoredModel:
     """The model that a new run trains: `start` with the chat settings and the tokens. It reads no weight."""
     stored = start.with_chat_settings(settings)
-    asked, unknown = list(settings.add_tokens or ()), []
-    if asked and not stored.source.has_tokenizer:
+    if settings.add_tokens and not stored.source.has_tokenizer:
         raise UserError(f"--add-tokens needs a tokenizer, and {stored.source.name} has none. Add it.")
-    if settings.chat_template and settings.train_markers is not False and stored.source.has_tokenizer:
-        unknown = markers.unknown_to(stored.tokenizer(), start.prompting.chat_template)
-    if not (asked or unknown):
+    if not ((settings.add_tokens or settings.chat_template) and stored.source.has_tokenizer):
+        return stored
+    tokenizer, vocab = stored.tokenizer(), stored.model_config.vocab
+    added = _additions(tokenizer, stored.prompting, settings, start.prompting.chat_template)
+    if not added:
         return stored
 
-    tokenizer, vocab = stored.tokenizer(), stored.model_config.vocab
+    # Rows that the table gains between the new ones belong to tokens that the model never had.
+    pieces: dict[int, Sequence[int]] = dict.fromkeys(range(vocab, max(added.ids.values())), ())
+    pieces |= {added.ids[token]: _pieces(tokenizer, token, vocab) for token in added.new}
+    stored = _with_rows(dataclasses.replace(stored, prompting=added.prompting), added.ids.values(), pieces)
+    _require_decodable(stored.tokenizer(), added)
+    _announce(added, vocab, stored.model_config.vocab)
+    return stored
+
+
+def tokenizer_with_new_tokens(source: TokenizerSource, settings: InspectSettings) -> Tokenizer:
+    """The tokenizer that `with_new_tokens` would give the model, if that could be tuned."""
+    tokenizer = source.tokenizer(Prompting().with_settings(settings))
+    added = _additions(tokenizer, tokenizer.prompting, settings, earlier_template=None)
+    if not added:
+        return tokenizer
+    grown = source.tokenizer(added.prompting, max(source.vocab, max(added.ids.values()) + 1))
+    _require_decodable(grown, added)
+    _announce(added, source.vocab, grown.vocab)
+    return grown
+
+
+def _additions(
+    tokenizer: Tokenizer,
+    prompting: Prompting,
+    settings: JobSettings | InspectSettings,
+    earlier_template: str | None,
+) -> _Additions | None:
+    asked, unknown = list(settings.add_tokens or ()), []
+    if settings.chat_template and settings.train_markers is not False:
+        unknown = markers.unknown_to(tokenizer, earlier_template)
+    if not (asked or unknown):
+        return None
     if reserved := {tokenizer.start_token, tokenizer.end_token} & set(asked):
         raise UserError(f"--add-tokens has {min(map(str, reserved))}, which starts or ends texts. Drop it.")
-    ids = added_tokens.numbered(tokenizer.backend, dict.fromkeys([*asked, *unknown]))
-    new = [token for token, n in ids.items() if n >= vocab or tokenizer.backend.token_to_id(token) is None]
-    entries = {entry["content"]: entry for entry in stored.prompting.added_tokens or []}
-    matched = {token.content for token in tokenizer.backend.get_added_tokens_decoder().values()}
+    backend = tokenizer.backend
+    ids = added_tokens.numbered(backend, dict.fromkeys([*asked, *unknown]))
+    new = [token for token, n in ids.items() if n >= tokenizer.vocab or backend.token_to_id(token) is None]
+    entries = {entry["content"]: entry for entry in prompting.added_tokens or []}
+    matched = {token.content for token in backend.get_added_tokens_decoder().values()}
     for token, token_id in ids.items():
         if token not in entries and (token in asked or token not in matched):
             entries[token] = added_tokens.entry(token, token_id, is_special=token in unknown)
-
-    # Rows that the table gains between the new ones belong to tokens that the model never had.
-    pieces: dict[int, Sequence[int]] = dict.fromkeys(range(vocab, max(ids.values())), ())
-    pieces |= {ids[token]: _pieces(tokenizer, token, vocab) for token in new}
-    prompting = dataclasses.replace(stored.prompting, added_tokens=list(entries.values()) or None)
-    stored = _with_rows(dataclasses.replace(stored, prompting=prompting), ids.values(), pieces)
-    _require_decodable(stored, {token: ids[token] for token in asked})
-    _announce(asked, unknown, new, vocab, stored.model_config.vocab)
-    return stored
+    prompting = dataclasses.replace(prompting, added_tokens=list(entries.values()) or None)
+    return _Additions(asked, unknown, ids, new, prompting)
 
 
 def with_tokens_of(tuned: StoredModel, start: StoredModel) -> StoredModel:
@@ -143,10 +186,10 @@ def _pieces(tokenizer: Tokenizer, token: str, vocab: int) -> tuple[int, ...]:
     return tuple(piece for encoding in encodings for piece in encoding.ids[count:] if piece < vocab)
 
 
-def _require_decodable(stored: StoredModel, ids: Mapping[str, int]) -> None:
+def _require_decodable(tokenizer: Tokenizer, added: _Additions) -> None:
     """A byte-level tokenizer takes some letters in an added token, such as é, for single bytes."""
-    for token, token_id in ids.items():
-        decoded = stored.tokenizer().backend.decode([token_id], skip_special_tokens=False)
+    for token in added.asked:
+        decoded = tokenizer.backend.decode([added.ids[token]], skip_special_tokens=False)
         if decoded.strip() != token.replace("▁", " ").strip():
             raise UserError(
                 f"This model's tokenizer cannot hold {token!r} as one token: it would be generated as "
@@ -164,7 +207,8 @@ def _used_in(corpus: Corpus, ids: Sequence[int]) -> set[int]:
     return used
 
 
-def _announce(asked: list[str], unknown: list[str], new: list[str], old_vocab: int, vocab: int) -> None:
+def _announce(added: _Additions, old_vocab: int, vocab: int) -> None:
+    asked, unknown, new = added.asked, added.unknown, added.new
     if unknown:
         say(f"The model does not know the chat template's {_shown(unknown)}. Those rows are trained too.")
     if known := [token for token in asked if token not in new]:

@@ -63,7 +63,8 @@ def _generate(
     rows = []
     for (prompt, answer), *completions in zip(examples, before, after, strict=True):
         expected = _until_stop(answer[:_NEW_TOKENS], tuned)
-        rows.append([tuned.decode(prompt), *(tuned.decode(ids, prompt) for ids in (expected, *completions))])
+        answers = [tuned.decode_answer(ids, prompt) for ids in (expected, *completions)]
+        rows.append([tuned.decode(prompt), *answers])
     return rows, "held-out" if held_out else "training"
 
 

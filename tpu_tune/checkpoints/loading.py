@@ -66,7 +66,8 @@ def _read_or_initialize(
             return checkpoint.read(weight)
         return [multi_token.initial_weight(model_config, weight, seed)]
     if weight.role is Role.LORA_MAGNITUDE and not stored.adapters:
-        return _initial_magnitudes(stored, weights(model_config)[weight.kernel_path], model_config.quantize)
+        kernel = weights(model_config)[weight.kernel_path]
+        return _initial_magnitudes(stored, kernel, model_config.quantize if kernel.is_quantizable else None)
     if weight.is_adapter and not stored.adapters:
         return lora.initial_adapter(weight, seed)
     if weight.role is Role.ROUTER_BIAS and weight.path not in weights(stored.model_config):

@@ -15,7 +15,7 @@ from tpu_tune.model.weight_table import TABLES
 def read_rounded(stored: StoredModel, weight: Weight, dtype: str) -> Iterable[np.ndarray]:
     """A weight, layer by layer. If fully tuned, it is rounded to `dtype` so that small updates survive."""
     layers = stored.read(weight)
-    if not stored.tuned or dtype == "float32":
+    if not stored.tuned or dtype == "float32" or weight.stays_float32:
         return layers
     return _rounded(layers, stored.tuned.computed_in, dtype, weight)
 

@@ -10,11 +10,13 @@ from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.checkpoints.sources.peft_source import PeftAdapter
 from tpu_tune.checkpoints.sources.preset_source import PresetSource
 from tpu_tune.checkpoints.sources.source import Source
+from tpu_tune.checkpoints.sources.tokenizer_source import TokenizerSource
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.settings import ModelSettings
 from tpu_tune.config.values import Step
 from tpu_tune.console.display import say
 from tpu_tune.data.chat.templates import Prompting
+from tpu_tune.data.tokenization.tokenizer import VOCABULARIES
 from tpu_tune.errors import UserError
 from tpu_tune.model.layers.moe import ROUTER_BIAS
 from tpu_tune.model.tuned_config import tuned_config, with_quantization, with_table_fields
@@ -44,7 +46,30 @@ def open_model(name: str, step: Step | None = None, use_ema: bool = False) -> St
         raise UserError(f"--checkpoint picks a step of a run, but {name} is not a run's folder. Drop it.")
     if run := start_adapters.run_of(name):
         return _open_start(run)
-    location = Location(name)
+    return _open_pretrained(name, Location(name))
+
+
+def open_model_or_tokenizer(name: str) -> StoredModel | TokenizerSource:
+    """As `open_model`, but a model that cannot be tuned still gives its tokenizer."""
+    if RunFolder(name).exists() or start_adapters.run_of(name):
+        return open_model(name)
+    location = Location(name, tokenizer_suffices=True)
+    if location.is_adapter:
+        return _open_pretrained(name, location)
+    if not (location.folder / "config.json").is_file():
+        return TokenizerSource(location, {}, f"{location.name} has no config.json.")
+    config = read_json(location.folder / "config.json")
+    try:
+        return _open_pretrained(name, location)
+    except UserError as refusal:
+        # A preset's tokenizer is not in Hugging Face's form, and only its family can convert it.
+        if "class_name" in config or not location.files(VOCABULARIES):
+            raise
+        return TokenizerSource(location, config, str(refusal))
+
+
+def _open_pretrained(name: str, location: Location) -> StoredModel:
+    """A model, or an adapter on its base."""
     if not location.is_adapter:
         source = open_source(location)
         return StoredModel(source, source.model_config)

@@ -1,11 +1,9 @@
 """A model on disk: a pretrained source, with an adapter or a run's checkpoint on top."""
 
 import dataclasses
-import datetime
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +16,6 @@ from tpu_tune.checkpoints.sources.source import Source
 from tpu_tune.checkpoints.token_tables import NewTokens, TokenTables
 from tpu_tune.config.settings import ChatSettings, TrainSettings
 from tpu_tune.data.batching.corpus import Corpus
-from tpu_tune.data.chat import templates
 from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
 from tpu_tune.model.config import ModelConfig
@@ -55,22 +52,16 @@ class StoredModel:
             return "".join(f" {i}" for i in ids)
         return self.tokenizer().decode(ids, after)
 
+    def decode_answer(self, ids: Sequence[int], after: Sequence[int]) -> str:
+        """As `generate` shows it."""
+        return self.tokenizer().decode_answer(ids, after) if self.source.has_tokenizer else self.decode(ids)
+
     def chat_tokenizer(self) -> Tokenizer | None:
         """The tokenizer, if an export has to carry its template and end token."""
         return self.tokenizer() if self.prompting.chat or self.prompting.chat_template else None
 
     def with_chat_settings(self, settings: ChatSettings) -> "StoredModel":
-        """With the template and system message that `settings` give, and a date if it has none yet."""
-        changed: dict[str, Any] = {
-            "template_date": self.prompting.template_date or str(datetime.date.today())
-        }
-        if settings.system:
-            changed |= {"system": settings.system, "chat": True}
-        if settings.chat_template:
-            changed |= {"chat_template": templates.named(settings.chat_template), "chat": True}
-            if changed["chat_template"] != self.prompting.chat_template:
-                changed["answer_opening"] = None
-        return dataclasses.replace(self, prompting=dataclasses.replace(self.prompting, **changed))
+        return dataclasses.replace(self, prompting=self.prompting.with_settings(settings))
 
     @property
     def merged_config(self) -> ModelConfig:

@@ -234,7 +234,8 @@ class ChatSettings:
     )
     chat_template: str | None = setting(
         None,
-        "A Jinja file, or plain, bare, chatml, gemma, llama2, llama3 or mistral. Default: the model's.",
+        "A Jinja file, or plain, bare, chatml, gemma, gemma4, harmony, llama2, llama3, mistral or "
+        "qwen3_5. Default: the model's.",
         group="data",
         may_change_on_resume=True,
         may_differ_by_host=True,

@@ -4,24 +4,34 @@ A family composes the layers of `model/layers/` and names their tensors. It has 
 """
 
 import dataclasses
+import difflib
 import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from tpu_tune.errors import UserError
 from tpu_tune.families import (
+    deepseek_v3,
     gemma,
     gemma2,
     gemma3,
+    gemma4,
     gpt_bigcode,
+    gpt_oss,
     granite,
+    granite4,
     granite_moe,
     llama,
+    ministral3,
     mistral,
     mixtral,
+    olmo3,
+    phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     qwen3_moe,
+    smollm3,
 )
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.hf import HfFamily
@@ -42,6 +52,15 @@ FAMILIES = (
     mixtral.FAMILY,
     granite_moe.FAMILY,
     qwen3_moe.FAMILY,
+    gemma4.FAMILY,
+    gpt_oss.FAMILY,
+    deepseek_v3.FAMILY,
+    phi3.FAMILY,
+    smollm3.FAMILY,
+    olmo3.FAMILY,
+    ministral3.FAMILY,
+    granite4.FAMILY,
+    qwen3_5.FAMILY,
 )
 
 MODEL_TYPES = {form.model_type: form for family in FAMILIES for form in family.hf}
@@ -61,7 +80,8 @@ def recognize(config: dict[str, Any], name: str) -> tuple[HfFamily, ModelConfig,
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in MODEL_TYPES:
         raise UserError(
-            f"{name} has the model type {model_type!r}. tpu-tune knows: {', '.join(sorted(MODEL_TYPES))}."
+            f"{name} has the model type {model_type!r}, which tpu-tune lacks. The nearest that works is "
+            f"{_nearest_type(config)}. It knows: {', '.join(sorted(MODEL_TYPES))}."
         )
     form, reader = MODEL_TYPES[model_type], ConfigReader(config, f"config.json of {name}")
     classes = reader.get("architectures") or []
@@ -74,6 +94,21 @@ def recognize(config: dict[str, Any], name: str) -> tuple[HfFamily, ModelConfig,
     return form, model, reader.dropouts()
 
 
+def _nearest_type(config: dict[str, Any]) -> str:
+    """One of the same series, or else one with the same kinds of layers."""
+    text = config.get("text_config")
+    fields = text if isinstance(text, dict) else config
+    for model_type in (str(fields.get("model_type")).lower(), str(config.get("model_type")).lower()):
+        series = re.split(r"[^a-z]", model_type)[0]
+        if relatives := [known for known in MODEL_TYPES if series and known.startswith(series)]:
+            return difflib.get_close_matches(model_type, relatives, n=1, cutoff=0)[0]
+    if fields.get("kv_lora_rank"):
+        return "deepseek_v3"
+    return (
+        "qwen3_moe" if any(value and name.endswith("_experts") for name, value in fields.items()) else "llama"
+    )
+
+
 def describe(
     model: ModelConfig, model_types: Sequence[str] = tuple(MODEL_TYPES)
 ) -> tuple[HfFamily, dict[str, Any]]:
@@ -81,6 +116,8 @@ def describe(
     lost = {}
     for model_type in model_types:
         form = MODEL_TYPES[model_type]
+        if not form.write_config:
+            continue
         config = {"architectures": [form.architecture], "model_type": model_type, **form.write_config(model)}
         try:
             _, read_back, _ = recognize(config, model_type)
@@ -92,6 +129,16 @@ def describe(
     nearest = min(lost, key=lambda model_type: len(lost[model_type]), default=None)
     reason = f" The nearest, {nearest}, differs in: {', '.join(lost[nearest])}." if nearest else ""
     raise UserError(f"No model type of transformers can hold this model.{reason}")
+
+
+def with_layers(form: HfFamily, config: dict[str, Any], model: ModelConfig) -> dict[str, Any] | None:
+    """`config` for a `model` that has its layers in another number or order, if `form` can say that."""
+    changed = form.with_text_fields(config, form.write_layers(model))
+    try:
+        read_back = recognize(changed, form.model_type)[1]
+    except UserError:
+        return None
+    return changed if read_back.layers == model.layers else None
 
 
 def recognize_preset(config: dict[str, Any], name: str) -> tuple[KerasHubFamily, ModelConfig, list[str]]:
@@ -125,7 +172,11 @@ def describe_preset(
     forms, lost = sorted(BACKBONES.values(), key=distance), {}
     for form in forms:
         config = serialized(form.backbone, form.write_config(model))
-        _, read_back, _ = recognize_preset(config, form.backbone)
+        try:
+            _, read_back, _ = recognize_preset(config, form.backbone)
+        except UserError:
+            lost[form.backbone] = ["layers"]
+            continue
         wanted = model if read_back.tied_head else dataclasses.replace(model, tied_head=False)
         lost[form.backbone] = differences(wanted, read_back)
         if not lost[form.backbone]:
@@ -134,7 +185,7 @@ def describe_preset(
     if model_type in nearest.model_types:
         reason = f"{nearest.backbone} would differ in {', '.join(lost[nearest.backbone])}"
     else:
-        reason = f"it has no {model_type}"
+        reason = f"no backbone that tpu-tune writes computes what this {model_type} does"
     raise UserError(f"KerasHub cannot hold this model: {reason}. Use --format hf.")
 
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from tpu_tune.families.common import hf, preset
+from tpu_tune.families.common import hf, hf_rope, preset
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family, HfIds
-from tpu_tune.families.common.layers import attention_of, local_and_global, mlp_of, window_of
+from tpu_tune.families.common.layers import all_but_last_of, attention_of, local_and_global, mlp_of, window_of
 from tpu_tune.families.common.tokenizer_class import TokenizerClass
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.attention import Attention
@@ -24,16 +24,11 @@ def as_gemma(model: ModelConfig) -> ModelConfig:
     return replace(model, norm=replace(model.norm, offset=1.0), embedding_scale=model.hidden**0.5)
 
 
-def is_local(layers: int, period: int) -> list[bool]:
-    """For each layer of a later Gemma. The last layer of each period is global."""
-    return [(number + 1) % period != 0 for number in range(layers)]
-
-
 # Hugging Face
 
 
 def _read_hf(config: ConfigReader) -> ModelConfig:
-    attention = hf.read_attention(config, hf.read_rope(config), kv_heads=16, head_dim=256)
+    attention = hf.read_attention(config, hf_rope.read(config), kv_heads=16, head_dim=256)
     layer = LayerConfig(hf.with_biases(config, attention), _read_hf_mlp(config))
     return as_gemma(
         hf.read_model(config, [layer] * hf.read_depth(config), max_positions=8192, tied_head=True)
@@ -100,7 +95,7 @@ def read_preset_model(
 def _read_preset(config: ConfigReader) -> ModelConfig:
     attentions = local_and_global(
         read_preset_attention(config, Rope()),
-        is_local(preset.read_depth(config), period=2),
+        all_but_last_of(2, preset.read_depth(config)),
         read_preset_window(config, 4096),
     )
     width = config.count("intermediate_dim") // 2  # It counts the gate's width as well.

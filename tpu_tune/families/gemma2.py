@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from tpu_tune.families import gemma
-from tpu_tune.families.common import hf
+from tpu_tune.families.common import hf, hf_rope
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family, HfIds
-from tpu_tune.families.common.layers import attention_of, local_and_global, window_of
+from tpu_tune.families.common.layers import all_but_last_of, attention_of, local_and_global, window_of
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.attention import Attention
 from tpu_tune.model.layers.decoder_layer import LayerConfig
@@ -41,7 +41,7 @@ def read_hf_model(
 ) -> ModelConfig:
     """With `attention` in the global layers: the last of each `period`, unless the config lists them."""
     config.allow("sliding_window_size")  # Published beside sliding_window, and read by nothing.
-    is_local = hf.read_is_local(config, gemma.is_local(hf.read_depth(config), period))
+    is_local = hf.read_is_local(config, all_but_last_of(period, hf.read_depth(config)))
     attentions = local_and_global(
         attention, is_local, config.optional_count("sliding_window", 4096), local_rope
     )
@@ -52,7 +52,7 @@ def read_hf_model(
 
 def _read_hf(config: ConfigReader) -> ModelConfig:
     attention = replace(
-        read_hf_attention(config, hf.read_rope(config)),
+        read_hf_attention(config, hf_rope.read(config)),
         soft_cap=config.optional_number("attn_logit_softcapping", 50.0),
     )
     model = read_hf_model(config, attention, period=2, max_positions=8192)
@@ -81,7 +81,7 @@ _HF = hf.HfFamily(
     read_config=_read_hf,
     write_config=write_hf,
     modules=HF_MODULES,
-    layer_fields=("num_hidden_layers", "layer_types"),
+    write_layers=hf.write_depth_and_types,
 )
 
 # Published models
@@ -89,7 +89,7 @@ _HF = hf.HfFamily(
 
 def _sized(*, layers: int, hidden: int, heads: int, head_dim: int, width: int) -> ModelConfig:
     attention = Attention(heads=heads, kv_heads=heads // 2, head_dim=head_dim, soft_cap=50.0)
-    attentions = local_and_global(attention, gemma.is_local(layers, period=2), window=4096)
+    attentions = local_and_global(attention, all_but_last_of(2, layers), window=4096)
     model = ModelConfig(
         vocab=256_000,
         hidden=hidden,

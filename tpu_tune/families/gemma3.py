@@ -4,18 +4,16 @@ Of a multimodal checkpoint the language model is tuned, and the vision tower is 
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from tpu_tune.errors import UserError
 from tpu_tune.families import gemma, gemma2
-from tpu_tune.families.common import hf, preset
+from tpu_tune.families.common import hf, hf_rope, preset
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family, HfIds
 from tpu_tune.families.common.layers import (
+    all_but_last_of,
     attention_of,
     linear_factor,
     linear_rope,
@@ -23,11 +21,11 @@ from tpu_tune.families.common.layers import (
     local_rope_of,
     rope_of,
 )
-from tpu_tune.families.common.vision_tower import TensorPair, VisionTower
+from tpu_tune.families.common.tokenizer_class import MediaTokens
+from tpu_tune.families.common.towers import TRANSPOSED, TensorPair, TokenId, Towers, numbered
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.attention import Attention
 from tpu_tune.model.layers.mlp import Mlp
-from tpu_tune.model.layers.rope import Rope
 
 _PERIOD = 6
 _GLOBAL_THETA, _LOCAL_THETA = 1e6, 10_000.0
@@ -46,7 +44,11 @@ _DEFAULT_SIZES = {
 
 def _read_text(config: ConfigReader) -> ModelConfig:
     config.set_defaults(_DEFAULT_SIZES)
-    local_rope, global_rope = _read_ropes(config)
+    local_rope, global_rope = hf_rope.read_local_and_global(
+        config,
+        config.number("rope_local_base_freq", _LOCAL_THETA),
+        config.number("rope_theta", _GLOBAL_THETA),
+    )
     if config.get("attn_logit_softcapping"):
         config.refuse("attn_logit_softcapping", "transformers ignores it in Gemma 3, and other tools do not")
     model = gemma2.read_hf_model(
@@ -59,18 +61,6 @@ def _read_text(config: ConfigReader) -> ModelConfig:
     return replace(model, logit_cap=config.optional_number("final_logit_softcapping"))
 
 
-def _read_ropes(config: ConfigReader) -> tuple[Rope, Rope]:
-    """The local and the global layers' rotation, in either spelling."""
-    by_type = config.part("rope_parameters")
-    local_rope = hf.read_rope_parameters(
-        by_type.part(hf.LOCAL), config.number("rope_local_base_freq", _LOCAL_THETA)
-    )
-    global_rope = hf.read_rope_parameters(by_type.part(hf.GLOBAL), config.number("rope_theta", _GLOBAL_THETA))
-    if config.get("rope_scaling"):
-        global_rope = hf.read_rope_parameters(config.part("rope_scaling"), global_rope.theta)
-    return local_rope, global_rope
-
-
 def _write_text(model: ModelConfig) -> dict[str, Any]:
     config = gemma2.write_hf(model) | {"attn_logit_softcapping": None}
     local_rope = local_rope_of(model)
@@ -78,15 +68,10 @@ def _write_text(model: ModelConfig) -> dict[str, Any]:
         return config | {"rope_local_base_freq": local_rope.theta}
     del config["rope_theta"], config["rope_scaling"]
     by_type = {
-        hf.LOCAL: _write_rope_parameters(local_rope),
-        hf.GLOBAL: _write_rope_parameters(rope_of(model)),
+        hf_rope.LOCAL: hf_rope.write_parameters(local_rope),
+        hf_rope.GLOBAL: hf_rope.write_parameters(rope_of(model)),
     }
     return config | {"rope_parameters": by_type}
-
-
-def _write_rope_parameters(rope: Rope) -> dict[str, Any]:
-    scaling = hf.write_rope(rope)["rope_scaling"] or {}
-    return {"rope_type": "default", "rope_theta": rope.theta} | scaling
 
 
 def _read_multimodal(config: ConfigReader) -> ModelConfig:
@@ -110,7 +95,7 @@ _HF_TEXT = hf.HfFamily(
     read_config=_read_text,
     write_config=_write_text,
     modules=gemma2.HF_MODULES,
-    layer_fields=("num_hidden_layers", "layer_types"),
+    write_layers=hf.write_depth_and_types,
 )
 _HF_MULTIMODAL = hf.HfFamily(
     model_type="gemma3",
@@ -118,7 +103,7 @@ _HF_MULTIMODAL = hf.HfFamily(
     read_config=_read_multimodal,
     write_config=_write_multimodal,
     modules={ours: f"language_model.{module}" for ours, module in _HF_TEXT.modules.items()},
-    layer_fields=_HF_TEXT.layer_fields,
+    write_layers=_HF_TEXT.write_layers,
     text_config="text_config",
     carried=("vision_tower.", "multi_modal_projector."),
     loaded_as=("language_model.model.", "model.language_model."),
@@ -135,43 +120,39 @@ _TOWER_SIZES = {
     "num_layers": ("num_hidden_layers", 12),
     "intermediate_dim": ("intermediate_size", 3072),
 }
-_TRANSPOSED = (1, 0)
+_IMAGE_TOKENS = MediaTokens(
+    "has_vision_tokens",
+    {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<img>"},
+)
+_TOWER_GROUP = "layers/gemma3_vision_encoder/"
 _TOWER_LAYER = (
     ("layer_norm_1", "layer_norm1", None),
     ("layer_norm_2", "layer_norm2", None),
-    ("attn/query_proj", "self_attn.q_proj", _TRANSPOSED),
-    ("attn/key_proj", "self_attn.k_proj", _TRANSPOSED),
-    ("attn/value_proj", "self_attn.v_proj", _TRANSPOSED),
-    ("attn/out_proj", "self_attn.out_proj", _TRANSPOSED),
-    ("mlp_dense_1", "mlp.fc1", _TRANSPOSED),
-    ("mlp_dense_2", "mlp.fc2", _TRANSPOSED),
+    ("attn/query_proj", "self_attn.q_proj", TRANSPOSED),
+    ("attn/key_proj", "self_attn.k_proj", TRANSPOSED),
+    ("attn/value_proj", "self_attn.v_proj", TRANSPOSED),
+    ("attn/out_proj", "self_attn.out_proj", TRANSPOSED),
+    ("mlp_dense_1", "mlp.fc1", TRANSPOSED),
+    ("mlp_dense_2", "mlp.fc2", TRANSPOSED),
 )
 
 
-class _SiglipTower(VisionTower):
+class _SiglipTower(Towers):
     MODEL_TYPE = "gemma3"
-    GROUP = "layers/gemma3_vision_encoder/"
 
-    def __init__(self, encoder: ConfigReader, name: str) -> None:
-        self._encoder, self._name = encoder, name
-
-    @classmethod
-    def of_preset(cls, config: dict[str, Any], name: str) -> VisionTower | None:
-        backbone = ConfigReader(config["config"], f"config.json of {name}")
-        if not backbone.get("vision_encoder"):
-            return None
-        return cls(backbone.part("vision_encoder").part("config"), name)
+    def __init__(self, backbone: ConfigReader, name: str) -> None:
+        super().__init__(backbone, name)
+        self._encoder = backbone.part("vision_encoder").part("config")
 
     @classmethod
-    def backbone_fields(cls, hf_config: dict[str, Any], hidden: int, name: str) -> dict[str, Any]:
-        config = ConfigReader(hf_config, f"config.json of {name}")
-        tower = config.part("vision_config")
+    def backbone_fields(cls, hf_config: ConfigReader, hidden: int) -> dict[str, Any]:
+        tower = hf_config.part("vision_config")
         if tower.activation("hidden_act", "gelu_pytorch_tanh") != "gelu_tanh":
             tower.refuse("hidden_act", "KerasHub's vision encoder has a tanh GELU. Use --format hf")
         encoder: dict[str, Any] = {
             keras: tower.count(field, default) for keras, (field, default) in _TOWER_SIZES.items()
         }
-        tokens_a_side = math.isqrt(config.count("mm_tokens_per_image", 256))
+        tokens_a_side = math.isqrt(hf_config.count("mm_tokens_per_image", 256))
         encoder |= {
             "pool_size": encoder["image_size"] // encoder["patch_size"] // tokens_a_side,
             "output_dim": hidden,
@@ -182,7 +163,7 @@ class _SiglipTower(VisionTower):
             "vision_encoder": preset.serialized("Gemma3VisionEncoder", encoder),
         }
 
-    def hf_fields(self) -> dict[str, Any]:
+    def in_hf_config(self, config: dict[str, Any], token_id: TokenId) -> dict[str, Any]:
         tower: dict[str, Any] = {
             field: self._encoder.count(keras) for keras, (field, _) in _TOWER_SIZES.items()
         }
@@ -191,11 +172,11 @@ class _SiglipTower(VisionTower):
             "vision_use_head": False,
             "layer_norm_eps": self._encoder.number("layer_norm_epsilon", 1e-6),
         }
-        return {"vision_config": tower, "mm_tokens_per_image": self._tokens_per_image()}
+        return config | {"vision_config": tower, "mm_tokens_per_image": self._tokens_per_image()}
 
     def tensor_pairs(self) -> Iterator[TensorPair]:
         def weight_and_bias(group: str, module: str, axes: tuple[int, ...] | None = None) -> list[TensorPair]:
-            group = f"{self.GROUP}layers/gemma3_vision_encoder_block/{group}"
+            group = f"{_TOWER_GROUP}layers/gemma3_vision_encoder_block/{group}"
             module = f"vision_tower.vision_model.{module}"
             return [
                 TensorPair(f"{group}/vars/0", f"{module}.weight", axes),
@@ -210,11 +191,11 @@ class _SiglipTower(VisionTower):
         )
         yield positions
         for number in range(self._encoder.count("num_layers")):
-            layer = "resblocks/gemma3_vision_encoder_layer" + (f"_{number}" if number else "")
+            layer = numbered("resblocks/gemma3_vision_encoder_layer", number)
             for group, module, axes in _TOWER_LAYER:
                 yield from weight_and_bias(f"{layer}/{group}", f"encoder.layers.{number}.{module}", axes)
         yield from weight_and_bias("encoder_layer_norm", "post_layernorm")
-        output, projector = f"{self.GROUP}layers/gemma3_vision_output", "multi_modal_projector"
+        output, projector = f"{_TOWER_GROUP}layers/gemma3_vision_output", "multi_modal_projector"
         yield TensorPair(
             f"{output}/vision_soft_embedding_norm/vars/0", f"{projector}.mm_soft_emb_norm.weight"
         )
@@ -222,26 +203,9 @@ class _SiglipTower(VisionTower):
             f"{output}/vision_input_projection/vars/0", f"{projector}.mm_input_projection_weight"
         )
 
-    def preset_tensors(
-        self, hf_tensors: Iterable[tuple[str, np.ndarray]]
-    ) -> Iterator[tuple[str, np.ndarray]]:
-        # Files name the tower's tensors with or without "vision_model.".
-        missing = {pair.hf.replace("vision_model.", ""): pair for pair in self.tensor_pairs()}
-        for name, tensor in hf_tensors:
-            pair = missing.pop(name.replace("vision_model.", ""), None)
-            if pair:
-                yield pair.keras, tensor.transpose(np.argsort(pair.axes)) if pair.axes else tensor
-            elif ".head." not in name:  # SigLIP's pooling head, whose result Gemma never reads.
-                raise UserError(f"KerasHub's vision encoder has no place for {name}. Use --format hf.")
-        if missing:
-            raise UserError(
-                f"{self._name} lacks {next(iter(missing))}, which KerasHub's vision encoder needs. "
-                "Use --format hf."
-            )
-
-    def image_processor(self) -> dict[str, Any]:
+    def hf_processor_files(self, preprocessor: ConfigReader) -> dict[str, dict[str, Any]]:
         side = self._encoder.count("image_size")
-        return {
+        processor = {
             "image_processor_type": "Gemma3ImageProcessor",
             "processor_class": "Gemma3Processor",
             "size": {"height": side, "width": side},
@@ -249,15 +213,24 @@ class _SiglipTower(VisionTower):
             "image_std": [0.5] * 3,
             "image_seq_length": self._tokens_per_image(),
         }
+        return {"preprocessor_config.json": processor}
 
-    def preprocessor_fields(self) -> dict[str, Any]:
+    def preprocessor_fields(self, tokenizer: ConfigReader, hf_processor: ConfigReader) -> dict[str, Any]:
         """Gemma 3 takes pixels from -1 to 1."""
+        if not tokenizer.get(_IMAGE_TOKENS.switch):
+            return {}
         side = self._encoder.count("image_size")
         converter = {"image_size": [side, side], "scale": 1 / 127.5, "offset": -1.0}
         return {
             "image_converter": preset.serialized("Gemma3ImageConverter", converter, "layers"),
             "num_vision_tokens_per_image": self._tokens_per_image(),
         }
+
+    def _plain_name(self, name: str) -> str:
+        return name.replace("vision_model.", "")
+
+    def _is_never_read(self, name: str) -> bool:
+        return ".head." in name  # SigLIP's pooling head.
 
     def _tokens_per_image(self) -> int:
         patches_a_side = self._encoder.count("image_size") // self._encoder.count("patch_size")
@@ -275,7 +248,7 @@ def _read_preset(config: ConfigReader) -> ModelConfig:
         gemma.read_preset_attention(config, global_rope),
         query_key_norm=config.switch("use_query_key_norm", True),
     )
-    is_local = gemma.is_local(preset.read_depth(config), _PERIOD)
+    is_local = all_but_last_of(_PERIOD, preset.read_depth(config))
     return gemma.read_preset_model(
         config,
         local_and_global(attention, is_local, gemma.read_preset_window(config, 1024), local_rope),
@@ -294,7 +267,6 @@ def _write_preset(model: ModelConfig) -> dict[str, Any]:
     }
 
 
-_IMAGE_TOKENS = (("boi_token", "<start_of_image>"), ("eoi_token", "<end_of_image>"), ("image_token", "<img>"))
 _KERAS_HUB = replace(
     gemma.KERAS_HUB,
     backbone="Gemma3Backbone",
@@ -302,8 +274,8 @@ _KERAS_HUB = replace(
     read_config=_read_preset,
     write_config=_write_preset,
     layer_group="gemma3_decoder_block",
-    tokenizers={"Gemma3Tokenizer": gemma.TOKENIZER._replace(image_tokens=_IMAGE_TOKENS)},
-    vision=_SiglipTower,
+    tokenizers={"Gemma3Tokenizer": gemma.TOKENIZER._replace(media_tokens=(_IMAGE_TOKENS,))},
+    towers=_SiglipTower,
 )
 
 # Published models
@@ -313,7 +285,7 @@ def _sized(
     *, layers: int, hidden: int, heads: int, kv_heads: int, head_dim: int, width: int, window: int = 1024
 ) -> ModelConfig:
     attention = Attention(heads=heads, kv_heads=kv_heads, head_dim=head_dim, query_key_norm=True)
-    attentions = local_and_global(attention, gemma.is_local(layers, _PERIOD), window)
+    attentions = local_and_global(attention, all_but_last_of(_PERIOD, layers), window)
     every = gemma2.with_post_norms(attentions, Mlp(width=width, activation="gelu_tanh"))
     return gemma.as_gemma(ModelConfig(vocab=262_144, hidden=hidden, max_positions=131_072, layers=every))
 

@@ -1,12 +1,10 @@
 """GPTBigCode, as in Granite Code 20B and 34B: learned positions, LayerNorm, no gate, and one kv head."""
 
 from dataclasses import replace
-from typing import Any
 
 from tpu_tune.families.common import hf
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family
-from tpu_tune.families.common.layers import attention_of, mlp_of
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.attention import Attention
 from tpu_tune.model.layers.decoder_layer import LayerConfig
@@ -54,28 +52,11 @@ def _read_hf(config: ConfigReader) -> ModelConfig:
     )
 
 
-def _write_hf(model: ModelConfig) -> dict[str, Any]:
-    attention, mlp = attention_of(model), mlp_of(model)
-    return {
-        "vocab_size": model.vocab,
-        "n_layer": len(model.layers),
-        "n_embd": model.hidden,
-        "n_head": attention.heads,
-        "multi_query": attention.kv_heads == 1,
-        "n_inner": mlp.width,
-        "n_positions": model.max_positions,
-        "activation_function": hf.write_activation(mlp.activation),
-        "layer_norm_epsilon": model.norm.epsilon,
-        "scale_attn_weights": attention.scale is None,
-        "tie_word_embeddings": model.tied_head,
-    }
-
-
 _HF = hf.HfFamily(
     model_type="gpt_bigcode",
     architecture="GPTBigCodeForCausalLM",
     read_config=_read_hf,
-    write_config=_write_hf,
+    write_layers=lambda model: {"n_layer": len(model.layers)},
     modules={
         EMBEDDINGS: "transformer.wte",
         HEAD: "lm_head",
@@ -90,7 +71,7 @@ _HF = hf.HfFamily(
         "ffw_linear": "transformer.h.{}.mlp.c_proj",
         FINAL_NORM: "transformer.ln_f",
     },
-    layer_fields=("n_layer",),
+    joining="heads",
 )
 
 # Published models

@@ -1,10 +1,10 @@
-"""Granite 3 and later: Llama's form with four multipliers."""
+"""Granite 3: Llama's form with four multipliers."""
 
 from dataclasses import replace
 from typing import Any
 
 from tpu_tune.families import llama
-from tpu_tune.families.common import hf
+from tpu_tune.families.common import hf, hf_rope
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family
 from tpu_tune.families.common.layers import attention_of
@@ -14,9 +14,10 @@ from tpu_tune.model.layers.mlp import Mlp
 from tpu_tune.model.layers.moe import Moe
 
 
-def read_hf_model(config: ConfigReader, mlp: Mlp | Moe) -> ModelConfig:
+def read_hf_model(config: ConfigReader, mlp: Mlp | Moe, rotates: bool = True) -> ModelConfig:
+    rope = hf_rope.read(config)
     attention = replace(
-        hf.with_biases(config, hf.read_attention(config, hf.read_rope(config))),
+        hf.with_biases(config, hf.read_attention(config, rope if rotates else None)),
         scale=config.number("attention_multiplier", 1.0),
     )
     layer = LayerConfig(attention, mlp, residual_scale=config.number("residual_multiplier", 1.0))

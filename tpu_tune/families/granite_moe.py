@@ -28,7 +28,7 @@ _HF_MODULES = hf.MODULES | {
     "experts/ffw_gating_2": "model.layers.{}.block_sparse_moe.input_linear",
     "experts/ffw_linear": "model.layers.{}.block_sparse_moe.output_linear",
 }
-_HF = hf.HfFamily(
+HF = hf.HfFamily(
     model_type="granitemoe",
     architecture="GraniteMoeForCausalLM",
     read_config=_read_hf,
@@ -37,4 +37,4 @@ _HF = hf.HfFamily(
     experts_module="block_sparse_moe.experts",
 )
 
-FAMILY = Family(hf=(_HF,))
+FAMILY = Family(hf=(HF,))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from tpu_tune.families.common import hf, preset
+from tpu_tune.families.common import hf, hf_rope, preset
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family, HfIds
 from tpu_tune.families.common.layers import attention_of, mlp_of, rope_of
@@ -18,7 +18,7 @@ from tpu_tune.model.layers.rope import Rope, RopeScaling
 
 
 def _read_hf(config: ConfigReader) -> ModelConfig:
-    attention = hf.with_biases(config, hf.read_attention(config, hf.read_rope(config)))
+    attention = hf.with_biases(config, hf.read_attention(config, hf_rope.read(config)))
     mlp = replace(hf.read_mlp(config), bias=config.switch("mlp_bias", False))
     return hf.read_model(config, [LayerConfig(attention, mlp)] * hf.read_depth(config), max_positions=2048)
 
@@ -78,7 +78,7 @@ def _write_preset(model: ModelConfig) -> dict[str, Any]:
         "rope_max_wavelength": rope.theta,
         "tie_word_embeddings": model.tied_head,
     }
-    if rope.scaling and rope.scaling.band:
+    if isinstance(rope.scaling, RopeScaling) and rope.scaling.band:
         config |= zip(_ROPE_BAND, rope.scaling.band, strict=True)
         config["rope_frequency_adjustment_factor"] = rope.scaling.factor
     return config

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from tpu_tune.families.common import hf, preset
+from tpu_tune.families.common import hf, hf_rope, preset
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family, HfIds
 from tpu_tune.families.common.layers import attention_of, window_of
@@ -17,9 +17,9 @@ from tpu_tune.model.layers.moe import Moe
 # Hugging Face
 
 
-def _read_hf(config: ConfigReader) -> ModelConfig:
+def read_hf(config: ConfigReader) -> ModelConfig:
     attention = replace(
-        hf.read_attention(config, hf.read_rope(config), kv_heads=8),
+        hf.read_attention(config, hf_rope.read(config), kv_heads=8),
         window=config.optional_count("sliding_window", 4096),
     )
     layer = LayerConfig(attention, hf.read_mlp(config))
@@ -33,7 +33,7 @@ def write_hf(model: ModelConfig) -> dict[str, Any]:
 _HF = hf.HfFamily(
     model_type="mistral",
     architecture="MistralForCausalLM",
-    read_config=_read_hf,
+    read_config=read_hf,
     write_config=write_hf,
     modules=hf.MODULES,
 )

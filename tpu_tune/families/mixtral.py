@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from tpu_tune.families import mistral
-from tpu_tune.families.common import hf, preset
+from tpu_tune.families.common import hf, hf_rope, preset
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family, HfIds
 from tpu_tune.families.common.layers import as_experts, moe_of
@@ -19,7 +19,7 @@ from tpu_tune.moe.experts import Experts
 
 def _read_hf(config: ConfigReader) -> ModelConfig:
     attention = replace(
-        hf.read_attention(config, hf.read_rope(config, theta=1e6), kv_heads=8),
+        hf.read_attention(config, hf_rope.read(config, theta=1e6), kv_heads=8),
         window=config.optional_count("sliding_window"),
     )
     moe = as_experts(hf.read_mlp(config), hf.read_experts(config, count=8, top_k=2))
@@ -53,7 +53,7 @@ def _read_preset(config: ConfigReader) -> ModelConfig:
     experts = Experts(
         config.count("num_experts"),
         config.count("top_k", 2),
-        balance_weight=config.loss_weight("router_aux_loss_coef", 0.02),
+        balance_weight=config.number_or_zero("router_aux_loss_coef", 0.02),
     )
     return mistral.read_preset(config, as_experts(preset.read_mlp(config), experts))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from tpu_tune.families.common import hf, preset
+from tpu_tune.families.common import hf, hf_rope, preset
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family, HfIds
 from tpu_tune.families.common.layers import local_and_global, window_of
@@ -37,7 +37,7 @@ def read_hf_model(config: ConfigReader, attention: Attention) -> ModelConfig:
 
 
 def _read_hf(config: ConfigReader) -> ModelConfig:
-    attention = hf.read_attention(config, hf.read_rope(config), kv_heads=32)
+    attention = hf.read_attention(config, hf_rope.read(config), kv_heads=32)
     return read_hf_model(config, replace(attention, qkv_bias=True))
 
 
@@ -62,7 +62,7 @@ _HF = hf.HfFamily(
     read_config=_read_hf,
     write_config=write_hf,
     modules=hf.MODULES,
-    layer_fields=("num_hidden_layers", "layer_types"),
+    write_layers=hf.write_depth_and_types,
 )
 
 # KerasHub

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from tpu_tune.families import qwen2
-from tpu_tune.families.common import hf, preset
+from tpu_tune.families.common import hf, hf_rope, preset
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family, HfIds
 from tpu_tune.families.common.layers import attention_of, window_of
@@ -17,7 +17,7 @@ from tpu_tune.model.layers.decoder_layer import LayerConfig
 
 
 def _read_hf(config: ConfigReader) -> ModelConfig:
-    attention = hf.read_attention(config, hf.read_rope(config), kv_heads=32, head_dim=128)
+    attention = hf.read_attention(config, hf_rope.read(config), kv_heads=32, head_dim=128)
     return qwen2.read_hf_model(config, replace(hf.with_biases(config, attention), query_key_norm=True))
 
 
@@ -31,7 +31,7 @@ _HF = hf.HfFamily(
     read_config=_read_hf,
     write_config=_write_hf,
     modules=hf.MODULES,
-    layer_fields=("num_hidden_layers", "layer_types"),
+    write_layers=hf.write_depth_and_types,
 )
 
 # KerasHub

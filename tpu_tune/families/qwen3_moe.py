@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tpu_tune.families import qwen2, qwen3
-from tpu_tune.families.common import hf, preset
+from tpu_tune.families.common import hf, hf_rope, preset
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.family import Family
 from tpu_tune.families.common.layers import attention_of, moe_of
@@ -42,7 +42,7 @@ def _read_hf(config: ConfigReader) -> ModelConfig:
         config.refuse("use_qk_norm", "this family always normalizes queries and keys")
     config.allow("max_window_layers")  # This family's window covers every layer.
     attention = replace(
-        hf.with_biases(config, hf.read_attention(config, hf.read_rope(config), kv_heads=4)),
+        hf.with_biases(config, hf.read_attention(config, hf_rope.read(config), kv_heads=4)),
         window=qwen2.read_hf_window(config),
         query_key_norm=True,
     )
@@ -90,7 +90,7 @@ _HF = hf.HfFamily(
     read_config=_read_hf,
     write_config=_write_hf,
     modules=_HF_MODULES,
-    layer_fields=("num_hidden_layers", "decoder_sparse_step", "mlp_only_layers"),
+    write_layers=lambda model: hf.write_depth(model) | _write_is_sparse(model),
     experts_module="mlp.experts",
 )
 
@@ -113,7 +113,7 @@ def _read_preset_moe(config: ConfigReader) -> Moe | None:
         config.count("num_experts"),
         config.count("top_k", 4),
         renormalize=config.switch("norm_top_k_prob", False),
-        balance_weight=config.loss_weight("router_aux_loss_coefficient", 0.001),
+        balance_weight=config.number_or_zero("router_aux_loss_coefficient", 0.001),
     )
     return Moe(experts=experts, width=config.count("moe_intermediate_dim"))
 

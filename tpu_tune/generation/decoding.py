@@ -7,7 +7,7 @@ and lengths and sampling settings are arguments: one program serves all prompts 
 import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -93,6 +93,36 @@ def _complete_batch(
     stop_ids: Sequence[int],
     sampling: SamplingSettings,
 ) -> dict[int, list[int]]:
+    """By each prompt's number.
+
+    Once a text outgrows LongRoPE's short context, all its tokens rotate anew, so it is read again.
+    """
+    context = config.short_context or 0
+    limits = {index: most_new_tokens(config, len(prompt), sampling) for index, prompt in group.items()}
+    while_short = {
+        index: min(limits[index], context + 1 - len(prompt)) if len(prompt) <= context else limits[index]
+        for index, prompt in group.items()
+    }
+    run = functools.partial(_continued, config, execution, params, rows, stop_ids, sampling)
+    new = run(group, while_short, sampling.seed)
+    left = {i: limits[i] - len(new[i]) for i in group if len(new[i]) == while_short[i] < limits[i]}
+    if left:
+        more = run({index: [*group[index], *new[index]] for index in left}, left, sampling.seed ^ 2**31)
+        new |= {index: new[index] + more[index] for index in left}
+    return new
+
+
+def _continued(
+    config: ModelConfig,
+    execution: Execution,
+    params: Params,
+    rows: int,
+    stop_ids: Sequence[int],
+    sampling: SamplingSettings,
+    group: Mapping[int, Sequence[int]],
+    most_tokens: Mapping[int, int],
+    seed: int,
+) -> dict[int, list[int]]:
     """By each prompt's number, which also seeds its sampling."""
     prompt_lengths = [len(prompt) for prompt in group.values()]
     prompt_end = _prompt_end(prompt_lengths)
@@ -102,8 +132,8 @@ def _complete_batch(
     for row, (index, prompt) in enumerate(group.items()):
         starts[row] -= len(prompt)
         tokens[row, starts[row] : prompt_end] = prompt
-        limits[row] = most_new_tokens(config, len(prompt), sampling)
-        seeds[row] = sampling.seed, index
+        limits[row] = most_tokens[index]
+        seeds[row] = seed, index
     out, lengths = jax.device_get(
         _generate(
             config,
@@ -138,12 +168,14 @@ def extend(
     tokens: jax.Array,
     slot: Any,
     starts: jax.Array,
+    prompt_end: Any = 0,
 ) -> tuple[jax.Array, Cache]:
     """Runs `tokens` (rows, n) from `slot` on. Gives the last one's output (rows, hidden) and the cache.
 
-    `starts` (rows,) is the slot of each row's first real token.
+    `starts` (rows,) is the slot of each row's first real token, and `prompt_end` that after the prompts.
     """
-    return forward.decode(config, execution, params, tokens, forward.DecodingStep(cache, slot, starts))
+    step = forward.DecodingStep(cache, slot, starts, prompt_end)
+    return forward.decode(config, execution, params, tokens, step)
 
 
 def sample(logits: jax.Array, keys: jax.Array, temperature: Any, top_p: Any) -> jax.Array:
@@ -185,7 +217,7 @@ def _generate(
 
     def read_piece(index: jax.Array, state: tuple[jax.Array, Cache]) -> tuple[jax.Array, Cache]:
         piece = jax.lax.dynamic_slice_in_dim(tokens, index * _PIECE, _PIECE, axis=1)
-        return extend(config, execution, params, state[1], piece, index * _PIECE, starts)
+        return extend(config, execution, params, state[1], piece, index * _PIECE, starts, prompt_end)
 
     def write_token(state: Any) -> Any:
         slot, tokens, lengths, done, (hidden, cache) = state

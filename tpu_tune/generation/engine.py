@@ -64,7 +64,9 @@ class Generation:
         if self._max_length:
             new = [tokens[: self._max_length - len(ids)] for tokens, ids in zip(new, self._ids, strict=True)]
         self._tell_of_cuts(new)
-        texts = [tokenizer.decode(tokens, after) for tokens, after in zip(new, self._ids, strict=True)]
+        is_verbatim = with_prompts or self._sampling.chat is False
+        decode = tokenizer.decode if is_verbatim else tokenizer.decode_answer
+        texts = [decode(tokens, after) for tokens, after in zip(new, self._ids, strict=True)]
         if with_prompts:
             prompts = (
                 ids[len(tokenizer.start) :] if ids[:1] == tokenizer.start else ids for ids in self._ids

@@ -12,6 +12,8 @@ from tpu_tune.model.layers.attention import Attention
 from tpu_tune.model.layers.decoder_layer import LayerConfig
 from tpu_tune.model.layers.moe import Moe
 from tpu_tune.model.layers.norm import Norm
+from tpu_tune.model.layers.per_layer_input import PerLayerInput
+from tpu_tune.model.layers.rope import LongRope
 from tpu_tune.model.lora import Lora
 from tpu_tune.moe.experts import Experts
 
@@ -61,6 +63,23 @@ class ModelConfig:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
 
     @property
+    def per_layer_input(self) -> PerLayerInput | None:
+        """All layers have it, or none."""
+        return self.layers[0].per_layer_input
+
+    @property
+    def layers_stand_alone(self) -> bool:
+        """Whether a layer needs only the residual stream, and no keys of another or inputs of its own."""
+        shares = any(layer.mixer.shared_arrays(1, 1, "float32") for layer in self.distinct_layers[0])
+        return not (shares or self.per_layer_input)
+
+    @property
+    def short_context(self) -> int | None:
+        """Under LongRoPE: the length past which all of an example's tokens rotate in another way."""
+        scalings = (attention.rope.scaling for attention in self.attentions if attention.rope)
+        return next((scaling.context for scaling in scalings if isinstance(scaling, LongRope)), None)
+
+    @property
     def expert_layers(self) -> tuple[int, ...]:
         """The numbers of the layers whose MLP is a mixture of experts."""
         return tuple(number for number, layer in enumerate(self.layers) if isinstance(layer.mlp, Moe))
@@ -87,6 +106,12 @@ class ModelConfig:
         """With the embeddings and the head resized."""
         if vocab == self.vocab:
             return self
+        if self.per_layer_input and vocab > self.per_layer_input.vocab:
+            raise UserError(
+                f"This model's per-layer embeddings end at {self.per_layer_input.vocab:,} tokens, so its "
+                "vocabulary cannot grow. Give --add-tokens only reserved tokens, such as <unused0>. If "
+                "--chat-template has markers that the model lacks, drop it, or add --no-train-markers."
+            )
         return dataclasses.replace(self, vocab=vocab, vocab_padding=-vocab % _VOCAB_MULTIPLE)
 
     def require_positions(self, count: int, fix: str) -> None:

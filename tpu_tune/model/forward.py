@@ -1,7 +1,8 @@
 """The whole decoder as pure functions. The Keras model, the train step and decoding all run these."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from tpu_tune.model import dora, patterns, stages
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.execution import Execution
+from tpu_tune.model.layers import per_layer_input
 from tpu_tune.model.layers.cache import LayerCache
 from tpu_tune.model.layers.moe import EXPERT_ROW, SLOTS
 from tpu_tune.model.layers.scope import VARIANT, LayerScope
@@ -45,6 +47,8 @@ class DecodingStep(NamedTuple):
     caches: tuple[dict[str, jax.Array], ...]
     slot: Any
     starts: jax.Array
+    prompt_end: Any = 0
+    """The slot after the prompts, which may be read in several steps."""
 
 
 def hidden_states(
@@ -60,7 +64,13 @@ def hidden_states(
     LoRA dropout applies only with `dropout_seeds`, which `lora_dropout.token_seeds` makes from a key.
     """
     x = embed_rows(config, execution, params, tokens, layout.positions)
-    x, balance = through_layers(config, execution, params, x, layout, dropout_seeds=dropout_seeds)
+    inputs = {}
+    if config.per_layer_input:
+        table = params[per_layer_input.TABLE]
+        looked_up = _looked_up(execution, lambda ids: table[ids].astype(x.dtype), tokens)
+        vectors = config.per_layer_input.vectors(params, config.norm, looked_up, x)
+        inputs[per_layer_input.VECTOR] = constrain(vectors, execution.mesh, None, ROW_AXES, "seq", None)
+    x, balance = through_layers(config, execution, params, x, layout, inputs, dropout_seeds)
     return finish(config, params, constrain(x, execution.mesh, ROW_AXES, TOKEN_AXES, None)), balance
 
 
@@ -107,14 +117,20 @@ def decode(
     # A run's exchange was chosen for thousands of tokens on each device, and here there are a few.
     execution = dataclasses.replace(execution, exchange=None, exchange_chunks=1)
     positions = step.slot + jnp.arange(tokens.shape[1]) - step.starts[:, None]
-    layout = SequenceLayout(positions, (positions >= 0).astype(jnp.int32))
+    lengths = jnp.maximum(step.prompt_end, step.slot + tokens.shape[1]) - step.starts[:, None]
+    layout = SequenceLayout(
+        positions, (positions >= 0).astype(jnp.int32), jnp.broadcast_to(lengths, tokens.shape)
+    )
+    x = embed(config, params, tokens, jnp.clip(positions, 0, config.max_positions - 1), execution.dtype)
+    inputs = {_CACHE_ROW: jnp.array([row for _, row in patterns.cache_places(config)])}
+    if config.per_layer_input:
+        looked_up = params[per_layer_input.TABLE][tokens].astype(x.dtype)
+        inputs[per_layer_input.VECTOR] = config.per_layer_input.vectors(params, config.norm, looked_up, x)
+
     kinds, order = patterns.layer_kinds(config), patterns.kind_of_each_layer(config)
-    cache_rows = jnp.array([kinds[kind].layers.index(number) for number, kind in enumerate(order)])
-    stacks, infos = _stacks(config, execution, params, {_CACHE_ROW: cache_rows}, in_place=True)
+    stacks, infos = _stacks(config, execution, params, inputs, in_place=True)
     stacks = Stacks({}, {**stacks.trained, **stacks.frozen}, stacks.whole)
     programs = [_program(config, execution, kinds, index, layout, step) for index in range(len(kinds))]
-
-    x = embed(config, params, tokens, jnp.clip(positions, 0, config.max_positions - 1), execution.dtype)
     carried = Carried(x, _no_shared_values(config, x), step.caches)
     carried, _ = LayerLoops(kinds, programs, stacks, infos, None).run_all(
         patterns.find_pattern(order), carried
@@ -133,6 +149,7 @@ def _program(
 ) -> RunLayer:
     """One layer of the kind at `index`."""
     kind = kinds[index]
+    owner, _ = patterns.cache_places(config)[kind.layers[0]]
     common = LayerScope(
         execution=execution,
         layout=layout,
@@ -148,11 +165,11 @@ def _program(
     def run_layer(carried: Carried, params: Params) -> tuple[Carried, RouterStats | None]:
         caches, cache = list(carried.caches), None
         if step:
-            cache = LayerCache(caches[index], params[_CACHE_ROW], step.slot, step.starts)
+            cache = LayerCache(caches[owner], params[_CACHE_ROW], step.slot, step.starts)
         scope = dataclasses.replace(common, params=params, shared=carried.shared, cache=cache)
         x, output = kind.config.forward(scope, carried.x)
         if output.cache:
-            caches[index] = output.cache.stacks
+            caches[owner] = output.cache.stacks
         return Carried(x, {**carried.shared, **output.shared}, tuple(caches)), output.balance
 
     return run_layer
@@ -215,10 +232,17 @@ def _kernels_in_place(config: ModelConfig, execution: Execution, params: Params)
 def embed_rows(
     config: ModelConfig, execution: Execution, params: Params, tokens: jax.Array, positions: jax.Array
 ) -> jax.Array:
-    # Looked up as the table is split, and then sent to its rows. Unguided, XLA may gather the whole batch.
+    return _looked_up(
+        execution, functools.partial(embed, config, params, dtype=execution.dtype), tokens, positions
+    )
+
+
+def _looked_up(execution: Execution, look_up: Callable[..., jax.Array], *ids: jax.Array) -> jax.Array:
+    """Looked up as the table is split, then sent to its rows. Unguided, XLA may gather the whole batch."""
     mesh, rows = execution.mesh, ("batch", "expert")
-    tokens, positions = constrain(tokens, mesh, rows, None), constrain(positions, mesh, rows, None)
-    x = constrain(embed(config, params, tokens, positions, execution.dtype), mesh, rows, None, WEIGHT_AXES)
+    x = constrain(
+        look_up(*(constrain(each, mesh, rows, None) for each in ids)), mesh, rows, None, WEIGHT_AXES
+    )
     return constrain(x, mesh, ROW_AXES, TOKEN_AXES, None)
 
 

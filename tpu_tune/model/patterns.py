@@ -53,6 +53,17 @@ def kind_of_each_layer(config: ModelConfig) -> list[int]:
 
 
 @functools.lru_cache(64)
+def cache_places(config: ModelConfig) -> tuple[tuple[int, int], ...]:
+    """For each layer, the kind whose stacked cache it reads in decoding, and its row there."""
+    kinds, order = layer_kinds(config), kind_of_each_layer(config)
+    places, latest = [], {}
+    for number, layer in enumerate(config.layers):
+        latest[layer.mixer] = order[number], kinds[order[number]].layers.index(number)
+        places.append(latest[layer.mixer.cache_owner()])
+    return tuple(places)
+
+
+@functools.lru_cache(64)
 def period(config: ModelConfig) -> int:
     """The fewest layers that, repeated, make the whole model. A pipeline cuts only between such repeats."""
     kinds = kind_of_each_layer(config)

@@ -131,7 +131,7 @@ def _row(number: jax.Array, layers: tuple[int, ...]) -> jax.Array:
 
 
 def _sliced(stack: jax.Array, row: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_index_in_dim(stack, row, keepdims=False)
+    return jax.lax.dynamic_index_in_dim(stack, row, keepdims=False, allow_negative_indices=False)
 
 
 @jax.custom_vjp
@@ -149,7 +149,8 @@ def _take_forward(sinks: Any, sources: Any, rows: Any) -> Any:
 
 def _take_backward(rows: Any, gradients: tuple[Any, Any]) -> tuple[Any, None, None]:
     def add(total: jax.Array, part: jax.Array, row: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_index_in_dim(total, _sliced(total, row) + part, row, 0)
+        summed = _sliced(total, row) + part
+        return jax.lax.dynamic_update_index_in_dim(total, summed, row, 0, allow_negative_indices=False)
 
     return jax.tree.map(add, *gradients, rows), None, None
 

@@ -59,7 +59,8 @@ def through_stages(
         a = jnp.moveaxis(parts, (1, 3), (0, 1)).reshape(pipeline.microbatches, -1, *a.shape[1:])
         return constrain(a, mesh, AXIS, *_microbatch_axes(a))
 
-    y, balance = mapped(stacks, jax.tree.map(as_microbatches, (x, *layout, dropout_seeds)))
+    inputs = x, layout.positions, layout.segments, dropout_seeds
+    y, balance = mapped(stacks, jax.tree.map(as_microbatches, inputs))
     parts = y.reshape(pipeline.stages, each, outer, mesh.shape["fsdp"], -1, *y.shape[2:])
     return jnp.moveaxis(parts, (0, 1), (1, 3)).reshape(x.shape), balance
 

@@ -24,6 +24,11 @@ def lay_out(
     sizes = dict(zip(mesh.axis_names, mesh.shape, strict=True))
     if config.experts:
         config.experts.check_axis(sizes["expert"])
+    if sizes["seq"] > 1 and not all(layer.mixer.SPLITS_TOKENS for layer in config.distinct_layers[0]):
+        raise UserError(
+            "This model's recurrent layers take a row's tokens one after another, so the mesh axis seq "
+            "cannot split them. Use model in its place, which splits their heads."
+        )
     is_pipelined = training and sizes["stage"] > 1
     if is_pipelined:
         _check_stages(config, sizes["stage"])
@@ -36,10 +41,10 @@ def lay_out(
 def _check_stages(config: ModelConfig, stages: int) -> None:
     """All stages run one program, so each needs the same kinds of layers in the same order."""
     layers, period = len(config.layers), patterns.period(config)
-    if any(kind.config.mixer.shared_arrays(1, 1, "float32") for kind in patterns.layer_kinds(config)):
+    if not config.layers_stand_alone:
         raise UserError(
-            "This model's layers pass values to later ones, which a pipeline cannot send between stages. "
-            "Use fsdp in place of the mesh axis stage."
+            "This model's layers pass values to later ones or take inputs of their own, which a pipeline "
+            "cannot send between stages. Use fsdp in place of the mesh axis stage."
         )
     if period == layers > 1:
         raise UserError(
@@ -79,7 +84,7 @@ def _variables(config: ModelConfig, dtype: str, training: bool) -> Iterator[Vari
             follows = EMBEDDINGS, (None, 1)
         elif weight.is_multi_token and weight.inputs:
             follows = _following(weight, _stacked_counterpart(config, weight))
-        is_float32 = path in in_float32 or weight.role is Role.ROUTER_BIAS
+        is_float32 = path in in_float32 or weight.stays_float32
         yield Variable(path, shape, "float32" if is_float32 else dtype, row_names, follows)
 
 

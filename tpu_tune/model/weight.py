@@ -15,7 +15,13 @@ FIRST_STACK = "decoder_block"
 MULTI_TOKEN = "decoder_block_mtp"
 """The start of the paths of the multi-token prediction layer, which is in no stack."""
 
-SPLIT_WHILE_USED = {"heads": "model", "kv_heads": "model", "ffw": "model", "experts": "expert"}
+SPLIT_WHILE_USED = {
+    "heads": "model",
+    "kv_heads": "model",
+    "ffw": "model",
+    "channels": "model",
+    "experts": "expert",
+}
 """The mesh axis that splits a named dimension during a matmul, however a layout stores the weight."""
 
 
@@ -25,10 +31,16 @@ class Role(enum.Enum):
     MATRIX = enum.auto()
     """Any other matrix, such as a router or the head."""
     EMBEDDING = enum.auto()
+    CONVOLUTION = enum.auto()
+    """(channels, taps)"""
+    DECAY = enum.auto()
+    """Sets how fast a recurrent state fades. It enters an exponent, so it is kept in float32."""
     SCALE = enum.auto()
     BIAS = enum.auto()
     ROUTER_BIAS = enum.auto()
     """Set by load balancing and not by a gradient, under LoRA too."""
+    CONSTANT = enum.auto()
+    """Nothing changes it, not even full tuning."""
     LORA_A = enum.auto()
     LORA_B = enum.auto()
     LORA_MAGNITUDE = enum.auto()
@@ -53,6 +65,8 @@ class Weight:
     """What its path has before `name`."""
     layers: tuple[int, ...] = ()
     """The numbers of the layers in its stack, if it is stacked."""
+    is_quantizable: bool = True
+    """False for a projection that neither QLoRA nor 8-bit matmuls may round."""
 
     @classmethod
     def of(cls, name: str, role: Role, inputs: tuple[str, ...] = (), **sizes: int) -> "Weight":
@@ -118,7 +132,22 @@ class Weight:
     @property
     def decays(self) -> bool:
         """Whether weight decay applies to it."""
-        return self.role not in (Role.SCALE, Role.BIAS, Role.ROUTER_BIAS, Role.LORA_MAGNITUDE)
+        return not self.is_buffer and self.role not in (
+            Role.SCALE,
+            Role.BIAS,
+            Role.DECAY,
+            Role.LORA_MAGNITUDE,
+        )
+
+    @property
+    def is_buffer(self) -> bool:
+        """Whether it has no gradient."""
+        return self.role in (Role.ROUTER_BIAS, Role.CONSTANT)
+
+    @property
+    def stays_float32(self) -> bool:
+        """On devices and in exports, whatever the type of the others."""
+        return self.is_buffer or self.role is Role.DECAY
 
     @property
     def trains_under_lora(self) -> bool:
@@ -147,7 +176,8 @@ class Weight:
 
     def bias(self) -> "Weight":
         """A projection's bias."""
-        return self._beside("bias", Role.BIAS, {dim: self.sizes[dim] for dim in self.outputs}, ())
+        sizes = {dim: self.sizes[dim] for dim in self.expert_dims + self.outputs}
+        return self._beside("bias", Role.BIAS, sizes, ())
 
     def _beside(self, leaf: str, role: Role, sizes: dict[str, int], inputs: tuple[str, ...]) -> "Weight":
         weight = Weight.of(f"{self.module}/{leaf}", role, inputs, **sizes)

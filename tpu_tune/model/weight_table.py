@@ -70,7 +70,9 @@ def quantized_paths(config: ModelConfig) -> list[str]:
     if not config.quantize:
         return []
     return [
-        path for path, weight in weights(config).items() if weight.stacked and weight.role is Role.PROJECTION
+        path
+        for path, weight in weights(config).items()
+        if weight.stacked and weight.role is Role.PROJECTION and weight.is_quantizable
     ]
 
 
@@ -78,8 +80,9 @@ def lora_targets(names: Sequence[str], config: ModelConfig) -> tuple[str, ...]:
     """Our names for the projections that `names` asks for, in the model's order."""
     spellings: dict[str, list[str]] = {}
     for layer in dict.fromkeys(config.layers):
-        for target, usual in (*layer.mixer.LORA_TARGETS.items(), *layer.mlp.LORA_TARGETS.items()):
-            spellings.setdefault(target, [target, *EVERY_TARGET]).extend(usual)
+        for sublayer in layer.branches.values():
+            for target, usual in sublayer.LORA_TARGETS.items():
+                spellings.setdefault(target, [target, *EVERY_TARGET]).extend(usual)
     known = list(dict.fromkeys([*spellings, *(name for each in spellings.values() for name in each)]))
     for name in names:
         if table_named(name):
@@ -90,12 +93,13 @@ def lora_targets(names: Sequence[str], config: ModelConfig) -> tuple[str, ...]:
         if name not in known:
             raise UserError(f"The LoRA target '{name}' matches no kernel. {suggest(name, known)}")
     targets = tuple(target for target, each in spellings.items() if set(each) & set(names))
+    if len(targets) == len(spellings):
+        return targets
     present = {weight.lora_target for weight in weights(config).values()}
-    absent = [target for target in targets if target not in present]
-    if absent and len(targets) < len(spellings):
-        name = next(name for name in names if name in spellings[absent[0]])
-        raise UserError(f"The LoRA target '{name}' matches no kernel: this model lacks it. Drop it.")
-    return targets
+    for name in names:
+        if not any(name in spellings[target] for target in present if target):
+            raise UserError(f"The LoRA target '{name}' matches no kernel: this model lacks it. Drop it.")
+    return tuple(target for target in targets if target in present)
 
 
 def table_named(name: str) -> str | None:
@@ -116,13 +120,16 @@ def modules_to_save(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def multi_token_layer(config: ModelConfig) -> LayerConfig:
-    """Like the model's last layer, but dense, and with attention over the whole row."""
-    mlp = config.layers[-1].mlp
+    """Like the model's last layer, but dense, on its own, and with attention over the whole row."""
+    last = config.layers[-1]
+    if not config.attentions:
+        raise UserError("--mtp-weight adds a layer with the model's attention, and it has none. Drop it.")
     widest = max(config.attentions, key=lambda mixer: mixer.window or math.inf)
-    return dataclasses.replace(
-        config.layers[-1],
-        mixer=dataclasses.replace(widest, window=None),
-        mlp=mlp.as_dense() if isinstance(mlp, Moe) else mlp,
+    return LayerConfig(
+        dataclasses.replace(widest, window=None, kv_sharing=None),
+        last.mlp.as_dense() if isinstance(last.mlp, Moe) else last.mlp,
+        tuple(branch for branch in last.post_norms if branch in ("attention", "ffw")),
+        last.residual_scale,
     )
 
 
@@ -138,15 +145,16 @@ def _embeddings(config: ModelConfig) -> Iterator[Weight]:
                 yield Weight.of(TOKEN_ROWS[table], Role.TOKEN_ROWS, inputs, tokens=count, hidden=hidden)
     if config.learned_positions:
         yield Weight.of(POSITIONS, Role.EMBEDDING, inputs, max_positions=config.max_positions, hidden=hidden)
+    if config.per_layer_input:
+        yield from config.per_layer_input.model_weights(len(config.layers), hidden, config.norm)
 
 
 def _declared(config: ModelConfig, layer: LayerConfig) -> list[list[Weight]]:
-    """The weights of a layer's norms, of its mixer and of its MLP."""
+    """The weights of a layer's norms, and of each of its branches."""
     sizes = config.hidden, config.norm
     return [
-        list(layer.norm_weights(*sizes)),
-        list(layer.mixer.weights(*sizes)),
-        list(layer.mlp.weights(*sizes)),
+        list(layer.own_weights(*sizes)),
+        *(list(each.weights(*sizes)) for each in layer.branches.values()),
     ]
 
 

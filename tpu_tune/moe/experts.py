@@ -19,7 +19,13 @@ class Experts:
     z_weight: float = 0.0
     """Of the router z-loss."""
     bias_rate: float = 0.0
-    """How far each expert's bias moves in a step. At 0 there is no bias."""
+    """How far each expert's bias moves in a step. At 0 there is no bias, unless it is pretrained."""
+    has_pretrained_bias: bool = False
+    scale: float = 1.0
+    """Of the routing weights."""
+    groups: int = 1
+    top_groups: int = 1
+    """A token's experts come from so many of the `groups`: those whose two best scores sum highest."""
 
     def __post_init__(self) -> None:
         if self.count < 1:

@@ -11,6 +11,8 @@ from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.routing import nudged_bias
 from tpu_tune.sharding.mesh import require_jax_backend
 
+_ROUTING_ARGUMENTS = ("top_k", "scores", "renormalize", "balance_weight", "z_weight", "bias_rate")
+
 
 @keras.saving.register_keras_serializable(package="tpu_tune")
 class MixtureOfExperts(keras.layers.Layer):
@@ -90,6 +92,6 @@ class MixtureOfExperts(keras.layers.Layer):
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
-        routing = dict(vars(self._experts))
-        sizes = {"experts": routing.pop("count"), "width": self._width, "shared_width": self._shared_width}
+        routing = {name: getattr(self._experts, name) for name in _ROUTING_ARGUMENTS}
+        sizes = {"experts": self._experts.count, "width": self._width, "shared_width": self._shared_width}
         return super().get_config() | routing | sizes | {"activation": self._activation}

@@ -17,7 +17,7 @@ from tpu_tune.moe.device_groups import count_expert_slices
 from tpu_tune.moe.exchange import ExchangePlan, ExpertMlp, RoutedTokens, across_devices, on_one_device
 from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.routing import RouterStats, route
-from tpu_tune.ops.activations import ACTIVATIONS
+from tpu_tune.ops.activations import ClampedSwiglu, gated
 from tpu_tune.ops.grouped import Grouping, Groups, grouped_matmul
 from tpu_tune.ops.matmul import MatmulQuantization
 from tpu_tune.sharding.mesh import on_each_device, open_axes
@@ -25,7 +25,7 @@ from tpu_tune.sharding.target import Target
 
 
 class ExpertWeights(NamedTuple):
-    """One projection of every expert, with its LoRA adapter if it has one: x·kernel + (x·a)·b."""
+    """One projection of every expert, with its LoRA adapter if it has one: x·kernel + (x·a)·b + bias."""
 
     kernel: jax.Array
     """(experts, inputs, outputs)"""
@@ -33,6 +33,8 @@ class ExpertWeights(NamedTuple):
     """(experts, inputs, rank)"""
     b: jax.Array | None = None
     """(experts, rank, outputs)"""
+    bias: jax.Array | None = None
+    """(experts, outputs). It is small, and keeps its order when the kernels migrate."""
 
 
 Projections = tuple[ExpertWeights, ExpertWeights, ExpertWeights]
@@ -53,6 +55,9 @@ class MoeWeights(NamedTuple):
     """Gate, up and down kernels of a shared expert, which every token goes through."""
     layer: jax.Array | None = None
     """With this index, the experts' kernels are frozen stacks of all layers. See `grouped_matmul`."""
+    logit_bias: jax.Array | None = None
+    expert_scales: jax.Array | None = None
+    """(experts,) each. See `route`."""
 
 
 def mixture(
@@ -61,16 +66,18 @@ def mixture(
     x: jax.Array,
     real: jax.Array | None = None,
     *,
-    activation: str,
+    activation: str | ClampedSwiglu,
     mesh: Mesh | None,
     target: Target,
     exchange: Exchange | None = None,
     chunks: int = 1,
     quantization: MatmulQuantization | None = None,
+    router_input: jax.Array | None = None,
 ) -> tuple[jax.Array, RouterStats]:
     """x is (..., hidden), and `real` (...) is False for padding, which goes to no expert and gives zeros.
 
     On a mesh, `expert` splits the experts, `model` their width, and every other axis the tokens.
+    The router sees `router_input` in place of `x`, if there is one.
     """
     shape = x.shape
     x = x.reshape(-1, shape[-1])
@@ -79,21 +86,43 @@ def mixture(
     else:
         real = jnp.broadcast_to(real.astype(bool), shape[:-1]).reshape(-1)
 
-    chosen, routing_weights, balance = route(experts, x, weights.router, weights.bias, real)
+    seen = x if router_input is None else router_input.reshape(x.shape)
+    chosen, routing_weights, balance = route(
+        experts, seen, weights.router, weights.bias, real, weights.logit_bias, weights.expert_scales
+    )
+    one_hot = chosen[:, None] == jnp.arange(experts.count)[:, None]
+    gate, up, down = jax.tree.map(lambda w: w.astype(x.dtype), (weights.gate, weights.up, weights.down))
     if weights.slots is not None:
-        one_hot = chosen[:, None] == jnp.arange(experts.count)[:, None]
         chosen = jnp.where(one_hot, weights.slots[:, None], 0).sum(axis=1)
-    projections = jax.tree.map(lambda w: w.astype(x.dtype), (weights.gate, weights.up, weights.down))
+        gate, up = (_with_bias_by_slot(projection, weights.slots) for projection in (gate, up))
+    projections = gate, up, down._replace(bias=None)
     tokens = RoutedTokens(x, jnp.where(real, chosen, -1), routing_weights)
     plan = _plan_exchange(experts, mesh, target, exchange, chunks)
     y = _run_experts(
         experts, projections, weights.layer, tokens, plan, activation, mesh, target, quantization
     )
 
+    if down.bias is not None:  # Its weighted sum needs nothing that the experts compute.
+        by_expert = jnp.where(one_hot & real, routing_weights[:, None], 0).sum(axis=0)
+        y += by_expert.T.astype(x.dtype) @ down.bias
     if weights.shared:
-        gate, up, down = (kernel.astype(x.dtype) for kernel in weights.shared)
-        y += jnp.where(real[:, None], (ACTIVATIONS[activation](x @ gate) * (x @ up)) @ down, 0)
+        shared_gate, shared_up, shared_down = (kernel.astype(x.dtype) for kernel in weights.shared)
+        y += jnp.where(real[:, None], gated(activation, x @ shared_gate, x @ shared_up) @ shared_down, 0)
     return y.reshape(shape), balance
+
+
+def _with_bias_by_slot(projection: ExpertWeights, slots: jax.Array) -> ExpertWeights:
+    if projection.bias is None:
+        return projection
+    return projection._replace(bias=projection.bias[jnp.argsort(slots)])
+
+
+def _bias_of_each_row(bias: jax.Array, sizes: jax.Array, rows: int) -> jax.Array:
+    """(rows, outputs), for rows that are sorted by expert. A gather's gradient would be a scatter."""
+    row, ends = jnp.arange(rows)[:, None], jnp.cumsum(sizes)
+    is_own = (row >= ends - sizes) & (row < ends)
+    biases = jnp.matmul(is_own.astype(bias.dtype), bias, precision="highest" if bias.itemsize == 4 else None)
+    return jnp.where(row < ends[-1], biases, 0)  # The gradient of an unused row may be NaN.
 
 
 def _axis_sizes(mesh: Mesh | None) -> dict[str, int]:
@@ -117,7 +146,7 @@ def _run_experts(
     layer: jax.Array | None,
     tokens: RoutedTokens,
     plan: ExchangePlan,
-    activation: str,
+    activation: str | ClampedSwiglu,
     mesh: Mesh | None,
     target: Target,
     quantization: MatmulQuantization | None,
@@ -147,7 +176,8 @@ def _run_experts(
         kernel: Any = PartitionSpec(*stack, expert_axis, inputs, outputs)
         a: Any = PartitionSpec(expert_axis, inputs, None)
         b: Any = PartitionSpec(expert_axis, None, outputs)
-        return ExpertWeights(kernel, a, b)
+        bias: Any = PartitionSpec(expert_axis, outputs)
+        return ExpertWeights(kernel, a, b, bias)
 
     token_axes = tuple(axis for axis in sizes if axis != "model")
     by_token: Any = PartitionSpec(token_axes or None)
@@ -162,7 +192,11 @@ def _run_experts(
 
 
 def _expert_mlp(
-    projections: Projections, layer: jax.Array | None, activation: str, grouping: Grouping, can_save: bool
+    projections: Projections,
+    layer: jax.Array | None,
+    activation: str | ClampedSwiglu,
+    grouping: Grouping,
+    can_save: bool,
 ) -> ExpertMlp:
     """One device's experts. With `can_save`, gradient checkpointing may keep their activations."""
     full_precision = dataclasses.replace(grouping, quantization=None)
@@ -184,6 +218,8 @@ def _expert_mlp(
         for w, y in zip(weights, results, strict=False):
             if w.b is not None:
                 y += grouped_matmul(named(next(low_rank), "lora"), [w.b], groups, full_precision)[0]
+            if w.bias is not None:
+                y += _bias_of_each_row(w.bias, sizes, len(y))
             yield y
 
     def gate_and_up(x: jax.Array, sizes: jax.Array) -> list[jax.Array]:
@@ -192,7 +228,7 @@ def _expert_mlp(
     def down(hidden: list[jax.Array], routing_weights: jax.Array, sizes: jax.Array) -> jax.Array:
         gate, up = hidden
         # Weighted before the last matmul, so that the weights' gradient does not need that matmul's result.
-        weighted = (ACTIVATIONS[activation](gate) * up * routing_weights[:, None]).astype(up.dtype)
+        weighted = (gated(activation, gate, up) * routing_weights[:, None]).astype(up.dtype)
         return next(project(projections[2:], weighted, sizes))
 
     return ExpertMlp(gate_and_up, down)

@@ -55,27 +55,53 @@ def _tokens(experts: Experts, load: jax.Array) -> jax.Array:
 
 
 def route(
-    experts: Experts, x: jax.Array, router: jax.Array, bias: jax.Array | None, real: jax.Array
+    experts: Experts,
+    x: jax.Array,
+    router: jax.Array,
+    bias: jax.Array | None,
+    real: jax.Array,
+    logit_bias: jax.Array | None = None,
+    expert_scales: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array, RouterStats]:
     """The chosen experts and their weights, each (top_k, tokens), for x (tokens, hidden).
 
     `bias` (experts,) affects the choice, but not the weights. `real` (tokens,) is False for padding.
+    `logit_bias` affects both, and `expert_scales` only the weights.
     """
     # Products of bfloat16 numbers are exact in float32 at the default precision.
     precision = "highest" if jnp.result_type(x, router) == jnp.float32 else None
     logits = jnp.einsum("th,he->et", x, router, precision=precision, preferred_element_type=jnp.float32)
+    if logit_bias is not None:
+        logits += logit_bias[:, None]
     scores = jax.nn.softmax(logits, axis=0) if experts.scores == "softmax" else jax.nn.sigmoid(logits)
-    ranking = logits if bias is None else scores + bias[:, None]
-    chosen = checkpoint_name(_top_k(jax.lax.stop_gradient(ranking), experts.top_k), SAVED)
+    ranking = jax.lax.stop_gradient(logits if bias is None else scores + bias[:, None])
+    if experts.top_groups < experts.groups:
+        ranking = _within_top_groups(experts, ranking)
+    chosen = checkpoint_name(_top_k(ranking, experts.top_k), SAVED)
     picked = chosen[:, None] == jnp.arange(experts.count)[:, None]  # A gather's gradient would be a scatter.
     weights = jnp.where(picked, scores, 0).sum(axis=1)
     if experts.renormalize:
         weights /= weights.sum(axis=0) + 1e-20
+    if experts.scale != 1:
+        weights *= experts.scale
+    if expert_scales is not None:
+        weights *= jnp.where(picked, expert_scales[:, None], 0).sum(axis=1)
 
     load = jnp.sum(picked & real, axis=(0, 2))
     probability = jnp.where(real, scores / (scores.sum(axis=0) + 1e-20), 0).sum(axis=1)
     z = jnp.where(real, jax.nn.logsumexp(logits, axis=0) ** 2, 0).sum()
     return chosen, weights, RouterStats(load, probability, z)
+
+
+def _within_top_groups(experts: Experts, ranking: jax.Array) -> jax.Array:
+    """`ranking` (experts, tokens), with -inf for those outside a token's best groups."""
+    grouped = ranking.reshape(experts.groups, -1, ranking.shape[1])
+    is_best = jnp.arange(grouped.shape[1])[:, None] == grouped.argmax(axis=1, keepdims=True)
+    two_best = grouped.max(axis=1) + jnp.where(is_best, -jnp.inf, grouped).max(axis=1)
+    is_kept = (_top_k(two_best, experts.top_groups)[:, None] == jnp.arange(experts.groups)[:, None]).any(
+        axis=0
+    )
+    return jnp.where(is_kept[:, None], grouped, -jnp.inf).reshape(ranking.shape)
 
 
 def _top_k(ranking: jax.Array, k: int) -> jax.Array:

@@ -28,7 +28,8 @@ def meshes(tpu: Slice, most_row_shards: int, model_config: ModelConfig, seq_len:
     """Only a TPU's links are known well enough to tell when `stage` or `seq` pays."""
     experts = model_config.experts.count if model_config.experts else 1
     most_stages = len(model_config.layers) // patterns.period(model_config) if tpu.is_tpu else 1
-    heads = min(attention.heads for attention in model_config.attentions)
+    splits_tokens = all(layer.mixer.SPLITS_TOKENS for layer in model_config.layers)
+    heads = min(attention.heads for attention in model_config.attentions) if splits_tokens else 0
     for shards in reversed(divisors(most_row_shards)):
         rest = tpu.all_devices // shards
         most_seq = 1

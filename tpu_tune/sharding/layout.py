@@ -118,6 +118,14 @@ class Layout(ShownAsTable):
                 *notes,
                 f"This mesh has no fsdp or model axis, so {size} of weights are replicated on every device.",
             ]
+        split = {p.variable.path for p in self.placements if self.shards(p) > 1}
+        if beside_split := [v for v in replicated if v.follows and v.follows[0] in split]:
+            size = byte_size(sum(v.bytes for v in beside_split))
+            notes.append(
+                f"{size} of adapters and scales are replicated on every device, since they cannot be split "
+                "along the dimension that their kernels are."
+            )
+            replicated = [v for v in replicated if v not in beside_split]
         if replicated:
             names = ", ".join(f"{v.path} ({byte_size(v.bytes)})" for v in replicated[:10])
             more = f" and {len(replicated) - 10} more" if len(replicated) > 10 else ""

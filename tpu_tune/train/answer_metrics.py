@@ -44,7 +44,7 @@ class AnswerMetrics:
     def __init__(self, settings: TrainSettings, stored: StoredModel, held_out: Corpus) -> None:
         """`stored` has the run's chat template."""
         self._functions = {str(metric): _function_of(metric) for metric in settings.metrics or ()}
-        self._decode = stored.decode
+        self._decode = stored.decode_answer
         self._stop_ids = stored.tokenizer().stop_ids if stored.source.has_tokenizer else []
         self._questions = questions_of(held_out, settings, self._decode, self._stop_ids)
         longest = max(question.reference_length for question in self._questions)

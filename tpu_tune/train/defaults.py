@@ -165,11 +165,12 @@ def dtype(given: Dtype | None, platform: str) -> Dtype:
 
 def check_seq_len(given: int | None, model_config: ModelConfig) -> None:
     model_config.require_positions(given or 0, "Lower --seq-len.")
-    if given and given > model_config.max_positions:
-        warn(
-            f"--seq-len {given} is beyond the {model_config.max_positions} positions that the model was "
-            "trained on."
-        )
+    warn_beyond_positions(given, model_config.max_positions)
+
+
+def warn_beyond_positions(given: int | None, max_positions: int) -> None:
+    if given and given > max_positions:
+        warn(f"--seq-len {given} is beyond the {max_positions} positions that the model was trained on.")
 
 
 def seq_len(given: int | None, model_config: ModelConfig) -> int:

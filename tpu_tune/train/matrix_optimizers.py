@@ -122,7 +122,7 @@ def make_optimizer(settings: JobSettings, model_config: ModelConfig) -> AdamW | 
     if s.optimizer == "adamw":
         return AdamW(s.weight_decay, s.max_grad_norm, s.moments)
     trained = (table[path] for path in trained_paths(model_config))
-    with_gradient = tuple(weight for weight in trained if weight.role is not Role.ROUTER_BIAS)
+    with_gradient = tuple(weight for weight in trained if not weight.is_buffer)
     if isinstance(s.optimizer, PythonOptimizer):
         return OptaxOptimizer(with_gradient, s.max_grad_norm, s.optimizer.source)
     if s.optimizer == "muon":

@@ -10,6 +10,7 @@ import tpu_tune
 from tests.support import models, presets, reference, runs
 from tests.support.cases import long, slow
 from tpu_tune.model.layers.rope import Rope
+from tpu_tune.ops.sequence_layout import SequenceLayout
 
 IDS = np.random.default_rng(0).integers(0, models.VOCAB, (2, 20))
 
@@ -65,7 +66,7 @@ def test_a_packed_example_does_not_see_its_neighbours(llama):
 
 
 def test_rotary_positions_are_never_bfloat16(llama):
-    cos, _ = Rope(500.0).rotation(jnp.array([[4097, 4098]]), 8)
+    cos = Rope(500.0).rotation(SequenceLayout(jnp.array([[4097, 4098]]), jnp.ones((1, 2))), 8).cos
     np.testing.assert_allclose(cos[0, 0, :, 0], np.cos([4097, 4098]), atol=1e-5)
     # Attention depends on distances alone, and bfloat16 would round all these positions to a few values.
     model = tpu_tune.load(llama, dtype="bfloat16", simulate=1)

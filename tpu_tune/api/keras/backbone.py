@@ -15,6 +15,7 @@ from tpu_tune.api.keras.layers import (
     BackboneLayer,
     DecoderBlock,
     FinalNormalization,
+    PerLayerEmbedding,
     PositionEmbedding,
     TokenEmbedding,
 )
@@ -32,17 +33,25 @@ from tpu_tune.errors import UserError
 from tpu_tune.model import dora, forward, lora_dropout
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.execution import Execution
+from tpu_tune.model.layers import per_layer_input
 from tpu_tune.model.layers.moe import ROUTER_BIAS
 from tpu_tune.model.lora import RSLORA_ALPHA, Lora
 from tpu_tune.model.variables import lay_out
 from tpu_tune.model.weight import Params
-from tpu_tune.model.weight_table import FINAL_NORM, parameter_count, quantized_paths, trained_paths
+from tpu_tune.model.weight_table import FINAL_NORM, parameter_count, quantized_paths, trained_paths, weights
 from tpu_tune.moe.routing import RouterStats, nudged_bias
 from tpu_tune.ops.sequence_layout import SequenceLayout
 from tpu_tune.sharding.layout import Layout
 from tpu_tune.train.lora_variants import adapter_notes, require_place_for_dropout, targets_under
 
-_LAYER_ATTRIBUTES = ("layers", "token_embedding", "position_embedding", "transformer_layers", "layer_norm")
+_LAYER_ATTRIBUTES = (
+    "layers",
+    "token_embedding",
+    "position_embedding",
+    "per_layer_embedding",
+    "transformer_layers",
+    "layer_norm",
+)
 
 _hidden_states = jax.jit(forward.hidden_states, static_argnums=(0, 1))
 
@@ -68,6 +77,8 @@ class Backbone(Refusals, keras.Model):
         self.token_embedding = TokenEmbedding(self, "token_embedding")
         if self.model_config.learned_positions:
             self.position_embedding = PositionEmbedding(self, "position_embedding")
+        if self.model_config.per_layer_input:
+            self.per_layer_embedding = PerLayerEmbedding(self, per_layer_input.GROUP)
         self.transformer_layers = [DecoderBlock(self, number) for number in range(self.num_layers)]
         self.layer_norm = FinalNormalization(self, FINAL_NORM)
         self._adopt(params)
@@ -242,7 +253,8 @@ class Backbone(Refusals, keras.Model):
         for path in filter(self.by_path.__contains__, self.layout.arrays):  # In the model's order.
             self.by_path[path] = self.by_path.pop(path)
 
-        in_blocks = set(trained_paths(config)) - {ROUTER_BIAS, *quantized_paths(config)}
+        buffers = [path for path, weight in weights(config).items() if weight.is_buffer]
+        in_blocks = set(trained_paths(config)) - {*buffers, *quantized_paths(config)}
         for variable in self.weights:
             is_in_block = any(block.holds(variable.path) for block in self.transformer_layers)
             variable.trainable = variable.path in in_blocks or not is_in_block

@@ -18,6 +18,7 @@ from tpu_tune.errors import UserError
 from tpu_tune.model import forward
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.execution import Execution
+from tpu_tune.model.layers.per_layer_input import TABLE
 from tpu_tune.model.weight import FIRST_STACK, Params
 from tpu_tune.model.weight_table import FINAL_NORM, POSITIONS, weights
 from tpu_tune.ops.quantized import SCALES
@@ -97,6 +98,17 @@ class PositionEmbedding(BackboneLayer):
 
 
 @keras.saving.register_keras_serializable("tpu_tune")
+class PerLayerEmbedding(BackboneLayer):
+    """Ids (rows, tokens) to their rows in the table of per-layer embeddings, unscaled."""
+
+    def call(self, inputs: Any) -> jax.Array:
+        return self.params()[TABLE][jnp.asarray(inputs, jnp.int32)].astype(self.backbone.execution.dtype)
+
+    def compute_output_spec(self, inputs: Any) -> keras.KerasTensor:
+        return self._like(*inputs.shape, weights(self.backbone.model_config)[TABLE].shape[1])
+
+
+@keras.saving.register_keras_serializable("tpu_tune")
 class FinalNormalization(BackboneLayer):
     def call(self, inputs: Any) -> jax.Array:
         x = jnp.asarray(inputs, self.backbone.execution.dtype)
@@ -124,8 +136,11 @@ class DecoderBlock(BackboneLayer):
     def call(self, inputs: Any, padding_mask: Any = None) -> jax.Array:
         config, execution = self.backbone.model_config, self.backbone.execution
         layer = config.layers[self.number]
-        if layer.mixer.shared_arrays(1, 1, execution.dtype):
-            raise UserError("This model's layers pass values to later ones. Call the whole backbone.")
+        if not config.layers_stand_alone:
+            raise UserError(
+                "This model's layers pass values to later ones or take inputs of their own. Call the whole "
+                "backbone."
+            )
         rows = {
             f"{FIRST_STACK}/{self._name_of(path)}": stack[self._row(path)][None]
             for path, stack in self.params().items()

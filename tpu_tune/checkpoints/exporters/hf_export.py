@@ -1,22 +1,25 @@
 """Writes a model in Hugging Face's format."""
 
+import itertools
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from tpu_tune import families
 from tpu_tune.checkpoints.formats import safetensors_files
-from tpu_tune.checkpoints.sources.hf_source import untied
+from tpu_tune.checkpoints.sources.hf_source import HfSource, untied
 from tpu_tune.checkpoints.sources.preset_source import PresetSource
 from tpu_tune.checkpoints.sources.source import Source
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.data.chat import templates
 from tpu_tune.data.tokenization import added_tokens
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
-from tpu_tune.families.common.hf import HfFamily, with_rope_theta
+from tpu_tune.families.common.hf import HfFamily
+from tpu_tune.families.common.hf_rope import with_older_spelling
 from tpu_tune.families.common.stored_tensors import StoredTensor
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.weight import Weight
@@ -32,9 +35,10 @@ def tensors(
     """A model's tensors in `dtype`, one at a time, named and shaped as `storage` says."""
     for stored in storage:
         for layer, *arrays in zip(stored.layers, *map(read, stored.parts), strict=True):
-            cast = [np.asarray(array, jnp.dtype(dtype)) for array in arrays]
+            own_type = jnp.dtype("float32" if stored.parts[0].stays_float32 else dtype)
+            cast = [np.asarray(array, own_type) for array in arrays]
             yield from zip(stored.names(layer), stored.tensors(cast), strict=True)
-    yield from ((name, np.ascontiguousarray(array, jnp.dtype(dtype))) for name, array in untuned)
+    yield from ((name, np.asarray(array, jnp.dtype(dtype), order="C")) for name, array in untuned)
 
 
 def write_model(
@@ -47,18 +51,21 @@ def write_model(
 ) -> None:
     """The weights and config of a model made from `source`."""
     family, config = family_and_config
-    safetensors_files.write_model(
-        folder, tensors(family.storage(model_config), read, source.untuned_tensors(), dtype)
-    )
-    write_json(folder / "config.json", _with_dtype(with_rope_theta(config, model_config), dtype))
-    if isinstance(source, PresetSource) and source.vision_tower:
-        write_json(folder / "preprocessor_config.json", source.vision_tower.image_processor())
+    written = tensors(family.storage(model_config), read, source.untuned_tensors(), dtype)
+    if isinstance(source, HfSource) and model_config.layers == source.model_config.layers:
+        written = itertools.chain(written, source.spare_tensors(dtype))
+    safetensors_files.write_model(folder, written)
+    write_json(folder / "config.json", _with_dtype(with_older_spelling(config), dtype))
+    if isinstance(source, PresetSource):
+        for name, processor in source.hf_processor_files().items():
+            write_json(folder / name, processor)
 
 
-def with_positions(config: dict[str, Any], count: int) -> dict[str, Any]:
-    if config.get("text_config"):
-        return config | {"text_config": with_positions(config["text_config"], count)}
-    return config | {"max_position_embeddings": count}
+def with_positions(family: HfFamily, config: dict[str, Any], count: int) -> dict[str, Any]:
+    """Unless that would change the rotation: LongRoPE and YaRN may take their factor from the positions."""
+    longer = family.with_text_fields(config, {"max_position_embeddings": count})
+    before, after = (families.recognize(each, family.model_type)[1] for each in (config, longer))
+    return longer if before.layers == after.layers else config
 
 
 def family_and_config(stored: StoredModel) -> tuple[HfFamily, dict[str, Any]]:
@@ -66,22 +73,23 @@ def family_and_config(stored: StoredModel) -> tuple[HfFamily, dict[str, Any]]:
     family, config = stored.source.as_hf()
     old, new = stored.source.model_config, stored.merged_config
     if new.vocab != old.vocab:
-        for_text = (
-            {"text_config": config["text_config"] | {"vocab_size": new.vocab}} if family.text_config else {}
-        )
-        config = config | (for_text or {"vocab_size": new.vocab})
+        config = family.with_text_fields(config, {"vocab_size": new.vocab})
     return family, untied(config) if old.tied_head and not new.tied_head else config
 
 
 def write_tokenizer_of(folder: Path, stored: StoredModel) -> None:
     """With the chat template and the tokens that the model was tuned with."""
-    write_tokenizer(folder, stored.source, stored.chat_tokenizer())
+    has_learnt_texts = stored.run_settings and stored.prompting.chat is False and stored.source.has_tokenizer
+    text_ends = [stored.tokenizer().end] if has_learnt_texts else []
+    write_tokenizer(folder, stored.source, stored.chat_tokenizer(), text_ends)
     if stored.prompting.added_tokens:
         added_tokens.write(folder, stored.tokenizer().backend, stored.prompting.added_tokens)
 
 
-def write_tokenizer(folder: Path, source: Source, chat: Tokenizer | None) -> None:
-    """Copies the source's tokenizer. After training on chats, adds the template and end token they used."""
+def write_tokenizer(
+    folder: Path, source: Source, chat: Tokenizer | None, text_ends: Sequence[int] = ()
+) -> None:
+    """Copies the source's tokenizer, and adds the template and the end tokens that training has used."""
     new_templates = chat.named_templates if chat and not chat.has_own_template else {}
     is_base = not chat and source.chat is False  # A base model's export gets no chat template.
     for file in source.hf_tokenizer_files:
@@ -95,8 +103,9 @@ def write_tokenizer(folder: Path, source: Source, chat: Tokenizer | None) -> Non
         file.write_text(template, encoding="utf-8")
     _repeat_template_in_config(folder)
     generation_config = source.generation_config
-    if chat and set(chat.stop_ids) != set(source.end_ids):
-        generation_config["eos_token_id"] = chat.stop_ids
+    stop_ids = chat.stop_ids if chat else [*source.end_ids, *text_ends]
+    if set(stop_ids) != set(source.end_ids):
+        generation_config["eos_token_id"] = stop_ids
     write_json(folder / "generation_config.json", generation_config)
 
 
@@ -109,13 +118,13 @@ def _repeat_template_in_config(folder: Path) -> None:
 
 
 def _with_dtype(config: dict[str, Any], dtype: str, is_tower: bool = False) -> dict[str, Any]:
-    """Sets the dtype under the key that the config uses, also in its text and vision configs."""
+    """Sets the dtype under the key that the config uses, also in those of its towers."""
     spellings = [key for key in ("torch_dtype", "dtype") if key in config]
     if not (spellings or is_tower):
         spellings = ["torch_dtype"]
     towers = {
         key: _with_dtype(config[key], dtype, is_tower=True)
-        for key in ("text_config", "vision_config")
+        for key in ("text_config", "vision_config", "audio_config")
         if config.get(key)
     }
     return config | towers | dict.fromkeys(spellings, dtype)

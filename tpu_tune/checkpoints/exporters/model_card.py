@@ -11,14 +11,30 @@ _LIBRARY_AND_CALL = {
     "peft": ("peft", 'peft.AutoPeftModelForCausalLM.from_pretrained("FOLDER")'),
     "keras-hub": ("keras-hub", 'keras_hub.models.CausalLM.from_preset("FOLDER")'),
 }
+_CALLS_WITH_IMAGES = {
+    "hf": 'transformers.AutoModelForImageTextToText.from_pretrained("FOLDER")',
+    "peft": 'peft.AutoPeftModel.from_pretrained("FOLDER")',
+}
+"""For a model that transformers does not count as a causal language model."""
 _CHAT_NOTE = "\nIt was tuned on chats. Write prompts with its chat template, as `apply_chat_template` does.\n"
 
 
 def write_card(
-    folder: Path, kind: str, base: str, hub_id: str | None, facts: Mapping[str, Any], is_chat: bool
+    folder: Path,
+    kind: str,
+    base: str,
+    hub_id: str | None,
+    facts: Mapping[str, Any],
+    is_chat: bool,
+    is_causal_lm: bool = True,
+    backbone: str = "",
 ) -> None:
     """A card is meant to be published, so of a local `base` it gives the folder's name alone."""
     library, call = _LIBRARY_AND_CALL[kind]
+    if not is_causal_lm:
+        call = _CALLS_WITH_IMAGES.get(kind, call)
+    if backbone == "Gemma4Backbone":  # KerasHub 0.32 has two tasks for it, and CausalLM picks one by chance.
+        call = call.replace("CausalLM", "Gemma4CausalLM")
     header: dict[str, Any] = {
         "library_name": library,
         "pipeline_tag": "text-generation",

@@ -46,12 +46,12 @@ def write_adapter(
     alpha = int(lora.alpha) if float(lora.alpha).is_integer() else float(lora.alpha)
     # A module that holds several adapted kernels has that many times the rank, at the same scale.
     fused = {_suffix(module, every): len(kernels) for module, kernels in adapted.items() if len(kernels) > 1}
-    names = sorted(_suffix(module, every) for module in adapted if not module.per_expert)
+    names = sorted({_suffix(module, every) for module in adapted if not module.per_expert})
     if lora.use_dora and model_config.experts:  # PEFT would take a bare up_proj to mean the experts' too.
-        names = sorted(module.name_in_layer for module in adapted)
+        names = sorted({module.name_in_layer for module in adapted})
     target_modules: str | list[str] = names
-    if family.carried:  # A vision tower has modules of the same names.
-        target_modules = rf"{re.escape(family.loaded_as[1])}.*\.({'|'.join(names)})"
+    if family.carried and names:  # A vision tower has modules of the same names.
+        target_modules = rf"{re.escape(family.loaded_body)}.*\.({'|'.join(names)})"
     base_name, base_revision = base
     config: dict[str, Any] = {
         "peft_type": "LORA",
@@ -72,6 +72,9 @@ def write_adapter(
         "inference_mode": True,
         **tables.fields,
     }
+    if not family.is_causal_lm:  # `AutoPeftModel` then loads this class.
+        auto_mapping = {"base_model_class": family.architecture, "parent_library": "transformers"}
+        config |= {"task_type": None, "auto_mapping": auto_mapping}
     if expert_weights := [module.name_in_layer for module in adapted if module.per_expert]:
         config["target_parameters"] = expert_weights
         config["lora_dropout"] = 0.0  # PEFT loads the experts' adapters with no other.
@@ -111,7 +114,7 @@ def _magnitudes(adapted: dict[PeftModule, list[Weight]], read: ReadWeight) -> di
 def _suffix(module: PeftModule, every: list[PeftModule]) -> str:
     """The end of the module's name that tells it from the others."""
     last = module.name.rpartition(".")[2]
-    namesakes = [other for other in every if other.name.endswith(f".{last}")]
+    namesakes = {other.name for other in every if other.name.endswith(f".{last}")}
     # PEFT takes a bare `gate_proj` or `up_proj` to mean the experts' too, and refuses one without the other.
     expert_targets = {kernel.lora_target for other in every if other.per_expert for kernel in other.kernels}
     is_dense_among_experts = not module.per_expert and module.kernels[0].lora_target in expert_targets

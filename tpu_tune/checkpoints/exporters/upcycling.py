@@ -40,6 +40,10 @@ def with_experts(stored: StoredModel, read: ReadWeight, experts: Experts, seed: 
     dense = stored.merged_config
     if dense.experts:
         raise UserError("This model has experts already. Give a dense model.")
+    if len(dense.attentions) < len(dense.layers):
+        raise UserError(
+            "A model with recurrent layers cannot be given experts here. Choose one with attention alone."
+        )
     mlps = {layer.mlp for layer in dense.layers}
     mlp = mlps.pop()
     if mlps or not isinstance(mlp, Mlp) or mlp.bias or not mlp.gated:
@@ -81,14 +85,27 @@ def deepened(stored: StoredModel, read: ReadWeight, dropped: int) -> UpcycledMod
         )
     kept = depth - dropped
     model_config = dataclasses.replace(old, layers=old.layers[:kept] + old.layers[dropped:])
-    family, config = family_and_config(stored)
+    if not old.layers_stand_alone:
+        raise UserError(
+            "This model's layers share keys or have embeddings of their own, so they cannot be repeated. "
+            "Choose another model."
+        )
+    family, old_config = family_and_config(stored)
+    config = families.with_layers(family, old_config, model_config)
+    if not config:
+        raise UserError(
+            f"With --drop-layers {dropped}, the kinds of layers come in an order that no {family.model_type} "
+            "config can state. Drop more layers."
+        )
 
     def read_upcycled(weight: Weight) -> Iterator[np.ndarray]:
-        original = weights(old)[weight.path]
         if not weight.stacked:
-            yield from read(original)
+            yield from read(weights(old)[weight.path])
             return
+        # By name, since the stacks' prefixes follow the order in which shapes first occur.
+        number = weight.layers[0] if weight.layers[0] < kept else weight.layers[0] - kept + dropped
+        original = next(w for w in weights(old).values() if w.name == weight.name and number in w.layers)
         yield from itertools.islice(read(original), bisect.bisect_left(original.layers, kept))
         yield from itertools.islice(read(original), bisect.bisect_left(original.layers, dropped), None)
 
-    return UpcycledModel((family, family.with_layers(config, model_config)), model_config, read_upcycled)
+    return UpcycledModel((family, config), model_config, read_upcycled)

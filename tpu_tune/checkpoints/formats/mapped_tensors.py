@@ -17,6 +17,7 @@ import numpy as np
 from tpu_tune.errors import UserError
 
 _DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_PACKED_TYPES: dict[str, Any] = {"U8": np.uint8, "F8_E4M3": ml_dtypes.float8_e4m3fn}
 _SAMPLE_BYTES = 1024
 _COMPARED_ROWS = 1024
 
@@ -30,23 +31,32 @@ class MappedTensor:
     shape: tuple[int, ...]
     stored_type: str
     """As safetensors spells it, such as "BF16"."""
+    is_packed: bool = False
+    """Whether it is known to be a part of a quantized tensor, and so may have an 8-bit type."""
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        if self.stored_type not in _DTYPES:
+        if self.stored_type not in self._types:
             raise UserError(
                 f"{self.file} holds {self.stored_type} weights. Use a model that is not quantized."
             )
-        return np.dtype(_DTYPES[self.stored_type])
+        return np.dtype(self._types[self.stored_type])
+
+    @property
+    def _types(self) -> dict[str, Any]:
+        return _DTYPES | _PACKED_TYPES if self.is_packed else _DTYPES
 
     def map(self) -> np.ndarray:
         """The tensor, mapped and unread, so that any slice of any view of it reads only its own pages."""
         return np.memmap(self.file, self.dtype, "r", self.offset, self.shape)
 
+    def read(self, box: tuple[slice, ...]) -> np.ndarray:
+        return np.array(self.map()[box])
+
     def samples(self) -> bytes:
         """The shape and, of a float tensor, some bytes from the start, the middle and the end."""
         shape = repr(self.shape).encode()
-        if self.stored_type not in _DTYPES:
+        if self.stored_type not in self._types:
             return shape
         size = math.prod(self.shape) * self.dtype.itemsize
         length = min(size, _SAMPLE_BYTES)
@@ -68,7 +78,7 @@ class StackedExperts:
 
     def __getitem__(self, index: tuple[slice, ...]) -> np.ndarray:
         experts, inputs, outputs = index
-        matrices = [np.array(tensor.map()[outputs, inputs]) for tensor in self._tensors[experts]]
+        matrices = [tensor.read((outputs, inputs)) for tensor in self._tensors[experts]]
         return np.stack(matrices).swapaxes(1, 2)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tpu_tune.families.common.hf import HfFamily, torch_groups
-from tpu_tune.families.common.stored_tensors import StoredTensor
+from tpu_tune.families.common.stored_tensors import Joining, StoredTensor
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.mlp import DOWN
 from tpu_tune.model.weight import Weight
@@ -30,6 +30,7 @@ class PeftModule:
     name: str
     """As transformers has it once it is loaded. `{}` is the layer's number."""
     kernels: tuple[Weight, ...]
+    joining: Joining
 
     @property
     def name_in_layer(self) -> str:
@@ -52,13 +53,16 @@ class PeftModule:
         if self.per_expert:
             a_groups = (("experts", "rank"), a.inputs)
             b_groups = (b_parts[0].outputs, ("rank", "experts"))
-        return StoredTensor(self.name, (a,), a_groups), StoredTensor(self.name, b_parts, b_groups)
+        return StoredTensor(self.name, (a,), a_groups), StoredTensor(
+            self.name, b_parts, b_groups, self.joining
+        )
 
     @property
     def stored_magnitude(self) -> StoredTensor:
         """How PEFT holds DoRA's magnitudes: one vector, in the order of the module's outputs."""
         parts = tuple(kernel.magnitude() for kernel in self.kernels)
-        return StoredTensor(f"{PREFIX}{self.name}.lora_magnitude_vector", parts, torch_groups(parts[0]))
+        name = f"{PREFIX}{self.name}.lora_magnitude_vector"
+        return StoredTensor(name, parts, torch_groups(parts[0]), self.joining)
 
     def joined(
         self, adapters: Mapping[Weight, tuple[np.ndarray, np.ndarray]]
@@ -81,12 +85,13 @@ def modules(family: HfFamily, model_config: ModelConfig) -> list[PeftModule]:
     kernels: dict[tuple[str, tuple[int, ...]], list[Weight]] = {}
     for weight in weights(model_config).values():
         if weight.lora_target:
-            name = family.module(weight)
             if weight.per_expert:
                 parameter = "down_proj" if weight.lora_target == DOWN else "gate_up_proj"
-                name = f"model.layers.{{}}.{family.experts_module}.{parameter}"
-            kernels.setdefault((name.replace(*family.loaded_as, 1), weight.layers), []).append(weight)
-    return [PeftModule(name, tuple(parts)) for (name, _), parts in kernels.items()]
+                name = f"{family.loaded_body}layers.{{}}.{family.experts_module}.{parameter}"
+            else:
+                name = family.module(weight).replace(*family.loaded_as, 1)
+            kernels.setdefault((name, weight.layers), []).append(weight)
+    return [PeftModule(name, tuple(parts), family.joining) for (name, _), parts in kernels.items()]
 
 
 def table_modules(family: HfFamily) -> dict[str, str]:

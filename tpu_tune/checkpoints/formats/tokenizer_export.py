@@ -89,8 +89,7 @@ class PresetTokenizerWriter:
             config = self._write_bpe(folder, kind)
         else:
             (folder / PROTO).write_bytes(self._proto.SerializeToString())
-        if kind.image_tokens:
-            config["has_vision_tokens"] = self._tokens >= {token for _, token in kind.image_tokens}
+        config |= {media.switch: self._tokens >= set(media.tokens.values()) for media in kind.media_tokens}
         result = serialized(name, config, "tokenizers")
         write_json(folder / "tokenizer.json", result)
         return result

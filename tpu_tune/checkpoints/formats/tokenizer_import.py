@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +40,11 @@ def read_class(preset: Path) -> tuple[TokenizerClass, ConfigReader]:
     return usual._replace(start=start, end=end), config
 
 
-def convert(preset: Path, folder: Path, with_template: bool) -> None:
+def convert(preset: Path, folder: Path, with_template: bool, switches: Sequence[str] = ()) -> None:
     """Writes the files to `folder`.
 
-    `with_template` adds the family's chat template, if the vocabulary has its markers.
+    `with_template` adds the family's chat template, if the vocabulary has its markers. Its variables
+    `switches` are then set to true.
     """
     kind, config = read_class(preset)
     markers = templates.markers(kind.template)
@@ -67,8 +69,11 @@ def convert(preset: Path, folder: Path, with_template: bool) -> None:
     if (template := merges_header.chat_template(preset)) is not None:
         (folder / templates.FILE).write_text(template, encoding="utf-8")
     elif with_template and (known == markers or kind.template in templates.PLAIN_MARKERS):
-        no_gap = "{%- set gap = '' -%}\n" if kind.template == "mistral" and known == markers else ""
-        (folder / templates.FILE).write_text(no_gap + templates.shipped(kind.template), encoding="utf-8")
+        variables = dict.fromkeys(switches, "true")
+        if kind.template == "mistral" and known == markers:
+            variables["gap"] = "''"
+        start = "".join(f"{{%- set {name} = {value} -%}}\n" for name, value in variables.items())
+        (folder / templates.FILE).write_text(start + templates.shipped(kind.template), encoding="utf-8")
         if ends := [tokenizer.token_to_id(marker) for marker in known if marker in templates.TURN_ENDS]:
             ids["eos_token_id"] = list(dict.fromkeys([ids["eos_token_id"], *ends]))
     write_json(folder / "generation_config.json", ids)
@@ -88,8 +93,9 @@ def _write_tokenizer(
     names = {"bos_token": kind.start, "eos_token": kind.end, "pad_token": pad}
     config: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **names}
     config |= {"add_bos_token": adds_start, "add_eos_token": False}  # Ollama reads nothing else.
-    if all(tokenizer.token_to_id(token) for _, token in kind.image_tokens):
-        config |= dict(kind.image_tokens)
+    for media in kind.media_tokens:
+        if all(tokenizer.token_to_id(token) for token in media.tokens.values()):
+            config |= media.tokens
     write_json(folder / "tokenizer_config.json", config)
     return {f"{name}_id": tokenizer.token_to_id(token) for name, token in names.items() if token}
 

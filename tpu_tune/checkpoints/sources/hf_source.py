@@ -7,11 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from tpu_tune import families
 from tpu_tune.checkpoints.formats import safetensors_files
 from tpu_tune.checkpoints.formats.mapped_tensors import MappedTensor, are_equal
+from tpu_tune.checkpoints.formats.quantized_tensors import FIELD, QuantizedTensor, StoredQuantization
 from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.checkpoints.sources.source import Source
 from tpu_tune.data.tokenization import tokenizer
@@ -20,7 +22,12 @@ from tpu_tune.families.common.hf import HfFamily
 from tpu_tune.model.weight_table import EMBEDDINGS, HEAD, weights
 
 _TOKENIZER_FILES = (*tokenizer.FILES, "generation_config.json")
-_IMAGE_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
+_IMAGE_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
 
 
 class HfSource(Source):
@@ -31,7 +38,10 @@ class HfSource(Source):
     ) -> None:
         """`is_untied` says that the files are known to hold such a head, even if they are not downloaded."""
         super().__init__(location, config, config_location)
-        self._family, self.model_config, self.dropouts = families.recognize(config, self.name)
+        self.quantization = StoredQuantization.of(config, self.name)
+        self._family, self.model_config, self.dropouts = families.recognize(self._plain_config, self.name)
+        self.needs_start_token = self._family.needs_start_token
+        self._spare = self._family.spare(self.model_config)
         with_head = dataclasses.replace(self.model_config, tied_head=False)
         self._embeddings, self._head = (
             f"{self._family.module(weights(with_head)[path])}.weight" for path in (EMBEDDINGS, HEAD)
@@ -43,7 +53,14 @@ class HfSource(Source):
         self.storage = self._family.storage(self.model_config)
 
     def as_hf(self) -> tuple[HfFamily, dict[str, Any]]:
-        return self._family, self.config
+        return self._family, self._plain_config
+
+    @property
+    def _plain_config(self) -> dict[str, Any]:
+        """That of the dequantized model."""
+        return {
+            name: value for name, value in self.config.items() if not (self.quantization and name == FIELD)
+        }
 
     @functools.cached_property
     def tokenizer_files(self) -> list[Path]:
@@ -58,8 +75,27 @@ class HfSource(Source):
         if prefixes := self._family.carried:
             yield from ((name, t.map()) for name, t in self.tensors.items() if name.startswith(prefixes))
 
+    def spare_tensors(self, dtype: str) -> Iterator[tuple[str, np.ndarray]]:
+        """Those of `HfFamily.spare`, as they are stored, or in `dtype` if that is quantized.
+
+        A model in memory whose files are gone does without them.
+        """
+        try:
+            stored = self.tensors if self._spare else {}
+        except (UserError, OSError):
+            return
+        for name, tensor in stored.items():
+            if name.startswith(self._spare):
+                is_quantized = isinstance(tensor, QuantizedTensor)
+                yield name, np.asarray(tensor.map(), jnp.dtype(dtype) if is_quantized else None, order="C")
+
     def _list_tensors(self) -> dict[str, MappedTensor]:
-        found = self._tensors_in(self.location)
+        found, family = self._tensors_in(self.location), self._family
+        if family.split_experts and any(
+            ".experts.0." in name and family.loaded_body in name for name in found
+        ):
+            split = dataclasses.replace(family, tensors={**family.tensors, **family.split_experts})
+            self.storage = split.storage(self.model_config)
         if not self.model_config.tied_head:
             if self._head not in found and self._embeddings in found:
                 raise UserError(
@@ -87,6 +123,8 @@ class HfSource(Source):
         found = {
             name: tensor for file in files for name, tensor in safetensors_files.list_tensors(file).items()
         }
+        if self.quantization:
+            found = self.quantization.dequantizing(found)
         return {self._name_in_files(name): tensor for name, tensor in found.items()}
 
     def _has_own_head(self, found: dict[str, MappedTensor]) -> bool:
@@ -97,7 +135,7 @@ class HfSource(Source):
         """Some tools save a multimodal model under the names that it has once it is loaded."""
         stored, loaded = self._family.loaded_as
         if not loaded:
-            return name
+            return self._family.with_own_body(name)
         if name.startswith(loaded):
             return stored + name.removeprefix(loaded)
         if name.startswith("lm_head"):
@@ -108,7 +146,7 @@ class HfSource(Source):
         """Old files store the rotary frequencies, and some store a tied head a second time."""
         if name == self._head:
             return True
-        return name.endswith("rotary_emb.inv_freq") or name.startswith(self._family.carried)
+        return name.endswith("rotary_emb.inv_freq") or name.startswith(self._family.carried + self._spare)
 
 
 def untied(config: dict[str, Any]) -> dict[str, Any]:

@@ -23,11 +23,12 @@ from tpu_tune.storage import disk
 class HubDownload:
     """One commit of a model. Opening it fetches config.json alone, or else an adapter's config."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, substitutes: Sequence[str] = ()) -> None:
+        """A repository without either config is opened if it has one of the files `substitutes`."""
         self.name = name.removeprefix("hf://")
         self.offline: UserError | None = None
         """Set once the Hub cannot be reached: the error to raise for a file that is not in the cache."""
-        self.folder = self._fetch_config(revision).parent
+        self.folder = self._fetch_config(revision, substitutes).parent
         self.revision = self.folder.name
 
     def fetch(self, names: Sequence[str]) -> None:
@@ -52,16 +53,27 @@ class HubDownload:
         if not all((self.folder / file.filename).is_file() for file in files):
             raise _interrupted(self.name, "no list of files")
 
-    def _fetch_config(self, revision: str | None) -> Path:
+    def _fetch_config(self, revision: str | None, substitutes: Sequence[str]) -> Path:
         download = functools.partial(huggingface_hub.hf_hub_download, self.name)
         with _explained(self.name):
             try:
                 config = Path(download("config.json", revision=revision))
             except errors.EntryNotFoundError:
-                return Path(download("adapter_config.json", revision=revision))
+                return self._fetch_without_config(revision, substitutes)
             with contextlib.suppress(OSError, errors.EntryNotFoundError):  # Some tools upload both.
                 download("adapter_config.json", revision=config.parent.name)
         return config
+
+    def _fetch_without_config(self, revision: str | None, substitutes: Sequence[str]) -> Path:
+        download = functools.partial(huggingface_hub.hf_hub_download, self.name, revision=revision)
+        try:
+            return Path(download("adapter_config.json"))
+        except errors.EntryNotFoundError as error:
+            is_unreachable = isinstance(error, errors.LocalEntryNotFoundError)
+            for name in substitutes:
+                with contextlib.suppress(errors.EntryNotFoundError):
+                    return Path(download(name, local_files_only=is_unreachable))
+            raise
 
     def _has_all(self, names: Sequence[str]) -> bool:
         try:

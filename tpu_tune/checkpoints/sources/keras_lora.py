@@ -17,6 +17,13 @@ OUR_NAMES = {
     "feedforward_gate_dense": "ffw_gating",
     "feedforward_intermediate_dense": "ffw_gating_2",
     "feedforward_output_dense": "ffw_linear",
+    "per_layer_input_gate": "per_layer_gate",
+    "per_layer_up_proj": "per_layer_output",
+    "in_proj_qkv": "recurrent_input",
+    "in_proj_z": "recurrent_gate",
+    "in_proj_b": "recurrent_strength",
+    "in_proj_a": "recurrent_step",
+    "out_proj": "recurrent_output",
 }
 """For the layers that KerasHub does not call what we do."""
 

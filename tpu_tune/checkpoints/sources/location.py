@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tpu_tune.checkpoints.sources import hub, kaggle
+from tpu_tune.data.tokenization.tokenizer import VOCABULARIES
 from tpu_tune.errors import UserError
 from tpu_tune.storage import buckets
 from tpu_tune.storage.files import read_json, user_path
@@ -19,19 +20,20 @@ _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".pkl", ".ckpt")
 class Location:
     """`folder` holds the files that have been fetched. `name` and `revision` find the same files again."""
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
-        path = user_path(name)
+    def __init__(self, name: str, revision: str | None = None, tokenizer_suffices: bool = False) -> None:
+        """It must hold a model's or an adapter's config, or with `tokenizer_suffices` a vocabulary."""
+        path, substitutes = user_path(name), VOCABULARIES if tokenizer_suffices else ()
         self.revision: str | None = None
         self._download: hub.HubDownload | kaggle.KaggleDownload | Mirror | None = None
         if path.is_dir():
             self.folder = path.resolve()
             self.name = str(self.folder)
-            if not (self.is_adapter or (path / "config.json").is_file()):
+            if not (self.is_adapter or self.files(["config.json", *substitutes])):
                 raise UserError(f"{name} has no config.json. Give a model's folder or a run's folder.")
         elif buckets.is_bucket(name):
             self._download = Mirror(name)
             self.name, self.folder = self._download.name, self._download.folder
-            if not self.files(["config.json", ADAPTER_CONFIG]):
+            if not (self.files(["config.json", ADAPTER_CONFIG]) or self.files(substitutes)):
                 raise UserError(f"{name} has no config.json. Give a model's folder or a run's folder.")
         elif path.exists() or name.startswith(("/", ".", "~")):
             raise UserError(
@@ -41,7 +43,7 @@ class Location:
             self._download = kaggle.KaggleDownload(name if "/" in name else kaggle.preset_handle(name))
             self.name, self.folder = self._download.name, self._download.folder
         else:
-            self._download = hub.HubDownload(name, revision)
+            self._download = hub.HubDownload(name, revision, substitutes)
             self.name, self.folder = self._download.name, self._download.folder
             self.revision = self._download.revision
 

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -146,19 +147,30 @@ class PeftAdapter:
         (file,) = self._location.weight_files(ADAPTER_FILE, f"{ADAPTER_FILE}.index.json")
         family, _ = source.as_hf()
         listed = safetensors_files.list_tensors(file)
-        tensors = {name.replace(*family.loaded_as, 1): tensor for name, tensor in listed.items()}
-        for name in [name for name in tensors if "vision_tower" in name and ".lora_B." in name]:
+        tensors = {
+            family.with_own_body(name.replace(*family.loaded_as, 1), peft_modules.PREFIX): tensor
+            for name, tensor in listed.items()
+        }
+        in_towers = [name for name in tensors if family.carried and family.loaded_body not in name]
+        for name in [name for name in in_towers if ".lora_B." in name and "lm_head" not in name]:
             if not tensors[name].map().any():  # Text gave this adapter no gradient, so it does nothing.
                 del tensors[name]
                 tensors.pop(name.replace(".lora_B.", ".lora_A."), None)
                 tensors.pop(name.replace(".lora_B.weight", ".lora_magnitude_vector"), None)
+        never_run = tuple(peft_modules.PREFIX + start for start in family.spare(source.model_config))
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(never_run)}
         self._tables.take_tensors(tensors, family)
         every = peft_modules.modules(family, source.model_config)
         parameters = tuple(map(str, self._config.get("target_parameters") or ()))
-        adapted = [module for module in every if not module.per_expert or module.name.endswith(parameters)]
         found = {}
-        for module in adapted:
-            for layer in module.layers:
+        for layer in range(len(source.model_config.layers)):
+            adapted = [
+                module
+                for module in every
+                if layer in module.layers
+                and (not module.per_expert or _is_named(module.name.format(layer), parameters))
+            ]
+            for module in adapted:
                 names = peft_modules.tensor_names(module, adapted, layer)
                 if all(name in tensors for name in names):
                     found[module, layer] = [tensors.pop(name) for name in names]
@@ -212,6 +224,11 @@ class PeftAdapter:
 
     def _scale(self, alpha: float, rank: int) -> float:
         return alpha / (math.sqrt(rank) if self._use_rslora else rank)
+
+
+def _is_named(name: str, endings: Iterable[str]) -> bool:
+    """As PEFT matches a list of targets: by whole parts of a name."""
+    return any(f".{name}".endswith(f".{ending}") for ending in endings)
 
 
 def _unfilled(weight: Weight) -> np.ndarray:

@@ -14,10 +14,12 @@ from typing import Any
 import numpy as np
 
 from tpu_tune.checkpoints.formats.mapped_tensors import MappedTensor, StackedExperts
+from tpu_tune.checkpoints.formats.quantized_tensors import LazyPart, QuantizedTensor, StoredQuantization
 from tpu_tune.checkpoints.sources.location import Location
 from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.data.tokenization.tokenizer import VOCABULARIES, Tokenizer
 from tpu_tune.errors import UserError
+from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.hf import HfFamily
 from tpu_tune.families.common.stored_tensors import StoredTensor
 from tpu_tune.model.config import ModelConfig
@@ -37,6 +39,10 @@ class Source(abc.ABC):
     """Set for a run's source, whose weights must be those that the run started from."""
     is_untied: bool = False
     """Whether it has a head of its own, although its config.json ties that to the embeddings."""
+    needs_start_token: bool = False
+    """See `HfFamily.needs_start_token`."""
+    quantization: StoredQuantization | None = None
+    """How its files are quantized. Its weights are read dequantized."""
 
     def __init__(self, location: Location, config: dict[str, Any], config_location: Location) -> None:
         self.location, self.config, self.name = location, config, location.name
@@ -76,6 +82,11 @@ class Source(abc.ABC):
         files = [folder / "config.json", *self.tokenizer_files]
         return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
+    def optional_config(self, name: str) -> ConfigReader:
+        """The fields in the `tokenizer_files`' JSON file of this name, or none if there is no such file."""
+        file = self.config_location.folder / name
+        return ConfigReader(read_json(file) if file in self.tokenizer_files else {}, f"{name} of {self.name}")
+
     @property
     def has_tokenizer(self) -> bool:
         return any(file.name in VOCABULARIES for file in self.hf_tokenizer_files)
@@ -89,7 +100,9 @@ class Source(abc.ABC):
         if prompting.chat is None:
             prompting = dataclasses.replace(prompting, chat=self.chat)
         vocab = vocab or self.model_config.vocab
-        return Tokenizer(self.hf_tokenizer_files[0].parent, self.end_ids, vocab, prompting)
+        return Tokenizer(
+            self.hf_tokenizer_files[0].parent, self.end_ids, vocab, prompting, self.needs_start_token
+        )
 
     @property
     def generation_config(self) -> dict[str, Any]:
@@ -97,15 +110,21 @@ class Source(abc.ABC):
         for file in self.hf_tokenizer_files:
             if file.name == "generation_config.json":
                 return read_json(file)
+        return self._token_ids
+
+    @property
+    def _token_ids(self) -> dict[str, Any]:
+        """A multimodal model may have them only in its `text_config`."""
         return {
-            name: self.config[name]
+            name: config[name]
+            for config in (self.config.get("text_config") or {}, self.config)
             for name in ("bos_token_id", "eos_token_id", "pad_token_id")
-            if name in self.config
+            if config.get(name) is not None
         }
 
     @property
     def end_ids(self) -> list[int]:
-        ids = self.generation_config.get("eos_token_id", self.config.get("eos_token_id"))
+        ids = self.generation_config.get("eos_token_id", self._token_ids.get("eos_token_id"))
         return [i for i in (ids if isinstance(ids, list) else [ids]) if type(i) is int]
 
     @property
@@ -120,10 +139,16 @@ class Source(abc.ABC):
 
     def read(self, weight: Weight) -> Iterator[Any]:
         """The weight of each layer in turn, or the one array of a weight that is not stacked."""
-        stored = next(stored for stored in self.storage if weight in stored.parts)
+        found = self.tensors  # First, since the files may settle the `storage`.
+        stored, own = next((s, part) for s in self.storage for part in s.parts if part.path == weight.path)
         for layer in stored.layers:
-            tensors = [self.tensors[name] for name in stored.names(layer)]
-            yield StackedExperts(tensors) if stored.one_per_expert else stored.part(tensors[0].map(), weight)
+            tensors = [found[name] for name in stored.names(layer)]
+            if stored.one_per_expert:
+                yield StackedExperts(tensors)
+            elif isinstance(tensors[0], QuantizedTensor) and own.stacked:
+                yield LazyPart(stored, own, tensors[0])
+            else:
+                yield stored.part(tensors[0].map(), own)
 
     @functools.cached_property
     def tensors(self) -> dict[str, MappedTensor]:

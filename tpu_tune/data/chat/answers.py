@@ -25,7 +25,8 @@ from tpu_tune.errors import UserError
 REASONING_CONFLICT = (
     "The chat template writes an empty reasoning block where this chat has reasoning of its own. Give that "
     "as the answer's 'reasoning_content', and if the template turns thinking off, give as --chat-template a "
-    "copy that starts with {% set enable_thinking = true %}."
+    "copy that starts with {% set enable_thinking = true %}. For Gemma 4, --chat-template gemma4 trains it "
+    "too, and for Qwen3.5, --chat-template qwen3_5."
 )
 _EXAMPLES_LIMIT = 20 * CHAT_LIMIT
 """The most characters in all the examples of one chat."""
@@ -147,14 +148,15 @@ def _with_probe(renderer: ChatRenderer, chat: Chat) -> str:
 
 def _locate(turn: _AnswerTurn, text: str, style: TemplateStyle, is_last: bool) -> AnswerSpan | None:
     """Where `text` has the answer after its prompt, if it does. `is_last`: no later one is trained."""
+    body = turn.trained
+    if turn.rest is not None:  # Any stop token will do: Olmo 3 ends earlier answers with another.
+        body = body[: list(style.stops.finditer(body))[-1].start()]
     for before, opening in _prefixes(turn, style, is_last):
-        if not text.startswith(before + turn.trained):
+        if not text.startswith(before + body):
             continue
-        end = len(before) + len(turn.trained)
-        if turn.rest is not None:
-            return AnswerSpan(turn.message, len(before), end, opening)
-        # Some models stop with the marker that opens the next turn.
-        end = len(text) - len(text[end:].lstrip())
+        end = len(before) + len(body)
+        if turn.rest is None:  # Some models stop with the marker that opens the next turn.
+            end = len(text) - len(text[end:].lstrip())
         if stop := style.stops.match(text, end):
             return AnswerSpan(turn.message, len(before), stop.end(), opening)
     return None

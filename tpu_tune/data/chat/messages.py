@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from tpu_tune.data.chat import dialects
+from tpu_tune.data.chat import channels, dialects
 from tpu_tune.data.formats.dataset_format import ALPACA_EXTRAS, SYSTEMS, TOOLS, DatasetFormat, holds_chat
 from tpu_tune.data.formats.prompt_template import fill_template
 from tpu_tune.data.formats.unsupported_rows import check_media
@@ -121,12 +121,24 @@ def _messages(row: Row, column: str) -> list[Message]:
     cell = _parsed(row, row.cell(column), f"'{column}'")
     messages = []
     for given in _objects(row, [cell] if isinstance(cell, dict) else cell, f"'{column}'"):
-        fields = {_field_name(key): value for key, value in given.items() if value not in (None, [])}
+        fields = _fields(row, given)
         if isinstance(fields.get("content"), list):
             messages += [_message(row, one) for one in dialects.from_parts(row, fields)]
         else:
             messages.append(_message(row, fields))
     return messages
+
+
+def _fields(row: Row, given: dict[str, Any]) -> dict[str, Any]:
+    """By their usual names. Of two keys for the reasoning, a blank one must not replace the other."""
+    fields: dict[str, Any] = {}
+    for key, value in given.items():
+        name = _field_name(key)
+        if name == "reasoning_content" and value and fields.get(name, value) != value:
+            raise row.error(f"a message has its reasoning under two keys, one of them '{key}'. Keep one.")
+        if value not in (None, []) and (value != "" or name != "reasoning_content"):
+            fields[name] = value
+    return fields
 
 
 def _field_name(key: str) -> str:
@@ -151,6 +163,9 @@ def _message(row: Row, fields: dict[str, Any]) -> Message:
     for key in _TEXT_KEYS:
         if text := row.as_text(fields.pop(key, ""), f"'{key}'"):
             message[key] = text
+    if message["role"] == "assistant" and "reasoning_content" not in message:
+        reasoning, message["content"] = channels.split_reasoning(message["content"])
+        message |= {"reasoning_content": reasoning} if reasoning else {}
     if fields.get("weight") in (0, 1):
         message["weight"] = fields.pop("weight")
     if fields:

@@ -7,6 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tpu_tune.data.chat import channels
+from tpu_tune.data.chat.message_forms import MessageForms
 from tpu_tune.data.chat.messages import Chat, Message
 from tpu_tune.data.chat.sandbox import TemplateLimitError, TemplateSandbox
 from tpu_tune.data.chat.template_style import ESCAPE, REASONING_TAG, TemplateStyle, any_of, sample_tools
@@ -30,15 +32,19 @@ class ChatRenderer:
         added_tokens: Mapping[str, bool],
         end_tokens: Sequence[str],
     ) -> None:
-        self.template, self._variables, self._end_tokens = template, variables, end_tokens
+        self.template, self._variables = template, variables
+        self.channels = channels.format_of(template)
+        self._end_tokens = [token for token in end_tokens if self.may_stop_at(token)] or end_tokens
         self._added_tokens = {token: special for token, special in added_tokens.items() if token.strip()}
         self._added_tokens |= dict.fromkeys(end_tokens, True)
         self._style = functools.cache(self._find_style)
+        self._forms = MessageForms(self._render_answer)
 
     def render(
         self, messages: Sequence[Message], tools: Any = None, add_generation_prompt: bool = False
     ) -> str:
-        return self._render(messages, tools or self._no_tools, add_generation_prompt)
+        adapted = [self._forms.adapted(message) for message in messages]
+        return self._render(adapted, tools or self._no_tools, add_generation_prompt)
 
     def style(self, chat: Chat) -> TemplateStyle:
         """How the template writes answers in chats that begin like this one."""
@@ -67,8 +73,19 @@ class ChatRenderer:
 
     @property
     def turn_ends(self) -> list[str]:
-        """The tokens with which the template ends an answer."""
-        return list(dict.fromkeys(style.turn_end for style in self.styles if style.turn_end))
+        """The tokens with which the template ends an answer, or a tool call."""
+        ends = [style.turn_end for style in self.styles if style.turn_end]
+        return list(dict.fromkeys([*ends, *self._call_ends]))
+
+    def may_stop_at(self, token: str | None) -> bool:
+        """False for the token that closes a channel, even if the model's files list it as an end token."""
+        return not (self.channels and token == self.channels.channel_end)
+
+    @property
+    def channel_markers(self) -> list[str]:
+        """Those that the template writes, be they tokens or not."""
+        markers = self.channels.markers if self.channels else ()
+        return [marker for marker in markers if marker in self.template]
 
     def escaped(self, chat: Chat) -> Chat:
         """`chat` with an ESCAPE inside each special token that its text spells, so that it is plain text."""
@@ -77,6 +94,11 @@ class ChatRenderer:
         anywhere, in_answers = self._tokens_to_escape
         messages = [_escape(m, in_answers if m["role"] == "assistant" else anywhere) for m in chat.messages]
         return Chat(messages, chat.tools and _escape(chat.tools, anywhere), chat.untrained)
+
+    @property
+    def _call_ends(self) -> list[str]:
+        end = self.channels.call_end if self.channels else None
+        return [marker for marker in self.channel_markers if marker == end and marker in self._added_tokens]
 
     @functools.cached_property
     def _sandbox(self) -> TemplateSandbox:
@@ -94,6 +116,14 @@ class ChatRenderer:
                 f"The chat template refuses this chat: {str(error)[:500]}. Change the chat, or the "
                 "--chat-template."
             ) from None
+
+    def _render_answer(self, answer: Message) -> str | None:
+        try:
+            return self._render([{"role": "user", "content": "Hello"}, answer], self._no_tools, False)
+        except TemplateLimitError:
+            raise
+        except UserError:
+            return None
 
     @functools.cached_property
     def _no_tools(self) -> list[Any] | None:
@@ -116,7 +146,7 @@ class ChatRenderer:
         def render(messages: list[Message], add_generation_prompt: bool) -> str:
             return self.render(system + messages, tools, add_generation_prompt)
 
-        return TemplateStyle.probed(render, self._added_tokens, self._end_tokens)
+        return TemplateStyle.probed(render, self._added_tokens, [*self._end_tokens, *self._call_ends])
 
     @functools.cached_property
     def _tokens_to_escape(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
@@ -126,6 +156,7 @@ class ChatRenderer:
         """
         end_tokens = {*self._end_tokens, *self.turn_ends}
         structure = {token for token in self._added_tokens if token in self.styles[0].sample} | end_tokens
+        structure |= set(self.channel_markers)
         special = structure | {token for token, is_special in self._added_tokens.items() if is_special}
         in_template = {token for token in special - structure if token in self.template}
         reasoning_tags = {token for token in special - end_tokens if REASONING_TAG.search(token)}

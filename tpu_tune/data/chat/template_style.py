@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tpu_tune.data.chat.channels import GEMMA_4, HARMONY, THOUGHT_OPENING
 from tpu_tune.data.chat.messages import Message
 
 ESCAPE = "\ufdd0"
@@ -56,7 +57,9 @@ class TemplateStyle:
 
         lead = _lead(prompt, before)
         opening = lead if before.startswith(prompt) else adapted_to_prompt(prompt, lead, PROBE_ANSWER)
-        opening = opening if opening.strip() else ""  # A space belongs to the answer's first token.
+        # A space belongs to the answer's first token, and a channel is the model's own choice.
+        if not opening.strip() or opening.startswith(HARMONY.opening):
+            opening = ""
         empty_reasoning = _empty_reasoning(prompt + opening, before_earlier)
 
         turn_end = _turn_end(after, after_earlier.partition(_SECOND)[0], before, any_of(markers), ends)
@@ -74,6 +77,9 @@ def adapted_to_prompt(prompt: str, written: str, answer: Message) -> str:
 
     If the prompt opens a reasoning block, the answer closes that, after its own reasoning if it has any.
     """
+    if prompt.endswith(THOUGHT_OPENING):
+        has_reasoning = written.startswith(THOUGHT_OPENING)
+        return written.removeprefix(THOUGHT_OPENING) if has_reasoning else GEMMA_4.channel_end + written
     found = _OPENS_REASONING.search(prompt[-100:])
     if not found:
         return written

@@ -1,5 +1,6 @@
 """Chat templates as text: those that ship with tpu-tune, and what a run adds to one."""
 
+import dataclasses
 import datetime
 import json
 import re
@@ -8,16 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tpu_tune.config.settings import ChatSettings
 from tpu_tune.errors import UserError
 from tpu_tune.storage.files import read_text, user_path
 
 FILE = "chat_template.jinja"
-TURN_ENDS = ("<end_of_turn>", "<|eot_id|>", "<|im_end|>")
+TURN_ENDS = ("<end_of_turn>", "<|eot_id|>", "<|im_end|>", "<turn|>", "<|tool_response>")
 PLAIN_MARKERS = ("llama2", "mistral")
 """The shipped templates whose turn markers need not be single tokens."""
 CLOCK = "strftime_now"
 
 _FOLDER = Path(__file__).parent / "chat_templates"
+_MARKER = re.compile(r'<\|[a-z_"]+\|?>|<[a-z_]+\|>|<[a-z]+_of_turn>|\[/?INST\]')
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,17 @@ class Prompting:
     """What the template put before every trained answer, such as empty reasoning. Prompts end with it."""
     added_tokens: list[dict[str, Any]] | None = None
     """What the model's tokenizer has gained, each in the form of tokenizer.json's `added_tokens`."""
+
+    def with_settings(self, settings: ChatSettings) -> "Prompting":
+        """With the template and system message that `settings` give, and a date if it has none yet."""
+        changed: dict[str, Any] = {"template_date": self.template_date or str(datetime.date.today())}
+        if settings.system:
+            changed |= {"system": settings.system, "chat": True}
+        if settings.chat_template:
+            changed |= {"chat_template": named(settings.chat_template), "chat": True}
+            if changed["chat_template"] != self.chat_template:
+                changed["answer_opening"] = None
+        return dataclasses.replace(self, **changed)
 
 
 def file_of(name: str) -> str:
@@ -62,7 +76,7 @@ def named(name: str) -> str:
 
 def markers(name: str) -> list[str]:
     """The tokens with which a shipped template marks turns."""
-    return list(dict.fromkeys(re.findall(r"<\|[a-z_]+\|>|<[a-z]+_of_turn>|\[/?INST\]", shipped(name))))
+    return list(dict.fromkeys(_MARKER.findall(shipped(name))))
 
 
 def joined(named: Mapping[str, str]) -> str | None:

@@ -25,7 +25,7 @@ from tpu_tune.data.tokenization.tokenizer import Tokenizer
 from tpu_tune.errors import UserError
 from tpu_tune.storage.folders import cached, key_of
 
-_VERSION = 3
+_VERSION = 4
 """Raise this with any change to the tokens that a source gives, or to the store's files."""
 
 _GROUP_CHARACTERS = 2**19 * min(os.cpu_count() or 1, 16)

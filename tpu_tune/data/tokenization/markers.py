@@ -8,7 +8,7 @@ from tpu_tune.data.chat.template_style import PROBE
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
 from tpu_tune.storage.folders import remembered
 
-_LOOKS_LIKE_ONE = re.compile(r"<\|[^\s<>|]+\|>|<\uff5c[^\s<>\uff5c]+\uff5c>|<[a-z]+_of_turn>")
+_LOOKS_LIKE_ONE = re.compile(r"<\|[^\s<>|]+\|?>|<[^\s<>|]+\|>|<\uff5c[^\s<>\uff5c]+\uff5c>|<[a-z]+_of_turn>")
 """Others, such as [INST] and <tool_call>, are plain text in many of the vocabularies that use them."""
 
 
@@ -59,4 +59,5 @@ def unknown_to(tokenizer: Tokenizer, earlier_template: str | None) -> list[str]:
 
 def _samples(tokenizer: Tokenizer) -> str:
     """Rendered chats, which also have the markers that the template puts together from parts."""
-    return PROBE.join(style.sample for style in tokenizer.renderer.styles)
+    renderer = tokenizer.renderer
+    return PROBE.join([*(style.sample for style in renderer.styles), *renderer.channel_markers])

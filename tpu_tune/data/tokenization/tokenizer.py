@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tpu_tune.data.chat import answers, templates
+from tpu_tune.data.chat import answers, channels, templates
 from tpu_tune.data.chat.messages import Chat
 from tpu_tune.data.chat.omissions import check_prompt
 from tpu_tune.data.chat.rendering import ChatRenderer
@@ -32,6 +32,8 @@ FILES = (
     "merges.txt",
     *map(templates.file_of, ("default", "tool_use", "rag")),
 )
+_PROMPT_END_TOKENS = 32
+"""Enough to hold the header of an answer, even if each byte of it is a token."""
 
 
 def import_transformers() -> Any:
@@ -41,9 +43,20 @@ def import_transformers() -> Any:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, end_ids: Sequence[int], vocab: int, prompting: Prompting) -> None:
-        """`end_ids` and `vocab` are from the model's config, which the tokenizer may disagree with."""
-        self._folder, self._model_ends, self._vocab = folder, list(end_ids), vocab
+    def __init__(
+        self,
+        folder: Path,
+        end_ids: Sequence[int],
+        vocab: int,
+        prompting: Prompting,
+        needs_start: bool = False,
+    ) -> None:
+        """`end_ids` and `vocab` are from the model's config, which the tokenizer may disagree with.
+
+        With `needs_start`, texts get the start token even if the tokenizer does not add it.
+        """
+        self._needs_start = needs_start
+        self._folder, self._model_ends, self.vocab = folder, list(end_ids), vocab
         self.prompting = prompting
         self._splits = functools.cache(self._splits_before_a_word)
 
@@ -52,7 +65,9 @@ class Tokenizer:
         files = {name: path.read_bytes() for name in FILES if (path := self._folder / name).is_file()}
         digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
         versions = [importlib.metadata.version(name) for name in ("tokenizers", "transformers")]
-        key = [digests, versions, self._model_ends, self._vocab]
+        key = [digests, versions, self._model_ends, self.vocab]
+        if self._needs_start:
+            key.append("needs start")
         if self.prompting.added_tokens:
             key.append(self.prompting.added_tokens)
         if not for_chats:
@@ -96,7 +111,8 @@ class Tokenizer:
 
     @functools.cached_property
     def adds_start(self) -> bool:
-        return self.backend.encode("a").ids[0] == self._inner.bos_token_id
+        start = self._inner.bos_token_id
+        return start is not None and (self._needs_start or self.backend.encode("a").ids[0] == start)
 
     @functools.cached_property
     def start(self) -> list[int]:
@@ -111,7 +127,7 @@ class Tokenizer:
     def pad(self) -> int:
         """The padding token, or else the end token."""
         pad = self._inner.pad_token_id
-        return self.end if pad is None or pad >= self._vocab else pad
+        return self.end if pad is None or pad >= self.vocab else pad
 
     @functools.cached_property
     def _own_named(self) -> dict[str, str]:
@@ -185,11 +201,12 @@ class Tokenizer:
     def stop_ids(self) -> list[int]:
         """The model's end tokens, and those with which its template ends an answer."""
         turn_ends = map(self.backend.token_to_id, self.renderer.turn_ends)
-        return list(dict.fromkeys([self.end, *self._model_ends, *turn_ends]))
+        ids = dict.fromkeys([self.end, *self._model_ends, *turn_ends])
+        return [i for i in ids if self.renderer.may_stop_at(self.backend.id_to_token(i))]
 
     def with_special_tokens_as_text(self) -> "Tokenizer":
         """A copy that tokenizes a special token's spelling as plain text."""
-        copy = Tokenizer(self._folder, self._model_ends, self._vocab, self.prompting)
+        copy = Tokenizer(self._folder, self._model_ends, self.vocab, self.prompting, self._needs_start)
         copy.backend.encode_special_tokens = True
         return copy
 
@@ -253,6 +270,10 @@ class Tokenizer:
         before, whole = (self._inner.decode(list(part)) for part in (after, [*after, *ids]))
         return whole[len(before) :] if whole.startswith(before) else self._inner.decode(list(ids))
 
+    def decode_answer(self, ids: Sequence[int], after: Sequence[int]) -> str:
+        """As `decode`, but an answer in channels comes as <think> reasoning, then its text."""
+        return channels.without_channels(self.decode(after[-_PROMPT_END_TOKENS:]), self.decode(ids, after))
+
     def encode(self, text: str, is_continued: bool = False) -> list[int]:
         """Without a start token. `is_continued` says that `text` is not the beginning of its document."""
         prefix, count = self.continuation if is_continued else ("", 0)
@@ -288,7 +309,7 @@ class Tokenizer:
 
     def checked_ids(self, ids: list[int]) -> list[int]:
         """`ids`, unless one is beyond the model's vocabulary."""
-        if self._has_extra_tokens and ids and max(ids) >= self._vocab:
+        if self._has_extra_tokens and ids and max(ids) >= self.vocab:
             token = self.backend.id_to_token(max(ids))
             raise UserError(
                 f"The tokenizer has the token {token!r}, but the model lacks it. Remove it from the text."
@@ -297,4 +318,4 @@ class Tokenizer:
 
     @functools.cached_property
     def _has_extra_tokens(self) -> bool:
-        return max(self.backend.get_vocab().values()) >= self._vocab
+        return max(self.backend.get_vocab().values()) >= self.vocab

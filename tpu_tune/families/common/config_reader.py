@@ -1,9 +1,10 @@
 """Reads a config field by field, so that a field nobody read can be refused."""
 
+import json
 import math
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from tpu_tune.errors import UserError
@@ -37,18 +38,20 @@ class ConfigReader:
         """`where` names the file, for messages."""
         self._fields, self._where, self._prefix = fields, where, prefix
         self._read: set[str] = set()
-        self._parts: list[ConfigReader] = []
+        self._parts: dict[str, ConfigReader] = {}
 
     def part(self, name: str) -> "ConfigReader":
         """The object in the field `name`, which may be missing. Its unread fields are refused with ours."""
         fields = self.get(name) or {}
         if not isinstance(fields, dict):
             self.refuse(name, "it must be an object")
-        self._parts.append(ConfigReader(fields, self._where, f"{self._prefix}{name}."))
-        return self._parts[-1]
+        return self._parts.setdefault(name, ConfigReader(fields, self._where, f"{self._prefix}{name}."))
 
     def set_defaults(self, fields: Mapping[str, Any]) -> None:
         self._fields = {**fields, **self._fields}
+
+    def override(self, name: str, value: Any) -> None:
+        self._fields = {**self._fields, name: value}
 
     def allow(self, pattern: str) -> None:
         """Accepts fields that change nothing that we compute."""
@@ -78,9 +81,25 @@ class ConfigReader:
     def optional_number(self, name: str, default: float | None = None) -> float | None:
         return None if self.get(name, default) is None else self.number(name, default)
 
-    def loss_weight(self, name: str, default: float) -> float:
-        """0 or null turns the loss off."""
+    def number_or_zero(self, name: str, default: float = 0.0) -> float:
+        """For something that 0 or null turns off."""
         return self.number(name, default) if self.get(name, default) else 0.0
+
+    def count_or_zero(self, name: str, default: int = 0) -> int:
+        return self.count(name, default) if self.get(name, default) else 0
+
+    def numbers(self, name: str) -> tuple[float, ...]:
+        values = self.get(name)
+        if not isinstance(values, list) or not all(
+            type(v) in (int, float) and 0 < v < math.inf for v in values
+        ):
+            self.refuse(name, "it must be a list of numbers above 0")
+        return tuple(map(float, values))
+
+    def require(self, name: str, *known: Any) -> None:
+        """For a field that we implement with only these values, the first of which is its default."""
+        if self.get(name, known[0]) not in known:
+            self.refuse(name, f"tpu-tune implements only {' and '.join(map(json.dumps, known))}")
 
     def optional_count(self, name: str, default: int | None = None) -> int | None:
         return None if self.get(name, default) is None else self.count(name, default)
@@ -107,6 +126,16 @@ class ConfigReader:
             self.refuse(name, f"it must be a list of layer numbers from 0 to {layers - 1}")
         return set(numbers)
 
+    def layer_types(self, default: Sequence[bool], yes: Sequence[str], no: Sequence[str]) -> Sequence[bool]:
+        """For each layer, whether `layer_types` has one of the spellings `yes`."""
+        types = self.get("layer_types")
+        if types is None:
+            return default
+        has_one_each = isinstance(types, list) and len(types) == len(default)
+        if not has_one_each or any(name not in (*yes, *no) for name in types):
+            self.refuse("layer_types", f"it must name {no[0]} or {yes[0]} for each of {len(default)} layers")
+        return [name in yes for name in types]
+
     def kv_heads(self, heads: int, default: int | None = None) -> int:
         count = self.count("num_key_value_heads", default or heads)
         if heads % count:
@@ -130,8 +159,8 @@ class ConfigReader:
         if self._fields.get("quantization_config"):
             self.refuse(
                 "quantization_config",
-                "the weights are quantized. Name the model that they were made from, in --model or in an "
-                "adapter's base_model_name_or_path",
+                "the weights are quantized, and tpu-tune reads only fp8 and mxfp4. Name the model that they "
+                "were made from, in --model or in an adapter's base_model_name_or_path",
             )
         for name, value in self._fields.items():
             is_harmless = _DESCRIPTIVE.fullmatch(name) or _DROPOUT.fullmatch(name)
@@ -141,7 +170,7 @@ class ConfigReader:
                     "tpu-tune does not implement it and will not ignore it. If it does not change what "
                     "the model computes, remove it from a local copy",
                 )
-        for part in self._parts:
+        for part in self._parts.values():
             part.refuse_unread()
 
     def dropouts(self) -> list[str]:
@@ -149,7 +178,7 @@ class ConfigReader:
         own = [
             f"{name} = {value}" for name, value in self._fields.items() if value and _DROPOUT.fullmatch(name)
         ]
-        return own + [name for part in self._parts for name in part.dropouts()]
+        return own + [name for part in self._parts.values() for name in part.dropouts()]
 
     def refuse(self, name: str, reason: str) -> NoReturn:
         if name in self._fields:

@@ -14,7 +14,7 @@ class HfIds(NamedTuple):
     """Hugging Face's ids for the models in a series of presets, so that an adapter can name its base."""
 
     preset: str
-    """The presets' name. `{size}` is a number, and `{instruct}` is "instruct_" or nothing."""
+    """The presets' name. Any `{size}` is a number, and `{instruct}` is "instruct_" or nothing."""
     stem: str
     """How the ids start, with the same `{size}`."""
     base_ending: str
@@ -27,7 +27,7 @@ class HfIds(NamedTuple):
         if not found:
             return None
         ending = self.instruct_ending if found["it"] else self.base_ending
-        return self.stem.format(size=found["size"]) + ending
+        return self.stem.format(size=found.groupdict().get("size")) + ending
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,23 +4,26 @@ The keywords of the `read_` functions are a family's defaults, for a config that
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tpu_tune.families.common import hf_rope
 from tpu_tune.families.common.config_reader import ConfigReader
-from tpu_tune.families.common.layers import attention_of, linear_rope, mlp_of, moe_of, rope_of
-from tpu_tune.families.common.stored_tensors import DimGroups, StoredTensor, is_bias, stored_tensors
+from tpu_tune.families.common.hf_rope import GLOBAL, LOCAL
+from tpu_tune.families.common.layers import attention_of, mlp_of, moe_of, rope_of
+from tpu_tune.families.common.stored_tensors import DimGroups, Joining, StoredTensor, is_bias, stored_tensors
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.attention import Attention
 from tpu_tune.model.layers.decoder_layer import LayerConfig
-from tpu_tune.model.layers.mlp import Mlp
+from tpu_tune.model.layers.mlp import DOWN, GATE, UP, Mlp
 from tpu_tune.model.layers.norm import Norm
-from tpu_tune.model.layers.rope import Rope, RopeScaling
+from tpu_tune.model.layers.rope import Rope, Yarn
 from tpu_tune.model.weight import Role, Weight
 from tpu_tune.model.weight_table import EMBEDDINGS, FINAL_NORM, HEAD
 from tpu_tune.moe.experts import Experts
 from tpu_tune.ops.activations import Activation
 
+MLP_PROJECTIONS = {GATE: "gate_proj", UP: "up_proj", DOWN: "down_proj"}
 MODULES = {
     EMBEDDINGS: "model.embed_tokens",
     HEAD: "lm_head",
@@ -32,65 +35,95 @@ MODULES = {
     "attention/query_norm": "model.layers.{}.self_attn.q_norm",
     "attention/key_norm": "model.layers.{}.self_attn.k_norm",
     "pre_ffw_norm": "model.layers.{}.post_attention_layernorm",
-    "ffw_gating": "model.layers.{}.mlp.gate_proj",
-    "ffw_gating_2": "model.layers.{}.mlp.up_proj",
-    "ffw_linear": "model.layers.{}.mlp.down_proj",
+    **{ours: "model.layers.{}.mlp." + theirs for ours, theirs in MLP_PROJECTIONS.items()},
     FINAL_NORM: "model.norm",
 }
-GLOBAL, LOCAL = "full_attention", "sliding_attention"
-"""The values of `layer_types`."""
-
-_ROPE_BAND = ("original_max_position_embeddings", "low_freq_factor", "high_freq_factor")
-
-
-@dataclass(frozen=True, kw_only=True)
-class HfFamily:
-    """One model type of transformers: its `config.json` in both directions, and its tensors' names."""
-
-    model_type: str
-    architecture: str
-    read_config: Callable[[ConfigReader], ModelConfig]
-    write_config: Callable[[ModelConfig], dict[str, Any]]
-    """Need not check that this type can hold the model: `families.describe` reads the result back."""
-    modules: Mapping[str, str]
-    """Hugging Face's module for each `Weight.module`, or `Weight.name`. `{}` is the layer's number.
-
-    With `{expert}`, each expert has a tensor of its own. Weights with the same module share one tensor.
-    """
-    layer_fields: tuple[str, ...] = ("num_hidden_layers",)
-    """The fields of `write_config` that count the layers or tell them apart."""
-    text_config: str = ""
-    """The field that holds the language model's config, in a multimodal model."""
-    experts_module: str = ""
-    """What a layer calls its experts once transformers has loaded them, which is what PEFT sees."""
-    carried: tuple[str, ...] = ()
-    """How the names start of tensors that are not tuned, and go to an export as they are."""
-    loaded_as: tuple[str, str] = ("", "")
-    """The start of the modules' names in files, and what transformers makes of it."""
-
-    def module(self, weight: Weight) -> str:
-        return self.modules.get(weight.name) or self.modules[weight.module]
-
-    def storage(self, model: ModelConfig) -> list[StoredTensor]:
-        return stored_tensors(model, self._pattern, torch_groups)
-
-    def with_layers(self, config: dict[str, Any], model: ModelConfig) -> dict[str, Any]:
-        """`config` for a `model` that has the same kinds of layer in another number or order."""
-        written = self.write_config(model)
-        if not self.text_config:
-            return config | {name: written[name] for name in self.layer_fields}
-        changed = {name: written[self.text_config][name] for name in self.layer_fields}
-        return config | {self.text_config: (config.get(self.text_config) or {}) | changed}
-
-    def _pattern(self, weight: Weight) -> str:
-        return f"{self.module(weight)}.{'bias' if is_bias(weight) else 'weight'}"
 
 
 def torch_groups(weight: Weight) -> DimGroups:
     """A torch Linear is (outputs, inputs), and an Embedding has our order."""
     if weight.role is Role.EMBEDDING:
         return tuple((dim,) for dim in weight.dims)
+    if weight.role is Role.CONVOLUTION:  # With a dimension of 1 for each channel's inputs.
+        return weight.outputs, (), weight.inputs
     return tuple(dims for dims in (weight.expert_dims, weight.outputs, weight.inputs) if dims)
+
+
+def write_depth(model: ModelConfig) -> dict[str, Any]:
+    return {"num_hidden_layers": len(model.layers)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class HfFamily:
+    """One model type of transformers: its `config.json`, and its tensors' names."""
+
+    model_type: str
+    architecture: str
+    read_config: Callable[[ConfigReader], ModelConfig]
+    write_config: Callable[[ModelConfig], dict[str, Any]] | None = None
+    """For a type that presets or `grow --experts` are converted to. Other exports keep their source's config.
+
+    It need not check that this type can hold the model: `families.describe` reads the result back.
+    """
+    write_layers: Callable[[ModelConfig], dict[str, Any]] = write_depth
+    """The fields that count the layers or tell them apart."""
+    modules: Mapping[str, str]
+    """Hugging Face's module for each `Weight.module`, or `Weight.name`. `{}` is the layer's number.
+
+    With `{expert}`, each expert has a tensor of its own. Weights with the same module share one tensor.
+    """
+    tensors: Mapping[str, str] = field(default_factory=dict)
+    """By `Weight.name`, the whole names of tensors that are no module's `weight` or `bias`."""
+    groups: Callable[[Weight], DimGroups] = torch_groups
+    joining: Joining = "blocks"
+    text_config: str = ""
+    """The field that holds the language model's config, in a multimodal model."""
+    experts_module: str = ""
+    """What a layer calls its experts once transformers has loaded them, which is what PEFT sees."""
+    carried: tuple[str, ...] = ()
+    """How the names start of a vision or audio tower's tensors. They go to an export as they are."""
+    spare: Callable[[ModelConfig], tuple[str, ...]] = lambda _: ()
+    """The same for tensors of the language model that transformers does not load, but other tools may."""
+    loaded_as: tuple[str, str] = ("", "")
+    """The start of the modules' names in files, and what transformers makes of it."""
+    other_body: str = ""
+    """What some files and adapters have in place of `loaded_body`, if transformers has two classes for it."""
+    split_experts: Mapping[str, str] = field(default_factory=dict)
+    """In place of some `tensors`, for the files that have one for each expert."""
+    needs_start_token: bool = False
+    """Whether it was trained with one before every text, although some of its tokenizers add none."""
+    is_causal_lm: bool = True
+    """Whether `AutoModelForCausalLM` loads all of it. If not, `AutoModelForImageTextToText` does."""
+
+    def module(self, weight: Weight) -> str:
+        return self.modules.get(weight.name) or self.modules[weight.module]
+
+    @property
+    def loaded_body(self) -> str:
+        """How the names start of the language model's modules, but for its head, once it is loaded."""
+        return self.modules[EMBEDDINGS].replace(*self.loaded_as, 1).rpartition(".")[0] + "."
+
+    def with_own_body(self, name: str, start: str = "") -> str:
+        """The name of a tensor in the language model, which comes after `start`, without `other_body`."""
+        for part in ("layers.", "embed_tokens.", "norm.") if self.other_body else ():
+            if name.startswith(start + self.other_body + part):
+                return start + self.loaded_body + name.removeprefix(start + self.other_body)
+        return name
+
+    def storage(self, model: ModelConfig) -> list[StoredTensor]:
+        return stored_tensors(model, self._pattern, self.groups, self.joining)
+
+    def with_text_fields(self, config: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
+        """`config` with these fields in the language model's part."""
+        if not self.text_config:
+            return config | fields
+        return config | {self.text_config: (config.get(self.text_config) or {}) | fields}
+
+    def _pattern(self, weight: Weight) -> str:
+        return (
+            self.tensors.get(weight.name)
+            or f"{self.module(weight)}.{'bias' if is_bias(weight) else 'weight'}"
+        )
 
 
 def read_depth(config: ConfigReader) -> int:
@@ -105,7 +138,7 @@ def read_model(
     norm_epsilon: float = 1e-6,
     tied_head: bool = False,
 ) -> ModelConfig:
-    return ModelConfig(
+    model = ModelConfig(
         vocab=config.count("vocab_size"),
         hidden=config.count("hidden_size"),
         max_positions=config.count("max_position_embeddings", max_positions),
@@ -113,18 +146,20 @@ def read_model(
         norm=Norm(config.number("rms_norm_eps", norm_epsilon)),
         tied_head=config.switch("tie_word_embeddings", tied_head),
     )
+    # Those who add YaRN to a config seldom raise its positions too.
+    scaling = rope_of(model).scaling
+    stretched = int(scaling.factor * scaling.context) if isinstance(scaling, Yarn) else 0
+    return replace(model, max_positions=max(model.max_positions, stretched))
 
 
 def read_attention(
-    config: ConfigReader, rope: Rope, *, kv_heads: int | None = None, head_dim: int | None = None
+    config: ConfigReader, rope: Rope | None, *, kv_heads: int | None = None, head_dim: int | None = None
 ) -> Attention:
     hidden, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    return Attention(
-        heads=heads,
-        kv_heads=config.kv_heads(heads, kv_heads),
-        head_dim=config.head_dim(head_dim or hidden // heads),
-        rope=rope,
-    )
+    head_dim = config.head_dim(head_dim or hidden // heads)
+    if rope:
+        hf_rope.check_fit(config, rope, head_dim)
+    return Attention(heads=heads, kv_heads=config.kv_heads(heads, kv_heads), head_dim=head_dim, rope=rope)
 
 
 def with_biases(config: ConfigReader, attention: Attention) -> Attention:
@@ -142,56 +177,16 @@ def read_experts(config: ConfigReader, *, count: int, top_k: int) -> Experts:
     top_k = config.count("num_experts_per_tok", top_k)
     if top_k > count:
         config.refuse("num_experts_per_tok", f"it must be from 1 to the {count} experts")
-    return Experts(count, top_k, balance_weight=config.loss_weight("router_aux_loss_coef", 0.001))
+    return Experts(count, top_k, balance_weight=config.number_or_zero("router_aux_loss_coef", 0.001))
 
 
 def read_is_local(config: ConfigReader, default: Sequence[bool]) -> Sequence[bool]:
     """Whether each layer has the sliding window, by `layer_types`."""
-    types = config.get("layer_types")
-    if types is None:
-        return default
-    has_one_each = isinstance(types, list) and len(types) == len(default)
-    if not has_one_each or any(name not in (GLOBAL, LOCAL) for name in types):
-        config.refuse("layer_types", f"it must name {GLOBAL} or {LOCAL} for each of {len(default)} layers")
-    return [name == LOCAL for name in types]
-
-
-def read_rope(config: ConfigReader, *, theta: float = 10_000.0) -> Rope:
-    """From transformers 5's `rope_parameters`, or from the older `rope_theta` and `rope_scaling`."""
-    _refuse_partial_rotation(config)
-    theta = config.number("rope_theta", theta)
-    if not config.get("rope_scaling"):
-        return read_rope_parameters(config.part("rope_parameters"), theta)
-    rope = read_rope_parameters(config.part("rope_scaling"), theta)
-    # Our exports have both spellings.
-    if config.get("rope_parameters") and read_rope_parameters(config.part("rope_parameters"), theta) != rope:
-        config.refuse("rope_parameters", "rope_theta and rope_scaling say otherwise. Keep one spelling")
-    return rope
-
-
-def read_rope_parameters(parameters: ConfigReader, theta: float) -> Rope:
-    """From an object such as `rope_scaling`, which may have a theta of its own."""
-    _refuse_partial_rotation(parameters)
-    theta = parameters.number("rope_theta", theta)
-    kind = parameters.get("rope_type", parameters.get("type", "default"))
-    if kind == "default":
-        return Rope(theta)
-    if kind == "linear":
-        return linear_rope(theta, parameters.number("factor"))
-    if kind != "llama3":
-        name = "rope_type" if "rope_type" in parameters else "type"
-        parameters.refuse(name, "the known rope types are default, linear and llama3")
-    band = parameters.rope_band(*_ROPE_BAND)
-    return Rope(theta, RopeScaling(parameters.number("factor"), band))
-
-
-def _refuse_partial_rotation(config: ConfigReader) -> None:
-    if config.get("partial_rotary_factor") not in (None, 1):
-        config.refuse("partial_rotary_factor", "tpu-tune rotates whole heads only")
+    return config.layer_types(default, yes=[LOCAL], no=[GLOBAL])
 
 
 def write_model(model: ModelConfig) -> dict[str, Any]:
-    """The fields of `read_model`, `read_attention`, `read_mlp` and `read_rope`."""
+    """The fields of `read_model`, `read_attention`, `read_mlp` and `hf_rope.read`."""
     attention, mlp = attention_of(model), mlp_of(model)
     return {
         "vocab_size": model.vocab,
@@ -205,7 +200,7 @@ def write_model(model: ModelConfig) -> dict[str, Any]:
         "hidden_act": write_activation(mlp.activation),
         "rms_norm_eps": model.norm.epsilon,
         "tie_word_embeddings": model.tied_head,
-        **write_rope(rope_of(model)),
+        **hf_rope.write(rope_of(model)),
     }
 
 
@@ -226,23 +221,5 @@ def write_layer_types(model: ModelConfig) -> list[str]:
     return [LOCAL if attention.window else GLOBAL for attention in model.attentions]
 
 
-def write_rope(rope: Rope) -> dict[str, Any]:
-    """In the older spelling, which every version of transformers reads."""
-    scaling: dict[str, Any] | None = None
-    if rope.scaling and rope.scaling.band:
-        scaling = {"rope_type": "llama3", "factor": rope.scaling.factor}
-        scaling |= zip(_ROPE_BAND, rope.scaling.band, strict=True)
-    elif rope.scaling:
-        scaling = {"rope_type": "linear", "factor": rope.scaling.factor}
-    return {"rope_theta": rope.theta, "rope_scaling": scaling}
-
-
-def with_rope_theta(config: dict[str, Any], model: ModelConfig) -> dict[str, Any]:
-    """Repeats transformers 5's `rope_parameters` in the older spelling, the only one that Ollama reads.
-
-    That spelling has one rotation, so a model with several stays as it is.
-    """
-    ropes = {attention.rope for attention in model.attentions}
-    if not config.get("rope_parameters") or len(ropes) > 1:
-        return config
-    return config | {name: value for name, value in write_rope(rope_of(model)).items() if value}
+def write_depth_and_types(model: ModelConfig) -> dict[str, Any]:
+    return write_depth(model) | {"layer_types": write_layer_types(model)}

@@ -14,13 +14,21 @@ from tpu_tune.model.layers.moe import Moe
 from tpu_tune.model.layers.rope import Rope, RopeScaling
 from tpu_tune.moe.experts import Experts
 
+_NO_ATTENTION = Attention(heads=1, kv_heads=1, head_dim=2)
+"""A placeholder, for a model whose layers are all recurrent."""
+
 
 def linear_rope(theta: float, factor: float) -> Rope:
     return Rope(theta, RopeScaling(factor) if factor != 1 else None)
 
 
 def linear_factor(rope: Rope) -> float:
-    return rope.scaling.factor if rope.scaling else 1.0
+    return rope.scaling.factor if isinstance(rope.scaling, RopeScaling) else 1.0
+
+
+def all_but_last_of(period: int, layers: int) -> list[bool]:
+    """For each layer, whether it is not the last of its period: as a rule, whether it is local."""
+    return [(number + 1) % period != 0 for number in range(layers)]
 
 
 def local_and_global(
@@ -33,13 +41,13 @@ def local_and_global(
 
 def attention_of(model: ModelConfig) -> Attention:
     """That of a global layer, if the model has one."""
-    every = model.attentions
+    every = model.attentions or [_NO_ATTENTION]
     return next((attention for attention in every if not attention.window), every[0])
 
 
 def local_attention_of(model: ModelConfig) -> Attention:
     """That of a layer with a sliding window, if the model has one."""
-    every = model.attentions
+    every = model.attentions or [_NO_ATTENTION]
     return next((attention for attention in every if attention.window), every[0])
 
 

@@ -3,15 +3,17 @@
 Nothing here imports KerasHub, or builds what a file names.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from tpu_tune.families.common.config_reader import ConfigReader
 from tpu_tune.families.common.layers import attention_of, linear_factor, linear_rope, mlp_of, rope_of
 from tpu_tune.families.common.stored_tensors import DimGroups, StoredTensor, is_bias, stored_tensors
 from tpu_tune.families.common.tokenizer_class import TokenizerClass
-from tpu_tune.families.common.vision_tower import VisionTower
+from tpu_tune.families.common.towers import Towers
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.layers.attention import Attention
 from tpu_tune.model.layers.decoder_layer import LayerConfig
@@ -40,6 +42,20 @@ _EMBEDDING_VARIABLES = {
 }
 
 
+class _StoredScalar(StoredTensor):
+    """A variable without dimensions, for a weight that holds one value."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return ()
+
+    def part(self, tensor: np.ndarray, weight: Weight) -> np.ndarray:
+        return tensor.reshape(weight.shape)
+
+    def tensors(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [arrays[0].reshape(())]
+
+
 @dataclass(frozen=True, kw_only=True)
 class KerasHubFamily:
     """One backbone of KerasHub: its config in both directions, its variables' names and its tokenizers.
@@ -57,27 +73,42 @@ class KerasHubFamily:
     layer_group: str
     final_norm_group: str
     modules: Mapping[str, str]
-    """The group inside a layer for each `Weight.module`, or the variable itself where a group has several."""
+    """The group inside a layer for each `Weight.module` or `Weight.name`, or the variable itself where a
+    group has several."""
     tokenizers: Mapping[str, TokenizerClass]
     """By the name of the class. An export takes the first that fits."""
     heads_first: bool = False
     """Whether query, key and value kernels have our order. Otherwise `hidden` comes first."""
     caveat: Callable[[ModelConfig], str | None] = lambda _: None
     """What KerasHub gets wrong in such a model."""
-    vision: type[VisionTower] | None = None
+    task_caveat: Callable[[ConfigReader, ModelConfig], str | None] | None = None
+    """The same, by the config in `task.json`, where a task has fields that change the logits."""
+    generation_caveat: str | None = None
+    """What KerasHub gets wrong when it generates, although the backbone's logits are right."""
+    template_switches: Callable[[ModelConfig, str], tuple[str, ...]] = lambda _model, _name: ()
+    """The variables of the family's chat template that are true for such a model and preset name."""
+    outer_variables: Callable[[ModelConfig], Mapping[str, str]] = lambda _: {}
+    """By `Weight.name`, the variables outside the layers that are not where most backbones have them."""
+    unread_variables: Callable[[ModelConfig], Collection[str]] = lambda _: ()
+    """Those that a preset may hold although they change no output."""
+    towers: type[Towers] | None = None
 
     def storage(self, model: ModelConfig) -> list[StoredTensor]:
-        return stored_tensors(model, self._pattern, self._groups)
+        outer = {**_EMBEDDING_VARIABLES, **self.outer_variables(model)}
+        return [
+            _StoredScalar(stored.pattern, stored.parts, ()) if stored.groups == (("scalar",),) else stored
+            for stored in stored_tensors(model, lambda weight: self._pattern(weight, outer), self._groups)
+        ]
 
-    def vision_tower(self, config: dict[str, Any], name: str) -> VisionTower | None:
-        """That of the model `name`, by its preset's `config.json`, if it has one."""
-        return self.vision.of_preset(config, name) if self.vision else None
+    def towers_of(self, config: dict[str, Any], name: str) -> Towers | None:
+        """Those of the model `name`, by its preset's `config.json`, if it has any."""
+        return self.towers.of_preset(config, name) if self.towers else None
 
-    def _pattern(self, weight: Weight) -> str:
+    def _pattern(self, weight: Weight, outer: Mapping[str, str]) -> str:
         if not weight.stacked:
-            return _EMBEDDING_VARIABLES.get(weight.name, f"layers/{self.final_norm_group}/vars/0")
-        variable = self.modules[weight.module]
-        if "/vars/" not in variable:
+            return outer.get(weight.name, f"layers/{self.final_norm_group}/vars/0")
+        variable = self.modules.get(weight.name) or self.modules[weight.module]
+        if "vars/" not in variable:
             variable += "/vars/1" if is_bias(weight) else "/vars/0"
         return f"layers/{self.layer_group}{{suffix}}/{variable}"
 

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
@@ -13,19 +14,21 @@ from tpu_tune.model.weight_table import weights
 DimGroups = tuple[tuple[str, ...], ...]
 """For each of a stored tensor's dimensions, those of ours that make it up."""
 
+Joining = Literal["blocks", "heads", "alternating"]
+"""How several weights share a tensor's outputs: one after another, head by head where they have as many
+heads, or value by value."""
+
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor that a file has for each of some layers, or once.
-
-    Several weights in one tensor lie side by side along an output dimension.
-    """
+    """A tensor that a file has for each of some layers, or once."""
 
     pattern: str
     """The name. `{}` is the layer's number, `{expert}` an expert's, and `{suffix}` is the layer's as Keras
     counts: "", "_1", "_2" and so on."""
     parts: tuple[Weight, ...]
     groups: DimGroups
+    joining: Joining = "blocks"
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -52,22 +55,58 @@ class StoredTensor:
         """A view of `weight` in our shape. Nothing is copied, so a mapped file stays unread."""
         ungrouped = tensor.reshape([self._joined_shape[axis] for axis in self._order])
         joined = ungrouped.transpose(np.argsort(self._order))
+        if self.joining == "alternating":
+            return np.moveaxis(
+                np.moveaxis(joined, self._axis, 0)[self.parts.index(weight) :: len(self.parts)], 0, self._axis
+            )
         ends = np.cumsum([part.shape[self._axis] for part in self.parts])
         return np.split(joined, ends[:-1], self._axis)[self.parts.index(weight)]
 
+    def slice_of_part(
+        self, read: Callable[[tuple[slice, ...]], np.ndarray], weight: Weight, index: tuple[slice, ...]
+    ) -> np.ndarray:
+        """`part(tensor, weight)[index]`, for a tensor that is costly to `read`: only a box of it is."""
+        leading = [self.parts[0].dims.index(group[0]) for group in self.groups]
+        ranges = {axis: range(weight.shape[axis])[index[axis]] for axis in leading}
+        box = []
+        for axis, size in zip(leading, self._whole_shape, strict=True):
+            own = self._among_parts(weight, ranges[axis]) if axis == self._axis else ranges[axis]
+            inner = size // self._joined_shape[axis]
+            box.append(slice(own.start * inner, own.stop * inner, own.step))
+
+        def narrowed(part: Weight) -> Weight:
+            sizes = (len(ranges[axis]) if axis in ranges else size for axis, size in enumerate(part.shape))
+            return replace(part, shape=tuple(sizes), dims=self.parts[0].dims)  # The names in `groups`.
+
+        in_box = (weight,) if self._axis in leading else self.parts
+        part = replace(self, parts=tuple(map(narrowed, in_box))).part(read(tuple(box)), narrowed(weight))
+        return part[tuple(slice(None) if axis in ranges else own for axis, own in enumerate(index))]
+
+    def _among_parts(self, weight: Weight, own: range) -> range:
+        """Where some of `weight`'s places along `_axis` are, once the parts are joined."""
+        number, count = self.parts.index(weight), len(self.parts)
+        if self.joining == "alternating":
+            return range(count * own.start + number, count * own.stop, count)
+        before = sum(part.shape[self._axis] for part in self.parts[:number])
+        return range(before + own.start, before + own.stop)
+
     def tensors(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """One tensor for each of `names`, from one layer's array for each of `parts`."""
-        joined = np.concatenate(arrays, self._axis) if len(arrays) > 1 else arrays[0]
+        joined = arrays[0]
+        if len(arrays) > 1 and self.joining == "alternating":
+            joined = np.stack(arrays, self._axis + 1).reshape(self._joined_shape)
+        elif len(arrays) > 1:
+            joined = np.concatenate(arrays, self._axis)
         tensor = np.ascontiguousarray(joined.transpose(self._order)).reshape(self._whole_shape)
         return list(tensor) if self.one_per_expert else [tensor]
 
     @property
     def _axis(self) -> int:
-        """The outputs in which the parts differ, as heads do in multi-query attention, or else the last."""
+        """The one of our axes along which the parts are joined."""
         first = self.parts[0]
         axes = [first.dims.index(dim) for dim in first.outputs]
-        differing = [axis for axis in axes if len({part.shape[axis] for part in self.parts}) > 1]
-        return differing[0] if differing else axes[-1]
+        are_alike = len({part.shape for part in self.parts}) == 1
+        return axes[-1] if are_alike and self.joining != "blocks" else axes[0]
 
     @property
     def _joined_shape(self) -> list[int]:
@@ -88,13 +127,18 @@ class StoredTensor:
 
 
 def stored_tensors(
-    model: ModelConfig, pattern: Callable[[Weight], str], groups: Callable[[Weight], DimGroups]
+    model: ModelConfig,
+    pattern: Callable[[Weight], str],
+    groups: Callable[[Weight], DimGroups],
+    joining: Joining = "blocks",
 ) -> list[StoredTensor]:
     """Weights with the same pattern and the same layers share a tensor."""
     sharers: dict[tuple[str, tuple[int, ...]], list[Weight]] = {}
     for weight in weights(model).values():
         sharers.setdefault((pattern(weight), weight.layers), []).append(weight)
-    return [StoredTensor(name, tuple(parts), groups(parts[0])) for (name, _), parts in sharers.items()]
+    return [
+        StoredTensor(name, tuple(parts), groups(parts[0]), joining) for (name, _), parts in sharers.items()
+    ]
 
 
 def is_bias(weight: Weight) -> bool:

@@ -1,5 +1,6 @@
 """What one of KerasHub's tokenizer classes implies that a preset's files do not say."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 ASSETS = "assets/tokenizer"
@@ -22,6 +23,15 @@ class BpeRules(NamedTuple):
     """Added tokens that are not special: they are text that a chat may hold."""
 
 
+class MediaTokens(NamedTuple):
+    """The tokens that stand for images, sound or video in a text."""
+
+    switch: str
+    """The field in the tokenizer's config which says that the vocabulary has them."""
+    tokens: Mapping[str, str]
+    """By transformers' name for each."""
+
+
 class TokenizerClass(NamedTuple):
     bpe_rules: BpeRules | None
     """None for SentencePiece."""
@@ -33,8 +43,7 @@ class TokenizerClass(NamedTuple):
     """Further tokens without which KerasHub refuses a vocabulary."""
     takes_start_and_end: bool = False
     """Whether its config can name other start and end tokens, as `bos_token` and `eos_token`."""
-    image_tokens: tuple[tuple[str, str], ...] = ()
-    """Those that `has_vision_tokens` in its config stands for, each after transformers' name for it."""
+    media_tokens: tuple[MediaTokens, ...] = ()
 
     @property
     def is_bpe(self) -> bool:
@@ -45,10 +54,14 @@ class TokenizerClass(NamedTuple):
         return (VOCABULARY, MERGES) if self.is_bpe else (PROTO,)
 
 
-def word_pattern(number: str) -> str:
-    """How GPT-4's tokenizer splits text into words, with the pattern `number` for a run of digits."""
+def word_pattern(number: str, letters: str = r"\p{L}") -> str:
+    """How GPT-4's tokenizer splits text into words, with the pattern `number` for a run of digits.
+
+    `letters` are the classes of the characters that make up a word.
+    """
+    run = letters if letters == r"\p{L}" else f"[{letters}]"  # As the originals spell it.
     return (
-        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{run}+|"
         + number
-        + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+        + rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )

@@ -4,32 +4,47 @@ import dataclasses
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from tpu_tune.model.layers.attention_cost import LocalHeads, attention_cost
 from tpu_tune.model.layers.cache import CacheArray, LayerCache
 from tpu_tune.model.layers.cost import DeviceShare, SublayerCost
 from tpu_tune.model.layers.norm import Norm
-from tpu_tune.model.layers.rope import Rope, Rotation
+from tpu_tune.model.layers.rope import Pairing, Rope, Rotation
 from tpu_tune.model.layers.scope import VARIANT, LayerScope
 from tpu_tune.model.layers.sublayer import Mixer, SublayerOutput
 from tpu_tune.model.weight import Role, Weight
-from tpu_tune.ops import attention, costs, tuning
+from tpu_tune.ops import attention
 from tpu_tune.ops.sequence_layout import SequenceLayout, causal
 from tpu_tune.sharding.mesh import ROW_AXES
+from tpu_tune.sharding.target import Target
 
-_OUTPUT = "attention/attention_output"
-_CACHE_AXES = (ROW_AXES, ("model", "fsdp"), ("model", "fsdp"), None)
+QUERY, OUTPUT = "attention/query", "attention/attention_output"
+_KEY, _VALUE, _SINKS = "attention/key", "attention/value", "attention/sinks"
+CACHE_AXES = (ROW_AXES, ("model", "fsdp"), ("model", "fsdp"), None)
 """Axes that the rows or heads cannot use split the slots, so that one prompt's cache is sharded too."""
 
 
-class _Variants(NamedTuple):
+class Variants(NamedTuple):
     windows: tuple[int | None, ...]
     rotations: tuple[Rotation, ...]
     """One for each variant, or one for all, or none."""
+
+
+@dataclass(frozen=True)
+class QueryGrowth:
+    """Far queries are sharpened, by 1 + beta · ln(1 + ⌊position / context⌋), as in Llama 4."""
+
+    beta: float
+    context: int
+
+    def at(self, positions: jax.Array) -> jax.Array:
+        """(rows, 1, tokens, 1)"""
+        return 1 + self.beta * jnp.log1p(jnp.maximum(positions, 0) // self.context)[:, None, :, None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,15 +58,28 @@ class Attention(Mixer):
     qkv_bias: bool = False
     output_bias: bool = False
     query_key_norm: bool = False
+    norm_spans_heads: bool = False
+    """Whether that norm is over all heads together, and not over each."""
+    value_norm: bool = False
+    """One without weights."""
+    keys_as_values: bool = False
+    """Whether the values come from the keys' projection, before its norm and rotation."""
+    kv_sharing: Literal["gives", "takes"] | None = None
+    """A layer that takes has no keys and values. It uses those of the last one with its window that gives."""
+    sinks: bool = False
+    """Whether each head has a learned score that joins the softmax, and has no value."""
+    output_gate: bool = False
+    """Whether the queries' projection also gives a gate for the output. Each head has its query first."""
     scale: float | None = None
     """Of the scores, in place of 1 / √head_dim."""
+    query_growth: QueryGrowth | None = None
     soft_cap: float | None = None
     """Scores become cap · tanh(score / cap)."""
 
-    LORA_TARGETS: ClassVar = {
-        "query": ("q_proj", "c_attn"),
-        "key": ("k_proj", "c_attn"),
-        "value": ("v_proj", "c_attn"),
+    LORA_TARGETS: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "query": ("q_proj", "c_attn", "qkv_proj"),
+        "key": ("k_proj", "c_attn", "qkv_proj"),
+        "value": ("v_proj", "c_attn", "qkv_proj"),
         "attention_output": ("o_proj", "c_proj"),
     }
 
@@ -60,51 +88,74 @@ class Attention(Mixer):
             object.__setattr__(self, "scale", None)
 
     def weights(self, hidden: int, norm: Norm) -> Iterator[Weight]:
-        for name in ("query", "key") if self.query_key_norm else ():
-            yield from norm.weights(f"attention/{name}_norm", head_dim=self.head_dim)
-        for kernel in self._kernels(hidden):
+        kernels = self._kernels(hidden)
+        for kernel in kernels:
+            if self.query_key_norm and kernel.module in (QUERY, _KEY):
+                heads = {kernel.dims[0]: kernel.shape[0]} if self.norm_spans_heads else {}
+                yield from norm.weights(f"{kernel.module}_norm", **heads, head_dim=self.head_dim)
+        for kernel in kernels:
             yield kernel
-            has_bias = self.output_bias if kernel.module == _OUTPUT else self.qkv_bias
+            has_bias = self.output_bias if kernel.module == OUTPUT else self.qkv_bias
             if has_bias:
                 yield kernel.bias()
+        if self.sinks:
+            yield Weight.of(_SINKS, Role.BIAS, heads=self.heads)
 
     def _kernels(self, hidden: int) -> list[Weight]:
         """Query, key, value and output, with their dimensions in the order of KerasHub's Gemma."""
-        queries = {"heads": self.heads, "hidden": hidden, "head_dim": self.head_dim}
+        query_dim = 2 * self.head_dim if self.output_gate else self.head_dim
+        queries = {"heads": self.heads, "hidden": hidden, "head_dim": query_dim}
         keys = {"kv_heads": self.kv_heads, "hidden": hidden, "head_dim": self.head_dim}
         output = {"heads": self.heads, "head_dim": self.head_dim, "hidden": hidden}
+        own = (_KEY,) if self.keys_as_values else (_KEY, _VALUE)
         return [
-            Weight.of("attention/query/kernel", Role.PROJECTION, ("hidden",), **queries),
-            Weight.of("attention/key/kernel", Role.PROJECTION, ("hidden",), **keys),
-            Weight.of("attention/value/kernel", Role.PROJECTION, ("hidden",), **keys),
-            Weight.of(f"{_OUTPUT}/kernel", Role.PROJECTION, ("heads", "head_dim"), **output),
+            Weight.of(f"{QUERY}/kernel", Role.PROJECTION, ("hidden",), **queries),
+            *(
+                Weight.of(f"{module}/kernel", Role.PROJECTION, ("hidden",), **keys)
+                for module in (() if self.kv_sharing == "takes" else own)
+            ),
+            Weight.of(f"{OUTPUT}/kernel", Role.PROJECTION, ("heads", "head_dim"), **output),
         ]
 
     def scan_key(self) -> Hashable:
         """Local and global layers share a program, whatever their windows and rotary frequencies."""
-        return dataclasses.replace(self, window=None, rope=self.rope and Rope())
+        if self.kv_sharing:
+            return self
+        pairing = self.rope.pairing(self.head_dim) if self.rope else Pairing(self.head_dim)
+        return dataclasses.replace(self, window=None, rope=None), pairing
 
-    def prepare(self, variants: Sequence["Attention"], layout: SequenceLayout) -> _Variants:
-        ropes = [variant.rope for variant in variants if variant.rope]
+    def prepare(self, variants: Sequence["Attention"], layout: SequenceLayout) -> Variants:
+        ropes = [variant.rope for variant in variants]
         if len(set(ropes)) == 1:
-            ropes = ropes[:1]
-        return _Variants(
+            ropes = ropes[:1] if ropes[0] else []
+        return Variants(
             tuple(variant.window for variant in variants),
-            tuple(rope.rotation(layout.positions, self.head_dim) for rope in ropes),
+            tuple(
+                rope.rotation(layout, self.head_dim) if rope else Rotation.identity(layout, self.head_dim)
+                for rope in ropes
+            ),
         )
 
+    def kernel_on(self, target: Target, dtype: str) -> tuple[str, str]:
+        """See `attention.choose_kernel`."""
+        return attention.choose_kernel(target, dtype, self.head_dim, self.soft_cap, has_sinks=self.sinks)
+
     def forward(self, layer: LayerScope, x: jax.Array) -> SublayerOutput:
-        query, key, value = self._queries_keys_values(layer, x)
+        (query, *own), gate = self._queries_keys_values(layer, x)
         windows, variant = layer.prepared.windows, layer.params.get(VARIANT)
-        cache = layer.cache
+        sinks, cache, given = layer.params.get(_SINKS), layer.cache, {}
         if cache:
             end = (0, 0, cache.slot, 0)
-            cache = cache.write("keys", key, end).write("values", value, end)
-            allowed = _allowed_in_cache(cache, x.shape[1], windows, variant)
+            if own:
+                cache = cache.write("keys", own[0], end).write("values", own[1], end)
+            allowed = allowed_in_cache(cache, x.shape[1], windows, variant)
             attended = attention.attend(
-                query, cache.read("keys"), cache.read("values"), allowed, self.soft_cap
+                query, cache.read("keys"), cache.read("values"), allowed, self.soft_cap, sinks
             )
         else:
+            key, value = own or (layer.shared[name] for name in self._shared_names)
+            if self.kv_sharing == "gives":
+                given = dict(zip(self._shared_names, own, strict=True))
             attended = attention.attention(
                 query,
                 key,
@@ -115,94 +166,83 @@ class Attention(Mixer):
                 target=layer.execution.target,
                 windows=windows,
                 cap=self.soft_cap,
+                sinks=sinks,
             )
-        return SublayerOutput([layer.project(_OUTPUT, attended)], cache=cache)
+        if self.output_gate:
+            attended *= jax.nn.sigmoid(gate)
+        return SublayerOutput([layer.project(OUTPUT, attended)], cache=cache, shared=given)
 
-    def _queries_keys_values(self, layer: LayerScope, x: jax.Array) -> list[jax.Array]:
-        """Each (rows, its heads, tokens, head_dim). The queries are scaled."""
+    def _queries_keys_values(self, layer: LayerScope, x: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+        """Those that it has, each (rows, heads, tokens, head_dim), and any gate. Queries come scaled."""
         rotations = layer.prepared.rotations
         if len(rotations) > 1:
             rotations = [
                 jax.tree.map(lambda *each: jax.lax.select_n(layer.params[VARIANT], *each), *rotations)
             ]
 
-        def rotated(y: jax.Array, scale: float) -> jax.Array:
-            return rotations[0](y, scale) if rotations else y * scale
+        def rotated(y: jax.Array, scale: float | jax.Array) -> jax.Array:
+            return rotations[0](y, scale) if rotations else (y * scale).astype(y.dtype)
 
-        def query_or_key(module: str, scale: float) -> jax.Array:
-            if not (self.query_key_norm or layer.has_dora(module)):
-                return checkpoint_name(rotated(layer.project(module, x), scale), "qkv")
+        def query_or_key(module: str, scale: float | jax.Array) -> tuple[jax.Array, jax.Array]:
+            """As attention takes it, and as it was projected."""
+            if not (self.query_key_norm or self.keys_as_values or self.output_gate or layer.has_dora(module)):
+                y = layer.project(module, x)
+                return checkpoint_name(rotated(y, scale), "qkv"), y
             # The gradients of a norm and of DoRA need their inputs, so those are saved and not the result.
             y = layer.project(module, x, saved_as="qkv")
-            return rotated(layer.normalize(f"{module}_norm", y) if self.query_key_norm else y, scale)
+            return rotated(self._normalized(layer, module, y[..., : self.head_dim]), scale), y
 
-        return [
-            query_or_key("attention/query", self.scale or self.head_dim**-0.5),
-            query_or_key("attention/key", 1.0),
-            layer.project("attention/value", x, saved_as="qkv"),
-        ]
+        scale: float | jax.Array = self.scale or self.head_dim**-0.5
+        if self.query_growth:
+            scale *= self.query_growth.at(layer.layout.positions)
+        query, projected = query_or_key(QUERY, scale)
+        gate = projected[..., self.head_dim :]
+        if self.kv_sharing == "takes":
+            return [query], gate
+        key, projected = query_or_key(_KEY, 1.0)
+        value = projected if self.keys_as_values else layer.project(_VALUE, x, saved_as="qkv")
+        return [query, key, layer.norm.unweighted(value).astype(x.dtype) if self.value_norm else value], gate
+
+    def _normalized(self, layer: LayerScope, module: str, y: jax.Array) -> jax.Array:
+        if not self.query_key_norm:
+            return y
+        if not self.norm_spans_heads:
+            return layer.normalize(f"{module}_norm", y)
+        scale = layer.norm.scale(layer.params, f"{module}_norm")
+        return (layer.norm.unweighted(y, (1, 3)) * scale[:, None]).astype(y.dtype)
+
+    @property
+    def _shared_names(self) -> tuple[str, str]:
+        return f"keys_within_{self.window}", f"values_within_{self.window}"
+
+    def shared_arrays(self, rows: int, tokens: int, dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
+        array = jax.ShapeDtypeStruct((rows, self.kv_heads, tokens, self.head_dim), dtype)
+        return dict.fromkeys(self._shared_names, array) if self.kv_sharing else {}
+
+    def cache_owner(self) -> Mixer:
+        return dataclasses.replace(self, kv_sharing="gives") if self.kv_sharing == "takes" else self
 
     def cache_arrays(self, rows: int, slots: int, dtype: str) -> dict[str, CacheArray]:
-        array = CacheArray((rows, self.kv_heads, slots, self.head_dim), dtype, _CACHE_AXES)
-        return {"keys": array, "values": array}
+        array = CacheArray((rows, self.kv_heads, slots, self.head_dim), dtype, CACHE_AXES)
+        return {} if self.kv_sharing == "takes" else {"keys": array, "values": array}
 
     def decoding_bytes(self, cache_shapes: Mapping[str, tuple[int, ...]], tokens: int) -> int:
         """The float32 scores."""
+        if not cache_shapes:
+            return 0
         return math.prod(cache_shapes["keys"][:-1]) * (4 * tokens * self.heads // self.kv_heads)
 
     def cost(self, device: DeviceShare, has_post_norm: bool) -> SublayerCost:
-        """The factors count the trips to HBM or the copies of an array, as fitted to the compiler."""
         heads = device.local(self.heads)
         kv_heads = max(1, self.kv_heads * heads / self.heads)
         *inputs, output = self._kernels(device.hidden)
         matmuls = [device.matmul(kernel, "qkv", kv_heads=kv_heads) for kernel in inputs]
-
-        # A TPU pads a narrow head to whole lanes.
-        padded_dim = max(self.head_dim, tuning.LANES) if device.tpu.is_tpu else self.head_dim
-        head_bytes = device.tokens * device.itemsize * padded_dim
-        query_bytes = device.tokens * device.itemsize * heads * self.head_dim
-        attended_heads = device.rows * math.ceil(heads / device.seq_axis)  # Each of them has whole rows.
-        is_fused = tuning.has_fused_attention(device.tpu, device.itemsize)
-        score_bytes = 0 if is_fused else 4 * attended_heads * device.seq_len**2
-        score_traffic = 0 if is_fused else 11 * device.tokens * device.seq_len * heads
-        return SublayerCost(
-            matmuls=(*matmuls, device.matmul(output, "residual")),
-            saved_bytes={
-                "qkv": (heads + 2 * kv_heads) * head_bytes,
-                "attention": heads * head_bytes,
-                "others": 2 * query_bytes + 2 * score_bytes,
-            },
-            working_bytes=2 * query_bytes + 3 * score_bytes,
-            streamed_bytes=11 * (heads + kv_heads) * head_bytes * device.streaming_passes + score_traffic,
-            kernels=costs.Price(kernels=self._kernel_seconds(device, attended_heads, is_fused)),
-            collective_seconds=self._sequence_parallel_seconds(device, heads, kv_heads),
-        )
-
-    def _kernel_seconds(self, device: DeviceShare, heads: int, is_fused: bool) -> float:
-        chip, tokens, runs_twice = device.tpu.chip, device.seq_len, device.recomputes("attention")
-        if not is_fused:  # Two matmuls forward and four backward, and the scores again unless they are saved.
-            matmuls = 7 if device.recomputes("others") else 6
-            if runs_twice:
-                matmuls += 1
-            return (
-                matmuls * heads * costs.matmul_seconds(chip, tokens, tokens, self.head_dim, device.itemsize)
-            )
-        matmuls = sum(costs.SPLASH_MATMULS.values()) + (costs.SPLASH_MATMULS["fwd"] if runs_twice else 0)
-        block = tuning.splash_block(tokens)
-        reach = math.ceil((self.window or tokens) / block) + 1
-        return costs.splash_seconds(chip, matmuls, heads, tokens, self.head_dim, block, reach)
-
-    def _sequence_parallel_seconds(self, device: DeviceShare, heads: int, kv_heads: float) -> float:
-        """The kernel's inputs and output change hands forward, backward, and once more to be recomputed."""
-        devices = device.seq_axis
-        if devices == 1:
-            return 0
-        sent_kv_heads = max(kv_heads, devices) if heads % devices == 0 else heads
-        size = 2 * (heads + sent_kv_heads) * device.tokens * self.head_dim * device.itemsize
-        return 3 * costs.all_to_all_seconds(device.tpu, size, devices)
+        local = LocalHeads(heads, kv_heads, self.head_dim, self.head_dim, self.window)
+        gates = device.tokens * heads * self.head_dim if self.output_gate else 0
+        return attention_cost(device, local, [*matmuls, device.matmul(output, "residual")], gates)
 
 
-def _allowed_in_cache(
+def allowed_in_cache(
     cache: LayerCache, tokens: int, windows: Sequence[int | None], variant: jax.Array | None
 ) -> jax.Array:
     """(rows, new tokens, slots)."""

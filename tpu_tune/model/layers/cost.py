@@ -58,6 +58,8 @@ class SublayerCost:
     """In how many parts its weights are gathered and used."""
     copies_weights: bool = False
     """Whether its weights are copied out of their stack before a kernel reads them."""
+    input_bytes: float = 0.0
+    """Of inputs that it has to itself, which are always saved."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,14 @@
 """The mixture of experts as a decoder layer's MLP. `moe/` has its routing, dispatch and exchange."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from tpu_tune.model.layers.cost import DeviceShare, Matmul, SublayerCost
@@ -17,7 +20,8 @@ from tpu_tune.model.weight import FIRST_STACK, Role, Weight
 from tpu_tune.moe import costs as exchange_costs
 from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.layer import ExpertWeights, MoeWeights, mixture
-from tpu_tune.ops.activations import Activation
+from tpu_tune.moe.routing import RouterStats
+from tpu_tune.ops.activations import Activation, ClampedSwiglu
 from tpu_tune.ops.costs import Price, grouped_seconds
 from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, axis_size, fitting_spec
 
@@ -26,34 +30,59 @@ ROUTER_BIAS = f"{FIRST_STACK}/router/bias"
 SLOTS = f"{FIRST_STACK}/router/slots"
 """Not a weight: while training moves experts between devices, it says where each lies in the stacks."""
 
+SHARED_EXPERT = "shared_expert/"
+"""The `Mlp.prefix` that keeps a shared expert's weights apart from those of dense layers."""
+
+_SHARED_GATE = "shared_gate/kernel"
+
 EXPERT_ROW = "expert_row"
 """In a layer's params, if the experts' kernels there are whole stacks: the layer's row in them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Moe(Sublayer):
-    """Each expert is a gated MLP without biases."""
+    """Each expert is a gated MLP."""
 
     experts: Experts
     width: int
     activation: Activation = "silu"
+    clamp: ClampedSwiglu | None = None
+    """In place of the activation."""
+    bias: bool = False
+    """Whether the router's logits and the experts' projections have one."""
+    shared: Mlp | None = None
+    """A dense MLP that every token goes through too."""
+    gates_shared: bool = False
+    """Whether each token scales that MLP's output, by the sigmoid of one more projection."""
 
     LORA_TARGETS: ClassVar = {
-        GATE: ("gate_proj", "gate_up_proj", "w1"),
-        UP: ("up_proj", "gate_up_proj", "w3"),
-        DOWN: ("down_proj", "w2"),
+        GATE: ("gate_proj", "gate_up_proj", "input_linear", "w1"),
+        UP: ("up_proj", "gate_up_proj", "input_linear", "w3"),
+        DOWN: ("down_proj", "output_linear", "w2"),
     }
 
     def as_dense(self) -> Mlp:
         """The MLP that does as much work for a token."""
-        return Mlp(width=self.width * self.experts.top_k, activation=self.activation)
+        width = self.width * self.experts.top_k + (self.shared.width if self.shared else 0)
+        return Mlp(width=width, activation=self.activation)
+
+    def parts(self) -> tuple[Sublayer, ...]:
+        return (self, self.shared) if self.shared else (self,)
 
     def weights(self, hidden: int, norm: Norm) -> Iterator[Weight]:
         count = self.experts.count
         yield Weight.of("router/kernel", Role.MATRIX, ("hidden",), hidden=hidden, experts=count)
-        if self.experts.bias_rate:
-            yield Weight.of("router/bias", Role.ROUTER_BIAS, experts=count)
+        if self.experts.bias_rate or self.experts.has_pretrained_bias:
+            role = Role.ROUTER_BIAS if self.experts.bias_rate else Role.CONSTANT
+            yield Weight.of("router/bias", role, experts=count)
         yield from self._kernels(hidden)
+        if self.bias:
+            yield Weight.of("router/logit_bias", Role.BIAS, experts=count)
+            yield from (kernel.bias() for kernel in self._kernels(hidden))
+        if self.shared:
+            yield from self.shared.weights(hidden, norm)
+        if self.gates_shared:
+            yield Weight.of(_SHARED_GATE, Role.MATRIX, ("hidden",), hidden=hidden, gate=1)
 
     def _kernels(self, hidden: int) -> list[Weight]:
         inward = {"experts": self.experts.count, "hidden": hidden, "ffw": self.width}
@@ -65,6 +94,16 @@ class Moe(Sublayer):
         ]
 
     def forward(self, layer: LayerScope, x: jax.Array) -> SublayerOutput:
+        y, balance = self._routed(layer, x)
+        shared = self.shared.forward(layer, x).terms if self.shared else ()
+        if self.gates_shared:
+            gate = jax.nn.sigmoid(x @ layer.params[_SHARED_GATE].astype(x.dtype))
+            shared = [gate * checkpoint_name(functools.reduce(jnp.add, shared), "residual")]
+        return SublayerOutput([y, *shared], balance=balance)
+
+    def _routed(
+        self, layer: LayerScope, x: jax.Array, router_input: jax.Array | None = None
+    ) -> tuple[jax.Array, RouterStats]:
         execution, params = layer.execution, layer.params
         gate, up, down = (_expert_weights(layer, f"experts/{name}", x.dtype) for name in (GATE, UP, DOWN))
         weights = MoeWeights(
@@ -75,21 +114,23 @@ class Moe(Sublayer):
             bias=params.get("router/bias"),
             slots=params.get("router/slots"),
             layer=params.get(EXPERT_ROW),
+            logit_bias=params.get("router/logit_bias"),
+            expert_scales=params.get("router/per_expert_scale"),
         )
         y, balance = mixture(
             self.experts,
             weights,
             _by_device(x, execution.mesh),
             _by_device(layer.layout.is_real, execution.mesh),
-            activation=self.activation,
+            activation=self.clamp or self.activation,
             mesh=execution.mesh,
             target=execution.target,
             exchange=execution.exchange,
             chunks=execution.exchange_chunks,
             quantization=execution.quantization,
+            router_input=None if router_input is None else _by_device(router_input, execution.mesh),
         )
-        y = layer.split(y.swapaxes(1, 2).reshape(x.shape), TOKEN_AXES, None)
-        return SublayerOutput([y], balance=balance)
+        return layer.split(y.swapaxes(1, 2).reshape(x.shape), TOKEN_AXES, None), balance
 
     def cost(self, device: DeviceShare, has_post_norm: bool) -> SublayerCost:
         """The factors count the trips to HBM or the copies of an array, as fitted to the compiler."""
@@ -104,15 +145,18 @@ class Moe(Sublayer):
         matmuls = [device.matmul(kernel, "ffw") for kernel in inward]
         if may_overflow:
             matmuls = [dataclasses.replace(matmul, is_recomputed=True) for matmul in matmuls]
-        matmuls.append(device.matmul(down, None))
+        matmuls.append(device.matmul(down, "residual" if has_post_norm else None))
         matmuls = [dataclasses.replace(matmul, rows=rows, experts=count // devices) for matmul in matmuls]
 
         ffw_bytes = rows * device.local(self.width) * device.itemsize
         hidden_bytes = rows * device.hidden * device.itemsize
         routed_bytes = self._rows_seen(device) * device.hidden * device.itemsize
+        saved: dict[str, float] = {} if may_overflow else {"ffw": 2 * ffw_bytes, "others": 4 * ffw_bytes}
+        if self.gates_shared:
+            saved["residual"] = device.tokens * device.hidden * device.itemsize / device.model_axis
         return SublayerCost(
             matmuls=tuple(matmuls),
-            saved_bytes={} if may_overflow else {"ffw": 2 * ffw_bytes, "others": 4 * ffw_bytes},
+            saved_bytes=saved,
             working_bytes=5 * ffw_bytes + 2 * hidden_bytes + routed_bytes,
             # Nothing fuses into a kernel, so the activation and the sum of the gradients stand alone.
             streamed_bytes=12 * ffw_bytes + 3 * hidden_bytes,
@@ -174,11 +218,8 @@ class Moe(Sublayer):
 
 
 def _expert_weights(layer: LayerScope, module: str, dtype: Any) -> ExpertWeights:
-    kernel = layer.kernel(f"{module}/kernel", dtype)
-    if not layer.lora or f"{module}/lora_a" not in layer.params:
-        return ExpertWeights(kernel)
-    a, b = layer.params[f"{module}/lora_a"], layer.params[f"{module}/lora_b"]
-    return ExpertWeights(kernel, a * layer.lora.scale, b)
+    a, b = layer.adapter(module, dtype) or (None, None)
+    return ExpertWeights(layer.kernel(f"{module}/kernel", dtype), a, b, layer.params.get(f"{module}/bias"))
 
 
 def _by_device(x: jax.Array, mesh: Mesh) -> jax.Array:

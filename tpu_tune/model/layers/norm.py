@@ -24,11 +24,17 @@ class Norm:
 
     def __call__(self, params: Params, module: str, x: jax.Array) -> jax.Array:
         """Over the last dimension of `x`."""
-        y = x.astype(jnp.float32)
-        if self.layer_norm:
-            y -= jnp.mean(y, axis=-1, keepdims=True)
-        y *= jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + self.epsilon)
-        y *= params[f"{module}/scale"].astype(jnp.float32) + self.offset
+        y = self.unweighted(x) * self.scale(params, module)
         if self.layer_norm:
             y += params[f"{module}/bias"]
         return y.astype(x.dtype)
+
+    def unweighted(self, x: jax.Array, axes: tuple[int, ...] = (-1,)) -> jax.Array:
+        """In float32."""
+        y = x.astype(jnp.float32)
+        if self.layer_norm:
+            y -= jnp.mean(y, axis=axes, keepdims=True)
+        return y * jax.lax.rsqrt(jnp.mean(y * y, axis=axes, keepdims=True) + self.epsilon)
+
+    def scale(self, params: Params, module: str) -> jax.Array:
+        return params[f"{module}/scale"].astype(jnp.float32) + self.offset

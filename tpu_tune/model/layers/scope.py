@@ -77,6 +77,20 @@ class LayerScope:
     def has_dora(self, module: str) -> bool:
         return f"{module}/lora_magnitude" in self.params
 
+    def dora_gains(self, module: str) -> jax.Array | None:
+        """m / ‖V‖, to multiply the projection's result. In float32: bfloat16 could not tell them from 1."""
+        if not self.has_dora(module):
+            return None
+        magnitude = f"{module}/lora_magnitude"
+        return jnp.expand_dims(self.params[magnitude] / self.params[magnitude + NORMS], -2)
+
+    def adapter(self, module: str, dtype: Any) -> tuple[jax.Array, jax.Array] | None:
+        """A with LoRA's scale in it, and B, for a sublayer that does its own matmuls."""
+        if not (self.lora and self._has_adapter(module)):
+            return None
+        a, b = self.params[f"{module}/lora_a"], self.params[f"{module}/lora_b"]
+        return (a * self.lora.scale).astype(dtype), b.astype(dtype)
+
     def _has_adapter(self, module: str) -> bool:
         return bool(self.lora) and f"{module}/lora_a" in self.params
 
@@ -98,11 +112,11 @@ class LayerScope:
 
         With dropout it is PEFT's `x·W + (m / ‖V‖ · dropped·V - dropped·W)`, which takes W twice.
         """
-        kernel, magnitude = f"{module}/kernel", f"{module}/lora_magnitude"
+        kernel = f"{module}/kernel"
         inputs = x if dropped is None else dropped
         unscaled = checkpoint_name(self._matmul(inputs, kernel) + self._low_rank(module, inputs), saved_as)
-        # In float32, since the gains stay closer to 1 than bfloat16 can tell.
-        gains = jnp.expand_dims(self.params[magnitude] / self.params[magnitude + NORMS], -2)
+        gains = self.dora_gains(module)
+        assert gains is not None
         y = (unscaled * gains).astype(unscaled.dtype)
         return y if dropped is None else y + self._matmul(x - dropped, kernel)
 
@@ -125,7 +139,7 @@ class LayerScope:
             _equation(weight),
             x,
             self.kernel(name, x.dtype),
-            None if weight.is_adapter else self.execution.quantization,
+            self.execution.quantization if weight.is_quantizable and not weight.is_adapter else None,
             lambda kernel: constrain(kernel, self.execution.mesh, *stored_axes),
         )
         *leading, last = (SPLIT_WHILE_USED.get(dim) for dim in weight.outputs)

@@ -41,16 +41,27 @@ class Sublayer(abc.ABC):
 
     @abc.abstractmethod
     def forward(self, layer: LayerScope, x: jax.Array) -> SublayerOutput:
-        """x (rows, tokens, hidden) is already normalized."""
+        """x (rows, tokens, hidden) has been through any norm that the layer has for it."""
 
     @abc.abstractmethod
     def cost(self, device: DeviceShare, has_post_norm: bool) -> SublayerCost: ...
 
+    def parts(self) -> tuple["Sublayer", ...]:
+        """Itself, and any sublayers that it runs, such as a shared expert. Each has its own cost."""
+        return (self,)
+
 
 class Mixer(Sublayer):
+    SPLITS_TOKENS: ClassVar[bool] = True
+    """Whether it can run with each row's tokens on several devices, as the mesh axis `seq` has them."""
+
     @abc.abstractmethod
     def cache_arrays(self, rows: int, slots: int, dtype: str) -> dict[str, CacheArray]:
         """What one layer keeps in decoding, for rows of up to `slots` tokens."""
+
+    def cache_owner(self) -> "Mixer":
+        """Itself, or the mixer whose last layer keeps the cache that this one reads."""
+        return self
 
     def decoding_bytes(self, cache_shapes: Mapping[str, tuple[int, ...]], tokens: int) -> int:
         """What one layer needs for a moment to read `tokens` a row, given a device's part of its cache."""

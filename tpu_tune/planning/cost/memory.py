@@ -45,7 +45,8 @@ def saved_bytes(w: Workload) -> float:
     """What a mean layer saves for the backward pass: its input, and what the policy names."""
 
     def saved(part: SublayerCost) -> float:
-        return sum(size for name, size in part.saved_bytes.items() if not w.device.recomputes(name))
+        named = (size for name, size in part.saved_bytes.items() if not w.device.recomputes(name))
+        return part.input_bytes + sum(named)
 
     for_adapters = w.per_layer_matmuls(lambda matmul: matmul.adapter_saved_bytes)
     return _residual_bytes(w, w.tokens) + w.per_layer(saved) + for_adapters
