@@ -1,7 +1,6 @@
 """Qwen3-MoE with dense layers among its sparse ones. tests/peers holds it against transformers."""
 
 import dataclasses
-import functools
 import json
 
 import jax
@@ -10,13 +9,13 @@ import pytest
 import safetensors.numpy
 
 import tpu_tune
-from tests.support import models, reference, runs
+from tests.support import decoding, models, reference, runs
 from tpu_tune import UserError
 from tpu_tune.checkpoints.exporters.peft_export import write_adapter
 from tpu_tune.checkpoints.exporters.peft_table_export import TableExport
 from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.families import recognize
-from tpu_tune.generation import decoding
+from tpu_tune.generation.cache import CacheSize, Setup
 from tpu_tune.model.execution import Execution
 from tpu_tune.model.lora import Lora, initial_adapter
 from tpu_tune.model.weight_table import weights
@@ -55,9 +54,7 @@ def test_decoding_ignores_the_exchange_that_was_chosen_for_training():
     params = {path: np.zeros(weight.array_shape, "f") for path, weight in weights(config).items()}
 
     def program(execution):
-        cache = jax.eval_shape(lambda: decoding.empty_cache(config, execution, 2, 16))
-        extend = functools.partial(decoding.extend, config, execution)
-        return jax.jit(extend).lower(params, cache, IDS, 0, np.zeros(2, int)).as_text()
+        return decoding.traced_decoding(Setup(config, execution, CacheSize(2, 16)), params).lower().as_text()
 
     is_same = program(dataclasses.replace(plain, exchange="all_to_all", exchange_chunks=2)) == program(plain)
     assert is_same

@@ -9,12 +9,10 @@ import numpy as np
 import pytest
 
 import tpu_tune
-from tests.support import models, reference, runs
+from tests.support import decoding, models, reference, runs
 from tests.support.cases import slow
 from tpu_tune import UserError
 from tpu_tune.api import training
-from tpu_tune.config.settings import SamplingSettings
-from tpu_tune.generation import decoding
 from tpu_tune.train.callbacks.progress import Progress
 
 IDS = np.random.default_rng(0).integers(4, models.VOCAB, (2, 12))
@@ -46,14 +44,7 @@ def test_logits_and_decoding_match_the_reference(mixtral):
     np.testing.assert_allclose(model(IDS), reference_logits(mixtral), atol=1e-4)
     kernels = runs.weights(model)["decoder_block/experts/ffw_linear/kernel"]
     assert kernels.addressable_shards[0].data.shape == (2, 2, 8, 48)
-    (new,) = decoding.complete(
-        model._model_config,
-        model._execution,
-        model._params(),
-        [IDS[0].tolist()],
-        [-1],
-        SamplingSettings(max_new_tokens=6),
-    )
+    (new,) = decoding.answers(decoding.of_keras(model), IDS[:1], max_new_tokens=6)
     assert new == reference.greedy(*reference.read_model(mixtral), IDS[0].tolist(), 6)
 
 

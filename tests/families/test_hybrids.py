@@ -20,7 +20,7 @@ from tpu_tune.checkpoints.exporters import hf_export
 from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.data.chat.templates import Prompting
 from tpu_tune.families import known_config, recognize
-from tpu_tune.generation import decoding
+from tpu_tune.generation.cache import CacheSize, Setup, cache_shapes
 from tpu_tune.model.weight_table import quantized_paths, weights
 from tpu_tune.planning.search import ranked
 from tpu_tune.sharding.hardware import parse_slice
@@ -66,9 +66,7 @@ def test_a_packed_row_has_the_gradients_of_its_examples_alone(name):
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_the_recurrent_cache_does_not_grow_with_the_text(name):
     config, execution, _ = random_model(name)
-    short, longer = (
-        jax.eval_shape(lambda n=n: decoding.empty_cache(config, execution, 1, n))[0] for n in (8, 4096)
-    )
+    short, longer = (cache_shapes(Setup(config, execution, CacheSize(1, n))).arrays[0] for n in (8, 4096))
     assert short == longer
     assert short["state"].dtype == "float32"
 

@@ -1,8 +1,8 @@
 """What each of the newer families must do. tests/peers/ compares them with transformers."""
 
-import dataclasses
 import functools
 import json
+import re
 
 import jax
 import keras
@@ -11,20 +11,13 @@ import pytest
 import safetensors.numpy
 
 import tpu_tune
-from tests.support import models, newer, runs
+from tests.support import decoding, models, newer, runs
 from tests.support.cases import long, slow
+from tests.support.decoding import logits_of
 from tpu_tune import UserError
 from tpu_tune.checkpoints.opening import open_model
-from tpu_tune.config.settings import SamplingSettings
 from tpu_tune.families import recognize
-from tpu_tune.generation import decoding
-from tpu_tune.model import forward
-from tpu_tune.model.execution import Execution
-from tpu_tune.model.lora import Lora
-from tpu_tune.model.weight_table import lora_targets, weights
-from tpu_tune.ops.sequence_layout import SequenceLayout
-from tpu_tune.sharding.mesh import make_mesh
-from tpu_tune.sharding.target import Target
+from tpu_tune.generation.cache import CacheSize, Setup, cache_shapes
 from tpu_tune.train.callbacks.migration import ExpertMigration
 
 TEXT_ONLY = [name for name, config in newer.CONFIGS.items() if "text_config" not in config]
@@ -42,25 +35,7 @@ def folder(tmp_path_factory):
 
 
 def random_model(name, use_dora=False):
-    """With adapters that are not zero. Gives what the functions of `forward` take first."""
-    config, random = recognize(newer.CONFIGS[name], name)[1], np.random.default_rng(0)
-    config = dataclasses.replace(config, lora=Lora(2, 2.0, lora_targets(["all"], config), use_dora=use_dora))
-    params = {
-        path: random.normal(path.endswith(("scale", "magnitude")), 0.15, weight.array_shape).astype("f")
-        for path, weight in weights(config).items()
-    }
-    devices = jax.devices()[:1]
-    return (
-        config,
-        Execution(make_mesh({"fsdp": 1}, devices).backend_mesh, Target.of_devices(devices), "float32"),
-        params,
-    )
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def logits_of(config, execution, params, tokens, positions, segments):
-    hidden, _ = forward.hidden_states(config, execution, params, tokens, SequenceLayout(positions, segments))
-    return forward.logits(config, params, hidden)
+    return decoding.random_model(newer.CONFIGS[name], use_dora)
 
 
 def alone(model, ids):
@@ -86,29 +61,27 @@ def test_packed_examples_are_as_if_alone(name):
     "name", families(quick=["phi4-longrope"], in_ci=["gemma4", "deepseek-moe", "qwen3.5", "granite4-mamba"])
 )
 def test_cached_decoding_equals_uncached(name):
-    """The first text outgrows LongRoPE's short context on the way, and the second has from the start."""
-    model, prompts = random_model(name, use_dora=name == "deepseek-moe"), [TOKENS[0, :13], TOKENS[1, :17]]
-    completions = decoding.complete(
-        *model, [ids.tolist() for ids in prompts], [-1], SamplingSettings(max_new_tokens=7)
-    )
-    for prompt, new in zip(prompts, completions, strict=True):
-        assert len(new) == 7
-        assert [alone(model, [*prompt, *new[:count]])[-1].argmax() for count in range(7)] == new
+    """One text outgrows LongRoPE's short context on the way. Windows are shorter than the shared prefixes."""
+    model = random_model(name, use_dora=name == "deepseek-moe")
+    drawn = {"temperature": 1.0, "max_new_tokens": 7, "n": 2, "batch_size": 4}
+    samples = decoding.generate(model, decoding.branching_prompts(), **drawn)
+    assert [len(sample.token_ids) for sample in samples] == [7] * 12
+    assert decoding.largest_error(model, samples, 96) < 1e-4
 
-    cache = jax.jit(decoding.empty_cache, static_argnums=(0, 1, 2, 3))(*model[:2], 1, 24)
-    extend = jax.jit(decoding.extend, static_argnums=(0, 1))
-    for slot in (0, 8, 16):
-        hidden, cache = extend(*model, cache, TOKENS[:1, slot : slot + 8], slot, np.zeros(1, int), 24)
-    np.testing.assert_allclose(
-        forward.logits(model[0], model[2], hidden)[0], alone(model, TOKENS[0])[-1], atol=5e-5
-    )
+
+@pytest.mark.parametrize("name", families())
+def test_decoding_on_a_mesh_of_8_equals_uncached(name):
+    model, shape = random_model(name), dict(re.findall(r"(\w+)=(\d)", newer.mesh_of_8(name)))
+    sharded = decoding.on_mesh(model, {axis: int(size) for axis, size in shape.items()})
+    samples = decoding.generate(sharded, decoding.branching_prompts(), temperature=1.0, max_new_tokens=7)
+    assert decoding.largest_error(model, samples, 96) < 1e-4
 
 
 def test_the_cache_holds_no_shared_keys_twice_and_only_latents():
     def cached_values(name):
         config, execution, _ = random_model(name)
-        arrays = jax.eval_shape(functools.partial(decoding.empty_cache, config, execution, 1, 1))
-        return sum(array.size for array in jax.tree.leaves(arrays))
+        arrays = cache_shapes(Setup(config, execution, CacheSize(1, 64))).arrays
+        return sum(array.size for array in jax.tree.leaves(arrays)) // 64
 
     assert cached_values("gemma4") == 2 * 2 * (
         16 + 16 + 32

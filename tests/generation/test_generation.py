@@ -3,15 +3,14 @@
 import pytest
 
 import tpu_tune
-from tests.support import data, models, reference, styles
+from tests.support import data, decoding, models, reference, styles
 from tests.support.data import turns
 from tpu_tune import UserError
 from tpu_tune.api.generating import generate
 from tpu_tune.api.report_samples import _prompts_and_answers
 from tpu_tune.checkpoints.opening import open_model
 from tpu_tune.data.formats.dataset_format import NO_LOSS
-from tpu_tune.generation import decoding
-from tpu_tune.generation import engine as generation
+from tpu_tune.generation import sizing
 
 SHARE_GPT = [{"from": "human", "value": "Tea?"}, {"from": "gpt", "value": "Yes."}]
 ROWS = {
@@ -35,14 +34,7 @@ def chatty(tmp_path_factory):
 @pytest.fixture
 def sent(monkeypatch):
     """The ids that reach the model, which answers each prompt with nothing."""
-    prompts = []
-
-    def complete(model_config, execution, params, ids, *_):
-        prompts.extend(ids)
-        return [[] for _ in ids]
-
-    monkeypatch.setattr(decoding, "complete", complete)
-    return prompts
+    return decoding.answering(monkeypatch)
 
 
 @pytest.fixture
@@ -86,7 +78,13 @@ def test_a_chat_is_found_in_a_column_of_any_name(chatty, sent, tmp_path):
 def test_a_chats_final_answer_is_what_is_expected(chatty, sent, tmp_path, capsys):
     chats = [turns("Tea?", "Yes."), turns("Tea?"), turns("Hush!", ""), styles.WITH_TOOLS[:2]]
     results = from_rows(chatty, tmp_path, [{"messages": chat} for chat in chats])
-    assert results[0] == {"prompt": "Tea?", "completion": "", "messages": turns("Tea?"), "expected": "Yes."}
+    assert results[0] == {
+        "prompt": "Tea?",
+        "completion": "",
+        "finish_reason": "stop",
+        "messages": turns("Tea?"),
+        "expected": "Yes.",
+    }
     assert [result.get("expected") for result in results] == ["Yes.", None, "", None]
     assert sent[0] == sent[1]
     assert "Exact matches: 1 of 2" in capsys.readouterr().err
@@ -125,17 +123,21 @@ def test_a_cache_that_cannot_fit_is_refused_before_the_weights(no_weights, tmp_p
         generate(model=model, prompt="Hi", max_new_tokens=2**39, simulate=1)
 
 
-def test_a_batch_that_cannot_fit_shrinks_unless_it_was_asked_for(chatty, sent, monkeypatch, capsys):
+def test_the_slots_follow_the_devices_memory_unless_they_were_asked_for(chatty, monkeypatch):
     weights = sum(tensor.nbytes for tensor in models.random_tensors(models.LLAMA).values())
-    # 512 slots of float32: keys and values of 2 blocks with 2 heads of 8, and 8 heads' scores for 32 queries.
-    row = 512 * 4 * (2 * 2 * 2 * 8 + 8 * 32)
-    model = tpu_tune.load(chatty, simulate=1)
-    for room, rows in ((weights + 4 * row, 4), (weights + 4 * row - 1, 2)):
-        monkeypatch.setattr(generation, "_device_bytes", lambda _, room=room: room)
-        assert len(model.generate(["Hi"] * 16)) == 16
-        assert f"Completing {rows} prompt(s) at a time" in capsys.readouterr().err
-    with pytest.raises(UserError, match=r"batch.size.16 needs 10.0 MiB .* Give .*batch.size.2\b"):
-        model.generate(["Hi"] * 16, batch_size=16)
+    # In float32: 512 keys and values of 2 layers with 2 heads of 8, and a last hidden state.
+    slot, activations = 4 * (512 * 2 * 2 * 2 * 8 + 48), 4 * 32 * 256 * 48
+    model, sizes = tpu_tune.load(chatty, simulate=1), []
+    monkeypatch.setattr(
+        "tpu_tune.generation.engine.complete", lambda setup, *_: sizes.append(setup.size.slots)
+    )
+    for room in (2**40, (activations + 8 * slot) / 0.75, (activations + 8 * slot) / 0.75 - 1):
+        monkeypatch.setattr(sizing, "_device_bytes", lambda _, room=room: weights + room)
+        model.generate(["Hi"] * 30)
+    model.generate(["Hi"] * 30, batch_size=11)
+    assert sizes == [32, 8, 4, 11]
+    with pytest.raises(UserError, match=r"batch.size.30 needs 5.3 MiB .* Give .*batch.size.4\b"):
+        model.generate(["Hi"] * 30, batch_size=30)
 
 
 def test_each_answer_stops_at_the_last_position_and_that_is_said(tmp_path, capsys):

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from tests.support import decoding
 from tpu_tune import UserError
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings
-from tpu_tune.generation import decoding
 from tpu_tune.model import forward
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.execution import Execution
@@ -47,14 +47,16 @@ class RunningSum(Mixer):
     def shared_arrays(self, rows, tokens, dtype):
         return {"last": jax.ShapeDtypeStruct((rows, tokens, HIDDEN), dtype)}
 
-    def cache_arrays(self, rows, slots, dtype):
-        return {"total": CacheArray((rows, 1, HIDDEN), dtype, (None, None, None))}
+    def cache_arrays(self, dtype):
+        return {"total": CacheArray((HIDDEN,), dtype)}
 
     def forward(self, layer, x):
-        y, cache = jnp.cumsum(layer.project("sum", x), axis=1), layer.cache
-        if cache:
-            y += cache.read("total")
-            cache = cache.write("total", y[:, -1:], (0, 0, 0))
+        def advance(terms, total):
+            sums = total[:, None] + jnp.cumsum(terms, axis=1)
+            return sums, sums[:, -1]
+
+        terms, cache = layer.project("sum", x) * layer.layout.is_real[..., None], layer.cache
+        y, cache = cache.recur("total", advance, terms) if cache else (jnp.cumsum(terms, axis=1), None)
         output = y * layer.params.get("gain", 1.0) + layer.shared["last"]
         return SublayerOutput([output], cache=cache, shared={"last": y})
 
@@ -124,17 +126,10 @@ def test_loops_over_unlike_layers_give_the_values_and_gradients_of_one_after_ano
 
 
 def test_decoding_from_its_cache_equals_the_whole_pass(execution):
-    params, tokens = random_params(HYBRID), np.random.default_rng(1).integers(0, 32, (ROWS, TOKENS))
-    whole, _ = jax.jit(forward.hidden_states, static_argnums=(0, 1))(
-        HYBRID, execution, params, tokens, LAYOUT
-    )
-    extend = jax.jit(decoding.extend, static_argnums=(0, 1))
-    cache = jax.jit(decoding.empty_cache, static_argnums=(0, 1, 2, 3))(HYBRID, execution, ROWS, TOKENS)
-    for slot in (0, 2, 4):
-        last, cache = extend(
-            HYBRID, execution, params, cache, tokens[:, slot : slot + 2], slot, np.zeros(ROWS, int)
-        )
-        np.testing.assert_allclose(last, whole[:, slot + 1], atol=1e-5)
+    model = HYBRID, execution, jax.device_put(random_params(HYBRID))
+    prompts = np.random.default_rng(1).integers(0, 32, (ROWS, 20))
+    samples = decoding.generate(model, prompts, temperature=1.0, max_new_tokens=4, n=2)
+    assert decoding.largest_error(model, samples, 24) < 1e-5
 
 
 def test_it_is_planned_but_not_on_a_pipeline():

@@ -166,19 +166,11 @@ def cases(in_ci, others):
     ),
 )
 def test_cached_decoding_and_the_loss_follow_transformers(tmp_path, case):
-    from tpu_tune.config.settings import SamplingSettings
-    from tpu_tune.generation import decoding
+    from tests.support import decoding
 
     theirs, ours = saved.loaded(saved.save(tmp_path, case)), tpu_tune.load(tmp_path, simulate=2)
     prompts = [IDS[0, :9].tolist(), IDS[1, :14].tolist()]
-    new = decoding.complete(
-        ours._model_config,
-        ours._execution,
-        ours._params(),
-        prompts,
-        [-1],
-        SamplingSettings(max_new_tokens=12),
-    )
+    new = decoding.answers(decoding.of_keras(ours), prompts, max_new_tokens=12)
     for prompt, tokens in zip(prompts, new, strict=True):
         assert saved.logits(theirs, [prompt + tokens])[0, len(prompt) - 1 : -1].argmax(-1).tolist() == tokens
     data = tmp_path / "ids.jsonl"

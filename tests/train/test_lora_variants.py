@@ -2,17 +2,17 @@
 
 import functools
 
-import numpy as np
 import pytest
 
 from benchmarks.cases import case
-from tests.support import models
+from tests.support import decoding, models
 from tests.support.lowered import work_of
 from tpu_tune import UserError
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.settings import JobSettings
 from tpu_tune.families import known_config, recognize
-from tpu_tune.generation import decoding
+from tpu_tune.generation.cache import CacheSize, Setup
+from tpu_tune.generation.slots import Slots
 from tpu_tune.model.tuned_config import tuned_config
 from tpu_tune.model.weight_table import trained_paths
 from tpu_tune.planning.cost.timing import matmul_seconds
@@ -101,13 +101,8 @@ def test_a_tpus_step_finds_the_norms_once_and_repeats_no_matmul():
     assert flops(use_dora=True, lora_dropout=0.1) - plain == pytest.approx(2 * one_pass, rel=0.01)
 
 
-def test_decoding_finds_the_norms_before_its_loops():
-    given = parse(JobSettings, {"model": "m", "seq_len": 32, "use_dora": True, "lora_targets": "query"})
-    base, tpu = recognize(models.LLAMA, "model")[1], parse_slice("v5e-1")
-    job = job_without_devices(ranked(given, base, tpu)[0].settings, base, tpu)
-    rows = np.zeros(1, np.int32)
-    sampling = (np.zeros((1, 2), np.uint32), 0.0, 1.0)
-    arguments = (job.layout.arrays, np.zeros((1, 64), np.int32), rows, (32, rows), rows, sampling)
-    traced = decoding._generate.trace(job.model_config, job.execution, *arguments)
-    with_roots = [step.primitive.name for step in traced.jaxpr.eqns if "= sqrt " in str(step)]
-    assert with_roots == ["scan"]  # The one over the layers' kernels. Both loops over tokens are `while`.
+def test_decoding_finds_the_norms_before_its_loop():
+    config, execution, params = decoding.random_model(models.LLAMA, use_dora=True)
+    setup = Setup(config, execution, CacheSize(1, 64))
+    assert "= sqrt " in str(decoding.traced_decoding(setup, params).jaxpr)
+    assert "= sqrt " not in str(decoding.traced_decoding(setup, Slots(setup, params, []).params).jaxpr)

@@ -1,12 +1,16 @@
 """Finds the devices for a model that is loaded outside a run, and lays it out on them."""
 
+import jax
+
 from tpu_tune.api.device_memory import free_devices
+from tpu_tune.checkpoints.loading import load_weights
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.mesh_shape import mesh_text
 from tpu_tune.config.settings import LoadSettings
 from tpu_tune.console.display import say
 from tpu_tune.model.execution import Execution
 from tpu_tune.model.variables import lay_out
+from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import find_target
 from tpu_tune.sharding.distribution import devices_for
 from tpu_tune.sharding.layout import Layout
@@ -31,3 +35,9 @@ def inference_setup(
     for note in layout.warnings():
         say(note)
     return Execution(mesh.backend_mesh, target, dtype), layout
+
+
+def load_together(stored: StoredModel, layout: Layout) -> dict[str, jax.Array]:
+    """The weights. One host's failure to load them is raised on all."""
+    with hosts.together():
+        return load_weights(stored, stored.model_config, layout.arrays)

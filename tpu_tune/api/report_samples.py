@@ -16,14 +16,15 @@ from tpu_tune.checkpoints.runs.checkpoints import saved_steps
 from tpu_tune.checkpoints.runs.run_folder import RunFolder
 from tpu_tune.checkpoints.stored_model import StoredModel
 from tpu_tune.config.commands import ReportSettings
-from tpu_tune.config.settings import LoadSettings, SamplingSettings, TrainSettings
+from tpu_tune.config.sampling import SamplingSettings
+from tpu_tune.config.settings import LoadSettings, TrainSettings
 from tpu_tune.console.display import say
 from tpu_tune.data.batching.corpus import Corpus
-from tpu_tune.data.batching.questions import last_answer
+from tpu_tune.data.formats.token_ids import last_answer
 from tpu_tune.errors import UserError
-from tpu_tune.generation import decoding
+from tpu_tune.generation import engine
 from tpu_tune.model.weight_table import parameter_count
-from tpu_tune.reporting.run_summary import Sample
+from tpu_tune.reporting.run_summary import SampleCompletion
 from tpu_tune.sharding.devices import find_devices
 from tpu_tune.storage.folders import remembered
 
@@ -34,7 +35,7 @@ _OPENING_TOKENS = 24
 _MOST_WEIGHTS_ON_CPU = 1.5e9
 
 
-def samples_of(folder: RunFolder, given: ReportSettings) -> tuple[list[Sample], str]:
+def samples_of(folder: RunFolder, given: ReportSettings) -> tuple[list[SampleCompletion], str]:
     """The samples, and a sentence on how they were made."""
     tuned = open_run(folder)
     size = parameter_count(tuned.model_config)
@@ -47,7 +48,7 @@ def samples_of(folder: RunFolder, given: ReportSettings) -> tuple[list[Sample], 
     note = (
         f"Up to {_NEW_TOKENS} greedy tokens for {kind} examples, at the start and after step {tuned.step:,}."
     )
-    return [Sample(*row) for row in rows], note
+    return [SampleCompletion(*row) for row in rows], note
 
 
 def _generate(
@@ -134,7 +135,8 @@ def _completions(model: StoredModel, prompts: list[list[int]], given: ReportSett
     execution, layout = inference_setup(settings, model, rows=None)
     params = load_weights(model, model.model_config, layout.arrays)
     sampling = SamplingSettings(max_new_tokens=_NEW_TOKENS)
-    return decoding.complete(model.model_config, execution, params, prompts, _stop_ids(model), sampling)
+    samples = engine.generate(model.model_config, execution, params, prompts, sampling, _stop_ids(model))
+    return [sample.answer_ids for sample in samples]
 
 
 def _until_stop(answer: list[int], model: StoredModel) -> list[int]:

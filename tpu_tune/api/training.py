@@ -24,7 +24,6 @@ from tpu_tune.console.display import say
 from tpu_tune.data.sources import python_objects
 from tpu_tune.errors import UserError
 from tpu_tune.model.weight import Params
-from tpu_tune.planning.cost.memory import memory
 from tpu_tune.planning.cost.timing import move_cost
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.distribution import devices_for, parse_with_distribution
@@ -131,10 +130,8 @@ def _plan(setup: TrainingSetup, deadline: float | None, check_owner: Callable[[]
         held_out = setup.held_out.batches(job.seq_len, job.microbatch_size, settings.packing)
     inference, score_answers = InferenceWeights(job), None
     if setup.answer_metrics:
-        workload = setup.auto_config.workload
-        free_bytes = workload.tpu.hbm_bytes - memory(workload).weights - memory(workload).optimizer
         score_answers = functools.partial(
-            setup.answer_metrics.evaluate, weights=inference, free_bytes=free_bytes
+            setup.answer_metrics.evaluate, weights=inference, size=setup.generation_cache()
         )
     return TrainPlan(
         settings=settings,

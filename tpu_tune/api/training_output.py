@@ -83,6 +83,8 @@ def _record(setup: TrainingSetup, done: int) -> RunRecord:
             "modules_to_save": config.modules_to_save,
             "added_tokens": setup.start.prompting.added_tokens,
         }
+    if setup.answer_metrics:
+        fields["generation_slots"] = setup.generation_cache().slots
     if setup.held_out:
         fields["eval_sha256"] = setup.held_out.fingerprint()
     if before and before.eval_sha256 not in (None, fields["eval_sha256"]):

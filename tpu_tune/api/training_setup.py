@@ -26,6 +26,8 @@ from tpu_tune.console.display import say, warn
 from tpu_tune.data.batching.sizing import require_room
 from tpu_tune.data.sources.source import full_name, require_data
 from tpu_tune.errors import UserError
+from tpu_tune.generation.cache import CacheSize
+from tpu_tune.planning.cost.memory import memory
 from tpu_tune.planning.search import ranked
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import find_target
@@ -34,6 +36,7 @@ from tpu_tune.storage.places import Place
 from tpu_tune.train import defaults
 from tpu_tune.train.answer_metrics import AnswerMetrics, check_best_metric
 from tpu_tune.train.callbacks.averaging import check_ema_settings
+from tpu_tune.train.inference_weights import InferenceWeights
 from tpu_tune.train.optimizer import learning_rates
 from tpu_tune.train.python_optimizer import checked_optimizer, fingerprint, matrix_count
 from tpu_tune.train.resume import find_resume_state
@@ -141,6 +144,16 @@ class TrainingSetup:
                 self.auto_config.change_model(stored.model_config)
                 self.optimizer_updates = self._check_optimizer(self.settings)
 
+    def generation_cache(self) -> CacheSize:
+        """For `--metrics`. Rounding depends on the slots, so a resumed run keeps its own if they fit."""
+        assert self.answer_metrics
+        workload, held = self.auto_config.workload, memory(self.auto_config.workload)
+        # A pipeline's weights are copied into the layout of inference.
+        copies = 2 if self.auto_config.job.execution.pipeline else 1
+        free = workload.tpu.hbm_bytes - copies * held.weights - held.optimizer
+        slots = self.resume.record.generation_slots if self.resume else None
+        return self.answer_metrics.cache_size(InferenceWeights(self.auto_config.job), free, slots)
+
     def require_same_on_all_hosts(self) -> None:
         if hosts.count() == 1:
             return
@@ -151,6 +164,7 @@ class TrainingSetup:
         facts["their data"] = [self.corpus.fingerprint(), self.held_out and self.held_out.fingerprint()]
         facts["their callbacks"] = [type(callback).__name__ for callback in self.callbacks]
         facts["their optimizer"] = self.optimizer_updates
+        facts["their memory"] = self.answer_metrics and self.generation_cache()
         facts["their checkpoints"] = self.resume and self.resume.steps
         hosts.require_same(facts)
 

@@ -2,17 +2,19 @@
 
 import dataclasses
 import inspect
+import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
-from cyclopts import Group, Parameter
+from cyclopts import Group, Parameter, Token
 
 from tpu_tune.config.fields import REQUIRED, properties_of
-from tpu_tune.config.values import Sources, plain_type
+from tpu_tune.config.values import Sources, StopStrings, plain_type
 
 Command = Callable[..., None]
 
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
 _MOST_IN_ONE_SECTION = 30
 _ONE_SECTION = Group("Settings", sort_key=1)
 _SECTIONS = {
@@ -53,6 +55,11 @@ def flags_from(*settings_classes: Any, positional: str | None = None) -> Callabl
     return decorate
 
 
+def _with_escapes(_: Any, tokens: Sequence[Token]) -> list[str]:
+    """A line end is hard to type in a shell."""
+    return [re.sub(r"\\([nt\\])", lambda found: _ESCAPES[found[1]], token.value) for token in tokens]
+
+
 def _parameter(field: dataclasses.Field[Any], has_sections: bool) -> inspect.Parameter:
     kind, properties = plain_type(field), properties_of(field)
     options: dict[str, Any] = {
@@ -63,6 +70,9 @@ def _parameter(field: dataclasses.Field[Any], has_sections: bool) -> inspect.Par
     if kind is Sources:
         kind = list[str]
         options |= {"negative": "", "json_list": False}
+    elif kind is StopStrings:
+        kind = list[str]
+        options |= {"negative": "", "json_list": False, "converter": _with_escapes}
     elif kind is int:  # `parse` reads the text, since cyclopts would round 0.1 to 0.
         options["converter"] = lambda _, tokens: tokens[0].value
     elif kind not in (bool, float) and typing.get_origin(kind) is not Literal:

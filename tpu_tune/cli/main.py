@@ -12,8 +12,9 @@ from typing import Annotated, Any
 from cyclopts import App, CycloptsError, Parameter, UnknownOptionError
 
 import tpu_tune
+from tpu_tune.cli import terminal_chat
 from tpu_tune.cli.flags import flags_from
-from tpu_tune.config import commands, settings
+from tpu_tune.config import commands, inference, settings
 from tpu_tune.config.parsing import parse
 from tpu_tune.config.trl_names import refuse_trl_names
 from tpu_tune.config.values import Sources
@@ -67,20 +68,41 @@ def evaluate(*, as_json: Json = False, **given: Any) -> None:
 
 
 @app.command
-@flags_from(commands.GenerateSettings)
+@flags_from(inference.GenerateSettings)
 def generate(*, as_json: Json = False, **given: Any) -> None:
     """Complete a prompt, or a file of them."""
-    parse(commands.GenerateSettings, given)
+    chosen = parse(inference.GenerateSettings, given)
+    if chosen.stream and as_json:
+        raise UserError("--stream prints text as it is written, and --json one object at the end. Drop one.")
     from tpu_tune.api import generating
 
-    results = generating.generate(**given)
-    if "prompts" not in given:
-        print(json.dumps(results[0]) if as_json else printable(results[0]["completion"]))
-    elif as_json:
-        _print_json({"completions": results})
-    else:
-        for result in results:
-            _print_json(result)
+    results = generating.generate(terminal_chat.show, **given)
+    if chosen.prompts or chosen.n > 1:
+        _print_lines(results, "completions" if as_json else None)
+    elif as_json or chosen.details:
+        _print_json(results[0])
+    elif not chosen.stream:
+        print(printable(results[0]["completion"]))
+
+
+@app.command
+@flags_from(inference.ConversationSettings)
+def chat(**given: Any) -> None:
+    """Talk to a model or a run in the terminal."""
+    parse(inference.ConversationSettings, given)
+    from tpu_tune.api.chatting import Conversation
+
+    terminal_chat.talk(Conversation(**given))
+
+
+@app.command
+@flags_from(inference.ScoreSettings)
+def score(*, as_json: Json = False, **given: Any) -> None:
+    """Give the log-likelihood of a continuation after each prompt, or probabilities over choices."""
+    chosen = parse(inference.ScoreSettings, given)
+    from tpu_tune.api import generating
+
+    _print_lines(generating.score(**given), "scores" if as_json and chosen.prompts else None)
 
 
 @app.command
@@ -188,6 +210,12 @@ def clean(
 
 def _print_json(result: dict[str, Any]) -> None:
     print(json.dumps(result))
+
+
+def _print_lines(results: list[dict[str, Any]], key: str | None) -> None:
+    """A JSON line for each, or one object that has them all under `key`."""
+    for result in [{key: results}] if key else results:
+        _print_json(result)
 
 
 def _print_table(result: Any, as_json: bool) -> None:

@@ -102,6 +102,22 @@ def megablox_kernels() -> tuple[Callable[..., Any], Callable[..., Any]]:
     return gmm, tgmm
 
 
+def ragged_paged_attention() -> Callable[..., Any]:
+    from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
+
+    return ragged_paged_attention
+
+
+def pallas_interpreted() -> Any:
+    """A context in which kernels get `interpret=True`, for one that does not take that argument."""
+    from jax._src.literals import TypedInt
+    from jax.experimental.pallas import tpu
+
+    if not hasattr(TypedInt, "shape"):  # The interpreter asks a masked store's constant index for it.
+        TypedInt.shape = ()  # type: ignore[attr-defined]
+    return tpu.force_tpu_interpret_mode(True)  # type: ignore[arg-type]
+
+
 # Keras
 
 

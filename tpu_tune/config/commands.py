@@ -1,22 +1,20 @@
-"""The settings of each command other than `train`, built from the groups in settings.py."""
+"""The settings of each command but `train` and those in inference.py, from the groups in settings.py."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from tpu_tune.config.fields import REQUIRED, setting
+from tpu_tune.config.inference import GenerateSettings
 from tpu_tune.config.settings import (
     DATA_HELP,
     DATA_WEIGHTS_HELP,
-    ENCODING_HELP,
     MODEL_HELP,
     BatchSettings,
-    ChatSettings,
     HostSettings,
     JobSettings,
     LoadSettings,
     MethodSettings,
     ReadSettings,
-    SamplingSettings,
     StepSettings,
     TokenSettings,
     TrainSettings,
@@ -58,38 +56,6 @@ class EvalSettings(StepSettings, LoadSettings):
 @dataclass(frozen=True, kw_only=True)
 class LayoutSettings(MethodSettings, LoadSettings):
     """For `layout`."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class GenerateSettings(ChatSettings, SamplingSettings, LoadSettings):
-    """For `generate`."""
-
-    prompt: str | None = setting(None, "The text to complete or answer.", is_free_text=True)
-    prompts: str | None = setting(
-        None, "A file of prompts: rows as for --data, or .txt with one on each line."
-    )
-    prompt_column: str | None = setting(
-        None, "The column of --prompts to read. Default: the run's, or prompt."
-    )
-    prompt_template: str | None = setting(
-        None, "Makes prompts from columns. Default: the run's.", is_free_text=True
-    )
-    response_column: str | None = setting(
-        None, "The column of --prompts with the right answers. The exact matches are then counted."
-    )
-    encoding: str | None = setting(None, ENCODING_HELP)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if (self.prompt is None) == (self.prompts is None):
-            raise UserError("Give either --prompt TEXT or --prompts FILE.")
-        if self.chat is False and (self.system or self.chat_template):
-            raise UserError("--system and --chat-template have no effect with --no-chat. Drop them.")
-        if self.encoding and not self.prompts:
-            raise UserError("--encoding is that of --prompts FILE. Give that file too, or drop it.")
-        if (self.prompt_column or self.response_column) and not self.prompts:
-            name = "--prompt-column" if self.prompt_column else "--response-column"
-            raise UserError(f"{name} names a column of --prompts FILE. Give that file too.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -565,29 +565,6 @@ class TrainSettings(JobSettings):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
-class SamplingSettings:
-    """How text is generated."""
-
-    max_new_tokens: int = setting(128, "Stop after this many tokens.", at_least=1)
-    temperature: float = setting(
-        0.0, "0 is greedy decoding, which takes the likeliest token. More is more random.", at_least=0
-    )
-    top_p: float = setting(
-        1.0,
-        "Nucleus sampling: draw from the likeliest tokens whose probabilities add up to this.",
-        above=0,
-        at_most=1,
-    )
-    seed: int = setting(0, "Seeds the sampling.", at_least=0, below=2**32)
-    batch_size: int = setting(8, "Prompts to complete at once.", at_least=1)
-    chat: bool | None = setting(None, "Send the prompt as a chat message. Default: as the model was trained.")
-
-    def __post_init__(self) -> None:
-        if self.top_p < 1 and self.temperature == 0:
-            raise UserError("--top-p has no effect on greedy decoding. Set --temperature above 0 too.")
-
-
 REQUIRED_AXIS = {
     field.name: axis for field in fields(JobSettings) if (axis := properties_of(field).required_axis)
 }

@@ -44,6 +44,10 @@ class Sources(tuple[str, ...]):
     """Names of data. Its flag is repeated for several, since a path may hold any separator."""
 
 
+class StopStrings(tuple[str, ...]):
+    """Texts that end an answer. Its flag is repeated for several."""
+
+
 class InlineRules(str):
     """A layout's rules in place of its name. As a flag they are JSON, and in a YAML file a mapping."""
 
@@ -89,7 +93,7 @@ OptimizerChoice = Literal["adamw", "adafactor", "muon"] | PythonOptimizer
 
 
 class Tokens(tuple[str, ...]):
-    """Tokens' texts. A flag has commas between them, or is a JSON list, which can hold any."""
+    """Tokens or choices. A flag has commas between them, or is a JSON list, which can hold any."""
 
     def as_flag(self) -> str:
         joined = ",".join(self)
@@ -181,6 +185,10 @@ def _sources(value: Any) -> Sources:
     return Sources(map(_text, names))
 
 
+def _stop_strings(value: Any) -> StopStrings:
+    return StopStrings(map(_text, value if isinstance(value, list | tuple) else [value]))
+
+
 def _items(value: Any, fix: str) -> list[Any]:
     """Of a list, or of text with commas between them."""
     items = value.split(",") if isinstance(value, str) else value
@@ -195,11 +203,11 @@ def _names(value: Any) -> tuple[str, ...]:
 
 
 def _tokens(value: Any) -> Tokens:
-    fix = "It must be a list of tokens, such as '<tool>,</tool>' or '[\"a, b\", \"c\"]'."
+    fix = "It must be a list, such as '<tool>,</tool>' or '[\"a, b\", \"c\"]'."
     items = _split_tokens(value) if isinstance(value, str) else _items(value, fix)
     tokens = _validated(items, list[str], fix)
     if not tokens or not all(tokens):
-        raise ValueError(f"A token is empty. {fix}")
+        raise ValueError(f"An item is empty. {fix}")
     if len(set(tokens)) < len(tokens):
         repeated = next(token for token in tokens if tokens.count(token) > 1)
         raise ValueError(f"It has {repeated!r} twice.")
@@ -327,6 +335,7 @@ _READERS: dict[Any, Callable[[Any], Any]] = {
     str: _text,
     LayoutText: _layout,
     Sources: _sources,
+    StopStrings: _stop_strings,
     Tokens: _tokens,
     tuple[str, ...]: _names,
     tuple[float, ...]: _shares,

@@ -1,1 +1,1 @@
-"""Text generation: the KV cache, sampling, and prompts to completions."""
+"""The generation engine: a cache of slots, packed prefill, continuous batching, sampling and scores."""

@@ -1,9 +1,9 @@
-"""The whole decoder as pure functions. The Keras model, the train step and decoding all run these."""
+"""The whole decoder as pure functions. The Keras model, the train step and generation all run these."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from tpu_tune.model import dora, patterns, stages
 from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.execution import Execution
 from tpu_tune.model.layers import per_layer_input
-from tpu_tune.model.layers.cache import LayerCache
+from tpu_tune.model.layers.cache import CacheStep, LayerCache
 from tpu_tune.model.layers.moe import EXPERT_ROW, SLOTS
 from tpu_tune.model.layers.scope import VARIANT, LayerScope
 from tpu_tune.model.lora import NORMS
@@ -38,17 +38,14 @@ from tpu_tune.ops.sequence_layout import SequenceLayout
 from tpu_tune.ops.token_rows import TokenRows
 from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, WEIGHT_AXES, axis_size, constrain
 
-_CACHE_ROW = "cache_row"
+_FIRST_ENTRY, _IS_LAST_READER = "first_entry", "is_last_reader"
 
 
-class DecodingStep(NamedTuple):
-    """See `LayerCache`."""
-
-    caches: tuple[dict[str, jax.Array], ...]
-    slot: Any
-    starts: jax.Array
-    prompt_end: Any = 0
-    """The slot after the prompts, which may be read in several steps."""
+class Caches(NamedTuple):
+    arrays: tuple[dict[str, jax.Array], ...]
+    """For each kind of layer, the arrays that its mixer keeps."""
+    slots: int
+    length: int
 
 
 def hidden_states(
@@ -110,32 +107,47 @@ def through_layers(
     return carried.x, balance
 
 
-def decode(
-    config: ModelConfig, execution: Execution, params: Params, tokens: jax.Array, step: DecodingStep
+def extend(
+    config: ModelConfig,
+    execution: Execution,
+    params: Params,
+    tokens: jax.Array,
+    layout: SequenceLayout,
+    caches: Caches,
+    step: CacheStep,
 ) -> tuple[jax.Array, tuple[dict[str, jax.Array], ...]]:
-    """What the head takes (rows, hidden) for the last of tokens (rows, n), and the caches with all n."""
+    """`hidden_states` for tokens that continue what is in `caches`, and the caches' arrays with them."""
     # A run's exchange was chosen for thousands of tokens on each device, and here there are a few.
     execution = dataclasses.replace(execution, exchange=None, exchange_chunks=1)
-    positions = step.slot + jnp.arange(tokens.shape[1]) - step.starts[:, None]
-    lengths = jnp.maximum(step.prompt_end, step.slot + tokens.shape[1]) - step.starts[:, None]
-    layout = SequenceLayout(
-        positions, (positions >= 0).astype(jnp.int32), jnp.broadcast_to(lengths, tokens.shape)
-    )
-    x = embed(config, params, tokens, jnp.clip(positions, 0, config.max_positions - 1), execution.dtype)
-    inputs = {_CACHE_ROW: jnp.array([row for _, row in patterns.cache_places(config)])}
+    x = embed(config, params, tokens, layout.positions, execution.dtype)
+    x = constrain(x, execution.mesh, "batch", None, WEIGHT_AXES)
+    places = patterns.cache_places(config, caches.length)
+    inputs = {
+        _FIRST_ENTRY: jnp.array([first for _, first in places]),
+        _IS_LAST_READER: jnp.array([place not in places[n + 1 :] for n, place in enumerate(places)]),
+    }
     if config.per_layer_input:
         looked_up = params[per_layer_input.TABLE][tokens].astype(x.dtype)
         inputs[per_layer_input.VECTOR] = config.per_layer_input.vectors(params, config.norm, looked_up, x)
 
+    def cache_of(owner: int, arrays: dict[str, jax.Array], params: Params) -> LayerCache:
+        mesh, kept = execution.mesh, kinds[owner].config.mixer.cache_arrays(execution.dtype)
+        specs = {name: array.spec(mesh, caches.slots) for name, array in kept.items()}
+        place = params[_FIRST_ENTRY], params[_IS_LAST_READER]
+        return LayerCache(arrays, specs, mesh, caches.length, *place, step, layout.positions)
+
     kinds, order = patterns.layer_kinds(config), patterns.kind_of_each_layer(config)
-    stacks, infos = _stacks(config, execution, params, inputs, in_place=True)
+    stacks, infos = _stacks(config, execution, params, inputs, in_place=True, gathers=False)
     stacks = Stacks({}, {**stacks.trained, **stacks.frozen}, stacks.whole)
-    programs = [_program(config, execution, kinds, index, layout, step) for index in range(len(kinds))]
-    carried = Carried(x, _no_shared_values(config, x), step.caches)
+    programs = [
+        _program(config, execution, kinds, index, layout, (places[kind.layers[0]][0], cache_of))
+        for index, kind in enumerate(kinds)
+    ]
+    carried = Carried(x, _no_shared_values(config, x), caches.arrays)
     carried, _ = LayerLoops(kinds, programs, stacks, infos, None).run_all(
         patterns.find_pattern(order), carried
     )
-    return finish(config, params, carried.x[:, -1]), carried.caches
+    return finish(config, params, carried.x), carried.caches
 
 
 def _program(
@@ -144,12 +156,11 @@ def _program(
     kinds: tuple[LayerKind, ...],
     index: int,
     layout: SequenceLayout,
-    step: DecodingStep | None = None,
+    cached: tuple[int, Callable[..., LayerCache]] | None = None,
     dropout_seeds: jax.Array | None = None,
 ) -> RunLayer:
-    """One layer of the kind at `index`."""
+    """One layer of the kind at `index`. `cached` is the kind whose cache it reads, and a view's maker."""
     kind = kinds[index]
-    owner, _ = patterns.cache_places(config)[kind.layers[0]]
     common = LayerScope(
         execution=execution,
         layout=layout,
@@ -164,12 +175,13 @@ def _program(
 
     def run_layer(carried: Carried, params: Params) -> tuple[Carried, RouterStats | None]:
         caches, cache = list(carried.caches), None
-        if step:
-            cache = LayerCache(caches[owner], params[_CACHE_ROW], step.slot, step.starts)
+        if cached:
+            owner, cache_of = cached
+            cache = cache_of(owner, caches[owner], params)
         scope = dataclasses.replace(common, params=params, shared=carried.shared, cache=cache)
         x, output = kind.config.forward(scope, carried.x)
         if output.cache:
-            caches[owner] = output.cache.stacks
+            caches[owner] = output.cache.arrays
         return Carried(x, {**carried.shared, **output.shared}, tuple(caches)), output.balance
 
     return run_layer
@@ -184,10 +196,15 @@ def _no_shared_values(config: ModelConfig, x: jax.Array) -> Params:
 
 
 def _stacks(
-    config: ModelConfig, execution: Execution, params: Params, layer_inputs: Params, in_place: bool
+    config: ModelConfig,
+    execution: Execution,
+    params: Params,
+    layer_inputs: Params,
+    in_place: bool,
+    gathers: bool = True,
 ) -> tuple[Stacks, Mapping[str, StackInfo]]:
     """`in_place` allows the experts' kernels to be read in their stacks. Slicing them out would take as long
-    as using them."""
+    as using them. `gathers` says whether a layer's weights are gathered for use, as in training."""
     infos = {SLOTS: StackInfo(SLOTS.removeprefix(f"{FIRST_STACK}/"), config.expert_layers)}
     for path, weight in weights(config).items():
         if weight.stacked:
@@ -195,7 +212,7 @@ def _stacks(
                 infos[path + suffix] = StackInfo(weight.name + suffix, weight.layers)
     params = dora.with_norms(config, execution, params)
     frozen = {path: array for path, array in params.items() if path in infos}
-    read_in_place = _kernels_in_place(config, execution, params) if in_place else []
+    read_in_place = _kernels_in_place(config, execution, params, gathers) if in_place else []
     whole = {path: frozen.pop(path) for path in read_in_place}
     trained = {path: frozen.pop(path) for path in trained_paths(config) if path in frozen}
 
@@ -218,11 +235,11 @@ def _stacks(
     return Stacks(trained, frozen, whole), infos
 
 
-def _kernels_in_place(config: ModelConfig, execution: Execution, params: Params) -> list[str]:
+def _kernels_in_place(config: ModelConfig, execution: Execution, params: Params, gathers: bool) -> list[str]:
     """The experts' kernels, if every device holds its part of them just as the grouped matmul takes it."""
     mesh = execution.mesh.shape
     stage_count = execution.pipeline.stages if execution.pipeline else 1
-    is_gathered = axis_size(mesh, WEIGHT_AXES) > stage_count
+    is_gathered = gathers and axis_size(mesh, WEIGHT_AXES) > stage_count
     if not config.moe or is_gathered or execution.quantization or config.moe.width % mesh["model"]:
         return []
     kernels = [path for path, w in weights(config).items() if w.per_expert and w.role is Role.PROJECTION]

@@ -53,12 +53,13 @@ def kind_of_each_layer(config: ModelConfig) -> list[int]:
 
 
 @functools.lru_cache(64)
-def cache_places(config: ModelConfig) -> tuple[tuple[int, int], ...]:
-    """For each layer, the kind whose stacked cache it reads in decoding, and its row there."""
-    kinds, order = layer_kinds(config), kind_of_each_layer(config)
-    places, latest = [], {}
-    for number, layer in enumerate(config.layers):
-        latest[layer.mixer] = order[number], kinds[order[number]].layers.index(number)
+def cache_places(config: ModelConfig, length: int) -> tuple[tuple[int, int], ...]:
+    """For each layer, the kind whose cache it reads in generation, and its first entry there."""
+    order, places, latest = kind_of_each_layer(config), [], {}
+    used = dict.fromkeys(order, 0)
+    for kind, layer in zip(order, config.layers, strict=True):
+        latest[layer.mixer] = kind, used[kind]
+        used[kind] += layer.mixer.cache_entries(length)
         places.append(latest[layer.mixer.cache_owner()])
     return tuple(places)
 

@@ -20,7 +20,7 @@ from tpu_tune.moe.routing import RouterStats, route
 from tpu_tune.ops.activations import ClampedSwiglu, gated
 from tpu_tune.ops.grouped import Grouping, Groups, grouped_matmul
 from tpu_tune.ops.matmul import MatmulQuantization
-from tpu_tune.sharding.mesh import on_each_device, open_axes
+from tpu_tune.sharding.mesh import Axes, on_each_device, open_axes
 from tpu_tune.sharding.target import Target
 
 
@@ -73,10 +73,12 @@ def mixture(
     chunks: int = 1,
     quantization: MatmulQuantization | None = None,
     router_input: jax.Array | None = None,
+    hidden_axes: tuple[str, ...] = (),
 ) -> tuple[jax.Array, RouterStats]:
     """x is (..., hidden), and `real` (...) is False for padding, which goes to no expert and gives zeros.
 
-    On a mesh, `expert` splits the experts, `model` their width, and every other axis the tokens.
+    On a mesh, `expert` splits the experts, `model` their width, and every other axis the tokens, but for
+    `hidden_axes`: those split the hidden dimension, so that weights which are stored so need not be gathered.
     The router sees `router_input` in place of `x`, if there is one.
     """
     shape = x.shape
@@ -99,7 +101,7 @@ def mixture(
     tokens = RoutedTokens(x, jnp.where(real, chosen, -1), routing_weights)
     plan = _plan_exchange(experts, mesh, target, exchange, chunks)
     y = _run_experts(
-        experts, projections, weights.layer, tokens, plan, activation, mesh, target, quantization
+        experts, projections, weights.layer, tokens, plan, activation, mesh, target, quantization, hidden_axes
     )
 
     if down.bias is not None:  # Its weighted sum needs nothing that the experts compute.
@@ -150,6 +152,7 @@ def _run_experts(
     mesh: Mesh | None,
     target: Target,
     quantization: MatmulQuantization | None,
+    hidden_axes: tuple[str, ...],
 ) -> jax.Array:
     """(tokens, hidden): for each token, the weighted sum of its experts' outputs."""
     sizes = _axis_sizes(mesh)
@@ -161,7 +164,7 @@ def _run_experts(
 
     def on_device(projections: Projections, layer: jax.Array | None, tokens: RoutedTokens) -> jax.Array:
         grouping = Grouping(target, math.ceil(tokens.slots.size / plan.chunks), quantization=quantization)
-        mlp = _expert_mlp(projections, layer, activation, grouping, can_save)
+        mlp = _expert_mlp(projections, layer, activation, grouping, can_save, hidden_axes)
         if devices == 1:
             y = on_one_device(mlp, experts.count, tokens, tokens.slots.size)
         else:
@@ -171,7 +174,7 @@ def _run_experts(
     if mesh is None:
         return on_device(projections, layer, tokens)
 
-    def weight_specs(inputs: str | None, outputs: str | None) -> ExpertWeights:
+    def weight_specs(inputs: Axes, outputs: Axes) -> ExpertWeights:
         stack = () if layer is None else (None,)
         kernel: Any = PartitionSpec(*stack, expert_axis, inputs, outputs)
         a: Any = PartitionSpec(expert_axis, inputs, None)
@@ -179,11 +182,16 @@ def _run_experts(
         bias: Any = PartitionSpec(expert_axis, outputs)
         return ExpertWeights(kernel, a, b, bias)
 
-    token_axes = tuple(axis for axis in sizes if axis != "model")
-    by_token: Any = PartitionSpec(token_axes or None)
+    token_axes = tuple(axis for axis in sizes if axis not in ("model", *hidden_axes))
+    hidden = hidden_axes or None
+    by_token: Any = PartitionSpec(token_axes or None, hidden)
     by_choice: Any = PartitionSpec(None, token_axes or None)
     specs = (
-        (weight_specs(None, model_axis), weight_specs(None, model_axis), weight_specs(model_axis, None)),
+        (
+            weight_specs(hidden, model_axis),
+            weight_specs(hidden, model_axis),
+            weight_specs(model_axis, hidden),
+        ),
         PartitionSpec(),
         RoutedTokens(by_token, by_choice, by_choice),
     )
@@ -197,6 +205,7 @@ def _expert_mlp(
     activation: str | ClampedSwiglu,
     grouping: Grouping,
     can_save: bool,
+    hidden_axes: tuple[str, ...],
 ) -> ExpertMlp:
     """One device's experts. With `can_save`, gradient checkpointing may keep their activations."""
     full_precision = dataclasses.replace(grouping, quantization=None)
@@ -204,8 +213,10 @@ def _expert_mlp(
     def named(y: jax.Array, name: str) -> jax.Array:
         return checkpoint_name(y, name) if can_save else y
 
-    def project(weights: Sequence[ExpertWeights], x: jax.Array, sizes: jax.Array) -> Iterator[jax.Array]:
-        """x times each of `weights`. The adapters stay in full precision."""
+    def project(
+        weights: Sequence[ExpertWeights], x: jax.Array, sizes: jax.Array, split_by: Axes = ()
+    ) -> Iterator[jax.Array]:
+        """x, with features `split_by` some axes, times each of `weights`. Adapters keep full precision."""
         groups = Groups(sizes, layer)
         kernels, adapters = [w.kernel for w in weights], [w.a for w in weights if w.a is not None]
         if grouping.quantization:
@@ -218,12 +229,14 @@ def _expert_mlp(
         for w, y in zip(weights, results, strict=False):
             if w.b is not None:
                 y += grouped_matmul(named(next(low_rank), "lora"), [w.b], groups, full_precision)[0]
+            if split_by:
+                y = jax.lax.psum(y, split_by)
             if w.bias is not None:
                 y += _bias_of_each_row(w.bias, sizes, len(y))
             yield y
 
     def gate_and_up(x: jax.Array, sizes: jax.Array) -> list[jax.Array]:
-        return [named(y, "ffw") for y in project(projections[:2], x, sizes)]
+        return [named(y, "ffw") for y in project(projections[:2], x, sizes, hidden_axes)]
 
     def down(hidden: list[jax.Array], routing_weights: jax.Array, sizes: jax.Array) -> jax.Array:
         gate, up = hidden

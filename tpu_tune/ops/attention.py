@@ -8,6 +8,7 @@ values another size. Queries come already scaled. A `SequenceLayout` says which 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -93,7 +94,38 @@ def attention(
         specs = (spec, spec, spec, PartitionSpec(spec[0], None), PartitionSpec(spec[1]))
         return on_each_device(run, mesh, specs, spec)(query, key, value, layout, sinks)
 
-    windows = [window if window and window < query.shape[2] else None for window in windows]
+    return _in_chosen_window(within, windows, choice, query.shape[2])
+
+
+def with_logsumexp(
+    query: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    choice: jax.Array,
+    *,
+    layout: SequenceLayout,
+    target: Target,
+    windows: Sequence[int | None],
+    cap: float | None,
+) -> tuple[jax.Array, jax.Array]:
+    """`attention` on one device's part, and the log-sum-exp (rows, heads, tokens) of each query's scores.
+
+    With that, prefill joins it to attention over the cache. Its rows are short, so a GPU needs no kernel.
+    """
+
+    def within(window: int | None) -> tuple[jax.Array, jax.Array]:
+        if choose_kernel(target, query.dtype, query.shape[-1])[0] != "splash":
+            return cpu_attention.attention(query, key, value, layout.allowed(window), window, cap)
+        options: dict[str, Any] = {"window": window, "cap": cap, "target": target, "saved_as": SAVED}
+        return splash.attention(query, key, value, layout.segments, with_logsumexp=True, **options)
+
+    return _in_chosen_window(within, windows, choice, query.shape[2])
+
+
+def _in_chosen_window(
+    within: Callable[[int | None], Any], windows: Sequence[int | None], choice: jax.Array | None, tokens: int
+) -> Any:
+    windows = [window if window and window < tokens else None for window in windows]
     if len(set(windows)) == 1:
         return within(windows[0])
     # A kernel's mask is part of its program, so layers that share one loop choose between kernels.
@@ -158,7 +190,7 @@ def _xla(
 ) -> jax.Array:
     allowed = layout.allowed(window)
     if target.platform == "cpu":
-        attended = cpu_attention.attention(query, key, value, allowed, window, cap, sinks)
+        attended, _ = cpu_attention.attention(query, key, value, allowed, window, cap, sinks)
     else:
         attended = attend(query, key, value, allowed, cap, sinks)
     return checkpoint_name(attended, SAVED)

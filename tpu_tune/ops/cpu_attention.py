@@ -19,8 +19,11 @@ def attention(
     window: int | None,
     cap: float | None,
     sinks: jax.Array | None = None,
-) -> jax.Array:
-    """`allowed` is (rows, query tokens, key tokens). It has to be causal, and to keep within `window`."""
+) -> tuple[jax.Array, jax.Array]:
+    """The result, and the log-sum-exp (rows, heads, tokens) of each query's scores.
+
+    `allowed` is (rows, query tokens, key tokens). It has to be causal, and to keep within `window`.
+    """
     tokens = query.shape[2]
     size = cpu_query_block(tokens)
     blocks = []
@@ -29,7 +32,7 @@ def attention(
         keys = slice(max(0, start - window + 1) if window else 0, queries.stop)
         parts = query[:, :, queries], key[:, :, keys], value[:, :, keys], allowed[:, queries, keys]
         blocks.append(_block(*parts, cap, sinks))
-    return jnp.concatenate(blocks, axis=2)
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=2), *blocks)
 
 
 def _block(
@@ -39,7 +42,7 @@ def _block(
     allowed: jax.Array,
     cap: float | None,
     sinks: jax.Array | None,
-) -> jax.Array:
+) -> tuple[jax.Array, jax.Array]:
     rows, heads, tokens, size = query.shape
     kv_heads = key.shape[1]
     # The heads that share keys make one tall matrix, so that no gradient needs its scores transposed.
@@ -59,4 +62,5 @@ def _block(
     summed = jnp.einsum(
         "bkts,bksd->bktd", weights.astype(value.dtype), value, preferred_element_type=jnp.float32
     )
-    return (summed / total).astype(value.dtype).reshape(rows, heads, tokens, -1)
+    attended = (summed / total).astype(value.dtype).reshape(rows, heads, tokens, -1)
+    return attended, (top + jnp.log(total)).reshape(rows, heads, tokens)

@@ -14,7 +14,7 @@ class SequenceLayout(NamedTuple):
     segments: jax.Array
     """Numbers a row's examples from 1. Padding is 0, and attends to itself so that no softmax is empty."""
     lengths: jax.Array | None = None
-    """Only in decoding, which sees a piece of each example: the length of the whole."""
+    """Only in generation, which sees a piece of each example: the length of the whole."""
 
     @property
     def is_real(self) -> jax.Array:

@@ -25,8 +25,9 @@ def attention(
     saved_as: str,
     cap: float | None = None,
     sinks: jax.Array | None = None,
-) -> jax.Array:
-    """See `tpu_tune.ops.attention` for the shapes.
+    with_logsumexp: bool = False,
+) -> Any:
+    """See `tpu_tune.ops.attention` for the shapes. `with_logsumexp` adds a result, with no gradient.
 
     Blocks that share no example are skipped. Padding (segment 0) sees only the padding of computed blocks.
     """
@@ -51,6 +52,7 @@ def attention(
             block_kv_dq=block,
         ),
         residual_checkpoint_name=saved_as,
+        save_residuals=with_logsumexp,
         attn_logits_soft_cap=cap,
         interpret=target.simulated,
     )
@@ -58,11 +60,13 @@ def attention(
     run = functools.partial(_rows_joined, static, block, window, sinks)
     at_once = splash_blocks.rows_at_once(rows, tokens + padding, block, window, target.device_kind)
     if at_once == rows:
-        out = run(*arrays)
+        results = run(*arrays)
     else:
-        out = jax.lax.map(lambda some: run(*some), [x.reshape(-1, at_once, *x.shape[1:]) for x in arrays])
-        out = out.reshape(rows, *out.shape[2:])
-    return out[:, :, :tokens].astype(dtype)
+        groups = [x.reshape(-1, at_once, *x.shape[1:]) for x in arrays]
+        results = jax.lax.map(lambda some: run(*some), groups)
+        results = [x.reshape(rows, *x.shape[2:]) for x in results]
+    out = results[0][:, :, :tokens].astype(dtype)
+    return (out, results[1][:, :, :tokens, 0]) if with_logsumexp else out
 
 
 def _rows_joined(
@@ -74,7 +78,7 @@ def _rows_joined(
     key: jax.Array,
     value: jax.Array,
     segments: jax.Array,
-) -> jax.Array:
+) -> list[jax.Array]:
     """Runs the rows as one sequence, in which the block tables keep them apart.
 
     A `vmap` over rows with tables of their own would become a loop that copies every operand.
@@ -91,4 +95,4 @@ def _rows_joined(
     joined = [row_major(x.swapaxes(0, 1)).reshape(x.shape[1], rows * tokens, -1) for x in (query, key, value)]
     with jax.named_scope(f"joins_{rows}_rows"):  # Read by planning/pricing.py.
         out: Any = kernel(*joined, splash.SegmentIds(segments.ravel(), segments.ravel()), sinks)
-    return row_major(out.reshape(heads, rows, tokens, -1)).swapaxes(0, 1)
+    return [row_major(x.reshape(heads, rows, tokens, -1)).swapaxes(0, 1) for x in jax.tree.leaves(out)]

@@ -9,6 +9,8 @@ from tpu_tune.sharding.target import Target
 
 LANES = 128
 QUANTIZED_BLOCK = 32
+PAGE = 64
+"""The entries of a KV cache that are read together."""
 MATMUL_TILES = {"fp8": 128, "int8": 65536}
 """DeepSeek-V3's, and one that spans every sum, since only that is faster."""
 _CHUNK_LOGITS = 2**26
@@ -17,6 +19,10 @@ _CHUNK_LOGITS = 2**26
 def has_kernels(device_kind: str) -> bool:
     """Whether this TPU runs Pallas kernels."""
     return "v2" not in device_kind
+
+
+def has_paged_attention(device_kind: str) -> bool:
+    return has_kernels(device_kind) and "v3" not in device_kind
 
 
 def has_fused_attention(tpu: Slice, itemsize: int) -> bool:
@@ -44,6 +50,29 @@ def splash_block(tokens: int, head_dim: int) -> int:
 def cpu_query_block(tokens: int) -> int:
     """Queries in a block of a CPU's attention. More than four blocks only take longer to compile."""
     return max(128, math.ceil(tokens / 4))
+
+
+def most_slots(target: Target) -> int:
+    """Sequences in generation, for each copy of the weights. More would not make the matmuls any faster."""
+    return 64 if target.platform == "cpu" else 256
+
+
+def prefill_widths(target: Target, length: int) -> tuple[int, int]:
+    """The tokens of a narrow and of a wide row of prefill, for sequences of up to `length`."""
+    narrow, wide = (64, 256) if target.platform == "cpu" else (256, 1024)
+    most = math.ceil(length / PAGE) * PAGE
+    return min(narrow, most), min(wide, most)
+
+
+def decoding_row_counts(target: Target, slots: int) -> list[int]:
+    """Those that decoding is compiled for. An accelerator waits for the weights, so idle rows are free."""
+    fewer = (count for count in (8, 16, 32, 48) if count < slots and target.platform == "cpu")
+    return [*fewer, slots]
+
+
+def decoding_rows_at_once(platform: str) -> int:
+    """The rows whose pages plain attention reads together. On a CPU they should stay in its cache."""
+    return 8 if platform == "cpu" else 64
 
 
 class RecurrenceBlocks(NamedTuple):

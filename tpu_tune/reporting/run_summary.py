@@ -16,7 +16,7 @@ from tpu_tune.console.tables import Table
 from tpu_tune.errors import UserError
 
 
-class Sample(NamedTuple):
+class SampleCompletion(NamedTuple):
     prompt: str
     expected: str
     before: str
@@ -38,7 +38,7 @@ class RunSummary:
     metrics: list[dict[str, Any]]
     memory: Series
     layout: Table | None
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[SampleCompletion] = field(default_factory=list)
     samples_note: str = ""
 
     @classmethod

@@ -10,12 +10,14 @@ import numpy as np
 
 from tpu_tune.checkpoints.runs.metrics_file import LOSSES
 from tpu_tune.checkpoints.stored_model import StoredModel
-from tpu_tune.config.settings import SamplingSettings, TrainSettings
+from tpu_tune.config.sampling import SamplingSettings
+from tpu_tune.config.settings import TrainSettings
 from tpu_tune.config.values import AnswerMetric
 from tpu_tune.data.batching.corpus import Corpus
 from tpu_tune.data.batching.questions import Question, questions_of
 from tpu_tune.errors import UserError, brief, suggest
-from tpu_tune.generation import decoding
+from tpu_tune.generation import engine
+from tpu_tune.generation.cache import CacheSize
 from tpu_tune.sharding import hosts
 from tpu_tune.train.inference_weights import InferenceWeights
 from tpu_tune.train.loop import Loop
@@ -27,7 +29,6 @@ _COLUMNS = {
 }
 """What a function's parameter gets, by its name."""
 _TRIAL_EXAMPLES = 8
-_MOST_ROWS = 32
 _FEWEST_SPARE_TOKENS = 16
 
 
@@ -53,31 +54,29 @@ class AnswerMetrics:
         trial = self._questions[:_TRIAL_EXAMPLES]
         self.names = list(self._scores([question.reference for question in trial], trial))
 
-    def evaluate(self, loop: Loop, weights: InferenceWeights, free_bytes: float) -> dict[str, float]:
-        """The scores of greedy answers. `free_bytes` are what the run leaves of each device's memory."""
+    def cache_size(self, weights: InferenceWeights, free_bytes: float, most_slots: int | None) -> CacheSize:
+        """`free_bytes` are what the run leaves of each device's memory. A resumed run has `most_slots`."""
         prompts = [question.ids for question in self._questions]
-        sampling = self._sampling(weights, free_bytes)
+        samples = engine.new_samples(weights.config, prompts, [self._max_new_tokens] * len(prompts))
+        size = engine.size_for(weights.config, weights.execution, free_bytes, samples, None)
+        if most_slots and most_slots < size.slots:
+            return engine.size_for(weights.config, weights.execution, free_bytes, samples, most_slots)
+        return size
+
+    def evaluate(self, loop: Loop, weights: InferenceWeights, size: CacheSize) -> dict[str, float]:
+        """The scores of greedy answers."""
+        prompts = [question.ids for question in self._questions]
+        sampling = SamplingSettings(max_new_tokens=self._max_new_tokens)
         with weights.in_model_order(loop):
-            new = decoding.complete(
-                weights.config, weights.execution, weights.params(loop), prompts, self._stop_ids, sampling
-            )
+            model = weights.config, weights.execution, weights.params(loop)
+            new = [
+                s.answer_ids for s in engine.generate(*model, prompts, sampling, self._stop_ids, size=size)
+            ]
         scores = None
         with hosts.together():  # One host scores, so all see the same even if a function draws lots.
             if hosts.is_first():
                 scores = self._scores(list(map(self._decode, new, prompts)), self._questions)
         return hosts.gather(scores)[0]
-
-    def _sampling(self, weights: InferenceWeights, free_bytes: float) -> SamplingSettings:
-        """With as many rows at once as have their cache in half of the free memory."""
-        sampling = SamplingSettings(max_new_tokens=self._max_new_tokens)
-        lengths = [len(question.ids) for question in self._questions]
-        slots, rows = decoding.cache_slots(weights.config, lengths, sampling), _MOST_ROWS
-        while (
-            rows > 1
-            and decoding.working_bytes(weights.config, weights.execution, rows, slots) > free_bytes / 2
-        ):
-            rows //= 2
-        return SamplingSettings(max_new_tokens=self._max_new_tokens, batch_size=min(hosts.gather(rows)))
 
     def _scores(self, answers: list[str], questions: Sequence[Question]) -> dict[str, float]:
         columns = {

@@ -1,15 +1,15 @@
 """The formats with channels, on the shipped templates. tests/peers compares those with the originals."""
 
 import json
+import re
 
 import pytest
 
-from tests.support import chats, data, models
+from tests.support import chats, data, decoding, models
 from tests.support.data import turns
 from tpu_tune import UserError
 from tpu_tune.api.generating import generate
 from tpu_tune.data.chat import channels, templates
-from tpu_tune.generation import decoding
 
 ANALYSIS = "<|channel|>analysis<|message|>{}<|end|><|start|>assistant"
 FINAL = "<|channel|>final<|message|>{}"
@@ -97,6 +97,9 @@ def test_of_two_keys_for_reasoning_neither_is_lost(gemma4):
 )
 def test_an_answer_is_shown_without_its_channels(prompt, written, shown):
     assert channels.without_channels(prompt, written) == shown
+    tokens = re.findall(r"<[^<>]+>|.", written, re.DOTALL)
+    streamed = [channels.settled(prompt, "".join(tokens[:count])) for count in range(len(tokens) + 1)]
+    assert all(shown.startswith(start) for start in streamed)
 
 
 def test_generate_parts_the_analysis_from_the_answer_and_scores_the_answer(tmp_path, monkeypatch, capsys):
@@ -104,7 +107,7 @@ def test_generate_parts_the_analysis_from_the_answer_and_scores_the_answer(tmp_p
     tokenizer = chats.tokenizer_with(folder, templates.shipped("harmony"))
     written = ANALYSIS.format("Hm.") + FINAL.format("So.")
     monkeypatch.setattr("tpu_tune.data.tokenization.tokenizer.Tokenizer.checked_ids", lambda _, ids: ids)
-    monkeypatch.setattr(decoding, "complete", lambda *_: [tokenizer.encode(written)])
+    decoding.answering(monkeypatch, tokenizer.encode(written))
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text(json.dumps({"messages": turns("Why?", "So.")}))
     (result,) = generate(model=str(folder), prompts=str(prompts))

@@ -59,14 +59,18 @@ class CausalLM(Refusals, LanguageModelTrainer):
         stop_token_ids: Sequence[int] | str | None = "auto",
         strip_prompt: bool | None = None,
         *,
-        prompt_column: str | None = None,
+        details: bool = False,
+        stream: bool = False,
         **settings: Any,
     ) -> Any:
         """The completion of a prompt, or a list of them for a list, a DataFrame or a data set.
 
         A prompt is a text, a chat's list of messages, or a dict with a row's columns: `messages` and `tools`,
         or a prompt (or a `prompt_template`'s fields) with any `system` and `history`.
-        Takes `max_new_tokens`, `temperature`, `top_p`, `seed`, `batch_size` and `chat`.
+        Takes `system`, `tools`, `prompt_column` and the sampling settings of `tpu-tune generate`.
+
+        With `n` above 1, each prompt gets a list. With `details`, a completion is an object with `text`,
+        `token_ids`, `logprobs` and `finish_reason`. With `stream`, it is an iterator over its text's pieces.
 
         With `max_length` it works as KerasHub's: that counts the prompt's tokens too, and the result starts
         with the prompt unless `strip_prompt`.
@@ -74,8 +78,25 @@ class CausalLM(Refusals, LanguageModelTrainer):
         self.jax_state_sync()
         sampling = {**self.sampling, **settings}
         return completions.generate(
-            self.backbone, prompts, max_length, stop_token_ids, strip_prompt, prompt_column, sampling
+            self.backbone, prompts, max_length, stop_token_ids, strip_prompt, details, stream, sampling
         )
+
+    def log_likelihood(self, prompts: Any, continuations: Any, **settings: Any) -> Any:
+        """ln p(continuation | prompt), or a list of them if either is a list.
+
+        Prompts are as for `generate`, with its `system`, `tools`, `prompt_column`, `chat` and `batch_size`.
+        In a chat, a continuation is the whole answer, and its end token counts.
+        """
+        self.jax_state_sync()
+        return completions.log_likelihood(self.backbone, prompts, continuations, settings)
+
+    def choice_probabilities(self, prompts: Any, choices: Any, **settings: Any) -> Any:
+        """For each prompt, a dict from choice to probability, which adds up to 1. See `log_likelihood`.
+
+        `choices` is one list of texts for all prompts, or a list for each.
+        """
+        self.jax_state_sync()
+        return completions.choice_probabilities(self.backbone, prompts, choices, settings)
 
     def score(
         self,

@@ -58,6 +58,8 @@ class RunRecord(Prompting):
     """The step after which the held-out tokens last changed."""
     optimizer_updates: list[float] | None = None
     """What tells an optimizer that was given in Python from another: its updates on made-up gradients."""
+    generation_slots: int | None = None
+    """How many answers `--metrics` generates at once."""
     wandb_id: str | None = None
     """The run's id in Weights & Biases, which it keeps when it resumes."""
 

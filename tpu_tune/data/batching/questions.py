@@ -5,13 +5,11 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from tpu_tune.config.settings import ReadSettings
 from tpu_tune.data.batching.corpus import Corpus
 from tpu_tune.data.batching.examples import Examples
 from tpu_tune.data.chat.messages import Chat, read_chat
-from tpu_tune.data.formats.dataset_format import NO_LOSS
+from tpu_tune.data.formats.token_ids import last_answer
 from tpu_tune.data.readers.data_file import ROW_LIMIT
 from tpu_tune.data.readers.rows import Row
 from tpu_tune.data.sources.source import read_options
@@ -29,16 +27,6 @@ class Question(NamedTuple):
     reference: str
     reference_length: int
     """In tokens."""
-
-
-def last_answer(labels: np.ndarray) -> slice | None:
-    """The last run of trained tokens, if any follows a prompt."""
-    is_trained = labels != NO_LOSS
-    starts = 1 + np.flatnonzero(is_trained[1:] & ~is_trained[:-1])
-    if not len(starts):
-        return None
-    first = int(starts[-1])
-    return slice(first, first + int(np.argmin(np.append(is_trained[first:], False))))
 
 
 def questions_of(

@@ -59,6 +59,18 @@ def without_channels(prompt: str, written: str) -> str:
     return "\n\n".join(filter(None, (_reasoning_block(reasoning, is_closed=bool(closing)), answer)))
 
 
+def settled(prompt: str, written: str) -> str:
+    """The start of `without_channels` that stays the same, whatever is written next."""
+    if prompt.endswith(_HARMONY_PROMPT_END):
+        header, _, text = written.rpartition(HARMONY.channel_end)[2].partition("<|message|>")
+        if _RECIPIENT.search(header) or not text:  # A call is shown once it is whole.
+            written = "".join(written.rpartition(HARMONY.channel_end)[:2])
+    elif THOUGHT_OPENING.startswith(written):
+        return ""
+    shown = without_channels(prompt, written)
+    return shown if shown == written else shown.rstrip()
+
+
 def _harmony_parts(written: str) -> list[str]:
     """Each part is a header, <|message|> and a text. A header that was cut off has no text to show."""
     parts, messages = [], written.split(HARMONY.channel_end)

@@ -6,10 +6,13 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tpu_tune.config.settings import ColumnSettings, ReadSettings
 from tpu_tune.data.chat.messages import Chat, Message, read_chat
 from tpu_tune.data.formats.dataset_format import (
     PROMPTS,
+    TEXTS,
     DatasetFormat,
     detect_format,
     holds_chat,
@@ -17,6 +20,7 @@ from tpu_tune.data.formats.dataset_format import (
     require_no_context,
 )
 from tpu_tune.data.formats.prompt_template import template_fields, templated_prompt
+from tpu_tune.data.formats.token_ids import last_answer, read_ids
 from tpu_tune.data.readers.data_file import DataFile
 from tpu_tune.data.readers.rows import BadRow, ReadOptions, Row, find_name, listed
 from tpu_tune.data.sources.source import open_data
@@ -26,9 +30,13 @@ _DUMMY_RESPONSE = "(no answer yet)"
 """The name and the text of a column that is added to a prompt's row, so that it reads as a chat."""
 
 
+class TokenIds(tuple[int, ...]):
+    """A prompt that is tokenized already."""
+
+
 class Prompt(NamedTuple):
     asked: Any
-    """A `Chat`, or for a lone question what `Tokenizer.encode_prompt` takes."""
+    """A `Chat`, `TokenIds`, or for a lone question what `Tokenizer.encode_prompt` takes."""
     place: str
     """Its name in messages."""
     expected: str | None = None
@@ -69,6 +77,8 @@ class PromptColumns:
         if self.template:
             wanted = listed(template_fields(self.template))
             raise row.error(f"the prompt template needs {wanted}, and the columns are {listed(row.cells)}.")
+        if text := next(filter(row.column, TEXTS), None):
+            return DatasetFormat("prompt and response", (text, _DUMMY_RESPONSE))
         raise row.error(f"the columns are {listed(row.cells)}. Name one with --prompt-column.")
 
     def _prompt_format(self, names: Collection[str]) -> DatasetFormat | None:
@@ -89,7 +99,7 @@ class PromptColumns:
         return None
 
 
-def from_file(name: str, columns: PromptColumns, encoding: str | None = None) -> list[Prompt]:
+def from_file(name: str, columns: PromptColumns, vocab: int, encoding: str | None = None) -> list[Prompt]:
     """A prompt for each row, or for each line of a text file. The prompt template is already applied."""
     named = ReadSettings(encoding=encoding, prompt_column=columns.prompt)
     source = open_data(name, settings=named)
@@ -106,6 +116,8 @@ def from_file(name: str, columns: PromptColumns, encoding: str | None = None) ->
                 for number, line in lines
                 if line.strip()
             ]
+        elif row.column("input_ids") and not (columns.prompt or columns.template):
+            prompts.append(_from_ids(row, columns, vocab))
         else:
             prompts.append(_from_row(row, columns))
     if not prompts:
@@ -162,6 +174,16 @@ class _InlineRow(Row):
 
     def error(self, problem: str) -> Any:
         return UserError(f"{self.file.label}: {problem}")
+
+
+def _from_ids(row: Row, columns: PromptColumns, vocab: int) -> Prompt:
+    """All ids before the last answer that its labels mark."""
+    ids, labels = read_ids(row, DatasetFormat("input_ids", ("input_ids",)), vocab)
+    if not ids:
+        raise row.error("'input_ids' is empty. Give the prompt's tokens.")
+    answer = last_answer(np.array(labels))
+    expected = row.text(columns.response) if columns.response else None
+    return Prompt(TokenIds(ids[: answer.start] if answer else ids), row.file.place(row.line), expected)
 
 
 def _from_row(row: Row, columns: PromptColumns) -> Prompt:

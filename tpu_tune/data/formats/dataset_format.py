@@ -14,7 +14,7 @@ from tpu_tune.errors import UserError
 NO_LOSS = -100
 """The label of a token that is masked out of the loss: `ignore_index` in PyTorch and transformers."""
 
-_TEXTS = ("text", "content", "code")
+TEXTS = ("text", "content", "code")
 PROMPTS = ("prompt", "prompts", "question", "query", "problem", "input", "inputs", "user")
 _RESPONSES = (
     "response",
@@ -177,7 +177,7 @@ def _standard_formats(names: Collection[str]) -> list[DatasetFormat]:
     if among(("instruction",)) and among(_RESPONSES):  # Alpaca's own files also have these joined as `text`.
         return [DatasetFormat("Alpaca", ("instruction", *among(ALPACA_EXTRAS), r)) for r in among(_RESPONSES)]
     pairs = [DatasetFormat("prompt and response", (p, r)) for p in among(PROMPTS) for r in among(_RESPONSES)]
-    texts = [DatasetFormat("text", (name,)) for name in among(_TEXTS)]
+    texts = [DatasetFormat("text", (name,)) for name in among(TEXTS)]
     return pairs + texts or [
         DatasetFormat("messages", (name,)) for name in among(("contents",))
     ]  # Gemini's chats.

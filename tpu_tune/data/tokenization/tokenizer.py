@@ -218,7 +218,7 @@ class Tokenizer:
         if re.search("[\ud800-\udfff]", text):
             raise UserError("A prompt holds bytes that are not UTF-8. Set the terminal or the file to UTF-8.")
         if chat is None:
-            chat = self._prompts_are_chats
+            chat = self.prompts_are_chats
         if chat:
             return self.encode_chat_prompt(Chat([{"role": "user", "content": text}]))
         ids = self.with_start(self.encode(text))
@@ -227,7 +227,7 @@ class Tokenizer:
         return ids
 
     @property
-    def _prompts_are_chats(self) -> bool:
+    def prompts_are_chats(self) -> bool:
         prompting = self.prompting
         if prompting.chat is not None:
             return prompting.chat
@@ -273,6 +273,10 @@ class Tokenizer:
     def decode_answer(self, ids: Sequence[int], after: Sequence[int]) -> str:
         """As `decode`, but an answer in channels comes as <think> reasoning, then its text."""
         return channels.without_channels(self.decode(after[-_PROMPT_END_TOKENS:]), self.decode(ids, after))
+
+    def decode_unfinished_answer(self, ids: Sequence[int], after: Sequence[int]) -> str:
+        """The part of `decode_answer` that later tokens will leave as it is."""
+        return channels.settled(self.decode(after[-_PROMPT_END_TOKENS:]), self.decode(ids, after))
 
     def encode(self, text: str, is_continued: bool = False) -> list[int]:
         """Without a start token. `is_continued` says that `text` is not the beginning of its document."""

@@ -1,7 +1,6 @@
 """Causal self-attention: multi-head, grouped-query or multi-query, with or without a sliding window."""
 
 import dataclasses
-import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
@@ -10,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from tpu_tune.model.layers import cached_attention
 from tpu_tune.model.layers.attention_cost import LocalHeads, attention_cost
-from tpu_tune.model.layers.cache import CacheArray, LayerCache
+from tpu_tune.model.layers.cache import CacheArray
 from tpu_tune.model.layers.cost import DeviceShare, SublayerCost
 from tpu_tune.model.layers.norm import Norm
 from tpu_tune.model.layers.rope import Pairing, Rope, Rotation
@@ -19,14 +19,12 @@ from tpu_tune.model.layers.scope import VARIANT, LayerScope
 from tpu_tune.model.layers.sublayer import Mixer, SublayerOutput
 from tpu_tune.model.weight import Role, Weight
 from tpu_tune.ops import attention
-from tpu_tune.ops.sequence_layout import SequenceLayout, causal
-from tpu_tune.sharding.mesh import ROW_AXES
+from tpu_tune.ops.kv_rings import Scoring
+from tpu_tune.ops.sequence_layout import SequenceLayout
 from tpu_tune.sharding.target import Target
 
 QUERY, OUTPUT = "attention/query", "attention/attention_output"
 _KEY, _VALUE, _SINKS = "attention/key", "attention/value", "attention/sinks"
-CACHE_AXES = (ROW_AXES, ("model", "fsdp"), ("model", "fsdp"), None)
-"""Axes that the rows or heads cannot use split the slots, so that one prompt's cache is sharded too."""
 
 
 class Variants(NamedTuple):
@@ -144,18 +142,13 @@ class Attention(Mixer):
         (query, *own), gate = self._queries_keys_values(layer, x)
         windows, variant = layer.prepared.windows, layer.params.get(VARIANT)
         sinks, cache, given = layer.params.get(_SINKS), layer.cache, {}
+        key, value = own or (layer.shared[name] for name in self._shared_names)
+        if self.kv_sharing == "gives":
+            given = dict(zip(self._shared_names, own, strict=True))
         if cache:
-            end = (0, 0, cache.slot, 0)
-            if own:
-                cache = cache.write("keys", own[0], end).write("values", own[1], end)
-            allowed = allowed_in_cache(cache, x.shape[1], windows, variant)
-            attended = attention.attend(
-                query, cache.read("keys"), cache.read("values"), allowed, self.soft_cap, sinks
-            )
+            scoring = Scoring(self.soft_cap)
+            attended, cache = cached_attention.attend(layer, query, key, value, windows, scoring, sinks)
         else:
-            key, value = own or (layer.shared[name] for name in self._shared_names)
-            if self.kv_sharing == "gives":
-                given = dict(zip(self._shared_names, own, strict=True))
             attended = attention.attention(
                 query,
                 key,
@@ -222,15 +215,12 @@ class Attention(Mixer):
     def cache_owner(self) -> Mixer:
         return dataclasses.replace(self, kv_sharing="gives") if self.kv_sharing == "takes" else self
 
-    def cache_arrays(self, rows: int, slots: int, dtype: str) -> dict[str, CacheArray]:
-        array = CacheArray((rows, self.kv_heads, slots, self.head_dim), dtype, CACHE_AXES)
-        return {} if self.kv_sharing == "takes" else {"keys": array, "values": array}
+    def cache_arrays(self, dtype: str) -> dict[str, CacheArray]:
+        array = CacheArray((2 * self.kv_heads, self.head_dim), dtype, self.kv_heads)
+        return {} if self.kv_sharing == "takes" else {cached_attention.KEYS_AND_VALUES: array}
 
-    def decoding_bytes(self, cache_shapes: Mapping[str, tuple[int, ...]], tokens: int) -> int:
-        """The float32 scores."""
-        if not cache_shapes:
-            return 0
-        return math.prod(cache_shapes["keys"][:-1]) * (4 * tokens * self.heads // self.kv_heads)
+    def cache_entries(self, length: int) -> int:
+        return cached_attention.ring_entries(self.window, length)
 
     def cost(self, device: DeviceShare, has_post_norm: bool) -> SublayerCost:
         heads = device.local(self.heads)
@@ -240,13 +230,3 @@ class Attention(Mixer):
         local = LocalHeads(heads, kv_heads, self.head_dim, self.head_dim, self.window)
         gates = device.tokens * heads * self.head_dim if self.output_gate else 0
         return attention_cost(device, local, [*matmuls, device.matmul(output, "residual")], gates)
-
-
-def allowed_in_cache(
-    cache: LayerCache, tokens: int, windows: Sequence[int | None], variant: jax.Array | None
-) -> jax.Array:
-    """(rows, new tokens, slots)."""
-    new_slots, all_slots = cache.slot + jnp.arange(tokens), jnp.arange(cache.stacks["keys"].shape[-2])
-    masks = [causal(new_slots, all_slots, window) for window in windows]
-    mask = masks[0] if variant is None else jax.lax.select_n(variant, *masks)
-    return mask & (all_slots >= cache.starts[:, None, None])

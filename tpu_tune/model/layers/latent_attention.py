@@ -4,8 +4,7 @@ One small latent vector for each token expands to the keys and values of all hea
 features of a query and a key rotate, and all heads share that part of the key.
 """
 
-import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -13,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from tpu_tune.model.layers.attention import CACHE_AXES, OUTPUT, QUERY, Attention, Variants, allowed_in_cache
+from tpu_tune.model.layers import cached_attention
+from tpu_tune.model.layers.attention import OUTPUT, QUERY, Attention, Variants
 from tpu_tune.model.layers.attention_cost import LocalHeads, attention_cost
 from tpu_tune.model.layers.cache import CacheArray, LayerCache
 from tpu_tune.model.layers.cost import DeviceShare, SublayerCost
@@ -22,6 +22,7 @@ from tpu_tune.model.layers.scope import LayerScope
 from tpu_tune.model.layers.sublayer import SublayerOutput
 from tpu_tune.model.weight import Role, Weight
 from tpu_tune.ops import attention
+from tpu_tune.ops.kv_rings import Scoring
 from tpu_tune.ops.sequence_layout import SequenceLayout
 from tpu_tune.sharding.target import Target
 
@@ -104,8 +105,7 @@ class LatentAttention(Attention):
         cache = layer.cache
         if cache:
             entry = jnp.concatenate([latent[:, None], rotary_key], axis=-1)
-            cache = cache.write("keys", entry, (0, 0, cache.slot, 0))
-            attended = self._attend_to_latents(layer, cache, query, rotary_query)
+            attended, cache = self._attend_to_latents(layer, entry, query, rotary_query)
         else:
             key, value = jnp.split(layer.project(_UP, latent), [self._plain_dim], axis=-1)
             key = jnp.concatenate([key, jnp.broadcast_to(rotary_key, rotary_query.shape)], axis=-1)
@@ -125,8 +125,8 @@ class LatentAttention(Attention):
         return layer.project(_QUERY_UP, _NORM(layer.params, f"{_QUERY_DOWN}_norm", latent))
 
     def _attend_to_latents(
-        self, layer: LayerScope, cache: LayerCache, query: jax.Array, rotary_query: jax.Array
-    ) -> jax.Array:
+        self, layer: LayerScope, entry: jax.Array, query: jax.Array, rotary_query: jax.Array
+    ) -> tuple[jax.Array, LayerCache]:
         """The cache is never expanded. Queries go back through the keys' kernel to the latents' space, and
         the values' kernel comes after the softmax. Letters: row, head, token, feature, latent, rank."""
         dtype, size = query.dtype, self._plain_dim
@@ -138,22 +138,18 @@ class LatentAttention(Attention):
         if adapter:
             latent_query += jnp.einsum("bntd,rnd,lr->bntl", query, adapter[1][..., :size], adapter[0])
 
-        entries = cache.read("keys")
         whole_query = jnp.concatenate([latent_query, rotary_query], axis=-1)
-        allowed = allowed_in_cache(cache, query.shape[2], (None,), None)
-        mixed = attention.attend(whole_query, entries, entries[..., : self.latent_dim], allowed)
+        latent, scoring = entry[..., : self.latent_dim], Scoring(latent_dim=self.latent_dim)
+        mixed, cache = cached_attention.attend(layer, whole_query, entry, latent, (None,), scoring)
 
         values = jnp.einsum("bntl,nld->bntd", mixed, kernel[..., size:])
         if adapter:
             values += jnp.einsum("bntl,lr,rnd->bntd", mixed, adapter[0], adapter[1][..., size:])
-        return values if gains is None else (values * gains[..., size:]).astype(dtype)
+        return values if gains is None else (values * gains[..., size:]).astype(dtype), cache
 
-    def cache_arrays(self, rows: int, slots: int, dtype: str) -> dict[str, CacheArray]:
+    def cache_arrays(self, dtype: str) -> dict[str, CacheArray]:
         """Each token's latent, and the rotary part of its key."""
-        return {"keys": CacheArray((rows, 1, slots, self.latent_dim + self.rope_dim), dtype, CACHE_AXES)}
-
-    def decoding_bytes(self, cache_shapes: Mapping[str, tuple[int, ...]], tokens: int) -> int:
-        return math.prod(cache_shapes["keys"][:-1]) * 4 * tokens * self.heads
+        return {cached_attention.KEYS_AND_VALUES: CacheArray((1, self.latent_dim + self.rope_dim), dtype)}
 
     def cost(self, device: DeviceShare, has_post_norm: bool) -> SublayerCost:
         heads = device.local(self.heads)

@@ -23,7 +23,7 @@ from tpu_tune.moe.layer import ExpertWeights, MoeWeights, mixture
 from tpu_tune.moe.routing import RouterStats
 from tpu_tune.ops.activations import Activation, ClampedSwiglu
 from tpu_tune.ops.costs import Price, grouped_seconds
-from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, axis_size, fitting_spec
+from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, WEIGHT_AXES, axis_names, axis_size, fitting_spec
 
 ROUTER = f"{FIRST_STACK}/router/kernel"
 ROUTER_BIAS = f"{FIRST_STACK}/router/bias"
@@ -117,6 +117,7 @@ class Moe(Sublayer):
             logit_bias=params.get("router/logit_bias"),
             expert_scales=params.get("router/per_expert_scale"),
         )
+        hidden_axes = axis_names(fitting_spec(execution.mesh, x.shape[2:], WEIGHT_AXES)[0])
         y, balance = mixture(
             self.experts,
             weights,
@@ -129,6 +130,7 @@ class Moe(Sublayer):
             chunks=execution.exchange_chunks,
             quantization=execution.quantization,
             router_input=None if router_input is None else _by_device(router_input, execution.mesh),
+            hidden_axes=hidden_axes if layer.cache else (),
         )
         return layer.split(y.swapaxes(1, 2).reshape(x.shape), TOKEN_AXES, None), balance
 

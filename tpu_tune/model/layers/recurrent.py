@@ -96,12 +96,20 @@ class Recurrent(Mixer):
 
     def _convolved(self, layer: LayerScope, x: jax.Array, *heads_and_sizes: tuple[int, int]) -> Convolved:
         """x (rows, tokens, channels) through the convolution, as parts of (rows, tokens, heads, size)."""
-        cache, reach = layer.cache, self.taps - 1
+        cache, reach, taps = layer.cache, self.taps - 1, layer.params[f"{_CONVOLUTION}/kernel"]
         x = jnp.where(layer.layout.is_real[..., None], x, 0)
-        earlier = cache.read("inputs") if cache else jnp.zeros((len(x), reach, x.shape[2]), x.dtype)
+
+        def advance(piece: tuple[jax.Array, jax.Array], earlier: jax.Array) -> tuple[jax.Array, jax.Array]:
+            x, segments = piece
+            latest = (segments != 0).sum(axis=1)[:, None, None] + jnp.arange(reach)[:, None]
+            kept = jnp.take_along_axis(jnp.concatenate([earlier, x], axis=1), latest, axis=1)
+            return short_convolution(x, taps, segments, earlier), kept
+
         if cache:
-            cache = cache.write("inputs", jnp.concatenate([earlier, x], axis=1)[:, x.shape[1] :], (0, 0, 0))
-        y = short_convolution(x, layer.params[f"{_CONVOLUTION}/kernel"], layer.layout.segments, earlier)
+            y, cache = cache.recur("inputs", advance, (x, layer.layout.segments))
+        else:
+            nothing = jnp.zeros((len(x), reach, x.shape[2]), x.dtype)
+            y = short_convolution(x, taps, layer.layout.segments, nothing)
         if self.convolution_bias:
             y += layer.params[f"{_CONVOLUTION}/bias"]
         ends = list(itertools.accumulate(map(math.prod, heads_and_sizes)))
@@ -133,8 +141,7 @@ class Recurrent(Mixer):
             self._chunked, blocks=tuning.recurrence_blocks(layer.execution.target.platform == "cpu")
         )
         if cache:
-            outputs, state = run(tokens, cache.read("state"))
-            return outputs, cache.write("state", state, (0, 0, 0, 0))
+            return cache.recur("state", run, tokens._replace(starts=jnp.zeros_like(tokens.starts)))
 
         def from_zeros(own: RecurrentTokens) -> jax.Array:
             rows, _, heads, _ = own.values.shape
@@ -143,12 +150,10 @@ class Recurrent(Mixer):
         tokens, specs = _by_head(tokens, layer.execution.mesh)
         return on_each_device(from_zeros, layer.execution.mesh, (specs,), specs.values)(tokens), None
 
-    def cache_arrays(self, rows: int, slots: int, dtype: str) -> dict[str, CacheArray]:
-        """The same for any number of slots."""
-        state = rows, self.heads, self.key_dim, self.value_dim
+    def cache_arrays(self, dtype: str) -> dict[str, CacheArray]:
         return {
-            "state": CacheArray(state, "float32", (ROW_AXES, ("model", "fsdp"), None, None)),
-            "inputs": CacheArray((rows, self.taps - 1, self._channels), dtype, (ROW_AXES, None, None)),
+            "state": CacheArray((self.heads, self.key_dim, self.value_dim), "float32", self.heads),
+            "inputs": CacheArray((self.taps - 1, self._channels), dtype),
         }
 
     def cost(self, device: DeviceShare, has_post_norm: bool) -> SublayerCost:

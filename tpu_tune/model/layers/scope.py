@@ -40,7 +40,7 @@ class LayerScope:
     shared: Params = field(default_factory=dict)
     """What earlier layers have passed on. See `Mixer.shared_arrays`."""
     cache: LayerCache | None = None
-    """Only in decoding."""
+    """Only in generation."""
     dropout_seeds: jax.Array | None = None
     """(rows, tokens), only in training with LoRA dropout."""
     offsets: Mapping[str, int] = field(default_factory=dict)
@@ -48,7 +48,7 @@ class LayerScope:
 
     def split(self, x: jax.Array, *axes: Axes) -> jax.Array:
         """Shards an activation, given the mesh axes for its dimensions after the rows."""
-        if self.cache:  # With so few tokens it is cheaper to move activations than weights, as XLA will.
+        if self.cache:  # Only the matmuls are guided: see `_with_weight_in_place`.
             return x
         return constrain(x, self.execution.mesh, ROW_AXES, *axes)
 
@@ -134,6 +134,8 @@ class LayerScope:
 
     def _matmul(self, x: jax.Array, name: str) -> jax.Array:
         weight = self.weights[name]
+        if self.cache:
+            return self._with_weight_in_place(x, weight)
         stored_axes = [WEIGHT_AXES if dim == "hidden" else SPLIT_WHILE_USED.get(dim) for dim in weight.dims]
         y = matmul(
             _equation(weight),
@@ -145,6 +147,16 @@ class LayerScope:
         *leading, last = (SPLIT_WHILE_USED.get(dim) for dim in weight.outputs)
         token_axes = TOKEN_AXES if "hidden" in weight.outputs else "seq"
         return self.split(y, *leading, token_axes, last)
+
+    def _with_weight_in_place(self, x: jax.Array, weight: Weight) -> jax.Array:
+        """Generation has few tokens, so they go to the devices that hold a weight's parts."""
+
+        def beside_weight(y: jax.Array, features: tuple[str, ...]) -> jax.Array:
+            *leading, last = (WEIGHT_AXES if d == "hidden" else SPLIT_WHILE_USED.get(d) for d in features)
+            return constrain(y, self.execution.mesh, "batch", *leading, None, last)
+
+        y = matmul(_equation(weight), beside_weight(x, weight.inputs), self.kernel(weight.name, x.dtype))
+        return beside_weight(y, weight.outputs)
 
 
 def _equation(weight: Weight) -> str:

@@ -24,7 +24,7 @@ class SublayerOutput:
     terms: Sequence[jax.Array]
     """(rows, tokens, hidden) each. Their sum goes into the residual stream."""
     cache: LayerCache | None = None
-    """A mixer's, in decoding, with the new tokens in it."""
+    """A mixer's, in generation, with the new tokens in it."""
     shared: Params = field(default_factory=dict)
     """A mixer's new values for some of its `shared_arrays`."""
     balance: RouterStats | None = None
@@ -56,16 +56,16 @@ class Mixer(Sublayer):
     """Whether it can run with each row's tokens on several devices, as the mesh axis `seq` has them."""
 
     @abc.abstractmethod
-    def cache_arrays(self, rows: int, slots: int, dtype: str) -> dict[str, CacheArray]:
-        """What one layer keeps in decoding, for rows of up to `slots` tokens."""
+    def cache_arrays(self, dtype: str) -> dict[str, CacheArray]:
+        """What it keeps in generation. `LayerCache.recur` takes care of a state."""
+
+    def cache_entries(self, length: int) -> int:
+        """How many of those one layer keeps for a sequence of up to `length` tokens. A state is one."""
+        return 1
 
     def cache_owner(self) -> "Mixer":
         """Itself, or the mixer whose last layer keeps the cache that this one reads."""
         return self
-
-    def decoding_bytes(self, cache_shapes: Mapping[str, tuple[int, ...]], tokens: int) -> int:
-        """What one layer needs for a moment to read `tokens` a row, given a device's part of its cache."""
-        return 0
 
     def shared_arrays(self, rows: int, tokens: int, dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
         """What it passes on to later layers, such as keys that they reuse. Each starts as zeros."""

@@ -1,0 +1,86 @@
+"""Finds the prefixes that sequences share, so that each is computed once."""
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_FEWEST_SHARED = 16
+"""Fewer tokens are not worth a copy and a pass of their own, unless they are a whole prompt."""
+
+
+class Request(NamedTuple):
+    """Tokens to bring into a slot."""
+
+    tokens: np.ndarray
+    shareable: int
+    """How many of them, from the first, another request may have computed."""
+    group: Hashable
+    """Only those of one group share."""
+    owner: Any
+    """What the caller wants back with the slot."""
+
+
+@dataclass(eq=False)
+class Span:
+    """A node of the tree: `request.tokens[start:end]`, which continue those of its parent."""
+
+    request: Request
+    start: int
+    end: int
+    parent: "Span | None"
+    is_last_child: bool
+    """The last child takes over its parent's slot, and the others get copies."""
+    slot: int = -1
+
+    @property
+    def depth(self) -> int:
+        return self.parent.depth + 1 if self.parent else 0
+
+    @property
+    def needs_slot(self) -> bool:
+        return not (self.parent and self.is_last_child)
+
+
+def paths(requests: Sequence[Request], most_depth: int) -> Iterator[list[Span]]:
+    """For each request, the spans that no earlier one had, down to its own, which may be empty.
+
+    Those that share come one after another, so at most `most_depth` prefixes have to be kept at a time.
+    """
+    groups: dict[Hashable, list[Request]] = {}
+    for request in requests:
+        groups.setdefault(request.group, []).append(request)
+    for group in groups.values():
+        group.sort(key=lambda request: request.tokens.tobytes())
+        common = [_common_length(*pair) for pair in itertools.pairwise(group)]
+        yield from _below(None, group, common, most_depth)
+
+
+def _common_length(one: Request, other: Request) -> int:
+    most = min(one.shareable, other.shareable)
+    differing = np.flatnonzero(one.tokens[:most] != other.tokens[:most])
+    return int(differing[0]) if len(differing) else most
+
+
+def _below(
+    parent: Span | None, requests: list[Request], common: list[int], depth: int
+) -> Iterator[list[Span]]:
+    """`common[i]` is the length that request i shares with the next."""
+    start = parent.end if parent else 0
+
+    def shares_with_next(index: int) -> bool:
+        is_same = common[index] == len(requests[index].tokens) == len(requests[index + 1].tokens)
+        return depth > 0 and common[index] - start >= (1 if is_same else _FEWEST_SHARED)
+
+    cuts = [0, *(index + 1 for index in range(len(common)) if not shares_with_next(index)), len(requests)]
+    for first, stop in itertools.pairwise(cuts):
+        inside, request = common[first : stop - 1], requests[first]
+        span = Span(request, start, min(inside, default=len(request.tokens)), parent, stop == len(requests))
+        if not inside:
+            yield [span]
+            continue
+        later = _below(span, requests[first:stop], inside, depth - 1)
+        yield [span, *next(later)]
+        yield from later
