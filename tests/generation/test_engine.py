@@ -13,6 +13,8 @@ from tests.support.cases import long, slow
 from tests.support.decoding import answers, branching_prompts, generate, largest_error, random_model
 from tpu_tune.generation import engine, programs
 from tpu_tune.generation.cache import CacheSize, Setup, cache_shapes, copy_slots, empty_cache
+from tpu_tune.generation.prefill_rows import packed
+from tpu_tune.generation.prefix_tree import Request, Span
 
 PROMPTS = branching_prompts()
 DRAWN = {"temperature": 1.0, "max_new_tokens": 9, "batch_size": 4}
@@ -172,3 +174,19 @@ def test_windowed_layers_keep_only_their_window(model):
     setup = Setup(dataclasses.replace(config, layers=layers), execution, CacheSize(3, 4096))
     (array,) = jax.tree.leaves(cache_shapes(setup).arrays)
     assert array.shape == (3, 128 + 4096, 2 * 2, 8)
+
+
+def test_no_program_copies_the_cache(optimized):
+    config, execution, params = random_model(models.LLAMA | {"max_position_embeddings": 2**16})
+    setup = Setup(config, execution, CacheSize(8, 2**16))
+    cache, copies = cache_shapes(setup), np.zeros((8, 3), np.int32)
+    batch, _ = next(
+        packed(setup, [Span(Request(np.zeros(9, np.int32), 0, 0, None), 0, 9, None, False, slot=0)])
+    )
+    for traced in (
+        programs.prefill.trace(setup, params, cache, batch),
+        decoding.traced_decoding(setup, params),
+        copy_slots.trace(setup, cache, copies, 1),
+    ):
+        memory = traced.lower().compile().memory_analysis()
+        assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 50

@@ -4,8 +4,10 @@ A cache is (slots, entries, 2 · kv_heads, head_dim), with each head's key and t
 sequence, and in it each layer has a ring: position p lies at entry p % size. A windowed layer's ring is as
 large as its window, so whatever is in a ring may be attended to, and in any order.
 
-Rings are read a page at a time, and only as far as they are filled. Queries are (rows, heads, tokens,
-head_dim), and come already scaled.
+Rings are read a page at a time, and only as far as they are filled. A CPU would take longer to transpose a
+page than to use it, so there a page holds each head's keys together, and then each head's values.
+
+Queries are (rows, heads, tokens, head_dim), and come already scaled.
 """
 
 import math
@@ -18,6 +20,8 @@ from tpu_tune.ops.activations import soft_cap
 from tpu_tune.ops.tuning import PAGE
 
 _MASKED = -1e30
+_ROWS, _CPU_ROWS = 64, 16
+"""Whose pages are read together."""
 
 
 class Ring(NamedTuple):
@@ -65,6 +69,7 @@ class Softmax(NamedTuple):
 
 
 class Scoring(NamedTuple):
+    is_cpu: bool
     cap: float | None = None
     latent_dim: int | None = None
     """In latent attention an entry is one key, whose first so many features are also the value."""
@@ -74,14 +79,25 @@ class Scoring(NamedTuple):
 
 
 def write(
-    cache: jax.Array, ring: Ring, slots: jax.Array, positions: jax.Array, key: jax.Array, value: jax.Array
+    cache: jax.Array,
+    ring: Ring,
+    slots: jax.Array,
+    positions: jax.Array,
+    key: jax.Array,
+    value: jax.Array,
+    scoring: Scoring,
 ) -> jax.Array:
     """`slots` and `positions` are (rows, tokens). A token with a negative slot is not written."""
-    is_latent = cache.shape[2] == 1
-    entries = (key[:, :, :, None] if is_latent else jnp.stack([key, value], axis=3)).swapaxes(1, 2)
-    return cache.at[slots, ring.first + positions % ring.size].set(
-        entries.reshape(*slots.shape, *cache.shape[2:]), mode="drop", wrap_negative_indices=False
-    )
+    _, entries, parts, size = cache.shape
+    entry = ring.first + positions % ring.size
+    pair = [key] if scoring.latent_dim else [key, value]
+    if not scoring.is_cpu:
+        new = jnp.stack(pair, axis=3).swapaxes(1, 2).reshape(*slots.shape, parts, size)
+        return cache.at[slots, entry].set(new, mode="drop", wrap_negative_indices=False)
+    page, offset = jnp.divmod(entry[:, None], PAGE)
+    places = slots[:, None], (page * parts + jnp.arange(parts)[:, None]) * PAGE + offset
+    by_part, new = cache.reshape(-1, entries * parts, size), jnp.concatenate(pair, axis=1)
+    return by_part.at[places].set(new, mode="drop", wrap_negative_indices=False).reshape(cache.shape)
 
 
 def attend_to_own_slots(
@@ -92,7 +108,6 @@ def attend_to_own_slots(
     filled: jax.Array,
     sinks: jax.Array | None,
     scoring: Scoring,
-    rows_at_once: int,
 ) -> jax.Array:
     """Decoding: each row's one token attends to the first `filled` (rows,) entries in its slot's ring.
 
@@ -104,12 +119,12 @@ def attend_to_own_slots(
 
         def one_page(page: jax.Array, softmax: Softmax) -> Softmax:
             allowed = page * PAGE + jnp.arange(PAGE) < filled[:, None, None]
-            return softmax.joined(_over(query, _page(cache, ring, slots, page), allowed, scoring))
+            return softmax.joined(_over(query, _page(cache, ring, slots, page, scoring), allowed, scoring))
 
         start = Softmax.start(query, scoring.value_dim(cache), sinks)
         return jax.lax.fori_loop(0, _pages(filled.max()), one_page, start).result(query.dtype)
 
-    size = math.gcd(len(query), rows_at_once)
+    size = math.gcd(len(query), _CPU_ROWS if scoring.is_cpu else _ROWS)
     groups = tuple(x.reshape(-1, size, *x.shape[1:]) for x in (query, slots, filled))
     return jax.lax.map(one_group, groups).reshape(*query.shape[:3], -1)
 
@@ -123,16 +138,13 @@ def attend_to_pasts(
     softmax: Softmax,
     scoring: Scoring,
 ) -> tuple[Softmax, jax.Array]:
-    """Prefill of one row: `softmax`, joined with each token's past.
-
-    The cache goes through the loop and comes back, so that a later write needs no copy of it.
-    """
+    """Prefill of one row: `softmax` joined with each token's past, and the count of pages that were read."""
     (slots,), (lengths,) = pasts.slots, pasts.lengths
     pages = _pages(jnp.minimum(lengths, ring.size))
     ends = jnp.cumsum(pages)
 
-    def one_page(index: jax.Array, carried: tuple[Softmax, jax.Array]) -> tuple[Softmax, jax.Array]:
-        softmax, cache = carried
+    def one_page(carried: tuple[Softmax, jax.Array]) -> tuple[Softmax, jax.Array]:
+        softmax, index = carried
         past = jnp.sum(ends <= index)
         page, last = index - ends[past] + pages[past], lengths[past] - 1
         entries = page * PAGE + jnp.arange(PAGE)
@@ -140,34 +152,43 @@ def attend_to_pasts(
         is_filled = (entries < ring.size) & (key_positions >= 0)
         is_in_window = positions[..., None] - key_positions < ring.size
         allowed = (pasts.of_tokens == past)[..., None] & is_filled & is_in_window
-        keys_and_values = _page(cache, ring, slots[past, None], page)
-        return softmax.joined(_over(query, keys_and_values, allowed, scoring)), cache
+        keys_and_values = _page(cache, ring, slots[past, None], page, scoring)
+        return softmax.joined(_over(query, keys_and_values, allowed, scoring)), index + 1
 
-    return jax.lax.fori_loop(0, ends[-1], one_page, (softmax, cache))
+    return jax.lax.while_loop(lambda carried: carried[1] < ends[-1], one_page, (softmax, jnp.int32(0)))
 
 
 def _pages(entries: jax.Array) -> jax.Array:
     return (entries + PAGE - 1) // PAGE
 
 
-def _page(cache: jax.Array, ring: Ring, slots: jax.Array, page: jax.Array) -> jax.Array:
-    """(rows, PAGE, 2 · kv_heads, head_dim)"""
-    by_page = cache.reshape(len(cache), -1, PAGE, *cache.shape[2:])
-    return by_page.at[slots, ring.first // PAGE + page].get(mode="clip", wrap_negative_indices=False)
-
-
-def _over(query: jax.Array, entries: jax.Array, allowed: jax.Array, scoring: Scoring) -> Softmax:
-    """`allowed` is (rows, tokens, entries)."""
-    if scoring.latent_dim:
-        keys, values = entries, entries[..., : scoring.latent_dim]
+def _page(
+    cache: jax.Array, ring: Ring, slots: jax.Array, page: jax.Array, scoring: Scoring
+) -> tuple[jax.Array, jax.Array]:
+    """Keys and values, each (rows, kv_heads, PAGE, head_dim)."""
+    _, _, parts, size = cache.shape
+    page, halves = ring.first // PAGE + page, 1 if scoring.latent_dim else 2
+    slots = jnp.maximum(slots, 0)
+    if scoring.is_cpu:
+        by_half = cache.reshape(len(cache), -1, parts // halves, PAGE, size)
+        pair = [by_half[slots, page * halves + half] for half in range(halves)]
     else:
-        keys, values = entries[:, :, 0::2], entries[:, :, 1::2]
+        read = cache.reshape(len(cache), -1, PAGE, parts, size)[slots, page].swapaxes(1, 2)
+        pair = [read[:, half::halves] for half in range(halves)]
+    return pair[0], pair[-1][..., : scoring.value_dim(cache)]
+
+
+def _over(
+    query: jax.Array, page: tuple[jax.Array, jax.Array], allowed: jax.Array, scoring: Scoring
+) -> Softmax:
+    """`allowed` is (rows, tokens, PAGE)."""
+    keys, values = page
     rows, heads, tokens, size = query.shape
-    grouped = query.reshape(rows, keys.shape[2], -1, size)
-    scores = jnp.einsum("bktd,bskd->bkts", grouped, keys, preferred_element_type=jnp.float32)
+    grouped = query.reshape(rows, keys.shape[1], -1, size)
+    scores = jnp.einsum("bktd,bksd->bkts", grouped, keys, preferred_element_type=jnp.float32)
     scores = soft_cap(scores, scoring.cap).reshape(rows, heads, tokens, -1)
     top = jnp.where(allowed[:, None], scores, _MASKED).max(axis=-1)
     weights = jnp.where(allowed[:, None], jnp.exp(scores - top[..., None]), 0)
     by_key = weights.astype(values.dtype).reshape(*grouped.shape[:3], -1)
-    summed = jnp.einsum("bkts,bskd->bktd", by_key, values, preferred_element_type=jnp.float32)
+    summed = jnp.einsum("bkts,bksd->bktd", by_key, values, preferred_element_type=jnp.float32)
     return Softmax(top, weights.sum(axis=-1), summed.reshape(rows, heads, tokens, -1))

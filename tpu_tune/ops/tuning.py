@@ -70,11 +70,6 @@ def decoding_row_counts(target: Target, slots: int) -> list[int]:
     return [*fewer, slots]
 
 
-def decoding_rows_at_once(platform: str) -> int:
-    """The rows whose pages plain attention reads together. On a CPU they should stay in its cache."""
-    return 8 if platform == "cpu" else 64
-
-
 class RecurrenceBlocks(NamedTuple):
     """In tokens. See `recurrence.py`."""
 

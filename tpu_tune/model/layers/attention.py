@@ -19,7 +19,6 @@ from tpu_tune.model.layers.scope import VARIANT, LayerScope
 from tpu_tune.model.layers.sublayer import Mixer, SublayerOutput
 from tpu_tune.model.weight import Role, Weight
 from tpu_tune.ops import attention
-from tpu_tune.ops.kv_rings import Scoring
 from tpu_tune.ops.sequence_layout import SequenceLayout
 from tpu_tune.sharding.target import Target
 
@@ -146,8 +145,7 @@ class Attention(Mixer):
         if self.kv_sharing == "gives":
             given = dict(zip(self._shared_names, own, strict=True))
         if cache:
-            scoring = Scoring(self.soft_cap)
-            attended, cache = cached_attention.attend(layer, query, key, value, windows, scoring, sinks)
+            attended, cache = cached_attention.attend(layer, query, key, value, windows, self.soft_cap, sinks)
         else:
             attended = attention.attention(
                 query,

@@ -14,7 +14,7 @@ from tpu_tune.model.layers.scope import VARIANT, LayerScope
 from tpu_tune.ops import attention, kv_rings, paged_attention
 from tpu_tune.ops.kv_rings import Ring, Scoring, Softmax
 from tpu_tune.ops.sequence_layout import SequenceLayout
-from tpu_tune.ops.tuning import PAGE, decoding_rows_at_once
+from tpu_tune.ops.tuning import PAGE
 from tpu_tune.sharding.mesh import on_each_device
 from tpu_tune.sharding.target import Target
 
@@ -43,12 +43,14 @@ def attend(
     key: jax.Array,
     value: jax.Array,
     windows: Sequence[int | None],
-    scoring: Scoring,
+    cap: float | None = None,
     sinks: jax.Array | None = None,
+    latent_dim: int | None = None,
 ) -> tuple[jax.Array, LayerCache]:
     """For the new tokens' (rows, heads, tokens, head_dim): what they attend to, and the cache with them."""
     cache, target = layer.cache, layer.execution.target
     assert cache
+    scoring = Scoring(target.platform == "cpu", cap, latent_dim)
     variant = layer.params.get(VARIANT, jnp.int32(0))
     ring = Ring(cache.first, jnp.array([ring_size(window, cache.length) for window in windows])[variant])
     lanes, _, heads = spec = cache.specs[KEYS_AND_VALUES]
@@ -79,13 +81,12 @@ def _decode(
     step: CacheStep,
     layout: SequenceLayout,
 ) -> tuple[jax.Array, jax.Array]:
-    cache = kv_rings.write(cache, ring, step.slots, layout.positions, new.key, new.value)
+    cache = kv_rings.write(cache, ring, step.slots, layout.positions, new.key, new.value, scoring)
     slots = step.slots[:, 0]
     reading = new.query, cache, ring, slots, jnp.where(slots < 0, 0, jnp.minimum(step.ends[:, 0], ring.size))
     if new.sinks is None and paged_attention.applies_to(cache, target):
         return paged_attention.attend_to_own_slots(*reading, scoring.cap, length, target), cache
-    rows_at_once = decoding_rows_at_once(target.platform)
-    return kv_rings.attend_to_own_slots(*reading, new.sinks, scoring, rows_at_once), cache
+    return kv_rings.attend_to_own_slots(*reading, new.sinks, scoring), cache
 
 
 def _prefill(
@@ -108,8 +109,11 @@ def _prefill(
     softmax = Softmax.start(new.query, scoring.value_dim(cache), new.sinks)
     softmax = softmax.joined(Softmax(logsumexp, jnp.ones_like(logsumexp), attended))
     positions = layout.positions
-    softmax, cache = kv_rings.attend_to_pasts(new.query, cache, ring, positions, step.pasts, softmax, scoring)
-    # A write may replace a past in the ring, so it waits for the last layer that reads that.
-    is_kept = is_last_reader & (positions >= step.ends - ring.size)
-    cache = kv_rings.write(cache, ring, jnp.where(is_kept, step.slots, -1), positions, new.key, new.value)
+    softmax, pages = kv_rings.attend_to_pasts(new.query, cache, ring, positions, step.pasts, softmax, scoring)
+    # A write may replace a past in the ring, so it waits for the last layer that reads that. It is also
+    # made to depend on this layer's reading, or XLA would copy the whole cache to let both run at once.
+    is_kept = is_last_reader & (pages >= 0) & (positions >= step.ends - ring.size)
+    cache = kv_rings.write(
+        cache, ring, jnp.where(is_kept, step.slots, -1), positions, new.key, new.value, scoring
+    )
     return softmax.result(new.query.dtype), cache

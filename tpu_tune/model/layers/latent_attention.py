@@ -22,7 +22,6 @@ from tpu_tune.model.layers.scope import LayerScope
 from tpu_tune.model.layers.sublayer import SublayerOutput
 from tpu_tune.model.weight import Role, Weight
 from tpu_tune.ops import attention
-from tpu_tune.ops.kv_rings import Scoring
 from tpu_tune.ops.sequence_layout import SequenceLayout
 from tpu_tune.sharding.target import Target
 
@@ -139,8 +138,10 @@ class LatentAttention(Attention):
             latent_query += jnp.einsum("bntd,rnd,lr->bntl", query, adapter[1][..., :size], adapter[0])
 
         whole_query = jnp.concatenate([latent_query, rotary_query], axis=-1)
-        latent, scoring = entry[..., : self.latent_dim], Scoring(latent_dim=self.latent_dim)
-        mixed, cache = cached_attention.attend(layer, whole_query, entry, latent, (None,), scoring)
+        latent = entry[..., : self.latent_dim]
+        mixed, cache = cached_attention.attend(
+            layer, whole_query, entry, latent, (None,), latent_dim=self.latent_dim
+        )
 
         values = jnp.einsum("bntl,nld->bntd", mixed, kernel[..., size:])
         if adapter:
