@@ -69,7 +69,7 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml requirements/pins.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c requirements/pins.txt -e ".[dev]"
+	$(BIN)/pip install -q -c requirements/pins.txt -e ".[dev,lm-eval]"
 	$(BIN)/pip install -q --no-deps keras-hub==0.32.0  # It runs without the TensorFlow that it asks for.
 	@$(call add_libtpu,$(BIN),-c requirements/pins.txt)
 	touch $@
@@ -77,7 +77,7 @@ lint: .venv/installed
 # torch and the other references live apart, so that .venv shows that training needs none of them.
 .venv-peers/installed: pyproject.toml requirements/pins.txt requirements/peers.txt
 	$(PYTHON) -m venv .venv-peers
-	$(PEERS)/pip install -q -c requirements/pins.txt -r requirements/peers.txt -e ".[dev]"
+	$(PEERS)/pip install -q -c requirements/pins.txt -r requirements/peers.txt -e ".[dev,lm-eval]"
 	$(PEERS)/pip install -q --no-deps keras-hub==0.32.0
 	@$(call add_libtpu,$(PEERS),-c requirements/pins.txt)
 	touch $@
@@ -91,7 +91,7 @@ lint: .venv/installed
 # No pins: the newest of everything that pyproject.toml allows.
 .venv-newest/installed: pyproject.toml
 	$(NEWEST_PYTHON) -m venv .venv-newest
-	$(NEWEST)/pip install -q -U -e ".[dev]"
+	$(NEWEST)/pip install -q -U -e ".[dev,lm-eval]"
 	$(NEWEST)/pip install -q --no-deps keras-hub==0.32.0
 	@$(call add_libtpu,$(NEWEST))
 	touch $@

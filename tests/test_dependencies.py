@@ -16,7 +16,10 @@ from tests.support import notebooks
 
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-NEEDS = {canonicalize_name(need.name): need for need in map(Requirement, PROJECT["dependencies"])}
+NEEDS = {
+    canonicalize_name(need.name): need
+    for need in map(Requirement, [*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["lm-eval"]])
+}
 DISTRIBUTIONS = {"orbax": "orbax-checkpoint", "yaml": "pyyaml", "jaxlib": "jax"}
 # Modules with no promise of stability: by the usual names, and those whose names do not tell.
 PRIVATE = re.compile(
