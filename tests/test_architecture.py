@@ -16,6 +16,7 @@ TOP_DOWN = [
     "planning",
     "train",
     "objectives",
+    "harness",
     "generation",
     "checkpoints",
     "families",

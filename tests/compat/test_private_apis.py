@@ -150,3 +150,13 @@ def test_a_workbook_shows_its_sheets_and_their_xml():
     assert parts.load()["Sheet"]["A1"].value == "=1+1"
     assert b'ref="B1:B2"' in parts.sheet_xml("Sheet")
     assert b'name="notes"' in parts.workbook_xml()
+
+
+def test_lm_eval_reads_and_indexes_a_task_without_importing_its_functions(tmp_path):
+    (tmp_path / "shared.yaml").write_text("process_docs: !function missing.clean")
+    (file := tmp_path / "quiz.yaml").write_text("task: quiz\ntag: easy\ninclude: shared.yaml")
+    config, index = private_apis.lm_eval_task_config(file), {}
+    assert config["process_docs"] == str(tmp_path / "missing.clean")
+    private_apis.lm_eval_add_to_index(config, file, index)
+    assert (index["quiz"].cfg, index["quiz"].yaml_path) == (config, file)
+    assert (index["easy"].cfg, index["easy"].tags) == (None, {"quiz"})

@@ -58,12 +58,17 @@ def plan(config: ConfigFile = None, /, *, as_json: Json = False, **given: Any) -
 @app.command(name="eval")
 @flags_from(commands.EvalSettings)
 def evaluate(*, as_json: Json = False, **given: Any) -> None:
-    """Measure the mean loss per target token."""
+    """Measure the mean loss per target token of --data, or run the benchmarks in --tasks."""
     parse(commands.EvalSettings, given)
     result = tpu_tune.evaluate(**given)
     if as_json:
         _print_json(result)
-    else:
+        return
+    if "tasks" in result:
+        from tpu_tune.harness.results import scores_table
+
+        print(scores_table(result))
+    if "loss" in result:
         print(f"loss {result['loss']:.4f} over {result['tokens']:,} target tokens")
 
 

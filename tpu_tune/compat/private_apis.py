@@ -152,6 +152,23 @@ def return_keras_state(model: Any, state: dict[str, list[Any]]) -> None:
     model.jax_state_sync()
 
 
+# lm-evaluation-harness
+
+
+def lm_eval_task_config(file: Path) -> dict[str, Any]:
+    """A task's YAML with its includes. Each `!function` becomes a path, and is not imported."""
+    from lm_eval.tasks._yaml_loader import load_yaml
+
+    return load_yaml(file, resolve_func=False)
+
+
+def lm_eval_add_to_index(config: dict[str, Any], file: Path, index: dict[str, Any]) -> None:
+    """Adds one file to a `task_index`. `TaskManager` takes only whole trees, and skips broken files."""
+    from lm_eval.tasks._index import TaskIndex
+
+    TaskIndex.process_cfg(config, file, index)
+
+
 # Orbax
 
 

@@ -1,15 +1,16 @@
 """The settings of each command but `train` and those in inference.py, from the groups in settings.py."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
-from tpu_tune.config.fields import REQUIRED, setting
+from tpu_tune.config.fields import REQUIRED, setting, setting_names
 from tpu_tune.config.inference import GenerateSettings
 from tpu_tune.config.settings import (
     DATA_HELP,
     DATA_WEIGHTS_HELP,
     MODEL_HELP,
     BatchSettings,
+    ChatSettings,
     HostSettings,
     JobSettings,
     LoadSettings,
@@ -50,7 +51,52 @@ class PlanSettings(JobSettings):
 class EvalSettings(StepSettings, LoadSettings):
     """For `eval`."""
 
-    data: Sources = setting(REQUIRED, DATA_HELP)
+    data: Sources | None = setting(None, DATA_HELP, group="main")
+    tasks: tuple[str, ...] | None = setting(
+        None,
+        "Benchmarks of lm-evaluation-harness, such as gsm8k,hellaswag, or paths of your own tasks' YAML "
+        "files or folders.",
+        group="main",
+    )
+    num_fewshot: int | None = setting(
+        None, "For --tasks: solved examples before each question. Default: the task's own.", at_least=0
+    )
+    limit: int | None = setting(None, "For --tasks: take only this many examples of each.", at_least=1)
+    chat: bool | None = setting(
+        None,
+        "For --tasks: send the prompts through the chat template. Default: only with --system or "
+        "--chat-template.",
+    )
+    log_samples: str | None = setting(
+        None, "For --tasks: a new .jsonl file for each example's prompts, responses and scores."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.data or self.tasks):
+            raise UserError("Give --data for the loss on your data, --tasks for benchmarks, or both.")
+        if not self.tasks:
+            self._refuse_without("--tasks", _added_by(EvalSettings, StepSettings, LoadSettings) - {"data"})
+        if not self.data:
+            self._refuse_without("--data", _added_by(BatchSettings, ChatSettings) - {"seq_len"})
+            if self.chat is False and (self.system or self.chat_template):
+                raise UserError("--system and --chat-template have no effect with --no-chat. Drop them.")
+
+    @property
+    def tasks_are_chats(self) -> bool:
+        return bool(self.system or self.chat_template) if self.chat is None else self.chat
+
+    def _refuse_without(self, missing: str, names: set[str]) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.name in names and value != field.default:
+                given = f"--{'no-' if value is False else ''}{field.name.replace('_', '-')}"
+                raise UserError(f"{given} has no effect without {missing}. Give that too, or drop it.")
+
+
+def _added_by(kind: type, *bases: type) -> set[str]:
+    """The settings of `kind` that none of `bases` has."""
+    return set(setting_names(kind)).difference(*map(setting_names, bases))
 
 
 @dataclass(frozen=True, kw_only=True)
