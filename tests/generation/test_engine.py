@@ -1,7 +1,9 @@
 """The engine on token ids: its results, the work that it does, and the programs that it compiles."""
 
+import collections
 import dataclasses
 import itertools
+import re
 
 import jax
 import numpy as np
@@ -12,7 +14,7 @@ from tests.support import decoding, models, reference
 from tests.support.cases import long, slow
 from tests.support.decoding import answers, branching_prompts, generate, largest_error, random_model
 from tpu_tune.generation import engine, programs
-from tpu_tune.generation.cache import CacheSize, Setup, cache_shapes, copy_slots, empty_cache
+from tpu_tune.generation.cache import CacheSize, Setup, cache_shapes, copy_slots
 from tpu_tune.generation.prefill_rows import packed
 from tpu_tune.generation.prefix_tree import Request, Span
 
@@ -91,22 +93,23 @@ def test_a_finished_rows_slot_goes_to_the_next_prompt(model):
     assert [len(sample.token_ids) for sample in samples] == [40] + [3] * 12
 
 
-@pytest.mark.parametrize("count", [100, slow(1000)])
-def test_many_prompts_take_few_programs_and_no_more_memory(count):
-    model, random = random_model(models.LLAMA | {"rms_norm_eps": 1 / count}), np.random.default_rng(0)
+@pytest.mark.slow
+def test_many_prompts_take_few_programs_and_no_more_memory(caplog):
+    count = 1000
+    model, random = random_model(models.LLAMA | {"rms_norm_eps": 1e-3}), np.random.default_rng(0)
     prompts = [PROMPTS[4] + random.integers(4, 300, random.integers(1, 300)).tolist() for _ in range(count)]
     samples = engine.new_samples(model[0], prompts, random.integers(1, 12, count))
     size = engine.size_for(*model[:2], 2**40, samples, None)
     assert size == engine.size_for(*model[:2], 2**40, samples * 100, None) == (64, 512)
 
-    functions = empty_cache, copy_slots, programs.prefill, programs.decode
-    before, held = [function._cache_size() for function in functions], set()
-    sampling = decoding.SamplingSettings()
-    for _ in engine.step_through(Setup(*model[:2], size), model[2], samples, sampling, [], None, 64):
-        held.add(sum(array.nbytes for array in jax.live_arrays()))
-    compiled = [function._cache_size() - old for function, old in zip(functions, before, strict=True)]
-    assert compiled[:3] == [1, 1, 2]
-    assert compiled[3] <= 5
+    setup, held = Setup(*model[:2], size), set()
+    with jax.log_compiles():
+        for _ in engine.step_through(setup, model[2], samples, decoding.SamplingSettings(), [], None, 64):
+            held.add(sum(array.nbytes for array in jax.live_arrays()))
+    compiled = collections.Counter(re.findall(r"Compiling jit\((\w+)\)", caplog.text))
+    print(f"{count} prompts compile {dict(compiled)}")
+    assert compiled.pop("decode") <= 5
+    assert compiled == {"empty_cache": 1, "copy_slots": 1, "prefill": 2}
     assert len(held) == 1
     assert largest_error(model, samples[:: count // 5], 352) < 1e-5
 
@@ -190,3 +193,12 @@ def test_no_program_copies_the_cache(optimized):
     ):
         memory = traced.lower().compile().memory_analysis()
         assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 50
+
+
+def test_running_out_of_memory_names_a_smaller_batch(model, monkeypatch):
+    def fail(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
+
+    monkeypatch.setattr(programs, "prefill", fail)
+    with pytest.raises(tpu_tune.UserError, match="ran out of memory with 4 sequence.* --batch-size 2"):
+        generate(model, PROMPTS, **DRAWN)

@@ -25,10 +25,9 @@ from tpu_tune.planning.cost.timing import timing
 from tpu_tune.planning.cost.workload import Workload
 from tpu_tune.planning.precision import precision_notes
 from tpu_tune.planning.search import SAFE_SHARE, Candidate, ranked
-from tpu_tune.sharding.devices import find_target, host_memory
+from tpu_tune.sharding.devices import find_target, host_memory, is_out_of_memory
 from tpu_tune.sharding.hardware import Slice, chip_of, stand_in
 from tpu_tune.sharding.target import Target
-from tpu_tune.train.compiling import is_out_of_memory
 from tpu_tune.train.jobs import make_job
 from tpu_tune.train.lora_variants import adapter_notes
 

@@ -28,12 +28,12 @@ from tpu_tune.harness.library import require_harness
 from tpu_tune.model.execution import Execution
 from tpu_tune.objectives import DEFAULT_OBJECTIVE, OBJECTIVES
 from tpu_tune.sharding import hosts
+from tpu_tune.sharding.devices import is_out_of_memory
 from tpu_tune.sharding.distribution import parse_with_distribution
 from tpu_tune.sharding.mesh import ArrangedDevices
 from tpu_tune.storage.files import user_path
 from tpu_tune.train import defaults
 from tpu_tune.train.batch_source import eval_batches
-from tpu_tune.train.compiling import is_out_of_memory
 from tpu_tune.train.evaluation import evaluate_batches
 
 _PLACING = ("mesh", "layout", "dtype", "quantize", "device", "simulate")

@@ -5,7 +5,7 @@ a `size` that it chooses unless one is given.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import jax
@@ -26,6 +26,7 @@ from tpu_tune.model.weight import Params
 from tpu_tune.ops.tuning import prefill_widths
 
 _STEPS_BETWEEN_STOP_CHECKS = 8
+_MOST_WITHOUT_A_BAR = 8
 
 
 def new_samples(
@@ -78,12 +79,10 @@ def complete(
     decode: Decode | None,
 ) -> None:
     """Fills `samples` in, and shows the progress."""
-    steps, done = _STEPS_BETWEEN_STOP_CHECKS if sampling.stop else programs.MOST_STEPS, 0
-    with ProgressBar(len(samples)) if len(samples) > 1 else contextlib.nullcontext() as bar:
+    steps = _STEPS_BETWEEN_STOP_CHECKS if sampling.stop else programs.MOST_STEPS
+    with _progress(len(samples), "answers") as advance:
         for ended in step_through(setup, params, samples, sampling, stop_ids, decode, steps):
-            done += len(ended)
-            if bar:
-                bar.show(done, f"{done:,} of {len(samples):,} answers")
+            advance(len(ended))
 
 
 def step_through(
@@ -107,7 +106,8 @@ def step_through(
             sample.finish_reason = "length"
             on_tokens(sample, 0)
     decoder = Decoder(setup, sampling, stop_ids, steps, on_tokens)
-    return decoder.run(params, [sample for sample in samples if not sample.finish_reason])
+    with sizing.out_of_memory_explained(setup.size):
+        yield from decoder.run(params, [sample for sample in samples if not sample.finish_reason])
 
 
 @dataclass
@@ -139,13 +139,13 @@ def score(
     setup = Setup(
         config, execution, sizing.choose_size(config, execution, free, longest, len(pairs), batch_size)
     )
-    slots, done = Slots(setup, params, requests), 0
-    with ProgressBar(len(pairs)) as bar:
+    with _progress(len(pairs), "continuations") as advance, sizing.out_of_memory_explained(setup.size):
+        slots = Slots(setup, params, requests)
         while slots.has_waiting:
-            for span in slots.admit(lambda pieces, hidden: _score_pieces(slots, pieces, hidden)):
+            scored = slots.admit(lambda pieces, hidden: _score_pieces(slots, pieces, hidden))
+            for span in scored:
                 slots.release(span.slot)
-                done += 1
-            bar.show(done, f"{done:,} of {len(pairs):,} continuations")
+            advance(len(scored))
     return scores
 
 
@@ -165,3 +165,17 @@ def _score_pieces(slots: Slots, pieces: list[Piece], hidden: jax.Array) -> None:
     for result, (logprob, is_greedy) in zip(owners, by_token, strict=False):
         result.logprobs.append(float(logprob))
         result.is_greedy &= bool(is_greedy)
+
+
+@contextlib.contextmanager
+def _progress(total: int, things: str) -> Iterator[Callable[[int], None]]:
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        done += count
+        if bar:
+            bar.show(done, f"{done:,} of {total:,} {things}")
+
+    with ProgressBar(total) if total > _MOST_WITHOUT_A_BAR else contextlib.nullcontext() as bar:
+        yield advance

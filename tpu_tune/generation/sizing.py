@@ -1,7 +1,8 @@
 """Chooses the cache's size. It follows from the devices' total memory, so it is the same every time."""
 
+import contextlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from tpu_tune.model.config import ModelConfig
 from tpu_tune.model.execution import Execution
 from tpu_tune.ops.tuning import most_slots, prefill_widths
 from tpu_tune.sharding import hosts
-from tpu_tune.sharding.devices import host_memory
+from tpu_tune.sharding.devices import host_memory, is_out_of_memory
 from tpu_tune.sharding.mesh import row_shards
 
 _SHORTEST = 512
@@ -57,17 +58,14 @@ def choose_size(
 
     if needed(1) > free:
         raise UserError(
-            f"A text of {longest:,} tokens, prompt and answer together, {shortfall(1)} Shorten the prompt, "
-            "lower --max-new-tokens, or use more devices."
+            f"A text of {longest:,} tokens, prompt and answer together, {shortfall(1)} Shorten the prompt "
+            "or the answer, or use more devices."
         )
     counts = _slot_counts(row_shards(shape), batch_size or most_slots(execution.target) * shape["batch"])
     counts = counts[: 1 + sum(count < sequences for count in counts)]
     fitting = max((count for count in counts if needed(count) <= free * _USUAL_SHARE), default=1)
     if batch_size and needed(counts[-1]) > free:
-        raise UserError(
-            f"--batch-size {batch_size} {shortfall(counts[-1])} Give --batch-size {fitting}, or lower "
-            "--max-new-tokens."
-        )
+        raise UserError(f"--batch-size {batch_size} {shortfall(counts[-1])} Give --batch-size {fitting}.")
     return CacheSize(counts[-1] if batch_size else fitting, length)
 
 
@@ -79,6 +77,21 @@ def needed_bytes(setup: Setup) -> int:
     activations = _ACTIVATION_COPIES * jax.numpy.dtype(execution.dtype).itemsize * tokens * config.hidden
     working = max(logits, activations) // execution.mesh.shape["batch"]
     return _bytes_on_each_device(jax.tree.leaves(cache_shapes(setup))) + working
+
+
+@contextlib.contextmanager
+def out_of_memory_explained(size: CacheSize) -> Iterator[None]:
+    """The estimate may be too low, or something else may hold memory."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        fix = f"Give --batch-size {size.slots // 2}" if size.slots > 1 else "Shorten the prompt or the answer"
+        raise UserError(
+            f"The devices ran out of memory with {size.slots:,} sequence(s) of up to {size.length:,} tokens at "
+            f"once. {fix}, or free what else they hold."
+        ) from None
 
 
 def _slot_counts(shards: int, most: int) -> list[int]:

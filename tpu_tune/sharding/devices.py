@@ -160,3 +160,8 @@ def keep_tensorflow_off_accelerators() -> None:
                     f"TensorFlow has taken the {kind} already. Restart Python, and call tpu_tune before it "
                     "runs."
                 )
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Of HBM. A kernel that lacks VMEM gives the same status, but no setting of the user's would help."""
+    return "RESOURCE_EXHAUSTED" in str(error) and "vmem" not in str(error)[:200].lower()

@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import jax
 
+from tpu_tune.sharding.devices import is_out_of_memory
+
 Options = Mapping[str, int | str]
 Program = TypeVar("Program")
 
@@ -37,8 +39,3 @@ def with_accepted_options(
         f"the compiler failed with tpu-tune's options ({reasons[0]}), so it compiled without {dropped}. The "
         "results are the same, but a step may be slower than planned."
     )
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """Of HBM. A kernel that lacks VMEM gives the same status, but no setting of the user's would help."""
-    return "RESOURCE_EXHAUSTED" in str(error) and "vmem" not in str(error)[:200].lower()

@@ -17,8 +17,9 @@ from tpu_tune.errors import UserError
 from tpu_tune.model.layers.moe import ROUTER_BIAS
 from tpu_tune.ops.tuning import compiler_options
 from tpu_tune.sharding import hosts
+from tpu_tune.sharding.devices import is_out_of_memory
 from tpu_tune.sharding.mesh import ROW_AXES, fitting_spec
-from tpu_tune.train.compiling import Options, is_out_of_memory, with_accepted_options
+from tpu_tune.train.compiling import Options, with_accepted_options
 
 State = tuple[list[Any], ...]
 """Keras's: the values of the trainable variables, of the non-trainable ones, and of the further groups."""
