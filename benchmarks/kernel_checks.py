@@ -11,14 +11,21 @@ import optax
 
 from tpu_tune.moe.experts import Experts
 from tpu_tune.moe.layer import ExpertWeights, MoeWeights, mixture
-from tpu_tune.ops import delta_rule, mamba2, quantized, splash
+from tpu_tune.ops import delta_rule, mamba2, paged_attention, quantized, splash
 from tpu_tune.ops.attention import attend
 from tpu_tune.ops.grouped import Grouping, Groups, grouped_matmul
+from tpu_tune.ops.kv_rings import Ring
 from tpu_tune.ops.loss import cross_entropy
 from tpu_tune.ops.matmul import MatmulQuantization, matmul
 from tpu_tune.ops.recurrence import RecurrentTokens
 from tpu_tune.ops.sequence_layout import causal
-from tpu_tune.ops.tuning import MATMUL_TILES, has_kernels, has_ragged_exchange, recurrence_blocks
+from tpu_tune.ops.tuning import (
+    MATMUL_TILES,
+    has_kernels,
+    has_paged_attention,
+    has_ragged_exchange,
+    recurrence_blocks,
+)
 from tpu_tune.sharding.hardware import chip_of
 from tpu_tune.sharding.mesh import make_mesh
 
@@ -30,6 +37,10 @@ class Check(NamedTuple):
     shapes: list[tuple[int, ...]]
     limit: float = 0.02
     """On the relative error of the result and of each gradient. bfloat16 alone makes about 0.005."""
+    has_gradient: bool = True
+
+    def results(self, function, *arrays):
+        return with_gradients(function, *arrays) if self.has_gradient else [function(*arrays)]
 
 
 def checks(devices, target):
@@ -38,6 +49,8 @@ def checks(devices, target):
         yield from (_attention(target, *kind) for kind in ((None, None), (200, 5.0)))
         yield from _newer_attentions(target)
         yield _grouped(target)
+    if has_paged_attention(target.device_kind):
+        yield _paged_attention(target)
     yield from (
         _recurrence(target, *kind) for kind in (("The gated delta rule", delta_rule), ("Mamba-2", mamba2))
     )
@@ -58,9 +71,9 @@ def with_gradients(function, *arrays):
 def error(check):
     random = np.random.default_rng(0)
     arrays = [random.normal(0, 0.3, shape).astype(jnp.bfloat16) for shape in check.shapes]
-    ours = jax.jit(functools.partial(with_gradients, check.ours))(*arrays)
+    ours = jax.jit(functools.partial(check.results, check.ours))(*arrays)
     with jax.default_matmul_precision("highest"):
-        plain = jax.jit(functools.partial(with_gradients, check.plain))(*(a.astype("f") for a in arrays))
+        plain = jax.jit(functools.partial(check.results, check.plain))(*(a.astype("f") for a in arrays))
     pairs = ((np.asarray(a, "f"), np.asarray(b)) for a, b in zip(ours, plain, strict=True))
     return np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
 
@@ -101,6 +114,24 @@ def _newer_attentions(target):
     yield Check("Splash attention with sinks", ours, plain, [*shapes(64, 64), (8,)])
     yield Check("Splash attention with heads of 512", ours, plain, shapes(512, 512))
     yield Check("Splash attention with keys of 192 and values of 128", ours, plain, shapes(192, 128))
+
+
+def _paged_attention(target):
+    """The ring is the second half of each slot."""
+    length = 128 if target.simulated else 2048
+    slots, filled = np.array([2, 0, 3, 1], "int32"), np.array([length, length // 2 + 1, 7, 1], "int32")
+
+    def ours(query, cache):
+        ring = Ring(jnp.int32(length), jnp.int32(length))
+        return paged_attention.attend_to_own_slots(query, cache, ring, slots, filled, None, length, target)
+
+    def plain(query, cache):
+        entries, allowed = cache[slots, length:].swapaxes(1, 2), np.arange(length) < filled[:, None, None]
+        return attend(query, entries[:, 0::2], entries[:, 1::2], allowed)
+
+    return Check(
+        "Paged attention", ours, plain, [(4, 8, 1, 128), (4, 2 * length, 4, 128)], has_gradient=False
+    )
 
 
 def _recurrence(target, name, op):

@@ -26,7 +26,7 @@ for check in kernel_checks.checks(devices, Target.of_devices(devices)):
     mesh = make_mesh({"expert" if "Experts" in check.name else "fsdp": 4}, devices).backend_mesh
     where = jax.NamedSharding(mesh, jax.P()) if is_spread else jax.sharding.SingleDeviceSharding(devices[0])
     arrays = [jax.ShapeDtypeStruct(shape, "bfloat16", sharding=where) for shape in check.shapes]
-    program = jax.jit(functools.partial(kernel_checks.with_gradients, check.ours))
+    program = jax.jit(functools.partial(check.results, check.ours))
     print(program.lower(*arrays).compile().as_text())
 """
 
@@ -36,7 +36,7 @@ def test_it_runs_on_simulated_devices():
     command = ["-m", "benchmarks.verify", "--simulate", "v5e-4", "--only", "kernels", "full", "experts"]
     done = subprocess.run([*warm.python(), *command], capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert (done.stdout.count("ok  "), done.stdout.count("Measured")) == (16, 2)
+    assert (done.stdout.count("ok  "), done.stdout.count("Measured")) == (17, 2)
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from tests.support import buckets, models, runs
 from tests.support.cases import long
 from tests.support.processes import finish, start, steps_logged, wait_until
 from tpu_tune.cli.main import main
+from tpu_tune.config.parsing import as_flags
 
 pytestmark = pytest.mark.slow
 
@@ -85,8 +86,11 @@ def test_two_match_one_through_a_kill_and_a_stop(request, pair, id_rows, tmp_pat
     on_both = ["--model", run, "--simulate", 4, "--mesh", mesh, "--json"]
     evaluated = json.loads(finish(*pair(["eval", *on_both, "--data", id_rows]))[1])
     assert evaluated == pytest.approx(tpu_tune.evaluate(alone.path, id_rows, simulate=1), abs=1e-4)
-    printed = finish(*pair(["generate", *on_both, "--prompt", "a", "--max-new-tokens", 4]))
-    assert [json.loads(out)["completion"] for out in printed] == [alone.generate("a", max_new_tokens=4)] * 2
+    # More samples than slots, whose prompt is copied from one host's lanes to the other's.
+    drawn = {"n": 11, "batch_size": 8, "temperature": 1.0, "max_new_tokens": 4}
+    for printed in finish(*pair(["generate", *on_both, "--prompt", "a", *as_flags(drawn)])):
+        completions = [result["completion"] for result in json.loads(printed)["completions"]]
+        assert completions == alone.generate("a", **drawn)
     finish(*pair(["export", run, "--output", tmp_path / "out"]))
     assert tpu_tune.evaluate(tmp_path / "out", id_rows, seq_len=32, simulate=1) == pytest.approx(
         evaluated, abs=1e-4

@@ -3,13 +3,15 @@ import re
 import pytest
 
 from tpu_tune.cli.main import app, main
-from tpu_tune.config import commands, settings
+from tpu_tune.config import commands, inference, settings
 
 COMMANDS = {
     "train": [settings.TrainSettings],
     "plan": [commands.PlanSettings],
     "eval": [commands.EvalSettings],
-    "generate": [commands.GenerateSettings],
+    "generate": [inference.GenerateSettings],
+    "chat": [inference.ConversationSettings],
+    "score": [inference.ScoreSettings],
     "export": [commands.ExportSettings],
     "report": [commands.ReportSettings],
     "grow": [commands.GrowSettings],
@@ -32,6 +34,6 @@ def test_help_names_each_flag(command, capsys):
     # Only the first column counts, since the text about one flag may name another.
     listed = set(re.findall(r"(?m)^│ (?:[A-Z]+ )?--([a-z-]+)", capsys.readouterr().out))
     flags = {name.replace("_", "-") for kind in COMMANDS[command] for name in kind.__dataclass_fields__}
-    flags |= set() if command == "launch" else {"json"}
+    flags |= set() if command in ("launch", "chat") else {"json"}
     flags -= {"data"} if command == "data clean" else set()  # An argument there.
     assert flags <= listed

@@ -200,5 +200,5 @@ def test_running_out_of_memory_names_a_smaller_batch(model, monkeypatch):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: out of memory")
 
     monkeypatch.setattr(programs, "prefill", fail)
-    with pytest.raises(tpu_tune.UserError, match="ran out of memory with 4 sequence.* --batch-size 2"):
+    with pytest.raises(tpu_tune.UserError, match=r"ran out of memory with 4 sequence.* --batch-size 2"):
         generate(model, PROMPTS, **DRAWN)

@@ -89,8 +89,8 @@ def out_of_memory_explained(size: CacheSize) -> Iterator[None]:
             raise
         fix = f"Give --batch-size {size.slots // 2}" if size.slots > 1 else "Shorten the prompt or the answer"
         raise UserError(
-            f"The devices ran out of memory with {size.slots:,} sequence(s) of up to {size.length:,} tokens at "
-            f"once. {fix}, or free what else they hold."
+            f"The devices ran out of memory with {size.slots:,} sequence(s) of up to {size.length:,} tokens "
+            f"at once. {fix}, or free what else they hold."
         ) from None
 
 
