@@ -15,7 +15,6 @@ import tpu_tune
 from tests.support import models, presets, warm
 from tests.support.workers import executable, fake_cloud
 from tpu_tune.config import commands
-from tpu_tune.config.inference import ConversationSettings, ScoreSettings
 from tpu_tune.config.parsing import flag
 from tpu_tune.sharding.rules import read_rules
 
@@ -55,7 +54,7 @@ def test_every_link_between_pages_leads_somewhere():
 
 def test_every_setting_and_public_name_is_documented():
     text = "".join(page.read_text() for page in PAGES)
-    kinds = (*commands.PYTHON_SETTINGS, commands.LaunchSettings, ScoreSettings, ConversationSettings)
+    kinds = (*commands.PYTHON_SETTINGS, commands.LaunchSettings)
     names = {field.name for kind in kinds for field in dataclasses.fields(kind)}
     assert not [n for n in names if not re.search(rf"({flag(n)}|{flag('no_' + n)})(?![\w-])", text)]
     api = (ROOT / "docs/python.md").read_text()

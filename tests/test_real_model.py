@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import tpu_tune
+from tests.support import decoding
 from tests.support.cases import long
 from tests.support.processes import SMOLLM, finish, start
 
@@ -51,3 +53,18 @@ def test_gsm8k_lowers_the_held_out_loss(command, shared_data, tmp_path, method):
     before, after = metrics[0]["initial_eval_loss"], metrics[-1]["eval_loss"]
     print(f"{method}: held-out loss {before:.4f} -> {after:.4f}")
     assert after < before - 0.02
+
+
+@pytest.mark.long
+def test_sampled_logprobs_are_those_of_training(optimized, shared_data):
+    model = tpu_tune.load("HuggingFaceTB/SmolLM2-135M-Instruct", simulate=1)
+    lines = (shared_data / "gsm8k/train.jsonl").read_text().splitlines()[:4]
+    prompts = [
+        model.backbone.stored.tokenizer().encode_prompt(json.loads(line)["question"]) for line in lines
+    ]
+    samples = decoding.generate(decoding.of_keras(model), prompts, temperature=1.0, n=2, max_new_tokens=48)
+    error = decoding.largest_error(decoding.of_keras(model), samples, 160)
+    print(
+        f"The largest difference in {sum(len(sample.logprobs) for sample in samples)} tokens is {error:.1e}"
+    )
+    assert error < 1e-4

@@ -228,7 +228,11 @@ def test_metrics_score_what_the_model_generates_and_choose_the_best_checkpoint(l
     assert "step: 2\n" in card and "eval_errors: 1.0\n" in card
     with pytest.raises(UserError, match="--best-metric is 'errors', which is none of its --metrics"):
         runs.train(llama, rows, tmp_path, steps=5, eval_data=chats)
+    assert RunFolder(tmp_path).read()[1].generation_slots == 2
+    config = tmp_path / "config.yaml"
+    config.write_text(config.read_text().replace("generation_slots: 2", "generation_slots: 1"))
     runs.train(llama, rows, tmp_path, metrics=[made_up], **settings, best_metric="errors", best_mode="max")
+    assert RunFolder(tmp_path).read()[1].generation_slots == 1
     assert RunFolder(tmp_path).checkpoint("best").step == 4  # Although the run had finished.
 
 

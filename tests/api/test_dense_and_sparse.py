@@ -51,7 +51,7 @@ def test_full_tuning_is_the_same_on_a_mesh_and_in_an_interleaved_pipeline(tmp_pa
 def test_decoding_ignores_the_exchange_that_was_chosen_for_training():
     config, devices = recognize(models.QWEN3_MOE, "qwen")[1], jax.devices()[:2]
     plain = Execution(make_mesh({"expert": 2}, devices).backend_mesh, Target.of_devices(devices), "float32")
-    params = {path: np.zeros(weight.array_shape, "f") for path, weight in weights(config).items()}
+    params = {path: jax.numpy.zeros(weight.array_shape) for path, weight in weights(config).items()}
 
     def program(execution):
         return decoding.traced_decoding(Setup(config, execution, CacheSize(2, 16)), params).lower().as_text()

@@ -307,9 +307,9 @@ def test_inspect_and_plan_know_them(llama, chats):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"add_tokens": "a,,b"}, "A token is empty"),
+        ({"add_tokens": "a,,b"}, "An item is empty"),
         ({"add_tokens": ["<a>", "<a>"]}, "'<a>' twice"),
-        ({"add_tokens": "['<a>', '<b>']"}, "must be a list of tokens"),
+        ({"add_tokens": "['<a>', '<b>']"}, "must be a list, such as"),
         ({"add_tokens": "</s>"}, "starts or ends texts"),
         ({"add_tokens": "café"}, "cannot hold 'café' as one token"),
         ({"modules_to_save": "lm_haed"}, "Did you mean 'lm_head'"),

@@ -62,7 +62,7 @@ def test_flags_become_keywords_once(written, read):
         "tpu-tune train --model m --system 'Be brief. Use --seed 3.' --data . --seq-len 512 --no-packing",
         "Run tpu-tune export runs/a --output b --format peft",
         "Run `gcloud storage ls --format json` and pip install --no-deps --compile x",
-        "xprof --logdir runs/a, or launch --stop",
+        "xprof --logdir runs/a, or launch --logs",
         "The cell 'run it with --seed 3' and the prompt \"it's --seed\" are bad.",
         "data/--seed/a.jsonl, a--seed and --seed.jsonl do not exist.",
     ],

@@ -1,5 +1,6 @@
 """What `generate` and the scores give back in Python: details, samples, stop strings, streams and tools."""
 
+import functools
 import json
 import math
 
@@ -11,8 +12,9 @@ from tests.support import data, decoding, models, reference, styles
 from tests.support.data import turns
 from tpu_tune import UserError
 from tpu_tune.checkpoints.opening import open_model
+from tpu_tune.data.chat import channels
 from tpu_tune.data.formats.dataset_format import NO_LOSS
-from tpu_tune.generation.answer_text import finish_text, settled
+from tpu_tune.generation.answer_text import AnswerText
 from tpu_tune.generation.decoding import Sample
 
 DRAWN = {"temperature": 1.0, "max_new_tokens": 30}
@@ -54,6 +56,14 @@ def test_details_have_the_tokens_their_logprobs_and_the_reason(model, folder, to
     assert stopped.text == tokenizer.decode(completion.token_ids[:7], prompt)
 
 
+def test_keras_hubs_top_k_sampler_is_a_default_for_generate(folder):
+    model = tpu_tune.load(folder, simulate=1)
+    generate = functools.partial(model.generate, "Tea?", stop_token_ids=None, max_new_tokens=30)
+    greedy, expected = generate(), generate(temperature=1, top_k=5)
+    model.compile(sampler="top_k")
+    assert generate() == expected != greedy
+
+
 def test_several_samples_come_as_a_list_for_each_prompt(model):
     tea, coffee = model.generate(["Tea?", "Coffee?"], n=2, **DRAWN)
     assert len({*tea, *coffee}) == 4
@@ -77,9 +87,34 @@ def test_the_first_stop_string_to_be_completed_wins_however_many_tokens_arrive()
         return "".join(map(chr, ids))
 
     sample = Sample(np.zeros(1, int), (0, 0), 9, [*b"abcdef"], [0.0] * 6)
-    finish_text(sample, 6, decode, ["bcde", "cd"])
+    AnswerText(decode, decode, ["bcde", "cd"]).update(sample, 6)
     assert (sample.text, sample.token_ids) == ("ab", [*b"abcd"])
-    assert [settled(text, ["bcd"]) for text in ("abc", "abx", "a\ufffd")] == ["a", "abx", "a"]
+    unfinished = [
+        Sample(np.zeros(1, int), (0, 0), 9, [*map(ord, text)]) for text in ("abc", "abx", "a\ufffd")
+    ]
+    assert list(map(AnswerText(decode, decode, ["bcd"]).settled, unfinished)) == ["a", "abx", "a"]
+
+
+def test_a_stop_string_does_not_match_a_channels_header_or_a_call_that_is_still_open():
+    tokens = ["<|channel|>", "commentary to=functions.f", "<|message|>", "{", "}"]
+
+    def decoding_with(function):
+        return lambda ids, _: function("<|start|>assistant", "".join(tokens[i] for i in ids))
+
+    texts = AnswerText(*map(decoding_with, (channels.without_channels, channels.settled)), ["comm", "</tool"])
+    sample = Sample(np.zeros(1, int), (0, 0), 9)
+    for token in range(5):
+        sample.token_ids.append(token)
+        sample.finish_reason = "stop" if token == 4 else None
+        texts.update(sample, 1)
+    assert sample.text == '<tool_call>\n{"name": "f", "arguments": {}}\n'
+
+
+def test_only_an_answer_that_the_last_position_cuts_short_gets_the_warning(model, capsys):
+    list(model.generate("a" * 1019, chat=False, stream=True, stop_token_ids=None))
+    assert "cut off at the model's 1,024 positions" in capsys.readouterr().err
+    model.generate("a" * 1019, max_length=1024, stop_token_ids=None)
+    assert "cut off" not in capsys.readouterr().err
 
 
 def weather(city: str):
@@ -142,6 +177,9 @@ def test_choices_get_their_share_of_the_likelihood(model):
         (lambda m: m.generate("a", tools=[{"city": "Rome"}]), "a tool without a name"),
         (lambda m: m.generate("a", tools=[lambda city: city]), "Cannot describe the tool"),
         (lambda m: m.log_likelihood(["a", "b"], ["c"]), r"2 prompt\(s\) and 1 continuations"),
+        (lambda m: m.generate("a", stop_token_ids=[2**40]), "ids are below 301"),
+        (lambda m: m.generate("\udcff", system="a"), "not UTF-8"),
+        (lambda m: m.log_likelihood("a", "\udcff"), "not UTF-8"),
         (lambda m: m.log_likelihood("a", ""), "Give some text"),
         (lambda m: m.log_likelihood("a", "x" * 1100), "the model has 1,024 positions"),
         (lambda m: m.log_likelihood("a", "b", temperature=1), "Unknown setting 'temperature'"),

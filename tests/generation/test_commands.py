@@ -8,6 +8,7 @@ import pytest
 import tpu_tune
 from tests.support import decoding, models, styles
 from tests.support.data import turns
+from tpu_tune.api.chatting import _without_reasoning
 from tpu_tune.cli.main import main
 
 
@@ -48,6 +49,30 @@ def test_samples_are_json_lines_and_the_cut_off_ones_are_counted(command, model)
     assert "2 of 2 answer(s) were cut off at 5 tokens" in printed.err
 
 
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_simulated_tpu_generates_in_bfloat16_on_a_quantized_base(tmp_path, capsys):
+    folder = models.write_model(
+        tmp_path, models.MIXTRAL | {"head_dim": 128, "hidden_size": 64, "intermediate_size": 32}
+    )
+    flags = [
+        "--model",
+        str(folder),
+        "--prompt",
+        "Tea?",
+        "--quantize",
+        "int8",
+        "--details",
+        "--max-new-tokens",
+        "3",
+    ]
+    for devices in ("v5e-8", "1"):
+        assert main(["generate", *flags, "--simulate", devices]) == 0
+    simulated, plain = lines(capsys.readouterr())
+    assert simulated["token_ids"] == plain["token_ids"]
+    assert simulated["logprobs"] == pytest.approx(plain["logprobs"], abs=0.1)
+
+
 def test_a_stream_prints_the_same_text(command):
     flags = "--prompt", "Tea?", "--max-new-tokens", 20
     assert command("generate", *flags, "--stream").out == command("generate", *flags).out
@@ -82,6 +107,34 @@ def test_rows_of_text_or_of_token_ids_are_prompts_too(command, model, monkeypatc
     command("generate", "--prompts", models.write_rows(tmp_path / "rows.jsonl", rows), "--no-chat")
     model.generate("Tea", chat=False)
     assert sent == [[5, 6], [5, 6, 7], sent[3], sent[3]]
+
+
+def test_rows_of_token_ids_have_their_labelled_answer_scored_and_take_no_system_message(
+    command, model, tmp_path
+):
+    rows = models.write_rows(
+        tmp_path / "rows.jsonl", [{"input_ids": [70, 71, 72, 73], "labels": [-100, -100, 72, 73]}]
+    )
+    (line,) = lines(command("score", "--prompts", rows))
+    losses = model.score([[70, 71, 72]], scoring_mode="loss", target_ids=[[71, 72, 73]])
+    assert (line["tokens"], line["log_likelihood"]) == (
+        2,
+        pytest.approx(-float(losses[0, 1:].sum()), abs=1e-4),
+    )
+    assert "take no --system" in command("generate", "--prompts", rows, "--system", "Rhyme.", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("prompt_end", "answer", "kept"),
+    [
+        ("", "<think>a</think> b", "b"),
+        ("", "<think>a", ""),
+        ("<think>\n", "a", ""),
+        ("<think>\n", "a</think>b", "b"),
+    ],
+)
+def test_reasoning_stays_out_of_later_turns(prompt_end, answer, kept):
+    assert _without_reasoning(answer, prompt_end) == kept
 
 
 def test_score_gives_likelihoods_of_answers_and_probabilities_of_choices(command, model, tmp_path):

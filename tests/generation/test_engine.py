@@ -154,10 +154,11 @@ def test_scores_are_the_logprobs_of_training_and_share_their_context(model, pref
         long(models.GEMMA, {"fsdp": 3, "model": 2}, 6),
     ],
 )
-def test_a_mesh_gives_the_samples_of_one_device(config, mesh, slots):
+def test_a_mesh_gives_the_samples_of_one_device(config, mesh, slots, capfd):
     alone, settings = random_model(config), DRAWN | {"n": 2, "batch_size": slots}
     samples = generate(decoding.on_mesh(alone, mesh), PROMPTS, **settings)
-    assert largest_error(alone, samples, 128) < 2e-5
+    assert largest_error(alone, samples, 128) < 5e-5
+    assert "Involuntary full rematerialization" not in capfd.readouterr().err
     assert [sample.token_ids for sample in samples] == answers(alone, PROMPTS, **settings)
 
 

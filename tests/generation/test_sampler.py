@@ -60,7 +60,7 @@ def test_frequencies_pass_a_chi_square_test(optimized, settings, varying):
     [
         {},
         {"temperature": 1e-30},
-        *({"temperature": 9.0} | s for s in ({"top_k": 1}, {"top_p": 1e-30}, {"min_p": 1})),
+        *({"temperature": 9.0} | s for s in ({"top_k": 1}, {"top_p": 1e-40}, {"min_p": 1})),
     ],
     ids=str,
 )

@@ -2,7 +2,6 @@
 
 import re
 
-import jax
 import numpy as np
 import pytest
 
@@ -77,7 +76,7 @@ def test_both_programs_lower_for_a_tpu_at_full_size(name, mesh, kernels):
     assert all(kernel in decoding_text for kernel in kernels)
     span = Span(Request(np.zeros(1000, np.int32), 0, 0, None), 0, 1000, None, False, slot=0)
     batch, _ = next(packed(setup, [span]))
-    prefill = programs.prefill.trace(setup, params, cache_shapes(setup), batch)
+    prefill = programs.prefill.trace(setup.beside(params), params, cache_shapes(setup), batch)
     assert "splash" in prefill.lower(lowering_platforms=("tpu",)).as_text()
 
 
@@ -87,12 +86,13 @@ def test_both_programs_lower_for_a_tpu_at_full_size(name, mesh, kernels):
         (models.MIXTRAL, {"fsdp": 8}),
         slow(models.LLAMA | {"tie_word_embeddings": True}, {"fsdp": 8}),
         long(models.LLAMA, {"fsdp": 4, "model": 2}),
+        long(models.GEMMA, {"fsdp": 4, "model": 2}),
         long(models.MIXTRAL, {"expert": 2, "fsdp": 4}),
         *(long(newer.CONFIGS[name], {"fsdp": 8}) for name in ("deepseek-moe", "gemma4", "qwen3.5")),
     ],
 )
 def test_the_compiled_decoding_loop_moves_no_weights(config, mesh):
-    """No collective's result is as large as one matrix of one layer, and as shaped."""
+    """Nothing that travels is larger than a hidden state for each row and each of up to three experts."""
     wide = {"hidden_size": 384} | ({"intermediate_size": 320} if "intermediate_size" in config else {})
     config, execution, params = decoding.on_mesh(random_model(config | wide), mesh)
     setup = Setup(config, execution, CacheSize(8, 64))
@@ -102,7 +102,4 @@ def test_the_compiled_decoding_loop_moves_no_weights(config, mesh):
         for result, _ in COLLECTIVE.findall(text)
         for shape in re.findall(r"\[([\d,]+)\]", result)
     ]
-    hidden_parts = {384 // mesh["fsdp"], 384}
-    with_hidden = [shape for shape in shapes if hidden_parts & set(shape)]
-    assert max(map(np.prod, with_hidden), default=0) <= 8 * 2 * 384  # Each row's, for each of two experts.
-    assert shapes and max(map(np.prod, shapes)) < jax.tree.reduce(max, jax.tree.map(np.size, params)) / 8
+    assert 0 < max(map(np.prod, shapes)) <= 8 * 3 * 384

@@ -59,11 +59,11 @@ def answering(monkeypatch, answer_ids=()):
     """Replaces the engine with one that always writes `answer_ids`. Gives a list that gets each prompt."""
     prompts = []
 
-    def complete(setup, params, samples, sampling, stop_ids, decode):
+    def complete(setup, params, samples, sampling, stop_ids, texts):
         for sample in samples:
             prompts.append(sample.prompt.tolist())
             sample.token_ids, sample.finish_reason = list(answer_ids), "stop"
-            sample.text = decode(answer_ids, prompts[-1])
+            texts.update(sample, len(answer_ids))
 
     monkeypatch.setattr(engine, "complete", complete)
     return prompts
@@ -79,7 +79,7 @@ def training_logprobs(model, ids, width):
     """(tokens, vocab) after each token of one example, in a row of `width` whose rest is padding."""
     is_real = np.arange(width)[None] < len(ids)
     padded = np.pad(ids, (0, width - len(ids)))[None]
-    logits = np.asarray(logits_of(*model, padded, np.arange(width) * is_real, is_real.astype(int)))[0]
+    logits = np.asarray(logits_of(*model, padded, np.arange(width) * is_real, is_real.astype(int)), float)[0]
     return (logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True))[: len(ids)]
 
 
@@ -119,4 +119,6 @@ def traced_decoding(setup, params):
         DecodingRows(rows, rows, rows, np.zeros((len(rows), 3), np.int32)),
         Sampler.of(SamplingSettings()),
     )
-    return programs.decode.trace(setup, params, cache_shapes(setup), *arguments, rows[:1], Until(1, 0, 1))
+    return programs.decode.trace(
+        setup.beside(params), params, cache_shapes(setup), *arguments, rows[:1], Until(1, 0, 1)
+    )

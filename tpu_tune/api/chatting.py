@@ -14,7 +14,7 @@ from tpu_tune.data.chat.messages import Chat, Message
 from tpu_tune.data.chat.prompts import Prompt
 from tpu_tune.data.formats.prompt_template import templated_prompt
 from tpu_tune.errors import UserError
-from tpu_tune.generation.completions import Generation
+from tpu_tune.generation.completions import Generation, check_new_tokens
 from tpu_tune.sharding import hosts
 
 _USUAL_NEW_TOKENS = 1024
@@ -24,6 +24,7 @@ class Conversation:
     def __init__(self, **settings: Any) -> None:
         self._given = given = parse(ConversationSettings, settings)
         self._stored = stored = open_from_settings(given).with_chat_settings(given)
+        check_new_tokens(stored.model_config, given.max_new_tokens or 1)
         self._tokenizer = stored.tokenizer()
         self._tokenizer.renderer.check()
         if not self._tokenizer.prompts_are_chats:
@@ -45,7 +46,8 @@ class Conversation:
         yield from generation.stream(generation.fit(self._params), self._params)
         yield "\n"
         generation.tell_of_cuts(at_any_limit=True)
-        answer = generation.completions()[0].text.rpartition("</think>")[2].strip()
+        prompt_end = self._tokenizer.decode(self._tokenizer.encode_chat_prompt(prompt.asked)[-8:])
+        answer = _without_reasoning(generation.completions()[0].text, prompt_end)
         self.messages += [question, {"role": "assistant", "content": answer}]
 
     def _sampling(self) -> SamplingSettings:
@@ -55,3 +57,10 @@ class Conversation:
         limit = given.max_new_tokens or min(_USUAL_NEW_TOKENS, self._stored.model_config.max_positions)
         seed = (given.seed + len(self.messages) // 2) % 2**32
         return dataclasses.replace(SamplingSettings(**own), max_new_tokens=limit, seed=seed)
+
+
+def _without_reasoning(answer: str, prompt_end: str) -> str:
+    """Nothing is left of an answer that was cut off in its reasoning, which the prompt may have opened."""
+    if prompt_end.rstrip().endswith("<think>"):
+        answer = "<think>" + answer
+    return answer.rpartition("</think>")[2].partition("<think>")[0].strip()

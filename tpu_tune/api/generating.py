@@ -1,6 +1,7 @@
 """The commands `generate` and `score`: completions or likelihoods, for one prompt or a file of them."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -94,15 +95,32 @@ def _open(given: PromptSettings) -> tuple[StoredModel, list[Prompt]]:
         trained_column = stored.run_settings.prompt_column if stored.run_settings else None
         columns = PromptColumns(given.prompt_column, template, trained_column, given.response_column)
         prompts = from_file(given.prompts, columns, stored.model_config.vocab, given.encoding)
+        prompts = [_with_answer_text(prompt, stored, given) for prompt in prompts]
     else:
         prompts = [Prompt(templated_prompt(given.prompt, template), "The prompt")]
     untemplated = dataclasses.replace(stored.prompting, prompt_template=None)
     return dataclasses.replace(stored, prompting=untemplated), with_context(prompts, None, tools, None)
 
 
+def _with_answer_text(prompt: Prompt, stored: StoredModel, given: PromptSettings) -> Prompt:
+    """A row of token ids is expected to get the text of its labelled answer."""
+    asked = prompt.asked
+    if not isinstance(asked, TokenIds):
+        return prompt
+    if given.system or given.chat_template:
+        raise UserError(
+            f"{prompt.place} is token ids, which take no --system or --chat-template. Drop those."
+        )
+    if not asked.answer:
+        return prompt
+    stop_ids = stored.tokenizer().stop_ids
+    answer = list(itertools.takewhile(lambda token: token not in stop_ids, asked.answer))
+    return prompt._replace(expected=stored.decode_answer(answer, asked.ids))
+
+
 def _result(prompt: Prompt, stored: StoredModel, own: dict[str, Any]) -> dict[str, Any]:
     asked = prompt.asked
-    result = {"prompt": stored.decode(asked) if isinstance(asked, TokenIds) else asked, **own}
+    result = {"prompt": stored.decode(asked.ids) if isinstance(asked, TokenIds) else asked, **own}
     if isinstance(asked, Chat):
         result |= {"prompt": asked.messages[-1]["content"], "messages": asked.messages}
     if prompt.expected is not None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 from tpu_tune.config.fields import REQUIRED, setting, setting_names
-from tpu_tune.config.inference import GenerateSettings
+from tpu_tune.config.inference import ConversationSettings, GenerateSettings, ScoreSettings
 from tpu_tune.config.settings import (
     DATA_HELP,
     DATA_WEIGHTS_HELP,
@@ -257,6 +257,8 @@ PYTHON_SETTINGS = (
     EvalSettings,
     LayoutSettings,
     GenerateSettings,
+    ScoreSettings,
+    ConversationSettings,
     InspectSettings,
     CleanSettings,
     ExportSettings,

@@ -1,9 +1,10 @@
 """The cache of a whole model: its arrays, its size, and copies from slot to slot."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from tpu_tune.model.execution import Execution
 from tpu_tune.model.layers.cache import lane_count
 from tpu_tune.model.patterns import layer_kinds
 from tpu_tune.ops.tuning import PAGE
-from tpu_tune.sharding.mesh import on_each_device
+from tpu_tune.sharding.mesh import axis_names, on_each_device
 
 
 class CacheSize(NamedTuple):
@@ -39,6 +40,11 @@ class Setup(NamedTuple):
     execution: Execution
     size: CacheSize
 
+    def beside(self, params: Mapping[str, Any]) -> "Setup":
+        """For programs that leave these weights where they lie."""
+        specs = tuple((path, _spec_of(params[path])) for path in sorted(params))
+        return self._replace(execution=dataclasses.replace(self.execution, weight_specs=specs))
+
     @property
     def mesh(self) -> Mesh:
         return self.execution.mesh
@@ -51,6 +57,13 @@ class Setup(NamedTuple):
     @property
     def lane_slots(self) -> int:
         return self.size.slots // self.lanes
+
+
+def _spec_of(array: Any) -> PartitionSpec:
+    """In one spelling, so that equal layouts share their programs."""
+    spec, sizes = getattr(array.sharding, "spec", ()), getattr(array.sharding, "mesh", None)
+    used = [tuple(axis for axis in axis_names(axes) if sizes and sizes.shape[axis] > 1) for axes in spec]
+    return PartitionSpec(*(axes or None for axes in used), *[None] * (array.ndim - len(used)))
 
 
 def cache_shapes(setup: Setup) -> Cache:
@@ -131,8 +144,3 @@ def _entries(setup: Setup) -> Iterator[list[int]]:
     """For each kind of layer, those that each of its layers has in a slot."""
     for kind in layer_kinds(setup.config):
         yield [setup.config.layers[layer].mixer.cache_entries(setup.size.length) for layer in kind.layers]
-
-
-def has_states(setup: Setup) -> bool:
-    """Whether any layer is recurrent."""
-    return any(1 in entries for entries in _entries(setup))

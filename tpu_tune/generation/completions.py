@@ -9,7 +9,8 @@ from tpu_tune.console.display import say, warn
 from tpu_tune.data.chat.prompts import Prompt
 from tpu_tune.data.tokenization.tokenizer import Tokenizer
 from tpu_tune.errors import UserError
-from tpu_tune.generation import answer_text, engine, sizing
+from tpu_tune.generation import engine, sizing
+from tpu_tune.generation.answer_text import AnswerText
 from tpu_tune.generation.cache import Setup
 from tpu_tune.generation.decoding import Sample
 from tpu_tune.generation.prompt_ids import PromptEncoder
@@ -48,18 +49,20 @@ class Generation:
         """
         self._config, self._execution, self._tokenizer, self._prompts = config, execution, tokenizer, prompts
         self._sampling, self._max_length, self._with_prompts = sampling, max_length, with_prompts
-        if sampling.max_new_tokens > max(config.max_positions, USUAL_NEW_TOKENS):
-            raise UserError(
-                f"--max-new-tokens {sampling.max_new_tokens} is more than the model's "
-                f"{config.max_positions:,} positions, which have to hold the prompt too. Lower it."
-            )
+        check_new_tokens(config, sampling.max_new_tokens)
         encoder = PromptEncoder(tokenizer, config.max_positions, prompts, sampling.chat)
         ids = [encoder.ids(prompt) for prompt in prompts]
         limits = [self._limit(prompt, len(own)) for prompt, own in zip(prompts, ids, strict=True)]
         self._samples = engine.new_samples(config, ids, limits, sampling.n)
         self._stop_ids = tokenizer.stop_ids if stop_ids is None else stop_ids
-        self._is_verbatim = with_prompts or sampling.chat is False
-        self._decode = tokenizer.decode if self._is_verbatim else tokenizer.decode_answer
+        self._limits, self._texts = (
+            limits,
+            AnswerText(tokenizer.decode, tokenizer.decode, sampling.stop or ()),
+        )
+        if not with_prompts and sampling.chat is not False:
+            self._texts = AnswerText(
+                tokenizer.decode_answer, tokenizer.decode_unfinished_answer, self._texts.stops
+            )
 
     def fit(self, weights: Mapping[str, Any]) -> Setup:
         """Sizes the cache beside `weights`, which need only shapes and shardings. All hosts must call it."""
@@ -69,20 +72,14 @@ class Generation:
 
     def run(self, setup: Setup, params: Params) -> list[Completion]:
         """`sampling.n` for each prompt, in their order."""
-        engine.complete(setup, params, self._samples, self._sampling, self._stop_ids, self._decode)
+        engine.complete(setup, params, self._samples, self._sampling, self._stop_ids, self._texts)
         return self.completions()
 
     def stream(self, setup: Setup, params: Params) -> Iterator[str]:
         """The pieces of the one completion's text, each as soon as it is certain."""
         (sample,), shown = self._samples, ""
-        decode = self._decode if self._is_verbatim else self._tokenizer.decode_unfinished_answer
-        for _ in engine.step_through(
-            setup, params, [sample], self._sampling, self._stop_ids, self._decode, 1
-        ):
-            text = sample.text
-            if text is None:
-                text = answer_text.settled(answer_text.text_of(sample, decode), self._sampling.stop or ())
-            text = self._prompt_text(sample) + text
+        for _ in engine.step_through(setup, params, [sample], self._sampling, self._stop_ids, self._texts, 1):
+            text = self._prompt_text(sample) + self._texts.settled(sample)
             if len(text) > len(shown):
                 yield text[len(shown) :]
                 shown = text
@@ -98,7 +95,7 @@ class Generation:
         """Without `at_any_limit`, a limit that the caller has set needs no telling."""
         positions, limit = self._config.max_positions, self._sampling.max_new_tokens
         cut = [sample for sample in self._samples if sample.finish_reason == "length"]
-        at_the_end = [s for s in cut if s.length == positions and len(s.token_ids) < limit]
+        at_the_end = [s for s in cut if len(s.token_ids) < self._limits[s.indices[0]]]
         if at_the_end:
             place = self._prompts[at_the_end[0].indices[0]].place
             first = f" The first is for {place}." if len(self._prompts) > 1 else ""
@@ -125,6 +122,14 @@ class Generation:
             return ""
         ids, start = sample.prompt.tolist(), self._tokenizer.start
         return self._tokenizer.decode(ids[len(start) :] if ids[:1] == start else ids)
+
+
+def check_new_tokens(config: ModelConfig, limit: int) -> None:
+    if limit > max(config.max_positions, USUAL_NEW_TOKENS):
+        raise UserError(
+            f"--max-new-tokens {limit} is more than the model's {config.max_positions:,} positions, which "
+            "have to hold the prompt too. Lower it."
+        )
 
 
 def require_one_stream(prompts: int, sampling: SamplingSettings) -> None:

@@ -64,14 +64,14 @@ class Decoder:
 
     def run(self, params: Params, samples: Sequence[Sample]) -> Iterator[list[Sample]]:
         """Continues `samples` to their ends. After every few steps it yields those that have just ended."""
-        while samples:
+        while samples:  # Only LongRoPE needs a second round.
             yield from self._run_once(params, samples)
             samples = [sample for sample in samples if not sample.finish_reason]
 
     def _run_once(self, params: Params, samples: Sequence[Sample]) -> Iterator[list[Sample]]:
         """A text that outgrows LongRoPE's short context is left unfinished: all its tokens rotate anew."""
         setup, short_context = self._setup, self._setup.config.short_context or 0
-        last_lengths, requests = {}, []
+        last_lengths, requests = {}, []  # The length at which each sample gives up its slot.
         for sample in samples:
             is_short, length = sample.length <= short_context, len(sample.prompt) + sample.most_tokens
             last_lengths[sample] = min(length, short_context + 1) if is_short else length
@@ -91,7 +91,8 @@ class Decoder:
     def _decode(
         self, slots: Slots, running: dict[int, Sample], last_lengths: dict[Sample, int], until_ended: int
     ) -> None:
-        setup = self._setup
+        """Until `until_ended` rows have ended, or the rest fit a program with fewer rows."""
+        setup = slots.setup
         lanes: list[list[int]] = [[] for _ in range(setup.lanes)]
         for slot in sorted(running, key=lambda slot: -running[slot].length):
             lanes[slot // setup.lane_slots].append(slot)

@@ -7,6 +7,7 @@ a `size` that it chooses unless one is given.
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from tpu_tune.config.sampling import SamplingSettings
 from tpu_tune.console.progress_bar import ProgressBar
 from tpu_tune.generation import programs, sizing
-from tpu_tune.generation.answer_text import Decode, finish_text
+from tpu_tune.generation.answer_text import AnswerText, Decode
 from tpu_tune.generation.cache import CacheSize, Setup
 from tpu_tune.generation.decoding import Decoder, Sample
 from tpu_tune.generation.prefill_rows import Piece
@@ -66,7 +67,8 @@ def generate(
     if size is None:
         free = sizing.free_bytes(execution.mesh, params)
         size = size_for(config, execution, free, samples, sampling.batch_size)
-    complete(Setup(config, execution, size), params, samples, sampling, stop_ids, decode)
+    texts = AnswerText(decode, decode, sampling.stop or ()) if decode else None
+    complete(Setup(config, execution, size), params, samples, sampling, stop_ids, texts)
     return samples
 
 
@@ -76,12 +78,12 @@ def complete(
     samples: Sequence[Sample],
     sampling: SamplingSettings,
     stop_ids: Sequence[int],
-    decode: Decode | None,
+    texts: AnswerText | None,
 ) -> None:
     """Fills `samples` in, and shows the progress."""
     steps = _STEPS_BETWEEN_STOP_CHECKS if sampling.stop else programs.MOST_STEPS
     with _progress(len(samples), "answers") as advance:
-        for ended in step_through(setup, params, samples, sampling, stop_ids, decode, steps):
+        for ended in step_through(setup, params, samples, sampling, stop_ids, texts, steps):
             advance(len(ended))
 
 
@@ -91,15 +93,15 @@ def step_through(
     samples: Sequence[Sample],
     sampling: SamplingSettings,
     stop_ids: Sequence[int],
-    decode: Decode | None,
+    texts: AnswerText | None,
     steps: int,
 ) -> Iterator[list[Sample]]:
     """Fills `samples` in. After at most `steps` tokens at a time, it yields those that have ended."""
-    assert decode or not sampling.stop
+    assert texts or not sampling.stop
 
     def on_tokens(sample: Sample, count: int) -> None:
-        if decode:
-            finish_text(sample, count, decode, sampling.stop or ())
+        if texts:
+            texts.update(sample, count)
 
     for sample in samples:
         if not sample.most_tokens:
@@ -120,6 +122,14 @@ class Score:
     """Whether greedy decoding would write it."""
 
 
+class _Scored(NamedTuple):
+    """The owner of a request."""
+
+    tokens: np.ndarray
+    """The context's, and all of the continuation's."""
+    score: Score
+
+
 def score(
     config: ModelConfig,
     execution: Execution,
@@ -127,13 +137,13 @@ def score(
     pairs: Sequence[tuple[Sequence[int], Sequence[int]]],
     batch_size: int | None = None,
 ) -> list[Score]:
-    """For pairs of a context and a continuation, neither empty. A context that repeats is computed once."""
+    """For pairs of a context and a continuation, neither empty. Shared contexts are computed once."""
     scores, requests = [Score() for _ in pairs], []
     for (context, continuation), result in zip(pairs, scores, strict=True):
         whole = np.array([*context, *continuation], np.int32)
         is_short = len(whole) - 1 <= (config.short_context or 0)
         # Each has the context's last token to itself, since that predicts the first of its own.
-        requests.append(Request(whole[:-1], len(context) - 1, is_short, (whole, result)))
+        requests.append(Request(whole[:-1], len(context) - 1, is_short, _Scored(whole, result)))
     longest = max((len(request.tokens) for request in requests), default=1)
     free = sizing.free_bytes(execution.mesh, params)
     setup = Setup(

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tpu_tune.generation.cache import Setup, has_states
+from tpu_tune.generation.cache import Setup
 from tpu_tune.generation.prefix_tree import Span
 from tpu_tune.generation.programs import PrefillBatch
+from tpu_tune.model.layers.attention import Attention
 from tpu_tune.model.layers.cache import STATE_PIECE, CacheStep
 from tpu_tune.ops.kv_rings import Pasts
 from tpu_tune.ops.sequence_layout import SequenceLayout
@@ -39,7 +40,7 @@ def packed(setup: Setup, spans: Sequence[Span]) -> Iterator[tuple[PrefillBatch, 
         if span.end > span.start:
             lanes[span.slot // setup.lane_slots].append(Piece(span, span.start, span.end, 0))
     narrow, wide = prefill_widths(setup.execution.target, setup.size.length)
-    alignment = STATE_PIECE if has_states(setup) else 1
+    alignment = 1 if all(isinstance(layer.mixer, Attention) for layer in setup.config.layers) else STATE_PIECE
     while any(lanes):
         most = max(sum(piece.end - piece.start for piece in waiting) for waiting in lanes)
         width = wide if most > 0.75 * wide else narrow

@@ -14,8 +14,9 @@ from tpu_tune.generation.sampler import Sampler, logprobs_of, sample
 from tpu_tune.model import forward
 from tpu_tune.model.layers.cache import CacheStep
 from tpu_tune.model.weight import Params
+from tpu_tune.model.weight_table import head_path, weights
 from tpu_tune.ops.sequence_layout import SequenceLayout
-from tpu_tune.sharding.mesh import ROW_AXES, WEIGHT_AXES, constrain
+from tpu_tune.sharding.mesh import ROW_AXES, TOKEN_AXES, constrain
 
 MOST_STEPS = 64
 """That `decode` takes before the host sees its tokens."""
@@ -51,7 +52,7 @@ class Until(NamedTuple):
 
     steps: Any
     running: Any
-    """Once no lane has more rows running than this."""
+    """Once no lane has more rows running than this, so that a smaller program can take over."""
     ended: Any
     """Once so many rows have ended."""
 
@@ -60,7 +61,7 @@ class Until(NamedTuple):
 def prefill(setup: Setup, params: Params, cache: Cache, batch: PrefillBatch) -> tuple[Cache, jax.Array]:
     """The cache with the batch in it, and what the head takes for each token, as (lanes · tokens, hidden)."""
     hidden, arrays = _extend(setup, params, cache, batch.tokens, batch.layout, batch.step)
-    hidden = constrain(hidden.reshape(-1, hidden.shape[-1]), setup.mesh, None, WEIGHT_AXES)
+    hidden = constrain(hidden.reshape(-1, hidden.shape[-1]), setup.mesh, None, None)
     last = jnp.where(batch.last_tokens[:, None] < 0, cache.hidden, hidden[batch.last_tokens])
     return as_stored(setup, Cache(arrays, last)), hidden
 
@@ -148,6 +149,8 @@ def _extend(
 
 def _logits(setup: Setup, params: Params, hidden: jax.Array) -> jax.Array:
     """(rows, vocab). They are computed where the head's parts lie, and then each device takes whole rows."""
-    mesh = setup.mesh
-    logits = forward.logits(setup.config, params, constrain(hidden, mesh, "batch", WEIGHT_AXES))
-    return constrain(constrain(logits, mesh, "batch", "model"), mesh, (*ROW_AXES, "seq", "model"), None)
+    config, mesh = setup.config, setup.mesh
+    stored = setup.execution.stored_axes(weights(config)[head_path(config)])
+    hidden = constrain(constrain(hidden, mesh, "batch", None), mesh, "batch", stored.get("hidden"))
+    logits = constrain(forward.logits(config, params, hidden), mesh, "batch", stored.get("vocab"))
+    return constrain(constrain(logits, mesh, "batch", None), mesh, (*ROW_AXES, *TOKEN_AXES), None)

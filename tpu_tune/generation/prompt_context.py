@@ -68,7 +68,12 @@ def _schema_of(function: Any) -> dict[str, Any]:
     utils = import_transformers().utils
     try:
         return utils.get_json_schema(function)
-    except (utils.DocstringParsingException, utils.TypeHintParsingException) as error:
+    except (
+        utils.DocstringParsingException,
+        utils.TypeHintParsingException,
+        TypeError,
+        AttributeError,
+    ) as error:
         raise UserError(
             f"Cannot describe the tool {brief(function)}: {error} Give it type hints, and a docstring "
             "with an 'Args:' section."

@@ -7,7 +7,7 @@ from tpu_tune.data.chat import answers
 from tpu_tune.data.chat.messages import Chat
 from tpu_tune.data.chat.prompts import Prompt, TokenIds
 from tpu_tune.data.formats.prompt_template import templated_prompt
-from tpu_tune.data.tokenization.tokenizer import Tokenizer
+from tpu_tune.data.tokenization.tokenizer import Tokenizer, require_unicode
 from tpu_tune.errors import UserError, brief
 
 _CHARACTERS_IN_A_TOKEN = 32
@@ -26,6 +26,9 @@ class PromptEncoder:
                 f"{first_chat.place} has messages, a system message, a history or tools, which need the chat "
                 "template. Drop --no-chat."
             )
+        as_ids = next((prompt for prompt in prompts if isinstance(prompt.asked, TokenIds)), None)
+        if as_ids and chat:
+            raise UserError(f"{as_ids.place} is token ids, which take no chat template. Drop --chat.")
         self._as_chats = True if first_chat else chat
 
     def ids(self, prompt: Prompt) -> list[int]:
@@ -33,7 +36,7 @@ class PromptEncoder:
         self._check_characters(prompt)
         with self._naming(prompt):
             if isinstance(asked, TokenIds):
-                ids = list(asked)
+                ids = list(asked.ids)
             elif isinstance(asked, Chat):
                 ids = self._tokenizer.encode_chat_prompt(asked)
             else:
@@ -49,7 +52,8 @@ class PromptEncoder:
         tokenized together with that, and the context ends where any of the tokens start to differ.
         """
         context = self.ids(prompt)
-        self._check_characters(prompt, max(continuations, key=len))
+        for text in continuations:
+            self._check_characters(prompt, text)
         with self._naming(prompt):
             wholes = [self._continued(prompt, context, text) for text in continuations]
         start = min(_common_length(context, whole) for whole in wholes)
@@ -69,7 +73,10 @@ class PromptEncoder:
     def _continued(self, prompt: Prompt, context: list[int], continuation: str) -> list[int]:
         tokenizer, chat = self._tokenizer, prompt.asked
         if isinstance(chat, TokenIds):
-            return context + tokenizer.encode(continuation, is_continued=True)
+            is_own = chat.answer and continuation == prompt.expected
+            return context + (
+                list(chat.answer) if is_own else tokenizer.encode(continuation, is_continued=True)
+            )
         if not isinstance(chat, Chat):
             text = templated_prompt(chat, tokenizer.prompting.prompt_template)
             if not (tokenizer.prompts_are_chats if self._as_chats is None else self._as_chats):
@@ -87,10 +94,15 @@ class PromptEncoder:
 
     def _check_characters(self, prompt: Prompt, continuation: str = "") -> None:
         asked = prompt.asked
+        if isinstance(asked, TokenIds):
+            asked = ""
         texts = (
             [message["content"] for message in asked.messages] if isinstance(asked, Chat) else [str(asked)]
         )
-        characters = sum(map(len, texts)) + len(continuation)
+        texts.append(continuation)
+        for text in texts:
+            require_unicode(text, prompt.place)
+        characters = sum(map(len, texts))
         if characters > self._positions * _CHARACTERS_IN_A_TOKEN:
             raise UserError(f"{prompt.place} has {characters:,} characters, {self._no_room}")
 

@@ -77,7 +77,7 @@ def _fewest(weights: jax.Array, are_enough: Callable[[jax.Array], jax.Array]) ->
         return jnp.where(are_enough(bits >= higher), higher, threshold)
 
     threshold = jax.lax.fori_loop(0, _BITS_BELOW_TWO, one_bit, jnp.zeros((len(bits), 1), jnp.int32))
-    return jnp.where(bits >= threshold, weights, 0)
+    return jnp.where((bits >= threshold) | (weights == 1), weights, 0)
 
 
 def _draw(seed: jax.Array, indices: jax.Array, weights: jax.Array) -> jax.Array:

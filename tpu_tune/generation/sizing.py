@@ -1,4 +1,4 @@
-"""Chooses the cache's size. It follows from the devices' total memory, so it is the same every time."""
+"""Chooses the cache's size, from the devices' total memory and what they hold."""
 
 import contextlib
 import math
@@ -32,8 +32,10 @@ def cache_length(config: ModelConfig, longest: int) -> int:
 
 
 def free_bytes(mesh: Mesh, weights: Mapping[str, Any]) -> int:
-    """Each device's total memory, less its share of `weights`. All hosts must call this."""
-    return min(hosts.gather(_device_bytes(mesh))) - _bytes_on_each_device(weights.values())
+    """Each device's total memory, less its share of `weights`, or less all that it holds if that is more, as
+    with an optimizer's state. All hosts must call this."""
+    in_use = (mesh.local_devices[0].memory_stats() or {}).get("bytes_in_use", 0)
+    return min(hosts.gather(_device_bytes(mesh) - max(in_use, _bytes_on_each_device(weights.values()))))
 
 
 def choose_size(
@@ -52,7 +54,7 @@ def choose_size(
 
     def shortfall(slots: int) -> str:
         return (
-            f"needs {byte_size(needed(slots))} on each device for its KV cache, and the weights leave "
+            f"needs {byte_size(needed(slots))} on each device for its KV cache, and the model leaves "
             f"{byte_size(max(free, 0))}."
         )
 

@@ -29,6 +29,7 @@ class Slots:
     """A shared prefix has a slot of its own, until the last sequence that continues it takes that over."""
 
     def __init__(self, setup: Setup, params: Params, requests: Sequence[Request]) -> None:
+        setup = setup.beside(params)
         if dora.magnitude_paths(setup.config):  # Once, and not for every token.
             params = {**params, **_dora_norms(setup.config, setup.execution, params)}
         self.setup, self.params, self.cache = setup, params, empty_cache(setup)

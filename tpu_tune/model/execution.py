@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from tpu_tune.config.settings import Exchange, Recompute
 from tpu_tune.model.pipeline import Pipeline
+from tpu_tune.model.weight import Weight
 from tpu_tune.moe import routing
 from tpu_tune.ops.matmul import MatmulQuantization
+from tpu_tune.sharding.mesh import Axes
 from tpu_tune.sharding.target import Target
 
 SAVED_ACTIVATIONS: dict[Recompute, tuple[str, ...]] = {
@@ -45,6 +47,13 @@ class Execution:
     exchange_chunks: int = 1
     pipeline: Pipeline | None = None
     """Without one, `stage` splits rows and weights as `fsdp` does."""
+    weight_specs: tuple[tuple[str, PartitionSpec], ...] = ()
+    """Only in generation, which brings its few tokens to the weights: how each is stored, by its path."""
+
+    def stored_axes(self, weight: Weight) -> dict[str, Axes]:
+        """Of `weight_specs`: the mesh axes that split each of a weight's named dimensions."""
+        spec = tuple(dict(self.weight_specs).get(weight.path, ()))
+        return dict(zip(weight.dims, spec[1:] if weight.stacked else spec, strict=False))
 
     def stack_order(self, rows: int) -> np.ndarray:
         """For a stack of this many layers as the step takes it: the model's row that lies at each place."""

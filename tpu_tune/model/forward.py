@@ -120,14 +120,15 @@ def extend(
     # A run's exchange was chosen for thousands of tokens on each device, and here there are a few.
     execution = dataclasses.replace(execution, exchange=None, exchange_chunks=1)
     x = embed(config, params, tokens, layout.positions, execution.dtype)
-    x = constrain(x, execution.mesh, "batch", None, WEIGHT_AXES)
+    x = _gathered(config, execution, EMBEDDINGS, x)
     places = patterns.cache_places(config, caches.length)
     inputs = {
         _FIRST_ENTRY: jnp.array([first for _, first in places]),
         _IS_LAST_READER: jnp.array([place not in places[n + 1 :] for n, place in enumerate(places)]),
     }
     if config.per_layer_input:
-        looked_up = params[per_layer_input.TABLE][tokens].astype(x.dtype)
+        table = per_layer_input.TABLE
+        looked_up = _gathered(config, execution, table, params[table][tokens].astype(x.dtype))
         inputs[per_layer_input.VECTOR] = config.per_layer_input.vectors(params, config.norm, looked_up, x)
 
     def cache_of(owner: int, arrays: dict[str, jax.Array], params: Params) -> LayerCache:
@@ -148,6 +149,13 @@ def extend(
         patterns.find_pattern(order), carried
     )
     return finish(config, params, carried.x), carried.caches
+
+
+def _gathered(config: ModelConfig, execution: Execution, table: str, rows: jax.Array) -> jax.Array:
+    """`rows` of a table, which are looked up in its parts."""
+    weight = weights(config)[table]
+    rows = constrain(rows, execution.mesh, "batch", None, execution.stored_axes(weight).get(weight.dims[-1]))
+    return constrain(rows, execution.mesh, "batch", None, None)
 
 
 def _program(

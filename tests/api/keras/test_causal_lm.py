@@ -198,7 +198,7 @@ def test_lora_has_keras_hubs_defaults_and_the_summary_counts_it(llama):
         (lambda lm: lm.backbone.save_lora_weights("a.lora.h5"), "format='peft'"),
         (lambda lm: lm.backbone.enable_lora(4, ["qurey"]), "Did you mean 'query'"),
         (lambda lm: lm.backbone.enable_lora(0), "rank of 1 or more"),
-        (lambda lm: lm.compile(sampler="top_k"), "give generate a temperature"),
+        (lambda lm: lm.compile(sampler="beam"), "give generate a temperature"),
         (lambda lm: setattr(lm.preprocessor, "sequence_length", 0), "Bad value 0"),
         (lambda lm: setattr(lm.preprocessor, "add_end_token", False), "only its sequence_length"),
         (lambda lm: lm({"input_ids": IDS}), "Give token_ids"),

@@ -224,10 +224,10 @@ def test_prose_in_a_txt_file_is_one_text(tmp_path, text):
 
 def test_a_prompts_file_with_tabs_is_a_table_only_if_its_column_is_named(tmp_path):
     (path := tmp_path / "p.txt").write_text("q\tid\none\t1\n")
-    assert len(prompts.from_file(str(path), prompts.PromptColumns())) == 2
-    assert [prompt.asked for prompt in prompts.from_file(str(path), prompts.PromptColumns(prompt="q"))] == [
-        "one"
-    ]
+    assert len(prompts.from_file(str(path), prompts.PromptColumns(), 9)) == 2
+    assert [
+        prompt.asked for prompt in prompts.from_file(str(path), prompts.PromptColumns(prompt="q"), 9)
+    ] == ["one"]
 
 
 def test_prompts_come_from_lines_a_column_or_a_template(tmp_path):
@@ -237,7 +237,7 @@ def test_prompts_come_from_lines_a_column_or_a_template(tmp_path):
     def asked(path, encoding=None, **columns):
         return [
             prompt.asked
-            for prompt in prompts.from_file(str(path), prompts.PromptColumns(**columns), encoding)
+            for prompt in prompts.from_file(str(path), prompts.PromptColumns(**columns), 9, encoding)
         ]
 
     assert asked(tmp_path / "p.txt") == ["one ", "two"]

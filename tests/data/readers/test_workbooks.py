@@ -28,10 +28,13 @@ def workbook(**sheets):
 @pytest.fixture
 def save(tmp_path):
     def save(book, *edits):
-        """Each edit is a part of the archive, some bytes in it, and their replacement."""
+        """Each edit is a part of the archive, some bytes in it, and their replacement.
+
+        openpyxl writes an empty value in one of two ways, by whether lxml is installed.
+        """
         book.save(path := tmp_path / "a.xlsx")
         with zipfile.ZipFile(path) as archive:
-            parts = {name: archive.read(name) for name in archive.namelist()}
+            parts = {name: archive.read(name).replace(b"<v></v>", b"<v />") for name in archive.namelist()}
         for name, old, new in edits:
             assert old in parts[name]
             parts[name] = parts[name].replace(old, new)

@@ -1,6 +1,6 @@
 """`generate` and scores on a Keras model: prompts in any form, and KerasHub's `max_length` and samplers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tpu_tune.api.keras.backbone import Backbone
@@ -78,11 +78,11 @@ def generate(
         asked,
         sampling,
         max_length,
-        _stop_ids(stop_token_ids),
+        _stop_ids(stop_token_ids, backbone.model_config.vocab),
         with_prompts=max_length is not None if strip_prompt is None else not strip_prompt,
     )
     if stream:
-        return generation.stream(generation.fit(params), params)
+        return _streamed(generation, generation.stream(generation.fit(params), params))
     results: list[Any] = generation.run(generation.fit(params), params) if asked else []
     generation.tell_of_cuts(at_any_limit=False)
     if not details:
@@ -90,6 +90,11 @@ def generate(
     if sampling.n > 1:
         results = [results[first : first + sampling.n] for first in range(0, len(results), sampling.n)]
     return results[0] if is_single else results
+
+
+def _streamed(generation: Generation, pieces: Iterator[str]) -> Iterator[str]:
+    yield from pieces
+    generation.tell_of_cuts(at_any_limit=False)
 
 
 def log_likelihood(backbone: Backbone, prompts: Any, continuations: Any, settings: Mapping[str, Any]) -> Any:
@@ -173,11 +178,13 @@ def _check_max_length(max_length: Any, settings: Mapping[str, Any]) -> None:
         raise UserError(f"max_length must be a whole number of 2 or more, and not {brief(max_length)}.")
 
 
-def _stop_ids(given: Sequence[int] | str | None) -> list[int] | None:
+def _stop_ids(given: Sequence[int] | str | None, vocab: int) -> list[int] | None:
     """None stands for the model's own."""
     if isinstance(given, str) and given == "auto":
         return None
     ids = [] if given is None else given
     if not isinstance(ids, list | tuple) or not all(hasattr(one, "__index__") for one in ids):
         raise UserError(f"stop_token_ids must be 'auto', None or a list of ids, and not {brief(given)}.")
-    return list(ids)
+    if any(one >= vocab for one in ids):
+        raise UserError(f"stop_token_ids has {max(ids)}, and the model's ids are below {vocab}. Use its own.")
+    return [int(one) for one in ids if one >= 0]

@@ -30,8 +30,11 @@ _DUMMY_RESPONSE = "(no answer yet)"
 """The name and the text of a column that is added to a prompt's row, so that it reads as a chat."""
 
 
-class TokenIds(tuple[int, ...]):
-    """A prompt that is tokenized already."""
+class TokenIds(NamedTuple):
+    """A prompt that is tokenized already, and any answer that its labels mark."""
+
+    ids: list[int]
+    answer: list[int]
 
 
 class Prompt(NamedTuple):
@@ -182,8 +185,10 @@ def _from_ids(row: Row, columns: PromptColumns, vocab: int) -> Prompt:
     if not ids:
         raise row.error("'input_ids' is empty. Give the prompt's tokens.")
     answer = last_answer(np.array(labels))
-    expected = row.text(columns.response) if columns.response else None
-    return Prompt(TokenIds(ids[: answer.start] if answer else ids), row.file.place(row.line), expected)
+    asked, place = TokenIds(ids[: answer.start] if answer else ids, []), row.file.place(row.line)
+    if columns.response:
+        return Prompt(asked, place, row.text(columns.response))
+    return Prompt(asked._replace(answer=ids[answer] if answer else []), place)
 
 
 def _from_row(row: Row, columns: PromptColumns) -> Prompt:

@@ -42,6 +42,12 @@ def import_transformers() -> Any:
     return importlib.import_module("transformers")
 
 
+def require_unicode(text: str, name: str) -> None:
+    """Python keeps a terminal's stray bytes as lone surrogates, which no tokenizer takes."""
+    if re.search("[\ud800-\udfff]", text):
+        raise UserError(f"{name} holds bytes that are not UTF-8. Set the terminal or the file to UTF-8.")
+
+
 class Tokenizer:
     def __init__(
         self,
@@ -215,8 +221,7 @@ class Tokenizer:
         text = templated_prompt(text, self.prompting.prompt_template)
         if not isinstance(text, str):
             raise UserError(f"A prompt must be text, not {type(text).__name__}.")
-        if re.search("[\ud800-\udfff]", text):
-            raise UserError("A prompt holds bytes that are not UTF-8. Set the terminal or the file to UTF-8.")
+        require_unicode(text, "A prompt")
         if chat is None:
             chat = self.prompts_are_chats
         if chat:

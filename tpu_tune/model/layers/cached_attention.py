@@ -15,7 +15,7 @@ from tpu_tune.ops import attention, kv_rings, paged_attention
 from tpu_tune.ops.kv_rings import Ring, Scoring, Softmax
 from tpu_tune.ops.sequence_layout import SequenceLayout
 from tpu_tune.ops.tuning import PAGE
-from tpu_tune.sharding.mesh import on_each_device
+from tpu_tune.sharding.mesh import constrain, on_each_device
 from tpu_tune.sharding.target import Target
 
 KEYS_AND_VALUES = "keys_and_values"
@@ -68,7 +68,7 @@ def attend(
         arrays += [variant, cache.is_last_reader]
         specs += [whole, whole]
     attended, array = on_each_device(run, cache.mesh, tuple(specs), (by_head, spec))(*arrays)
-    return attended, cache.replaced(KEYS_AND_VALUES, array)
+    return constrain(attended, cache.mesh, "batch", heads, None, None), cache.replaced(KEYS_AND_VALUES, array)
 
 
 def _decode(

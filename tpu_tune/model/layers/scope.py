@@ -48,8 +48,8 @@ class LayerScope:
 
     def split(self, x: jax.Array, *axes: Axes) -> jax.Array:
         """Shards an activation, given the mesh axes for its dimensions after the rows."""
-        if self.cache:  # Only the matmuls are guided: see `_with_weight_in_place`.
-            return x
+        if self.cache:  # In generation, all devices that share a copy of the weights have every token.
+            return constrain(x, self.execution.mesh, "batch", None, *axes[1:]) if x.ndim == 3 else x
         return constrain(x, self.execution.mesh, ROW_AXES, *axes)
 
     def normalize(self, module: str, x: jax.Array) -> jax.Array:
@@ -150,13 +150,15 @@ class LayerScope:
 
     def _with_weight_in_place(self, x: jax.Array, weight: Weight) -> jax.Array:
         """Generation has few tokens, so they go to the devices that hold a weight's parts."""
+        stored = self.execution.stored_axes(weight)
 
-        def beside_weight(y: jax.Array, features: tuple[str, ...]) -> jax.Array:
-            *leading, last = (WEIGHT_AXES if d == "hidden" else SPLIT_WHILE_USED.get(d) for d in features)
+        def placed(y: jax.Array, features: tuple[str, ...], axes: Mapping[str, Axes]) -> jax.Array:
+            *leading, last = map(axes.get, features)
             return constrain(y, self.execution.mesh, "batch", *leading, None, last)
 
-        y = matmul(_equation(weight), beside_weight(x, weight.inputs), self.kernel(weight.name, x.dtype))
-        return beside_weight(y, weight.outputs)
+        x = placed(placed(x, weight.inputs, SPLIT_WHILE_USED), weight.inputs, stored)
+        y = matmul(_equation(weight), x, self.kernel(weight.name, x.dtype))
+        return placed(placed(y, weight.outputs, stored), weight.outputs, SPLIT_WHILE_USED)
 
 
 def _equation(weight: Weight) -> str:
