@@ -73,7 +73,7 @@ def one_prompt(question):
     import tpu_tune
 
     model = tpu_tune.load(MODEL, dtype="float32")
-    model.generate(question, max_new_tokens=2)
+    model.generate(question, max_new_tokens=NEW_TOKENS)
     start = time.perf_counter()
     completion = model.generate(question, max_new_tokens=NEW_TOKENS, details=True)
     return time.perf_counter() - start, [completion.token_ids]

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 
 import tpu_tune
-from tests.support import decoding, models, reference
+from tests.support import decoding, models, newer, reference
 from tests.support.cases import long, slow
 from tests.support.decoding import answers, branching_prompts, generate, largest_error, random_model
-from tpu_tune.generation import engine, programs
+from tpu_tune.generation import engine, programs, sizing
 from tpu_tune.generation.cache import CacheSize, Setup, cache_shapes, copy_slots
 from tpu_tune.generation.prefill_rows import packed
 from tpu_tune.generation.prefix_tree import Request, Span
+from tpu_tune.model import cpu_matrices
 
 PROMPTS = branching_prompts()
 DRAWN = {"temperature": 1.0, "max_new_tokens": 9, "batch_size": 4}
@@ -203,3 +204,19 @@ def test_running_out_of_memory_names_a_smaller_batch(model, monkeypatch):
     monkeypatch.setattr(programs, "prefill", fail)
     with pytest.raises(tpu_tune.UserError, match=r"ran out of memory with 4 sequence.* --batch-size 2"):
         generate(model, PROMPTS, **DRAWN)
+
+
+@pytest.mark.parametrize("name", [slow("gemma4"), long("qwen3.5-moe"), long("deepseek-moe")])
+def test_a_cpus_copy_of_the_kernels_gives_the_same_and_is_made_only_if_it_fits(monkeypatch, name):
+    model, used, multiply = (
+        random_model(newer.CONFIGS[name], use_dora=name == "gemma4"),
+        [],
+        cpu_matrices.multiply,
+    )
+    monkeypatch.setattr(cpu_matrices, "_FEWEST_VALUES", 0)
+    monkeypatch.setattr(cpu_matrices, "multiply", lambda *given: used.append(1) or multiply(*given))
+    samples = generate(model, PROMPTS[1:3], temperature=1.0, max_new_tokens=32)
+    assert used and largest_error(model, samples, 64) < 1e-4
+    setup = Setup(*model[:2], CacheSize(2, 512))
+    monkeypatch.setattr(sizing, "free_bytes", lambda *_: sizing.needed_bytes(setup) + 1000)
+    assert not sizing.has_room_for_cpu_matrices(setup, model[2])

@@ -8,16 +8,19 @@ import jax
 import numpy as np
 
 from tpu_tune.config.sampling import SamplingSettings
-from tpu_tune.generation import programs
+from tpu_tune.generation import programs, sizing
 from tpu_tune.generation.cache import Setup
 from tpu_tune.generation.prefix_tree import Request
 from tpu_tune.generation.programs import DecodingRows, Until
 from tpu_tune.generation.sampler import Sampler
 from tpu_tune.generation.slots import Slots
+from tpu_tune.model import cpu_matrices
 from tpu_tune.model.weight import Params
+from tpu_tune.model.weight_table import weights
 from tpu_tune.ops.tuning import decoding_row_counts
 
 _STOP_IDS_MULTIPLE = 16
+_STEPS_WORTH_A_COPY = 32
 _ADMITTED_SHARE = 8
 """Requests wait until this part of the slots is free, since prefill is faster for several at once."""
 
@@ -77,19 +80,30 @@ class Decoder:
             last_lengths[sample] = min(length, short_context + 1) if is_short else length
             requests.append(Request(_tokens(sample), sample.length, is_short, sample))
         slots, running = Slots(setup, params, requests), dict[int, Sample]()
+        params = slots.params
+        is_long = sum(s.most_tokens for s in samples) >= _STEPS_WORTH_A_COPY * min(
+            len(samples), setup.size.slots
+        )
+        if is_long and sizing.has_room_for_cpu_matrices(setup, params):
+            params = cpu_matrices.with_matrices(weights(setup.config), params, setup.execution.dtype)
         enough_free = max(1, setup.size.slots // _ADMITTED_SHARE)
         while running or slots.has_waiting:
             if slots.free_count >= enough_free or not running:
                 running |= {span.slot: span.request.owner for span in slots.admit()}
             until_ended = max(1, enough_free - slots.free_count) if slots.has_waiting else setup.size.slots
-            self._decode(slots, running, last_lengths, until_ended)
+            self._decode(slots, params, running, last_lengths, until_ended)
             ended = [slot for slot, s in running.items() if s.finish_reason or s.length == last_lengths[s]]
             for slot in ended:
                 slots.release(slot)
             yield [sample for sample in map(running.pop, ended) if sample.finish_reason]
 
     def _decode(
-        self, slots: Slots, running: dict[int, Sample], last_lengths: dict[Sample, int], until_ended: int
+        self,
+        slots: Slots,
+        params: Params,
+        running: dict[int, Sample],
+        last_lengths: dict[Sample, int],
+        until_ended: int,
     ) -> None:
         """Until `until_ended` rows have ended, or the rest fit a program with fewer rows."""
         setup = slots.setup
@@ -116,7 +130,7 @@ class Decoder:
         stop_ids = self._stop_ids + [-1] * (_STOP_IDS_MULTIPLE - len(self._stop_ids) % _STOP_IDS_MULTIPLE)
         until = Until(*np.array([self._steps_at_once, fewer, until_ended], np.int32))
         slots.cache, *results = programs.decode(
-            setup, slots.params, slots.cache, rows, self._sampler, np.array(stop_ids, np.int32), until
+            setup, params, slots.cache, rows, self._sampler, np.array(stop_ids, np.int32), until
         )
         tokens, logprobs = jax.device_get(results)
         for row, slot in slot_of_row.items():

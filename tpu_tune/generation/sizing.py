@@ -12,7 +12,9 @@ from tpu_tune.console.display import byte_size
 from tpu_tune.errors import UserError
 from tpu_tune.generation.cache import CacheSize, Setup, cache_shapes
 from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.cpu_matrices import copied_paths
 from tpu_tune.model.execution import Execution
+from tpu_tune.model.weight_table import weights
 from tpu_tune.ops.tuning import most_slots, prefill_widths
 from tpu_tune.sharding import hosts
 from tpu_tune.sharding.devices import host_memory, is_out_of_memory
@@ -31,11 +33,11 @@ def cache_length(config: ModelConfig, longest: int) -> int:
     return min(max(_SHORTEST, 1 << (longest - 1).bit_length()), config.max_positions)
 
 
-def free_bytes(mesh: Mesh, weights: Mapping[str, Any]) -> int:
-    """Each device's total memory, less its share of `weights`, or less all that it holds if that is more, as
+def free_bytes(mesh: Mesh, params: Mapping[str, Any]) -> int:
+    """Each device's total memory, less its share of `params`, or less all that it holds if that is more, as
     with an optimizer's state. All hosts must call this."""
     in_use = (mesh.local_devices[0].memory_stats() or {}).get("bytes_in_use", 0)
-    return min(hosts.gather(_device_bytes(mesh) - max(in_use, _bytes_on_each_device(weights.values()))))
+    return min(hosts.gather(_device_bytes(mesh) - max(in_use, _bytes_on_each_device(params.values()))))
 
 
 def choose_size(
@@ -79,6 +81,14 @@ def needed_bytes(setup: Setup) -> int:
     activations = _ACTIVATION_COPIES * jax.numpy.dtype(execution.dtype).itemsize * tokens * config.hidden
     working = max(logits, activations) // execution.mesh.shape["batch"]
     return _bytes_on_each_device(jax.tree.leaves(cache_shapes(setup))) + working
+
+
+def has_room_for_cpu_matrices(setup: Setup, params: Mapping[str, Any]) -> bool:
+    """On one CPU device, whether that copy takes at most half of the memory that the cache leaves."""
+    if setup.execution.target.platform != "cpu" or setup.mesh.size > 1:
+        return False
+    copied = _bytes_on_each_device(params[path] for path in copied_paths(weights(setup.config), params))
+    return 2 * copied <= free_bytes(setup.mesh, params) - needed_bytes(setup)
 
 
 @contextlib.contextmanager

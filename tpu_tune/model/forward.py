@@ -11,6 +11,7 @@ import numpy as np
 
 from tpu_tune.model import dora, patterns, stages
 from tpu_tune.model.config import ModelConfig
+from tpu_tune.model.cpu_matrices import MATRICES, MATRIX_ROW
 from tpu_tune.model.execution import Execution
 from tpu_tune.model.layers import per_layer_input
 from tpu_tune.model.layers.cache import CacheStep, LayerCache
@@ -216,12 +217,13 @@ def _stacks(
     infos = {SLOTS: StackInfo(SLOTS.removeprefix(f"{FIRST_STACK}/"), config.expert_layers)}
     for path, weight in weights(config).items():
         if weight.stacked:
-            for suffix in ("", SCALES, NORMS):
+            for suffix in ("", SCALES, NORMS, MATRICES, MATRIX_ROW):
                 infos[path + suffix] = StackInfo(weight.name + suffix, weight.layers)
     params = dora.with_norms(config, execution, params)
     frozen = {path: array for path, array in params.items() if path in infos}
     read_in_place = _kernels_in_place(config, execution, params, gathers) if in_place else []
     whole = {path: frozen.pop(path) for path in read_in_place}
+    matrices = {path: frozen.pop(path) for path in params if path.endswith(MATRICES)}
     trained = {path: frozen.pop(path) for path in trained_paths(config) if path in frozen}
 
     every_layer = tuple(range(len(config.layers)))
@@ -240,7 +242,7 @@ def _stacks(
         on_a_stage = count // execution.pipeline.stages if execution.pipeline else count
         infos[EXPERT_ROW] = StackInfo(EXPERT_ROW, config.expert_layers)
         frozen[EXPERT_ROW] = jnp.arange(count) % on_a_stage
-    return Stacks(trained, frozen, whole), infos
+    return Stacks(trained, frozen, whole | matrices), infos
 
 
 def _kernels_in_place(config: ModelConfig, execution: Execution, params: Params, gathers: bool) -> list[str]:

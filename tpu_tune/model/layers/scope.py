@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from tpu_tune.model import cpu_matrices
+from tpu_tune.model.cpu_matrices import MATRICES, MATRIX_ROW
 from tpu_tune.model.execution import Execution
 from tpu_tune.model.layers.cache import LayerCache
 from tpu_tune.model.layers.norm import Norm
@@ -150,6 +152,9 @@ class LayerScope:
 
     def _with_weight_in_place(self, x: jax.Array, weight: Weight) -> jax.Array:
         """Generation has few tokens, so they go to the devices that hold a weight's parts."""
+        matrices: Any = self.params.get(weight.name + MATRICES)
+        if matrices:
+            return cpu_matrices.multiply(weight, x, matrices, self.params[weight.name + MATRIX_ROW])
         stored = self.execution.stored_axes(weight)
 
         def placed(y: jax.Array, features: tuple[str, ...], axes: Mapping[str, Axes]) -> jax.Array:
