@@ -80,12 +80,7 @@ class Decoder:
             last_lengths[sample] = min(length, short_context + 1) if is_short else length
             requests.append(Request(_tokens(sample), sample.length, is_short, sample))
         slots, running = Slots(setup, params, requests), dict[int, Sample]()
-        params = slots.params
-        is_long = sum(s.most_tokens for s in samples) >= _STEPS_WORTH_A_COPY * min(
-            len(samples), setup.size.slots
-        )
-        if is_long and sizing.has_room_for_cpu_matrices(setup, params):
-            params = cpu_matrices.with_matrices(weights(setup.config), params, setup.execution.dtype)
+        params = self._for_decoding(slots.params, samples)
         enough_free = max(1, setup.size.slots // _ADMITTED_SHARE)
         while running or slots.has_waiting:
             if slots.free_count >= enough_free or not running:
@@ -96,6 +91,13 @@ class Decoder:
             for slot in ended:
                 slots.release(slot)
             yield [sample for sample in map(running.pop, ended) if sample.finish_reason]
+
+    def _for_decoding(self, params: Params, samples: Sequence[Sample]) -> Params:
+        setup = self._setup
+        steps = sum(sample.most_tokens for sample in samples) / min(len(samples), setup.size.slots)
+        if steps >= _STEPS_WORTH_A_COPY and sizing.has_room_for_cpu_matrices(setup, params):
+            return cpu_matrices.with_matrices(weights(setup.config), params, setup.execution.dtype)
+        return params
 
     def _decode(
         self,

@@ -36,10 +36,8 @@ def new_samples(
     """`count` empty samples for each prompt, of up to its limit of tokens or the model's last position."""
     samples = []
     for index, (prompt, limit) in enumerate(zip(prompts, limits, strict=True)):
-        tokens, most = (
-            np.asarray(prompt, np.int32),
-            max(0, min(int(limit), config.max_positions - len(prompt))),
-        )
+        tokens = np.asarray(prompt, np.int32)
+        most = max(0, min(int(limit), config.max_positions - len(prompt)))
         samples += [Sample(tokens, (index, number), most) for number in range(count)]
     return samples
 
@@ -146,11 +144,9 @@ def score(
         requests.append(Request(whole[:-1], len(context) - 1, is_short, _Scored(whole, result)))
     longest = max((len(request.tokens) for request in requests), default=1)
     free = sizing.free_bytes(execution.mesh, params)
-    setup = Setup(
-        config, execution, sizing.choose_size(config, execution, free, longest, len(pairs), batch_size)
-    )
-    with _progress(len(pairs), "continuations") as advance, sizing.out_of_memory_explained(setup.size):
-        slots = Slots(setup, params, requests)
+    size = sizing.choose_size(config, execution, free, longest, len(pairs), batch_size)
+    with _progress(len(pairs), "continuations") as advance, sizing.out_of_memory_explained(size):
+        slots = Slots(Setup(config, execution, size), params, requests)
         while slots.has_waiting:
             scored = slots.admit(lambda pieces, hidden: _score_pieces(slots, pieces, hidden))
             for span in scored:

@@ -168,7 +168,10 @@ def _program(
     cached: tuple[int, Callable[..., LayerCache]] | None = None,
     dropout_seeds: jax.Array | None = None,
 ) -> RunLayer:
-    """One layer of the kind at `index`. `cached` is the kind whose cache it reads, and a view's maker."""
+    """One layer of the kind at `index`.
+
+    In generation, `cached` is the kind whose cache it reads, and the function that gives it its part of that.
+    """
     kind = kinds[index]
     common = LayerScope(
         execution=execution,
