@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from tests.support import runs
+from tests.support.cases import long
 from tests.support.processes import finish, start, steps_logged, wait_until
 
 pytestmark = pytest.mark.slow
 
-KILLS = 20
 CASES = {
     "lora": ("llama", {"simulate": 2}),
     "full": ("llama", {"simulate": 2, "method": "full"}),
@@ -30,10 +30,9 @@ sys.exit(tpu_tune.cli.main.main(sys.argv[1:]))
 """
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=() if case == "moe" else pytest.mark.long) for case in CASES]
-)
-def test_twenty_kills_change_no_bit(request, optimized, id_rows, tmp_path, case):
+@pytest.mark.parametrize(("case", "kills"), [("moe", 4), *(long(case, 20) for case in CASES)])
+def test_kills_change_no_bit(request, optimized, id_rows, tmp_path, case, kills):
+    steps = 25 * kills
     model, settings = request.getfixturevalue(CASES[case][0]), CASES[case][1]
 
     def train(name):
@@ -41,7 +40,7 @@ def test_twenty_kills_change_no_bit(request, optimized, id_rows, tmp_path, case)
             model,
             id_rows,
             tmp_path / name,
-            steps=500,
+            steps=steps,
             checkpoint_every=7,
             eval_split=0.1,
             eval_every=9,
@@ -56,7 +55,7 @@ def test_twenty_kills_change_no_bit(request, optimized, id_rows, tmp_path, case)
     def is_saving():
         return any(run.glob("checkpoints/*tmp*"))
 
-    for kill in range(KILLS):
+    for kill in range(kills):
         process = train("killed")
         if kill % 5 == 0:  # While it starts up.
             wait_until(lambda: "Compiled" in (tmp_path / "log").read_text(), process)
@@ -76,8 +75,9 @@ def test_twenty_kills_change_no_bit(request, optimized, id_rows, tmp_path, case)
         finish(process, code=-9)
         during_a_save += is_saving()
     finish(train("killed"))
-    print(f"{case}: {during_a_save} of {KILLS} kills left a half-written checkpoint")
-    assert during_a_save >= 3
+    print(f"{case}: {during_a_save} of {kills} kills left a half-written checkpoint")
+    if kills == 20:  # Whether one lands inside a save is chance.
+        assert during_a_save >= 3
     ours, theirs = (
         [
             json.loads(line) | {"seconds": 0}
@@ -85,7 +85,7 @@ def test_twenty_kills_change_no_bit(request, optimized, id_rows, tmp_path, case)
         ]
         for name in ("killed", "unbroken")
     )
-    assert [line["step"] for line in ours] == list(range(1, 501))
+    assert [line["step"] for line in ours] == list(range(1, steps + 1))
     assert ours == theirs
     jax.tree.map(
         np.testing.assert_array_equal, runs.stored_weights(run), runs.stored_weights(tmp_path / "unbroken")
