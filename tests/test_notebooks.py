@@ -9,6 +9,7 @@ import pytest
 from nbclient.exceptions import CellExecutionError
 
 from tests.support import models, notebooks, platforms, presets
+from tests.support.cases import long
 from tests.support.notebooks import printed, shown
 
 SECRET = "hf_notebooksecret"
@@ -70,7 +71,7 @@ def test_the_install_cell_asks_for_a_restart_after_an_upgrade(execute):
 
 @pytest.mark.parametrize(
     ("devices", "kind", "written"),
-    [(8, "keras-hub", "config.json"), (1, "peft", "adapter_model.safetensors")],
+    [(8, "keras-hub", "config.json"), long(1, "peft", "adapter_model.safetensors")],
 )
 def test_the_gemma_tutorial_runs_on_a_preset(execute, tmp_path, devices, kind, written):
     presets.causal_lm("gemma", num_key_value_heads=8).save_to_preset(str(tmp_path / "preset"))
@@ -99,7 +100,7 @@ def test_the_planning_notebook_shows_tables(execute):
     assert "The smallest change that fits" in printed(done)
 
 
-@pytest.mark.parametrize("devices", [8, 1])
+@pytest.mark.parametrize("devices", [8, long(1)])
 def test_the_keras_notebook_trains_all_three_models(execute, devices):
     done = printed(execute("moe-layer", devices))
     assert "upp/kernel" in done

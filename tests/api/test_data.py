@@ -39,7 +39,11 @@ def test_a_run_remembers_how_its_prompts_are_written(llama, tmp_path, capsys, mo
     assert run.generate({"size": "big", "pet": "cat"}, max_new_tokens=8) == "roar"
     assert tpu_tune.evaluate(run.path, table, simulate=1)["tokens"] == len("roar.mew.")
     main(["generate", "--model", str(run.path), "--prompts", str(table), "--simulate", "1", "--json"])
-    assert json.loads(capsys.readouterr().out)["completions"][1] == {"prompt": "wee cat", "completion": "mew"}
+    assert json.loads(capsys.readouterr().out)["completions"][1] == {
+        "prompt": "wee cat",
+        "completion": "mew",
+        "finish_reason": "stop",
+    }
     exported = transformers.AutoTokenizer.from_pretrained(run.export(tmp_path / "out"))
     assert exported.apply_chat_template(turns("hi"), add_generation_prompt=True, tokenize=False) == (
         f"2001<turn>system\n{system}</s>\n<turn>user\nhi</s>\n<turn>assistant\n<think>\n\n</think>\n\n"

@@ -94,10 +94,9 @@ def test_a_finished_rows_slot_goes_to_the_next_prompt(model):
     assert [len(sample.token_ids) for sample in samples] == [40] + [3] * 12
 
 
-@pytest.mark.slow
-def test_many_prompts_take_few_programs_and_no_more_memory(caplog):
-    count = 1000
-    model, random = random_model(models.LLAMA | {"rms_norm_eps": 1e-3}), np.random.default_rng(0)
+@pytest.mark.parametrize("count", [slow(150), long(1000)])
+def test_many_prompts_take_few_programs_and_no_more_memory(caplog, count):
+    model, random = random_model(models.LLAMA | {"rms_norm_eps": 1 / count}), np.random.default_rng(0)
     prompts = [PROMPTS[4] + random.integers(4, 300, random.integers(1, 300)).tolist() for _ in range(count)]
     samples = engine.new_samples(model[0], prompts, random.integers(1, 12, count))
     size = engine.size_for(*model[:2], 2**40, samples, None)
