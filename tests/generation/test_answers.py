@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tpu_tune
-from tests.support import data, decoding, models, reference, styles
+from tests.support import data, decoding, reference, styles
 from tests.support.data import turns
 from tpu_tune import UserError
 from tpu_tune.checkpoints.opening import open_model
@@ -18,17 +18,6 @@ from tpu_tune.generation.answer_text import AnswerText
 from tpu_tune.generation.decoding import Sample
 
 DRAWN = {"temperature": 1.0, "max_new_tokens": 30}
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    config = models.LLAMA | {"max_position_embeddings": 1024}
-    return models.write_model(tmp_path_factory.mktemp("chatty"), config, styles.GEMMA)
-
-
-@pytest.fixture(scope="module")
-def model(folder):
-    return tpu_tune.load(folder, simulate=1)
 
 
 @pytest.fixture(scope="module")

@@ -5,22 +5,10 @@ import json
 
 import pytest
 
-import tpu_tune
 from tests.support import decoding, models, styles
 from tests.support.data import turns
 from tpu_tune.api.chatting import _without_reasoning
 from tpu_tune.cli.main import main
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    config = models.LLAMA | {"max_position_embeddings": 1024}
-    return models.write_model(tmp_path_factory.mktemp("chatty"), config, styles.GEMMA)
-
-
-@pytest.fixture(scope="module")
-def model(folder):
-    return tpu_tune.load(folder, simulate=1)
 
 
 @pytest.fixture

@@ -55,14 +55,11 @@ class Generation:
         limits = [self._limit(prompt, len(own)) for prompt, own in zip(prompts, ids, strict=True)]
         self._samples = engine.new_samples(config, ids, limits, sampling.n)
         self._stop_ids = tokenizer.stop_ids if stop_ids is None else stop_ids
-        self._limits, self._texts = (
-            limits,
-            AnswerText(tokenizer.decode, tokenizer.decode, sampling.stop or ()),
-        )
-        if not with_prompts and sampling.chat is not False:
-            self._texts = AnswerText(
-                tokenizer.decode_answer, tokenizer.decode_unfinished_answer, self._texts.stops
-            )
+        self._limits, stops = limits, sampling.stop or ()
+        if with_prompts or sampling.chat is False:
+            self._texts = AnswerText(tokenizer.decode, tokenizer.decode, stops)
+        else:
+            self._texts = AnswerText(tokenizer.decode_answer, tokenizer.decode_unfinished_answer, stops)
 
     def fit(self, weights: Mapping[str, Any]) -> Setup:
         """Sizes the cache beside `weights`, which need only shapes and shardings. All hosts must call it."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 _FEWEST_SHARED = 16
 """Fewer tokens are not worth a copy and a pass of their own, unless they are a whole prompt."""
@@ -54,13 +55,16 @@ def paths(requests: Sequence[Request], most_depth: int) -> Iterator[list[Span]]:
         groups.setdefault(request.group, []).append(request)
     for group in groups.values():
         group.sort(key=lambda request: request.tokens.tobytes())
-        common = [_common_length(*pair) for pair in itertools.pairwise(group)]
+        shareable = (request.tokens[: request.shareable] for request in group)
+        common = [common_length(*pair) for pair in itertools.pairwise(shareable)]
         yield from _below(None, group, common, most_depth)
 
 
-def _common_length(one: Request, other: Request) -> int:
-    most = min(one.shareable, other.shareable)
-    differing = np.flatnonzero(one.tokens[:most] != other.tokens[:most])
+def common_length(one: ArrayLike, other: ArrayLike) -> int:
+    """Of the prefix that two sequences of tokens share."""
+    one, other = np.asarray(one), np.asarray(other)
+    most = min(len(one), len(other))
+    differing = np.flatnonzero(one[:most] != other[:most])
     return int(differing[0]) if len(differing) else most
 
 

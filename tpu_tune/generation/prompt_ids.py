@@ -9,6 +9,7 @@ from tpu_tune.data.chat.prompts import Prompt, TokenIds
 from tpu_tune.data.formats.prompt_template import templated_prompt
 from tpu_tune.data.tokenization.tokenizer import Tokenizer, require_unicode
 from tpu_tune.errors import UserError, brief
+from tpu_tune.generation.prefix_tree import common_length
 
 _CHARACTERS_IN_A_TOKEN = 32
 """Far above any text's mean. A prompt that is too long even at this rate is refused without its tokens."""
@@ -56,7 +57,7 @@ class PromptEncoder:
             self._check_characters(prompt, text)
         with self._naming(prompt):
             wholes = [self._continued(prompt, context, text) for text in continuations]
-        start = min(_common_length(context, whole) for whole in wholes)
+        start = min(common_length(context, whole) for whole in wholes)
         for text, whole in zip(continuations, wholes, strict=True):
             if not 0 < start < len(whole):
                 raise UserError(
@@ -113,8 +114,3 @@ class PromptEncoder:
             yield
         except UserError as error:
             raise error if self._is_alone else UserError(f"{prompt.place}: {error}") from None
-
-
-def _common_length(one: Sequence[int], other: Sequence[int]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
